@@ -1,0 +1,109 @@
+"""GFPQ on a block of values, inlined into the kernels."""
+
+import torch
+import triton
+import triton.language as tl
+
+from .. import ladder
+from .launch import INTERPRETED
+
+THRESHOLD, LEVEL, FLOOR = (tl.constexpr(row) for row in (ladder.THRESHOLD, ladder.LEVEL, ladder.FLOOR))
+INFINITY = tl.constexpr(float("inf"))
+_INTERPRETED = tl.constexpr(INTERPRETED)
+_HAS_PTX = tl.constexpr(not INTERPRETED and torch.version.hip is None)
+# Adding this leaves a float's nearest integer in the low bits of the sum, at the cost of one addition.
+_ROUNDER, _ROUNDER_BITS = tl.constexpr(12582912.0), tl.constexpr(0x4B400000)
+
+
+@triton.jit
+def narrow(x, DTYPE: tl.constexpr):
+    """Float32 to DTYPE, rounding to nearest even."""
+    if _INTERPRETED and DTYPE == tl.bfloat16:  # the interpreter's own conversion truncates
+        bits = x.to(tl.uint32, bitcast=True)
+        bits = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FFF)
+        return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        return x.to(DTYPE)
+
+
+@triton.jit
+def rung_bits(octave, ROW: tl.constexpr, rung, STEPS: tl.constexpr):
+    """The entry of `octave[ROW]` for any rung, as a float32 bit pattern."""
+    step = rung & (STEPS - 1)
+    return tl.load(octave + ROW * STEPS + step) + (rung - step) * (0x800000 // STEPS)
+
+
+@triton.jit
+def rung_value(octave, ROW: tl.constexpr, rung, STEPS: tl.constexpr):
+    return rung_bits(octave, ROW, rung, STEPS).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _rough_log2(x):
+    if _HAS_PTX:
+        return tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    else:
+        return tl.log2(x)
+
+
+@triton.jit
+def nearest(x, z, octave, STEPS: tl.constexpr, TOP: tl.constexpr, COARSE: tl.constexpr):
+    """For float32 x: the size of its level, the level's rung, and whether it escapes the flush to zero.
+
+    COARSE promises 8-bit GFPQ, with x and the level both in a 16-bit type. No such value is close enough to a
+    threshold for the hardware's approximate log2 and exp2 to misplace it, so no table is read.
+    """
+    bottom = tl.where(x < 0, rung_value(octave, LEVEL, z + 1, STEPS), rung_value(octave, LEVEL, z, STEPS))
+    size = tl.minimum(tl.maximum(tl.abs(x), bottom), rung_value(octave, LEVEL, z + TOP, STEPS))
+    if COARSE:
+        shifted = tl.fma(_rough_log2(size), STEPS * 1.0, _ROUNDER)
+        rung = shifted.to(tl.int32, bitcast=True) - _ROUNDER_BITS
+        level = tl.exp2(tl.fma(shifted, 1.0 / STEPS, -_ROUNDER / STEPS))
+    else:
+        # The rung is `below` or the next one, and one exact comparison tells which.
+        below = (tl.fma(_rough_log2(size), STEPS * 1.0, -0.5) + _ROUNDER).to(tl.int32, bitcast=True) - _ROUNDER_BITS
+        rung = below + (size.to(tl.int32, bitcast=True) >= rung_bits(octave, THRESHOLD, below, STEPS)).to(tl.int32)
+        level = rung_value(octave, LEVEL, rung, STEPS)
+    kept = (x > rung_value(octave, FLOOR, z - STEPS, STEPS)) | (x < -rung_value(octave, FLOOR, z + 1 - STEPS, STEPS))
+    return level, rung, kept
+
+
+@triton.jit
+def nearest_double(x, z, octave, STEPS: tl.constexpr, TOP: tl.constexpr):
+    """`nearest` for float64, by the specification's formula."""
+    negative = (x < 0).to(tl.int32)
+    t = STEPS * tl.log2(tl.abs(x)) - z
+    kept = t > negative - STEPS
+    rung = z + tl.maximum(tl.floor(tl.where(kept, tl.minimum(t, TOP), 0.0) + 0.5).to(tl.int32), negative)
+    return rung_value(octave, LEVEL, rung, STEPS), rung, kept
+
+
+@triton.jit
+def signed_level(x, level, kept):
+    """NaN and infinity pass through."""
+    return tl.where(tl.abs(x) < INFINITY, tl.where(kept, tl.where(x < 0, -level, level), 0.0), x)
+
+
+@triton.jit
+def signed_code(x, code, kept, SIGN: tl.constexpr):
+    return tl.where(kept, tl.where(x < 0, code + SIGN, code), SIGN)
+
+
+@triton.jit
+def finite(x):
+    return tl.where(tl.abs(x) < INFINITY, x, 0.0)
+
+
+@triton.jit
+def raise_to(pointer, size):
+    """Atomic maximum of a magnitude. Few blocks raise it, so looking first spares most of the atomics."""
+    slot = pointer.to(tl.pointer_type(tl.int32))
+    bits = size.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    if bits > tl.load(slot):
+        tl.atomic_max(slot, bits, sem="relaxed")
+
+
+@triton.jit
+def raise_reach(reach, row, low, high):
+    raise_to(reach + 2 * row, tl.minimum(tl.min(low), 0.0))
+    raise_to(reach + 2 * row + 1, tl.maximum(tl.max(high), 0.0))

@@ -1,0 +1,73 @@
+"""Every private PyTorch API that the library uses. Check this file first when a new torch breaks something."""
+
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+from torch.nn.modules import module as _module
+from torch.utils import _pytree
+
+BatchNormBase = nn.modules.batchnorm._BatchNorm
+ConvBase = nn.modules.conv._ConvNd
+tree_leaves = _pytree.tree_leaves
+tree_map_only = _pytree.tree_map_only
+
+
+def current_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def current_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def version(x: Tensor) -> int:
+    """How often x's storage was changed in place. Inference tensors and traced ones keep no count."""
+    return 0 if torch.compiler.is_compiling() or x.is_inference() else x._version
+
+
+def own_tensor(module: nn.Module, name: str) -> Tensor | None:
+    """A parameter or buffer registered on the module itself. Unlike getattr, it never runs a parametrization."""
+    found = module._parameters.get(name)
+    return module._buffers.get(name) if found is None else found
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or _module._global_forward_hooks)
+
+
+def saved_tensor_hooks_active() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+class Checkpoint(NamedTuple):
+    """A running `torch.utils.checkpoint` call. In backward it calls the attribute `replay` of `owner`."""
+
+    owner: Any
+    replay: str
+
+    def wrap_replay(self, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+        setattr(self.owner, self.replay, wrap(getattr(self.owner, self.replay)))
+
+
+def enclosing_checkpoints() -> list[Checkpoint]:
+    """The checkpoint calls on this thread's stack, innermost first. PyTorch has no hook that tells of them."""
+    found = []
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_globals is torch.utils.checkpoint.__dict__:
+            names = frame.f_locals
+            if frame.f_code.co_name == "forward" and "run_function" in names and "ctx" in names:
+                found.append(Checkpoint(names["ctx"], "run_function"))
+            elif "gen" in names and "new_frame" in names["gen"].gi_frame.f_locals:
+                found.append(Checkpoint(names["gen"].gi_frame.f_locals["new_frame"], "recompute_fn"))
+        frame = frame.f_back
+    return found

@@ -1,0 +1,53 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+if "PYTEST_XDIST_WORKER_COUNT" in os.environ:
+    torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ["PYTEST_XDIST_WORKER_COUNT"])))
+
+from bitwright.kernels.backends import forced_backend
+
+ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _repeatable():
+    torch.manual_seed(0)
+    torch.backends.cudnn.allow_tf32 = False
+
+
+@pytest.fixture(params=["cpu", ON_GPU])
+def device(request):
+    """Each device, on its default back end."""
+    return request.param
+
+
+@pytest.fixture(params=["reference", "numba", pytest.param("triton", marks=pytest.mark.gpu if torch.cuda.is_available() else ())])
+def backend_device(request):
+    """Forces each back end in turn, and gives the device for its tensors. Without a GPU, Triton is interpreted."""
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    with forced_backend(request.param):
+        yield "cuda" if request.param == "triton" and torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(scope="session")
+def outside_data():
+    """Finds data that belongs to others, and so is not in the repository."""
+
+    def find(name):
+        path = Path(os.environ.get("BITWRIGHT_DATA", "missing")) / name
+        if not path.exists():
+            pytest.skip(f"set BITWRIGHT_DATA to a folder that holds {name}")
+        return path
+
+    return find
