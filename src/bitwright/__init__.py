@@ -1,6 +1,29 @@
 """Quantized training for PyTorch that matches the chip."""
 
-from .errors import BitwrightError
+from . import nnie
+from .errors import BitwrightError, BitwrightWarning
 from .formats import GFPQ, fake_quantize
+from .nnie.export import export_nnie
+from .nnie.target import NNIE
+from .qat.calibration import calibrate
+from .qat.folded_copy import fold_batchnorm
+from .reporting.figures import report
+from .workflow import float_mode, freeze, prepare
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "GFPQ",
+    "NNIE",
+    "BitwrightError",
+    "BitwrightWarning",
+    "calibrate",
+    "export_nnie",
+    "fake_quantize",
+    "float_mode",
+    "fold_batchnorm",
+    "freeze",
+    "nnie",
+    "prepare",
+    "report",
+]

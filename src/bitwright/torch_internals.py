@@ -30,14 +30,26 @@ def version(x: Tensor) -> int:
     return 0 if torch.compiler.is_compiling() or x.is_inference() else x._version
 
 
+def view_base(x: Tensor) -> Tensor:
+    """The tensor that x is a view of, or x."""
+    return x if x._base is None else x._base
+
+
 def own_tensor(module: nn.Module, name: str) -> Tensor | None:
     """A parameter or buffer registered on the module itself. Unlike getattr, it never runs a parametrization."""
     found = module._parameters.get(name)
     return module._buffers.get(name) if found is None else found
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or _module._global_forward_hooks)
+def compiled_original(model: nn.Module) -> nn.Module | None:
+    """The module that `torch.compile` wrapped, if `model` is such a wrapper."""
+    return getattr(model, "_modules", {}).get("_orig_mod")
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether other code gets to see the module's inputs or outputs."""
+    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(own or _module._global_forward_hooks or _module._global_forward_pre_hooks)
 
 
 def saved_tensor_hooks_active() -> bool:

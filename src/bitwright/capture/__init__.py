@@ -1,0 +1,1 @@
+"""Sees the ops of an unmodified model. Knows nothing of number formats."""

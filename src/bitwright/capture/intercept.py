@@ -1,0 +1,107 @@
+"""Routes every module's `forward` through an interceptor that knows which module is making each torch call."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Protocol
+
+from torch import nn
+from torch.jit import ScriptModule
+from torch.overrides import TorchFunctionMode
+
+Forward = Callable[..., Any]
+
+
+class _Thread(threading.local):
+    interceptor: "Interceptor | None" = None
+
+
+_thread = _Thread()
+
+
+class Owner(Protocol):
+    def run_outermost(self, module: nn.Module, path: str, forward: Forward, args: Any, kwargs: Any) -> Any:
+        """Run a module that was called from outside the model, inside a new interceptor."""
+
+
+class Interceptor(TorchFunctionMode):
+    """Lives for one outermost call."""
+
+    def __init__(self, owner: Owner) -> None:
+        super().__init__()
+        self.owner = owner
+        self.path = ""  # of the module whose own code is running
+
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        outer, _thread.interceptor = _thread.interceptor, self
+        try:
+            with self:
+                return function(*args, **kwargs)
+        finally:
+            _thread.interceptor = outer
+
+    def run_module(self, module: nn.Module, path: str, forward: Forward, args: Any, kwargs: Any) -> Any:
+        outer, self.path = self.path, path
+        try:
+            return forward(module, *args, **kwargs)
+        finally:
+            self.path = outer
+
+    def intercept(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _thread.interceptor is not self:  # another model runs inside this one's forward
+            return func(*args, **(kwargs or {}))
+        return self.intercept(func, args, kwargs or {})
+
+
+def _forward(owner: Owner, module: nn.Module, path: str, custom: Forward | None, /, *args: Any, **kwargs: Any) -> Any:
+    forward = type(module).forward if custom is None else partial(_custom_forward, custom)
+    interceptor = _thread.interceptor
+    if interceptor is not None and interceptor.owner is owner:
+        return interceptor.run_module(module, path, forward, args, kwargs)
+    return owner.run_outermost(module, path, forward, args, kwargs)
+
+
+def _custom_forward(custom: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return custom(*args, **kwargs)
+
+
+def _is_ours(forward: Any) -> bool:
+    return isinstance(forward, partial) and forward.func is _forward
+
+
+def owner_of(module: nn.Module) -> Owner | None:
+    forward = vars(module).get("forward")
+    return forward.args[0] if _is_ours(forward) else None  # type: ignore[union-attr]
+
+
+def attach(model: nn.Module, owner: Owner) -> None:
+    """Every module is wrapped, not only the root, so that a part of the model can be called alone.
+
+    A partial of a plain function survives pickling, `deepcopy` and `torch.export`. Forward hooks would leave the
+    interceptor on after Ctrl-C.
+    """
+    for path, module in model.named_modules():
+        if not isinstance(module, ScriptModule):
+            custom = vars(module).get("forward")
+            if _is_ours(custom):
+                custom = custom.args[3]  # type: ignore[union-attr]
+            vars(module)["forward"] = partial(_forward, owner, module, path, custom)
+
+
+@contextmanager
+def attached(model: nn.Module, owner: Owner) -> Iterator[None]:
+    """`attach` for a while, in place of any other owner."""
+    before = [(module, vars(module).get("forward")) for module in model.modules()]
+    try:
+        attach(model, owner)
+        yield
+    finally:
+        for module, forward in before:
+            if forward is None:
+                vars(module).pop("forward", None)
+            else:
+                vars(module)["forward"] = forward

@@ -1,0 +1,1 @@
+"""The two files of a Caffe model."""

@@ -1,0 +1,135 @@
+"""Runs a Caffe network in float, or under the mapper's arithmetic."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..errors import ArgumentError
+from ..formats import GFPQ
+from ..kernels.rounding import observe
+from .layers import TRANSPARENT, WEIGHTED, Layer, Network, chip_blobs, run_layer
+
+MOST_ELEMENTS = 1 << 30  # in one tensor, for one image
+_FIXED_ONE = 4096
+
+
+def to_fixed_point(x: Tensor) -> Tensor:
+    """The chip's outputs: signed 20.12, truncated toward zero."""
+    return (x.double() * _FIXED_ONE).trunc().clamp(-(2**31), 2**31 - 1).to(torch.int32)
+
+
+def from_fixed_point(words: object) -> Tensor:
+    """The values of NNIE's 20.12 output words, as float32. Words may be read as signed or as unsigned.
+
+    >>> from_fixed_point([0x1000, 0xFFFFF800, -1])
+    tensor([ 1.0000e+00, -5.0000e-01, -2.4414e-04])
+    """
+    integers = torch.as_tensor(words)
+    if integers.is_floating_point():
+        raise ArgumentError(f"20.12 words are integers, not {integers.dtype}. Read the buffer as int32.")
+    return integers.long().to(torch.int32).float() / _FIXED_ONE
+
+
+class Chip:
+    def __init__(self, network: Network, compile_mode: int = 0) -> None:
+        self.network = replace(network, layers=_with_norms_folded(network.layers))
+        self.outputs = network.outputs()
+        self.formats = {  # of the inputs of each layer that rounds them
+            layer.name: GFPQ(16 if compile_mode == 1 or (compile_mode == 2 and layer.name.endswith("_hp")) else 8)
+            for layer in _rounding_layers(self.network.layers)
+        }
+        self.windows: dict[str, Tensor] = {}  # by layer, a z for each input
+
+    def check(self) -> None:
+        """Run on shapes alone, so that a broken or huge network is refused before any work."""
+        for layer, _, outputs in self.trace([torch.empty(shape, device="meta") for shape in self.network.inputs.values()]):
+            if max(y.numel() for y in outputs) > MOST_ELEMENTS or not all(y.numel() for y in outputs):
+                raise ArgumentError(f"Layer {layer.name!r} makes an empty tensor, or one of over {MOST_ELEMENTS:,} values.")
+
+    def calibrate(self, batches: Iterable[Sequence[Tensor]]) -> None:
+        """Take each window from the largest magnitude that the float network gives."""
+        reach: dict[str, Tensor] = {}
+        for batch in batches:
+            for layer, inputs, _ in self.trace(batch):
+                if layer.name in self.formats:
+                    seen = reach.setdefault(layer.name, torch.zeros(len(inputs), 2, device=inputs[0].device))
+                    for row, x in enumerate(inputs):
+                        observe(seen, row, x)
+        self.windows = {name: self.formats[name].window(*seen.unbind(1)) for name, seen in reach.items()}
+
+    def run(self, inputs: Sequence[Tensor], quantized: bool) -> dict[str, Tensor]:
+        made = {}
+        for layer, _, outputs in self.trace(inputs, quantized):
+            made.update({top: y for top, y in zip(layer.tops, outputs, strict=True) if top in self.outputs})
+        return {name: from_fixed_point(to_fixed_point(made[name])) if quantized else made[name] for name in self.outputs}
+
+    def trace(self, inputs: Sequence[Tensor], quantized: bool = False) -> Iterator[tuple[Layer, list[Tensor], list[Tensor]]]:
+        """Each layer with its inputs, before rounding, and its outputs."""
+        tensors = dict(zip(self.network.inputs, inputs, strict=True))
+        readers = Counter(bottom for layer in self.network.layers for bottom in layer.bottoms)
+        for layer in self.network.layers:
+            if missing := [bottom for bottom in layer.bottoms if bottom not in tensors]:
+                raise ArgumentError(f"Layer {layer.name!r} reads {missing[0]!r}, which no earlier layer makes.")
+            operands = [tensors[bottom] for bottom in layer.bottoms]
+            outputs = self.step(layer, operands, quantized)
+            readers.subtract(layer.bottoms)
+            tensors.update(zip(layer.tops, outputs, strict=True))
+            for name in {*layer.bottoms, *layer.tops}:
+                if not readers[name]:
+                    del tensors[name]
+            yield layer, operands, outputs
+
+    def step(self, layer: Layer, inputs: Sequence[Tensor], quantized: bool) -> list[Tensor]:
+        blobs = None
+        if quantized and layer.name in self.formats:
+            fmt, windows = self.formats[layer.name], self.windows[layer.name].to(inputs[0].device)
+            inputs = [fmt.round(x, z) for x, z in zip(inputs, windows, strict=True)]
+            blobs = chip_blobs(layer, fmt.unit(windows[0])) if layer.type in WEIGHTED else None
+        try:
+            outputs = run_layer(layer, inputs, blobs)
+            if len(outputs) != len(layer.tops):
+                raise ValueError(f"it makes {len(outputs)} tensors for {len(layer.tops)} tops")
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError, IndexError, TypeError, KeyError, ArithmeticError) as error:
+            shapes = ", ".join(str(list(x.shape[1:])) for x in inputs)
+            raise ArgumentError(
+                f"Layer {layer.name!r} ({layer.type}) cannot run on {shapes}: {str(error).splitlines()[0]}. "
+                "Check its parameters, and that the caffemodel belongs to this prototxt."
+            ) from error
+        return outputs
+
+
+def _rounding_layers(layers: list[Layer]) -> list[Layer]:
+    """A Concat rounds its inputs only if a layer that rounds reads its result."""
+    found, rounded = [], set()
+    for layer in reversed(layers):
+        read = not rounded.isdisjoint(layer.tops)
+        rounds = layer.rounds and (layer.type != "Concat" or read)
+        if rounds:
+            found.append(layer)
+        if rounds or (read and layer.type in TRANSPARENT):
+            rounded.update(layer.bottoms)
+    return found
+
+
+def _with_norms_folded(layers: list[Layer]) -> list[Layer]:
+    """BatchNorm and Scale written in place after a convolution are assumed to be folded by the mapper."""
+    folded: list[Layer] = []
+    for layer in layers:
+        last = folded[-1] if folded else layer
+        follows = last.type == "Convolution" and last.blobs and layer.bottoms == layer.tops == last.tops
+        if not (follows and layer.type in ("BatchNorm", "Scale") and layer.blobs and layer.params.get("axis", 1) == 1):
+            folded.append(layer)
+            continue
+        count = last.params["num_output"]
+        if layer.blobs[0].numel() != count or last.blobs[0].numel() % count:
+            folded.append(layer)  # it will be reported when it runs
+            continue
+        shift, one = run_layer(layer, [torch.arange(2.0).double().reshape(2, 1, 1, 1).expand(2, count, 1, 1)])[0].flatten(1)
+        weight, bias = last.blobs[0].reshape(count, -1), last.blobs[1].flatten() if len(last.blobs) > 1 else 0.0
+        folded[-1] = replace(last, blobs=[(weight * (one - shift)[:, None]).float(), (bias * (one - shift) + shift).float()])
+    return folded

@@ -1,0 +1,137 @@
+"""Holds a mapper's dumps against the simulation, a layer at a time.
+
+Each layer is replayed from the mapper's own input, so a fault shows in the layer that has it and not in all after it.
+"""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..errors import ArgumentError
+from ..formats.straight_through import own_window
+from .caffe.read import attach_blobs, blobs_needed, read_caffemodel, read_prototxt
+from .chip import Chip, from_fixed_point, to_fixed_point
+from .config import locate, read_config
+from .dumps import Dumps
+from .layers import WEIGHT_FORMAT, WEIGHTED, Layer
+
+LEAST_EQUAL_CODES = 0.999  # the mapper's float dumps have six digits
+LEAST_COSINE = 0.999
+MOST_RELATIVE_ERROR = 0.02  # of the largest output: half a step of the ladder
+_UNIT = 1 / 4096
+
+
+@dataclass
+class Finding:
+    """None stands where the dump lacks what a figure needs."""
+
+    layer: str
+    equal_weight_codes: float | None = None  # a share
+    bias_error: float | None = None  # in its integer steps
+    input_cosine: float | None = None  # the lowest, against the dumped output of the layer before
+    cosine: float | None = None
+    largest_error: float | None = None
+    faults: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Comparison:
+    findings: list[Finding]  # in the network's order
+    weights_from: Path
+
+
+def compare_dumps(cfg: Path, folder: Path) -> Comparison:
+    config, dumps = read_config(cfg), Dumps(folder)
+    network, source = read_prototxt(locate(config.prototxt, cfg.parent)), locate(config.caffemodel, cfg.parent)
+    if source.exists():
+        attach_blobs(network, read_caffemodel(source))
+    else:
+        attach_blobs(network, {layer.name: dumps.float_blobs(layer.name) for layer in network.layers})
+        source = folder
+    chip = Chip(network, config.compile_mode)
+    layers, findings = chip.network.layers, []
+    dumped: dict[str, Tensor | None] = {}  # the mapper's outputs, by tensor name
+    for position, layer in enumerate(layers):
+        if layer.merged or (layer.type == "Dropout" and layer.bottoms == layer.tops):
+            continue
+        outputs = [dumps.output(layer.name, index) for index in range(len(layer.tops))]
+        merged = [each for each in layers[position + 1 :] if each.merged and each.tops[0] in layer.tops[:1]]
+        finding = _Replay(chip, dumps, layer).check([dumped.get(name) for name in layer.bottoms], merged, outputs)
+        dumped.update(zip(layer.tops, outputs, strict=True))
+        if finding != Finding(layer.name):
+            findings.append(finding)
+    if not findings:
+        raise ArgumentError(f"No dump in {folder} can be checked against a layer of {cfg}. Give the cfg that the mapper ran.")
+    return Comparison(findings, source)
+
+
+def cosine(a: Tensor, b: Tensor) -> float:
+    a, b = a.flatten().double(), b.flatten().double()
+    return 1.0 if torch.equal(a, b) else float(a @ b / (a.norm() * b.norm()).clamp(min=1e-300))
+
+
+class _Replay:
+    def __init__(self, chip: Chip, dumps: Dumps, layer: Layer) -> None:
+        self.chip, self.dumps, self.layer, self.finding = chip, dumps, layer, Finding(layer.name)
+        self.format = chip.formats.get(layer.name)
+        self.windows = torch.tensor(dumps.windows(layer.name), dtype=torch.int32)
+
+    def check(self, before: list[Tensor | None], merged: list[Layer], outputs: list[Tensor | None]) -> Finding:
+        # No dump of a 16-bit layer is known, so neither is the layout of its codes.
+        known = self.format is None or (self.format.bits == 8 and len(self.windows) == len(before))
+        has_blobs = all(len(each.blobs) == blobs_needed(each) or each.blobs for each in (self.layer, *merged))
+        if self.layer.type in WEIGHTED and self.layer.blobs:
+            self._check_weights(known)
+        inputs = [self._input(index, x) for index, x in enumerate(before)] if known else [None]
+        if has_blobs and all(x is not None for x in inputs) and any(y is not None for y in outputs):
+            self.chip.windows[self.layer.name] = self.windows
+            results = self.chip.step(self.layer, [x for x in inputs if x is not None], quantized=True)
+            for activation in merged:
+                results[:1] = self.chip.step(activation, results[:1], quantized=True)
+            pairs = [(y, dump) for y, dump in zip(results, outputs, strict=True) if dump is not None]
+            self._check_output(*(torch.cat([y.flatten() for y in side]) for side in zip(*pairs, strict=True)))
+        return self.finding
+
+    def _check_weights(self, has_window: bool) -> None:
+        weight, *bias = self.layer.blobs
+        z = own_window(weight, WEIGHT_FORMAT)
+        if (codes := self.dumps.words(self.layer.name, "weight")) is not None:
+            ours = WEIGHT_FORMAT.encode(weight, z).flatten()
+            share = self.finding.equal_weight_codes = float((ours == codes).double().mean()) if len(ours) == len(codes) else 0.0
+            if share < LEAST_EQUAL_CODES:
+                self.finding.faults.append("its weights differ")
+        words = self.dumps.words(self.layer.name, "bias")
+        if bias and words is not None and has_window and self.format is not None:
+            ours = (bias[0].flatten() / (WEIGHT_FORMAT.unit(z) * self.format.unit(self.windows[0]))).round()
+            errors = (ours - words).abs() if len(ours) == len(words) else torch.tensor(torch.inf)
+            self.finding.bias_error = float(errors.max())
+            if (errors > 1 + 1e-5 * ours.abs()).any():
+                self.finding.faults.append("its bias differs")
+
+    def _input(self, index: int, before: Tensor | None) -> Tensor | None:
+        """The dumped codes if there are any. The output before is second best, as truncation moves some codes."""
+        codes = self.dumps.words(self.layer.name, f"input{index}")
+        shape = self.dumps.input_shape(self.layer.name) if before is None else tuple(before.shape)
+        if codes is None or self.format is None or shape is None or (before is None and self.layer.type == "Concat"):
+            return before
+        z = self.windows[index]
+        x = self.format.decode(self.dumps.shaped(self.layer.name, codes, shape).to(torch.uint8), z)
+        if before is not None:
+            similarity = cosine(x, self.format.round(before, z))
+            self.finding.input_cosine = min(similarity, self.finding.input_cosine or 1.0)
+            if similarity < LEAST_COSINE:
+                self.finding.faults.append(f"its input {index} is not the output before it")
+        return x
+
+    def _check_output(self, ours: Tensor, theirs: Tensor) -> None:
+        if ours.shape != theirs.shape:
+            self.finding.faults.append(f"its output has {len(theirs)} values, not {len(ours)}")
+            return
+        ours = from_fixed_point(to_fixed_point(ours))
+        self.finding.cosine, error = cosine(ours, theirs), float((ours - theirs).abs().max())
+        self.finding.largest_error = error
+        allowed = MOST_RELATIVE_ERROR * float(theirs.abs().max())
+        if error > 2 * _UNIT and (self.finding.cosine < LEAST_COSINE or error > allowed):
+            self.finding.faults.append("its output differs")

@@ -1,0 +1,86 @@
+"""The calibration data that goes to the mapper, which picks its own ranges from it."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..capture.graph import Graph
+from ..capture.record import tensors_in
+from ..errors import ArgumentError
+from ..files import PathLike
+from ..images import Framing, evenly, find_images, save_image
+from ..qat.calibration import model_inputs
+from ..torch_internals import tree_map_only
+from .config import IMAGE, InputConfig
+from .preprocess import Preprocess, chip_step, to_pixels
+
+CALIBRATION_SIZES = range(20, 51)  # what the vendor advises
+Calibration = PathLike | Iterable[Any] | Tensor
+
+
+def calibration_samples(
+    calibration: Calibration, graph: Graph, arity: int, steps: Sequence[Preprocess | None]
+) -> list[tuple[Any, ...]]:
+    """Up to 50 calls of the model, each on one image."""
+    most = CALIBRATION_SIZES[-1]
+    if isinstance(calibration, str | os.PathLike):
+        calibration = evenly(find_images(Path(calibration)), most)
+    batches = [calibration] if isinstance(calibration, Tensor) else (_loaded(each, graph, steps) for each in calibration)
+    samples = list(islice(_singly(model_inputs(batches, arity, torch.device("cpu"))), most))
+    wanted = [value.shape[1:] for value in graph.inputs]
+    for sample in samples:
+        if (found := [tuple(x.shape[1:]) for x in tensors_in(sample)]) != wanted:
+            raise ArgumentError(f"A calibration input has shape {found}, and the example {wanted}. Make them equal.")
+    if not samples:
+        raise ArgumentError("calibration is empty. Give 20 to 50 images, or None to list them yourself.")
+    return samples
+
+
+def _loaded(item: Any, graph: Graph, steps: Sequence[Preprocess | None]) -> Any:
+    if not isinstance(item, str | os.PathLike):
+        return item
+    if len(steps) != 1 or steps[0] is None:
+        raise ArgumentError("Image files as calibration need a model with one input, and preprocess=. Or give tensors.")
+    _, channels, height, width = graph.inputs[0].shape
+    return steps[0](Framing(channels, height, width).load(Path(item))[None])
+
+
+def _singly(batches: Iterable[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
+    for batch in batches:
+        for index in range(len(tensors_in(batch)[0])):
+            yield tree_map_only(Tensor, lambda x, at=index: x[at : at + 1].detach().clone(), batch)
+
+
+def write_input(folder: Path, stem: str, channels: int, step: Preprocess | None, samples: list[Tensor]) -> InputConfig:
+    """One input's mean file, calibration list and images. Without samples, the list is left to the user."""
+    listing = f"{stem}.calibration.txt"
+    if step is None:
+        lines = (" ".join(f"{number:.9g}" for number in x.flatten().tolist()) for x in samples)
+        config = InputConfig(f"./{listing}")
+    else:
+        # The mapper would stretch other sizes in its own way. Lossless files of the right size leave it no choice.
+        lines = (_write_image(folder, f"{stem}.calibration/{index:02}.png", step, x) for index, x in enumerate(samples))
+        mean = [each / step.scale for each in step.mean] * (channels // len(step.mean))
+        (folder / f"{stem}.mean.txt").write_text("".join(f"{each:.9g}\n" for each in mean), newline="\n")
+        config = InputConfig(f"./{listing}", IMAGE, 5, f"./{stem}.mean.txt", chip_step(step)[0], step.order)
+    if samples:
+        with (folder / listing).open("w", newline="\n") as file:
+            file.writelines(f"{line}\n" for line in lines)
+    return config
+
+
+def _write_image(folder: Path, name: str, step: Preprocess, x: Tensor) -> str:
+    pixels = to_pixels(step, x)[0].round()
+    if not -16 <= pixels.min() <= pixels.max() <= 255 + 16:  # bicubic resizing overshoots a little
+        raise ArgumentError(
+            f"Under {step}, a calibration tensor has pixels from {pixels.min():.0f} to {pixels.max():.0f}, not 0 to 255. "
+            "Give real images, preprocessed in that same way."
+        )
+    (folder / name).parent.mkdir(exist_ok=True)
+    save_image(pixels.clamp(0, 255).to(torch.uint8), folder / name)
+    return f"./{name}"

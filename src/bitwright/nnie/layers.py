@@ -1,0 +1,193 @@
+"""Caffe layers as NNIE has them: what each computes, and which of its numbers the chip rounds."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..formats import GFPQ
+from ..formats.straight_through import own_window
+from ..kernels.folding import round_bias
+
+Pair = tuple[int, int]
+
+WEIGHT_FORMAT = GFPQ(8)  # also in a 16-bit layer
+WEIGHTED = frozenset({"Convolution", "Deconvolution", "InnerProduct"})
+# Written in place, these are part of the layer before them.
+ACTIVATIONS = frozenset({"ReLU", "PReLU", "Sigmoid", "TanH"})
+# These hand their input on, in another shape at most.
+TRANSPARENT = frozenset({"Reshape", "Flatten", "Permute", "Dropout", "Split"})
+_LINEAR_INPUT = TRANSPARENT | {"Normalize", "Softmax"}
+
+
+@dataclass(eq=False)
+class Layer:
+    type: str
+    params: dict[str, Any] = field(default_factory=dict)  # spatial ones as (height, width)
+    blobs: list[Tensor] = field(default_factory=list)
+    name: str = ""
+    bottoms: list[str] = field(default_factory=list)
+    tops: list[str] = field(default_factory=list)
+    origin: str = ""  # the op that it was lowered from
+
+    @property
+    def merged(self) -> bool:
+        return self.type in ACTIVATIONS and self.bottoms == self.tops
+
+    @property
+    def rounds(self) -> bool:
+        """Whether the chip quantizes its inputs. A Concat's also depend on what follows."""
+        return not self.merged and self.type not in _LINEAR_INPUT
+
+
+@dataclass(eq=False)
+class Network:
+    name: str
+    inputs: dict[str, tuple[int, ...]]
+    layers: list[Layer]
+
+    def outputs(self) -> list[str]:
+        """Tensors that no layer reads, or that are marked for reporting, in the order that they are made."""
+        unread: dict[str, None] = {}
+        for layer in self.layers:
+            for bottom in layer.bottoms:
+                if not bottom.endswith("_report"):
+                    unread.pop(bottom, None)
+            unread.update(dict.fromkeys(layer.tops))
+        return list(unread)
+
+
+def run_layer(layer: Layer, inputs: Sequence[Tensor], blobs: Sequence[Tensor] | None = None) -> list[Tensor]:
+    """The layer in float. On meta tensors this gives the shapes."""
+    x = inputs[0]
+    blobs = [blob.to(x) for blob in (layer.blobs if blobs is None else blobs)]
+    if layer.type == "Split":
+        return [x] * len(layer.tops)
+    result = _RUN[layer.type](layer.params, blobs, *inputs)
+    return [result] if isinstance(result, Tensor) else list(result)
+
+
+def chip_blobs(layer: Layer, input_unit: Tensor) -> list[Tensor]:
+    """A weighted layer's numbers as the mapper rounds them. `input_unit` is the lowest level of its input's window."""
+    weight, *bias = (blob.to(input_unit.device) for blob in layer.blobs)
+    z = own_window(weight, WEIGHT_FORMAT)
+    return [WEIGHT_FORMAT.round(weight, z), *(round_bias(b, WEIGHT_FORMAT.unit(z) * input_unit) for b in bias)]
+
+
+def pooled_size(size: Sequence[int], kernel: Pair, stride: Pair, pad: Pair) -> Pair:
+    """Caffe rounds up, and where there is padding drops a last window that would start inside it."""
+    counts = [-((k - n - 2 * p) // s) + 1 for n, k, s, p in zip(size, kernel, stride, pad, strict=True)]
+    if any(pad):
+        counts = [c - ((c - 1) * s >= n + p) for c, n, s, p in zip(counts, size, stride, pad, strict=True)]
+    return counts[0], counts[1]
+
+
+def _biased(y: Tensor, blobs: list[Tensor]) -> Tensor:
+    return y + blobs[1].reshape(-1, *[1] * (y.dim() - 2)) if len(blobs) > 1 else y
+
+
+def _image(x: Tensor) -> Tensor:
+    return x.reshape(*x.shape, *[1] * (4 - x.dim()))
+
+
+def _convolution(p: Any, blobs: list[Tensor], x: Tensor) -> Tensor:
+    weight = blobs[0].reshape(p["num_output"], x.shape[1] // p["group"], *p["kernel"])
+    return _biased(F.conv2d(_image(x), weight, None, p["stride"], p["pad"], p["dilation"], p["group"]), blobs)
+
+
+def _deconvolution(p: Any, blobs: list[Tensor], x: Tensor) -> Tensor:
+    weight = blobs[0].reshape(x.shape[1], p["num_output"] // p["group"], *p["kernel"])
+    return _biased(F.conv_transpose2d(x, weight, None, p["stride"], p["pad"], 0, p["group"], p["dilation"]), blobs)
+
+
+def _pooling(p: Any, blobs: list[Tensor], x: Tensor) -> Tensor:
+    if p.get("global_pooling"):
+        return x.amax((2, 3), keepdim=True) if p["pool"] == "MAX" else F.adaptive_avg_pool2d(x, 1)
+    kernel, stride, pad = p["kernel"], p["stride"], p["pad"]
+    size = pooled_size(x.shape[2:], kernel, stride, pad)
+    past = [max(0, (size[i] - 1) * stride[i] + kernel[i] - x.shape[2 + i] - 2 * pad[i]) for i in (0, 1)]
+    sides = (pad[1], pad[1] + past[1], pad[0], pad[0] + past[0])
+    if p["pool"] == "MAX":
+        return F.max_pool2d(F.pad(x, sides, value=-math.inf), kernel, stride)[..., : size[0], : size[1]]
+    # The divisor counts the padding, but not what a last window reaches beyond it.
+    counted = F.pad(x.new_ones(1, 1, x.shape[2] + 2 * pad[0], x.shape[3] + 2 * pad[1]), (0, past[1], 0, past[0]))
+    total, count = (F.avg_pool2d(each, kernel, stride, divisor_override=1) for each in (F.pad(x, sides), counted))
+    return (total / count)[..., : size[0], : size[1]]
+
+
+def _eltwise(p: Any, blobs: list[Tensor], *inputs: Tensor) -> Tensor:
+    if any(x.shape != inputs[0].shape for x in inputs):
+        raise ValueError(f"its inputs differ in shape: {[list(x.shape[1:]) for x in inputs]}")
+    if p.get("coeff"):
+        inputs = tuple(x * coefficient for x, coefficient in zip(inputs, p["coeff"], strict=True))
+    return reduce({"SUM": torch.add, "PROD": torch.mul, "MAX": torch.maximum}[p["operation"]], inputs)
+
+
+def _aligned(factors: Tensor, x: Tensor, p: Any) -> Tensor:
+    """Caffe lines a Scale's or Bias's operand up with x from `axis` on."""
+    after = x.dim() - p.get("axis", 1) % x.dim()
+    shape = list(factors.shape)
+    while len(shape) > after and shape[0] == 1:  # older files store every blob with four axes
+        shape.pop(0)
+    return factors.reshape(*shape, *[1] * (after - len(shape)))
+
+
+def _scale(p: Any, blobs: list[Tensor], x: Tensor, *operands: Tensor) -> Tensor:
+    factors, *bias = (*operands, *blobs)
+    y = x * _aligned(factors, x, p)
+    return y + _aligned(bias[0], x, p) if bias else y
+
+
+def _batch_norm(p: Any, blobs: list[Tensor], x: Tensor) -> Tensor:
+    mean, variance, count = (blob.flatten() for blob in blobs)
+    weight = torch.where(count == 0, 0, 1 / count)  # Caffe stores sums
+    return F.batch_norm(x, mean * weight, variance * weight, eps=p["eps"])
+
+
+def _normalize(p: Any, blobs: list[Tensor], x: Tensor) -> Tensor:
+    squares = x.square().sum((1, 2, 3) if p["across_spatial"] else 1, keepdim=True)
+    return x / (squares + p["eps"]).sqrt() * blobs[0].reshape(-1, 1, 1)
+
+
+def _power(p: Any, blobs: list[Tensor], x: Tensor) -> Tensor:
+    y = x * p.get("scale", 1.0) + p.get("shift", 0.0)
+    return y if p.get("power", 1.0) == 1 else y.pow(p["power"])
+
+
+def _slice(p: Any, blobs: list[Tensor], x: Tensor) -> Sequence[Tensor]:
+    return x.tensor_split(list(p["slice_point"]) or p["pieces"], p["axis"])
+
+
+def _reshape(p: Any, blobs: list[Tensor], x: Tensor) -> Tensor:
+    return x.reshape([size or x.shape[axis] for axis, size in enumerate(p["shape"])])
+
+
+_RUN: dict[str, Callable[..., Any]] = {
+    "Convolution": _convolution,
+    "Deconvolution": _deconvolution,
+    "InnerProduct": lambda p, blobs, x: _biased(F.linear(x.flatten(1), blobs[0].reshape(p["num_output"], -1)), blobs),
+    "Pooling": _pooling,
+    "Eltwise": _eltwise,
+    "Concat": lambda p, blobs, *inputs: torch.cat(inputs, p["axis"]),
+    "Slice": _slice,
+    "Permute": lambda p, blobs, x: x.permute(*p["order"], *(i for i in range(x.dim()) if i not in p["order"])),
+    "Reshape": _reshape,
+    "Flatten": lambda p, blobs, x: x.flatten(p.get("axis", 1), p.get("end_axis", -1)),
+    "ReLU": lambda p, blobs, x: F.leaky_relu(x, p["negative_slope"]) if p.get("negative_slope") else x.relu(),
+    "PReLU": lambda p, blobs, x: F.prelu(x, blobs[0].flatten()),
+    "Sigmoid": lambda p, blobs, x: x.sigmoid(),
+    "TanH": lambda p, blobs, x: x.tanh(),
+    "Softmax": lambda p, blobs, x: x.softmax(p["axis"]),
+    "BatchNorm": _batch_norm,
+    "Scale": _scale,
+    "Bias": lambda p, blobs, x, *operands: x + _aligned((*operands, *blobs)[0], x, p),
+    "Power": _power,
+    "Normalize": _normalize,
+    "Dropout": lambda p, blobs, x: x,
+}
+TYPES = frozenset({*_RUN, "Split"})

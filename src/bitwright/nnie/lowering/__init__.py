@@ -1,0 +1,131 @@
+"""The lowering table: for each op, the NNIE layers that stand for it.
+
+Export writes those layers and training runs them, so what is simulated is what is exported.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...capture.graph import Node, Value
+from ...capture.patterns import permutation
+from ...qat.target import Arguments, InnerRounding, Rewrite, Rule
+from ..layers import WEIGHTED, Layer
+from . import convolution, joining, pointwise, pooling, resizing
+from .builder import Builder, Evaluator, Unsupported
+
+
+@dataclass(frozen=True)
+class Lowering:
+    build: Callable[..., Any]  # (builder, arguments, *inputs)
+    # Training runs the op itself on rounded inputs, unless the layers compute something in several steps. Layers
+    # that only copy need no simulation: every tensor lies on the same ladder, so rounding it again changes nothing.
+    stepwise: bool = False
+    slope: Callable[[Arguments, Tensor], Tensor] | None = None
+    keeps_range: bool = False
+    always_rounds: bool = False  # so that a form which cannot be exported is still simulated
+
+
+LOWERINGS: dict[str, Lowering] = {
+    "conv": Lowering(convolution.convolution, always_rounds=True),
+    "deconv": Lowering(convolution.deconvolution, always_rounds=True),
+    "linear": Lowering(convolution.linear, always_rounds=True),
+    "batch_norm": Lowering(pointwise.batch_norm),
+    "relu": Lowering(pointwise.relu),
+    "leaky_relu": Lowering(pointwise.leaky_relu),
+    "prelu": Lowering(pointwise.prelu),
+    "sigmoid": Lowering(pointwise.sigmoid),
+    "tanh": Lowering(pointwise.tanh),
+    "softmax": Lowering(pointwise.softmax),
+    "relu6": Lowering(pointwise.relu6, stepwise=True, slope=pointwise.relu6_slope),
+    "silu": Lowering(pointwise.silu, stepwise=True, slope=pointwise.silu_slope),
+    "hardsigmoid": Lowering(pointwise.hardsigmoid, stepwise=True, slope=pointwise.hardsigmoid_slope),
+    "hardswish": Lowering(pointwise.hardswish, stepwise=True, slope=pointwise.hardswish_slope),
+    "neg": Lowering(pointwise.negate),
+    **{
+        name: Lowering(partial(pointwise.arithmetic, name), always_rounds=name != "div")
+        for name in ("add", "sub", "rsub", "mul", "div", "maximum")
+    },
+    "max_pool": Lowering(pooling.max_pool, keeps_range=True, always_rounds=True),
+    "avg_pool": Lowering(pooling.avg_pool, stepwise=True, always_rounds=True),
+    "lp_pool": Lowering(pooling.lp_pool, stepwise=True, always_rounds=True),
+    "adaptive_avg_pool": Lowering(partial(pooling.adaptive, "AVE"), stepwise=True, always_rounds=True),
+    "adaptive_max_pool": Lowering(partial(pooling.adaptive, "MAX"), always_rounds=True),
+    "mean": Lowering(partial(pooling.reduction, "AVE"), stepwise=True),
+    "amax": Lowering(partial(pooling.reduction, "MAX")),
+    "resize": Lowering(resizing.interpolate, stepwise=True),
+    "cat": Lowering(joining.concatenate, keeps_range=True, always_rounds=True),
+    "split": Lowering(joining.split),
+    "slice": Lowering(convolution.index),
+    "pad": Lowering(convolution.pad),
+    "pick_channels": Lowering(convolution.pick_channels),
+    "channel_shuffle": Lowering(convolution.channel_shuffle),
+    "pixel_shuffle": Lowering(convolution.pixel_shuffle),
+    "pixel_unshuffle": Lowering(convolution.pixel_unshuffle),
+    "permute": Lowering(joining.permute),
+    "reshape": Lowering(joining.view),
+    "identity": Lowering(joining.view),
+}
+
+
+def _lowering(node: Node) -> Lowering | None:
+    return LOWERINGS.get(node.kind) if node.kind not in ("add", "mul", "affine") else LOWERINGS[node.name]
+
+
+def placeholder(value: Value) -> Tensor:
+    """The value's shape for one image."""
+    return torch.empty((1, *value.shape[1:]), device="meta")
+
+
+def lower(net: Builder, node: Node, inputs: Sequence[Tensor], **changes: Any) -> list[Tensor]:
+    """Write the node's layers. `changes` replace recorded arguments."""
+    lowering = _lowering(node)
+    if lowering is None:
+        raise Unsupported("NNIE has no layer for it. Replace it with an op from the table of supported ops")
+    values = node.inputs + node.outputs
+    if any(len(value.shape) < 2 or value.shape[0] != values[0].shape[0] for value in values):
+        raise Unsupported("nothing on NNIE may touch the batch axis. Keep it as the first axis, unchanged")
+    if any(len(value.shape) > 4 for value in node.inputs):
+        raise Unsupported("NNIE's tensors have at most 4 dimensions. Use 2-D layers")
+    if not all(value.dtype.is_floating_point for value in node.outputs):
+        raise Unsupported("NNIE has no integer or boolean tensors. Leave this to the host")
+    arguments = {**node.arguments, "output_shapes": [value.shape for value in node.outputs], **changes}
+    if node.kind == "permute":
+        arguments["order"] = permutation(node)
+    result = lowering.build(net, arguments, *inputs)
+    return [result] if isinstance(result, Tensor) else result
+
+
+def rule_for(node: Node, alone: bool) -> Rule:
+    """Read off a dry run of the lowering."""
+    lowering, inputs = _lowering(node), [placeholder(value) for value in node.inputs]
+    dry = Evaluator(inputs, alone, lambda step, x: x)
+    try:
+        lower(dry, node, inputs)
+    except Unsupported as obstacle:
+        return Rule(rounds=lowering is not None and lowering.always_rounds, obstacle=str(obstacle))
+    assert lowering is not None
+    rewrite = None
+    if lowering.stepwise and (dry.steps or not all(map(_copies, dry.layers))):
+        rewrite = Rewrite(partial(_evaluate, lowering.build, alone), dry.steps, lowering.slope)
+    return Rule(
+        rounds=dry.rounds_input,
+        rounds_if_read=node.kind == "cat",
+        passes=not dry.layers and node.kind != "reshape",
+        rectifies=dry.rounds_input and dry.layers[0].merged,
+        keeps_range=lowering.keeps_range,
+        rewrite=rewrite,
+        note=dry.note,
+    )
+
+
+def _copies(layer: Layer) -> bool:
+    return layer.type not in WEIGHTED or bool(((layer.blobs[0] == 0) | (layer.blobs[0] == 1)).all())
+
+
+def _evaluate(build: Callable[..., Any], alone: bool, rounding: InnerRounding, arguments: Arguments, x: Tensor) -> Tensor:
+    return build(Evaluator([x], alone, rounding), arguments, x)

@@ -1,0 +1,103 @@
+"""Pooling. NNIE's always rounds its output size up, and its kernel has a size limit."""
+
+from functools import partial
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...qat.target import Arguments
+from ..layers import Pair, pooled_size
+from ..limits import MOST_KERNEL, most_pooling_rows
+from .builder import Builder, Unsupported
+from .convolution import crop, pair, require_image
+from .resizing import separable
+
+
+def _window(op: Arguments) -> tuple[Pair, Pair, Pair]:
+    kernel = pair(op["kernel_size"])
+    return kernel, pair(op["stride"] or kernel), pair(op.get("padding", 0))
+
+
+def _pool(net: Builder, x: Tensor, method: str, op: Arguments) -> Tensor:
+    """Where torch stops a window earlier, the last row or column is cut off. Dropping the padding instead, as the
+    vendor's tutorial advises, would shift every window."""
+    kernel, stride, pad = _window(op)
+    if (kernel, stride, pad) == ((1, 1), (1, 1), (0, 0)):
+        return x
+    wanted = [
+        _torch_size(*each, op["ceil_mode"]) for each in zip(x.shape[2:], kernel, stride, pad, strict=True)
+    ]
+    y = net.add("Pooling", x, pool=method, kernel=kernel, stride=stride, pad=pad)
+    if tuple(wanted) != pooled_size(x.shape[2:], kernel, stride, pad):
+        net.explain("pooling that rounds up, and a depthwise convolution that drops the extra row and column")
+    return crop(net, y, range(wanted[0]), range(wanted[1]))
+
+
+def _torch_size(size: int, kernel: int, stride: int, pad: int, ceil_mode: bool) -> int:
+    count = (size + 2 * pad - kernel + (stride - 1) * ceil_mode) // stride + 1
+    return count - ((count - 1) * stride >= size + pad)
+
+
+def max_pool(net: Builder, op: Arguments, x: Tensor) -> Tensor:
+    require_image(x)
+    if pair(op["dilation"]) != (1, 1):
+        raise Unsupported("NNIE's pooling has no dilation. Use dilation=1")
+    return _pool(net, x, "MAX", op)
+
+
+def avg_pool(net: Builder, op: Arguments, x: Tensor) -> Tensor:
+    require_image(x)
+    if op["divisor_override"]:
+        raise Unsupported("NNIE's pooling has no divisor_override. Multiply the plain average instead")
+    kernel, stride, pad = _window(op)
+    if any(pad) and not op["count_include_pad"]:
+        return separable(net, x, lambda image: F.avg_pool2d(image, kernel, stride, pad, op["ceil_mode"], False))
+    return _pool(net, x, "AVE", op)
+
+
+def lp_pool(net: Builder, op: Arguments, x: Tensor) -> Tensor:
+    require_image(x)
+    power, (height, width) = float(op["norm_type"]), pair(op["kernel_size"])
+    mean = _pool(net, net.add("Power", x, power=power), "AVE", op)
+    net.explain("Power, average pooling and Power; the powers span more octaves than the window holds")
+    return net.add("Power", mean, scale=float(height * width), power=1 / power)
+
+
+def _global(net: Builder, x: Tensor, method: str) -> Tensor:
+    height, width = x.shape[2:]
+    most = (most_pooling_rows(width), MOST_KERNEL)
+    if height > most[0] or width > most[1]:
+        # An average of averages needs windows of one size.
+        kernel = pair([_largest_part(size, limit, method == "AVE") for size, limit in zip(x.shape[2:], most, strict=True)])
+        if height > kernel[0] * MOST_KERNEL or width > kernel[1] * MOST_KERNEL:
+            return separable(net, x, partial(F.adaptive_avg_pool2d, output_size=1))
+        net.explain("two poolings, since one would exceed the kernel limit")
+        x = net.add("Pooling", x, pool=method, kernel=kernel, stride=kernel, pad=(0, 0))
+    return x if x.shape[2:] == (1, 1) else net.add("Pooling", x, pool=method, global_pooling=True)
+
+
+def _largest_part(size: int, limit: int, divides: bool) -> int:
+    return max(part for part in range(1, min(size, limit) + 1) if not divides or size % part == 0)
+
+
+def adaptive(method: str, net: Builder, op: Arguments, x: Tensor) -> Tensor:
+    require_image(x)
+    asked = op["output_size"] if isinstance(op["output_size"], tuple | list) else [op["output_size"]] * 2
+    size = pair([want or have for want, have in zip(asked, x.shape[2:], strict=True)])
+    if size == (1, 1):
+        return _global(net, x, method)
+    if x.shape[2] % size[0] == x.shape[3] % size[1] == 0:
+        kernel = (x.shape[2] // size[0], x.shape[3] // size[1])
+        return _pool(net, x, method, {"kernel_size": kernel, "stride": kernel, "ceil_mode": False})
+    if method == "MAX":
+        raise Unsupported(f"windows of unequal size cannot take a maximum on NNIE. Make {size} divide {tuple(x.shape[2:])}")
+    return separable(net, x, partial(F.adaptive_avg_pool2d, output_size=size))
+
+
+def reduction(method: str, net: Builder, op: Arguments, x: Tensor) -> Tensor:
+    """x.mean or x.amax over height, width or both."""
+    require_image(x)
+    axes = {axis % 4 for axis in (op["dim"] if isinstance(op["dim"], tuple | list) else [op["dim"] or 0])}
+    if not axes or not axes <= {2, 3}:
+        raise Unsupported("NNIE pools over height and width only. Use a 1x1 convolution to combine channels")
+    return adaptive(method, net, {"output_size": [1 if axis in axes else None for axis in (2, 3)]}, x)

@@ -1,0 +1,1 @@
+"""Quantization-aware training of an unmodified model, for any target."""

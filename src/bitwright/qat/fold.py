@@ -1,0 +1,91 @@
+"""Folding BatchNorm into the layer before it: which pairs fold, and the arithmetic."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from ..capture.graph import Graph, Node
+from ..capture.ops import WEIGHTED
+from ..kernels.folding import fold_vectors
+from ..torch_internals import BatchNormBase
+
+
+def find_pairs(graph: Graph, modules: dict[str, nn.Module]) -> tuple[dict[Node, Node], dict[Node, str]]:
+    """Each weighted call's BatchNorm call, by data flow; and why each other BatchNorm cannot fold."""
+    pairs, reasons = {}, {}
+    for node in graph.nodes:
+        if node.kind == "batch_norm":
+            if reason := _obstacle(node, modules[node.module]):
+                reasons[node] = reason
+            else:
+                pairs[node.producers[0]] = node
+    return pairs, reasons
+
+
+def _obstacle(node: Node, module: nn.Module) -> str:
+    (source,) = node.inputs
+    if node.arguments["training"]:
+        return "it keeps no running statistics"
+    if not isinstance(module, BatchNormBase) or node.arguments["running_var"] is not module.running_var:
+        return "it is not a BatchNorm module"
+    if source.producer is None or source.producer.kind not in WEIGHTED:
+        return "it does not directly follow a convolution or Linear"
+    if source.sole_consumer is None:
+        return "something else reads its input"
+    if source.producer.kind == "linear" and len(source.shape) != 2:
+        return "it normalizes another axis than the Linear's outputs"
+    return ""
+
+
+@dataclass(frozen=True)
+class Channels:
+    """Where a layer's weight keeps its channels."""
+
+    transposed: bool
+    groups: int
+
+    @staticmethod
+    def of(node: Node) -> "Channels":
+        return Channels(node.kind == "deconv", node.arguments.get("groups", 1))
+
+    def per_output(self, factors: Tensor, weight: Tensor) -> Tensor:
+        """One factor an output channel, shaped to multiply the weight."""
+        return self._spread(factors, weight, first_axis=not self.transposed)
+
+    def per_input(self, factors: Tensor, weight: Tensor) -> Tensor:
+        return self._spread(factors, weight, first_axis=self.transposed)
+
+    def _spread(self, factors: Tensor, weight: Tensor, first_axis: bool) -> Tensor:
+        if first_axis:
+            return factors.reshape(-1, *[1] * (weight.dim() - 1))
+        grouped = factors.reshape(self.groups, 1, -1).expand(-1, weight.shape[0] // self.groups, -1)
+        return grouped.reshape(*weight.shape[:2], *[1] * (weight.dim() - 2))
+
+
+def wide(x: Tensor) -> Tensor:
+    """Weights are folded and rounded in at least float32, as the mapper sees them."""
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def norm_vectors(norm: BatchNormBase, bias: Tensor | None) -> tuple[Tensor, Tensor]:
+    """The factor on each output channel's weights, and the folded bias."""
+    assert norm.running_mean is not None
+    assert norm.running_var is not None
+    mean, variance = wide(norm.running_mean), wide(norm.running_var)
+    gamma = torch.ones_like(mean) if norm.weight is None else wide(norm.weight)
+    beta, bias = (torch.zeros_like(mean) if each is None else wide(each) for each in (norm.bias, bias))
+    return fold_vectors(gamma, beta, mean, variance + norm.eps, bias)[:2]
+
+
+def effective_weights(
+    weight: Tensor, bias: Tensor | None, channels: Channels, norm: BatchNormBase | None, gain: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """The float weight and bias that the chip's layer gets. `gain` is a factor on each input channel."""
+    weight = wide(weight)
+    if gain is not None:
+        weight = weight * channels.per_input(gain.to(weight), weight)
+    if norm is None:
+        return weight, None if bias is None else wide(bias)
+    scale, bias = norm_vectors(norm, bias)
+    return weight * channels.per_output(scale, weight), bias

@@ -1,0 +1,96 @@
+"""The static plan of a prepared model. At run time a call only looks its site up; nothing is decided again."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from ..formats import GFPQ
+from ..torch_internals import BatchNormBase
+from .fold import Channels
+from .layout import Overrides
+from .target import Rule, Target
+
+
+@dataclass(eq=False)
+class Quantizer:
+    """One activation range. All the consumers of a tensor share it."""
+
+    row: int  # in the table of ranges
+    name: str  # after its first consumer; it is part of a state_dict key, so it must not change
+    format: GFPQ
+    readers: int = 0
+    sources: tuple[int, ...] = ()  # rows whose ranges together make this one, as after a concatenation
+    kept: bool = False  # whether a reader's backward needs the tensor
+
+
+@dataclass(eq=False)
+class Weights:
+    format: GFPQ
+    channels: Channels
+    shape: tuple[int, ...]
+    norm: BatchNormBase | None  # folded in
+    norm_path: str | None
+    gain: tuple[float, ...] | None  # preprocessing folded in: a factor on each input channel
+    module: nn.Module | None  # set if the weight and bias are this module's own parameters, not computed
+    slot: int = -1  # its place among the weights that are rounded together, if it has one
+
+
+@dataclass(eq=False)
+class Site:
+    """One call that the plan changes, keyed on its module's path, its kind and its number among such calls."""
+
+    label: str
+    kind: str
+    module: str
+    rule: Rule
+    inputs: list[tuple[int, Quantizer]] = field(default_factory=list)  # position among the operands, quantizer
+    inner: list[Quantizer] = field(default_factory=list)  # inside its rewrite
+    arguments: dict[str, Any] = field(default_factory=dict)  # the plain numbers among them, for the rewrite
+    weights: Weights | None = None
+    folded_into: "Site | None" = None  # for a BatchNorm
+    # Fusion.
+    then: "Site | None" = None  # the next call, if it alone reads this one's result and can join its kernel
+    output: Quantizer | None = None  # set if every reader of the result rounds it with this
+    table: tuple[int, int] | None = None  # a pointwise rewrite's group, and its row there
+
+
+@dataclass(eq=False)
+class Slot:
+    """The calls of one kind that one module makes in a forward."""
+
+    index: int
+    module: str
+    kind: str
+    sites: list[Site | None]  # None for a call that stays as it is
+    needed: int  # how many must be made; those after the last weights may belong to eval mode alone
+
+
+@dataclass(frozen=True)
+class Gain:
+    """Preprocessing that no convolution can take in, so that the chip has a Scale layer for it."""
+
+    argument: int
+    factors: tuple[float, ...]
+    quantizer: Quantizer
+
+
+@dataclass(eq=False)
+class Plan:
+    target: Target
+    overrides: Overrides
+    live_batchnorm: bool
+    arity: int  # how many arguments the example had
+    preprocess: Any = None  # as the caller gave it
+    slots: list[Slot] = field(default_factory=list)
+    slots_by_module: dict[str, dict[str, Slot]] = field(default_factory=dict)
+    sites: list[Site] = field(default_factory=list)  # in the order that they run
+    quantizers: list[Quantizer] = field(default_factory=list)
+    formats: dict[int, GFPQ] = field(default_factory=dict)  # those that the quantizers use, by bits
+    gains: list[Gain] = field(default_factory=list)
+    last_weighted: Site | None = None
+    weighted_modules: set[str] = field(default_factory=set)  # all that made a weighted call, planned or not
+    floats: list[tuple[str, str]] = field(default_factory=list)  # what stays float, and why
+    notes: list[tuple[str, str]] = field(default_factory=list)  # what the chip runs in another form
+    table_groups: list[list[Site]] = field(default_factory=list)  # pointwise rewrites that are the same function
+    batched: list[Site] = field(default_factory=list)  # the layers whose weights are rounded together

@@ -1,0 +1,151 @@
+"""Builds a plan from a layout: where the quantizers go, and what stays float."""
+
+from collections.abc import Mapping
+from typing import cast
+
+from ..capture.graph import CallKey, Node, Value
+from ..capture.ops import VIEWS, WEIGHTED
+from ..formats import GFPQ
+from ..torch_internals import BatchNormBase, own_tensor
+from .fold import Channels
+from .layout import Layout
+from .plan import Gain, Plan, Quantizer, Site, Slot, Weights
+
+# Their backward needs their input.
+_KEEPS_INPUT = WEIGHTED | {"mul", "avg_pool", "adaptive_avg_pool", "batch_norm", "maximum"}
+
+
+def place_sites(plan: Plan, layout: Layout, gains: Mapping[int, tuple[float, ...]]) -> dict[Node, Site]:
+    """Fill in the plan. `gains` holds, by input, the channel factors that the chip's preprocessing leaves over."""
+    plan.weighted_modules = {module for module, kind in layout.graph.calls if kind in WEIGHTED}
+    planner = _Planner(plan, layout)
+    for index, factors in gains.items():
+        planner.add_gain(index, factors)
+    for node in layout.graph.nodes:
+        planner.visit(node)
+    planner.fill_slots()
+    planner.list_unused_weights()
+    return planner.sites
+
+
+class _Planner:
+    def __init__(self, plan: Plan, layout: Layout) -> None:
+        self.plan, self.layout = plan, layout
+        self.sites: dict[Node, Site] = {}
+        self.by_call: dict[CallKey, Site] = {}
+        self.shared: dict[tuple[Value, GFPQ], Quantizer] = {}
+        self.folded_gains: dict[Value, tuple[float, ...]] = {}
+        self.non_negative: set[Value] = set()
+
+    def add_gain(self, index: int, factors: tuple[float, ...]) -> None:
+        value = self.layout.graph.inputs[index]
+        if self.layout.takes_gain(value):
+            self.folded_gains[value] = factors
+        else:
+            quantizer = self._new_quantizer(f":input{index}", self.plan.target.activation_format)
+            self.plan.gains.append(Gain(index, factors, quantizer))
+
+    def visit(self, node: Node) -> None:
+        passes_sign = node.kind in ("cat", "max_pool", "identity") and self.non_negative.issuperset(node.inputs)
+        if node.kind in ("relu", "relu6") or passes_sign:
+            self.non_negative.update(node.outputs)
+
+        rule = self.layout.rules.get(node)
+        if rule is None or (rule.obstacle and not rule.rounds):
+            if node.kind not in VIEWS:
+                self.plan.floats.append((str(node), self._why_float(node)))
+            return
+        unfolded = f"a Scale layer, since {self.layout.unfolded[node]}" if node in self.layout.unfolded else ""
+        if note := (f"simulated, but not exportable: {rule.obstacle}" if rule.obstacle else rule.note or unfolded):
+            self.plan.notes.append((str(node), note))
+        if node.kind not in VIEWS and (rule.rounds or node.kind in ("batch_norm", "relu", "leaky_relu")):
+            self._add_site(node)
+
+    def _why_float(self, node: Node) -> str:
+        if node not in self.layout.network:
+            return "pre- or post-processing, outside the network"
+        return self.layout.rules[node].obstacle if node in self.layout.rules else "an override asks for float"
+
+    def _add_site(self, node: Node) -> None:
+        rule, target = self.layout.rules[node], self.layout.targets[node]
+        assert target is not None
+        if node.call in self.by_call:  # two joined patterns that begin with one call
+            self.sites[node] = self.by_call[node.call]
+            return
+        site = self.sites[node] = self.by_call[node.call] = Site(str(node), node.kind, node.module, rule)
+        site.arguments = {name: each for name, each in node.arguments.items() if isinstance(each, int | float)}
+        self.plan.sites.append(site)
+        name = f"{node.module.replace('.', '/')}:{node.kind}{node.call.number}"
+        if rule.rounds:
+            for position, value in zip(node.positions, node.inputs, strict=True):
+                if value.dtype.is_floating_point:
+                    quantizer = self._input_quantizer(f"{name}:in{position}", value, target.activation_format)
+                    quantizer.kept |= node.kind in _KEEPS_INPUT
+                    site.inputs.append((position, quantizer))
+        if rule.rewrite is not None:
+            count = rule.rewrite.inner
+            site.inner = [self._new_quantizer(f"{name}:step{step}", target.activation_format) for step in range(count)]
+        if node.kind in WEIGHTED:
+            site.weights = self._weights(node, target.weight_format)
+            self.plan.last_weighted = site
+        elif self.layout.is_folded(node):
+            site.folded_into = self.sites[node.producers[0]]
+
+    def _new_quantizer(self, name: str, fmt: GFPQ) -> Quantizer:
+        self.plan.formats[fmt.bits] = fmt
+        self.plan.quantizers.append(Quantizer(len(self.plan.quantizers), name, fmt))
+        return self.plan.quantizers[-1]
+
+    def _input_quantizer(self, name: str, value: Value, fmt: GFPQ) -> Quantizer:
+        if (value, fmt) not in self.shared:
+            self.shared[value, fmt] = self._new_quantizer(name, fmt)
+            self.shared[value, fmt].sources = self._sources(value)
+        self.shared[value, fmt].readers += 1
+        return self.shared[value, fmt]
+
+    def _sources(self, value: Value) -> tuple[int, ...]:
+        """A maximum that was rounded once can measure a step too low, so such ranges are derived and not measured."""
+        node = value.producer
+        site = self.sites.get(node) if node else None
+        if node is None or site is None or not site.rule.keeps_range:
+            return ()
+        if node.kind == "max_pool" and value not in self.non_negative:
+            return ()  # the most negative input may not come out
+        return tuple(row for _, quantizer in site.inputs for row in quantizer.sources or (quantizer.row,))
+
+    def _weights(self, node: Node, fmt: GFPQ) -> Weights:
+        module = self.layout.modules[node.module]
+        own = all(node.arguments[name] is own_tensor(module, name) for name in ("weight", "bias"))
+        path = self.layout.norms[node].module if node in self.layout.norms else None
+        return Weights(
+            fmt,
+            Channels.of(node),
+            tuple(node.arguments["weight"].shape),
+            norm=None if path is None else cast(BatchNormBase, self.layout.modules[path]),
+            norm_path=path,
+            gain=self.folded_gains.get(node.inputs[0]),
+            module=module if own else None,
+        )
+
+    def fill_slots(self) -> None:
+        trailing = False
+        for (module, kind, number), site in self.by_call.items():
+            slots = self.plan.slots_by_module.setdefault(module, {})
+            if kind not in slots:
+                calls = self.layout.graph.calls[module, kind]
+                slots[kind] = Slot(len(self.plan.slots), module, kind, [None] * calls, 0)
+                self.plan.slots.append(slots[kind])
+            slots[kind].sites[number] = site
+            if not trailing:
+                slots[kind].needed = number + 1
+            trailing |= site is self.plan.last_weighted
+
+    def list_unused_weights(self) -> None:
+        """Weights that no recorded layer used, such as a training-only head's, or those inside a fused attention op."""
+        layers = [node for node in self.layout.graph.nodes if node.kind in WEIGHTED]
+        used = {id(node.arguments["weight"]) for node in layers}
+        for path, module in self.layout.modules.items():
+            matrices = [each for each in module.parameters(recurse=False) if each.dim() > 1 and id(each) not in used]
+            if matrices and path not in self.plan.weighted_modules and "parametrizations" not in path.split("."):
+                reason = "no convolution or Linear used these weights on the example inputs in eval mode"
+                self.plan.floats.append((path or "(model)", reason))

@@ -1,0 +1,126 @@
+"""The activation ranges of a prepared model: its only state beyond the float model's."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import PlanError
+from ..kernels.tracing import opaque
+from .plan import Quantizer
+
+RANGES = "bitwright"  # the attribute that holds them, and so a part of the state_dict keys
+STATE_VERSION = 1
+
+# A training batch moves a range up at once, but at most to double, so that one outlier cannot wreck it. It moves a
+# range down by a share of the gap. The range so stays near the recent maximum, which is what the mapper measures.
+MOST_GROWTH = 2.0
+DECAY = 0.1
+
+DATA_PARALLEL = (
+    "nn.DataParallel cannot run a prepared model on several devices, because its replicas would call the original. "
+    "Use DistributedDataParallel."
+)
+
+
+class Ranges(nn.Module):
+    """One (low, high) row a quantizer, in one tensor so that all are updated together.
+
+    In a state_dict each row has its own key, so a checkpoint does not depend on the order of the rows.
+    """
+
+    bounds: Tensor
+
+    def __init__(self, quantizers: list[Quantizer], device: torch.device) -> None:
+        super().__init__()
+        self.names = [quantizer.name for quantizer in quantizers]
+        self.frozen = False
+        self._known = False
+        self.register_buffer("bounds", torch.zeros(len(quantizers), 2, dtype=torch.float32, device=device), False)
+        # Index tensors that follow the model between devices, but are not buffers: weight averaging must skip them.
+        ties = [(quantizer.row, row) for quantizer in quantizers for row in quantizer.sources]
+        self.constants = {"ties": torch.tensor(ties, dtype=torch.int64, device=device).reshape(-1, 2)}
+
+    def forward(self, x: Any) -> Any:
+        return x  # for a container that calls all its children
+
+    def extra_repr(self) -> str:
+        return f"{len(self.names)} ranges" + (", frozen" if self.frozen else "")
+
+    def known(self) -> bool:
+        """Whether real data has been seen. Only asks the device until the answer is yes."""
+        if not self._known and not torch.compiler.is_compiling():
+            self._known = bool(self.bounds[0].any())
+        return self._known
+
+    def reach(self) -> Tensor:
+        """How far each range goes below and above zero."""
+        reach, ties = self.bounds.abs(), self.constants["ties"]
+        if not ties.shape[0]:
+            return reach
+        return reach.scatter_reduce(0, ties[:, :1].expand(-1, 2), reach[ties[:, 1]], "amax", include_self=False)
+
+    def replace(self, reach: Tensor) -> None:
+        self.bounds.copy_(torch.stack([0.0 - reach[:, 0], reach[:, 1]], dim=1))
+
+    def start(self, seen: Tensor) -> None:
+        """Take the ranges from a batch, where there were none before."""
+        self.replace(seen)
+        self._known = torch.compiler.is_compiling()
+        self.known()
+
+    def follow(self, seen: Tensor) -> None:
+        """Move toward a training batch. A row that saw only zeros, or nothing, stays."""
+        self.replace(followed_ranges(self.bounds, seen))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Follow the model to another device, but not to another type."""
+        device = fn(self.bounds).device
+        self.bounds = self.bounds.to(device)
+        self.constants = {name: each.to(device) for name, each in self.constants.items()}
+        return self
+
+    def _replicate_for_data_parallel(self) -> Self:
+        raise PlanError(DATA_PARALLEL)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        destination[f"{prefix}version"] = torch.tensor(STATE_VERSION, device=self.bounds.device)
+        destination[f"{prefix}frozen"] = torch.tensor(int(self.frozen), device=self.bounds.device)
+        destination.update({prefix + name: row for name, row in zip(self.names, self.bounds, strict=True)})
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        stored = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        if not stored:
+            return  # a float checkpoint
+        if int(stored.get("version", STATE_VERSION)) > STATE_VERSION:
+            error_msgs.append(f"The ranges are in format {int(stored['version'])}. Upgrade bitwright to load them.")
+            return
+        expected = dict.fromkeys(["version", "frozen", *self.names])
+        missing_keys.extend(prefix + name for name in expected if name not in stored)
+        unexpected_keys.extend(prefix + name for name in stored if name not in expected)
+        rows = [stored.get(name, row) for name, row in zip(self.names, self.bounds, strict=True)]
+        if any(row.shape != (2,) for row in rows):
+            error_msgs.append(f"Each range under {prefix!r} must be a (low, high) pair.")
+            return
+        self.bounds.copy_(torch.stack([row.detach().to(self.bounds) for row in rows]))
+        self.frozen = bool(stored.get("frozen", self.frozen))
+        self._known = False
+        self.known()
+
+
+@opaque(fake=lambda bounds, seen: torch.empty_like(bounds))
+def followed_ranges(bounds: Tensor, seen: Tensor) -> Tensor:
+    reach = bounds.abs()
+    ceiling = reach.amax(1, keepdim=True) * MOST_GROWTH
+    goal = torch.where(ceiling > 0, seen.minimum(ceiling), seen)
+    return torch.where(seen.any(1, keepdim=True), goal.maximum(reach.lerp(goal, DECAY)), reach)

@@ -1,0 +1,118 @@
+"""A prepared model's plan and state, and what happens around each of its forwards."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..capture.intercept import Forward, attach, owner_of
+from ..errors import ArgumentError, BitwrightWarning, PlanError
+from ..torch_internals import compiled_original, in_backward
+from .executors import Calibrator, Executor, Reference, channel_factors
+from .forward_pass import ForwardPass
+from .guard import Guard
+from .plan import Plan
+from .ranges import DATA_PARALLEL, RANGES, Ranges
+from .windows import Windows
+
+
+class Simulation:
+    def __init__(self, plan: Plan, ranges: Ranges) -> None:
+        self.plan, self.ranges = plan, ranges
+        self.enabled = True
+        self.calibration: Tensor | None = None  # while calibrating, the reach seen so far
+        self.last_windows: Windows | None = None
+
+    def install(self, model: nn.Module) -> None:
+        attach(model, self)
+        # A container's children are its data: one more would change len(model) and model[-1].
+        containers = (nn.Sequential, nn.ModuleList, nn.ModuleDict, torch.jit.ScriptModule)
+        next(module for module in model.modules() if not isinstance(module, containers)).add_module(RANGES, self.ranges)
+
+    @contextmanager
+    def switched(self, enabled: bool) -> Iterator[None]:
+        before, self.enabled = self.enabled, enabled
+        try:
+            yield
+        finally:
+            self.enabled = before
+
+    def run_outermost(self, module: nn.Module, path: str, forward: Forward, args: Any, kwargs: Any) -> Any:
+        live = self.plan.live_batchnorm and not self.ranges.frozen
+        guard, windows = Guard(), None
+        # Checkpointing other than torch's own replays a module from inside backward.
+        replays = not torch.compiler.is_compiling() and in_backward()
+        learns = module.training and not self.ranges.frozen and not replays
+        executor: Executor
+        if self.calibration is not None:
+            executor = Calibrator(self.calibration)
+        elif not self.enabled:
+            executor = Executor()
+        elif replays and self.last_windows is not None:
+            executor = Reference(self.last_windows, live).replaying()
+        else:
+            windows = self._windows(learns)
+            executor = Reference(windows, live)
+
+        run = ForwardPass(self, self.plan, executor, guard, live)
+        run.whole, run.training = not path, module.training
+        try:
+            if run.whole and self.plan.gains:
+                args = self._apply_gains(executor, args)
+            result = run.run(run.run_module, module, path, forward, args, kwargs)
+            executor.finish()
+            run.check_counts()
+            run.unnormalized.clear()
+            guard.check_survivors(result)
+        finally:
+            guard.clear()
+        if learns and windows is not None and windows.seen is not None:
+            (self.ranges.start if windows.from_data else self.ranges.follow)(windows.seen)
+        return result
+
+    def _windows(self, learns: bool) -> Windows:
+        windows = Windows(self.plan, self.ranges, measure=learns)
+        if not torch.compiler.is_compiling():
+            if learns:
+                self.last_windows = windows.replaying()
+            elif windows.from_data:
+                message = "The model has no ranges yet, so each batch uses its own. Call bitwright.calibrate() first."
+                warnings.warn(message, BitwrightWarning, stacklevel=1)
+        return windows
+
+    def _apply_gains(self, executor: Executor, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        changed = list(args)
+        for gain in self.plan.gains:
+            if gain.argument >= len(args):
+                raise PlanError("A model prepared with preprocess= takes its images as positional arguments.")
+            factors = channel_factors(gain.factors, args[gain.argument])
+            changed[gain.argument] = executor.rounded(args[gain.argument] / factors, gain.quantizer) * factors
+        return tuple(changed)
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """The model inside DistributedDataParallel, DataParallel or `torch.compile`."""
+    while True:
+        if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
+            raise ArgumentError(DATA_PARALLEL)
+        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            model = model.module
+        elif (original := compiled_original(model)) is not None:
+            model = original
+        else:
+            return model
+
+
+def simulation_of(model: nn.Module) -> Simulation | None:
+    owner = owner_of(unwrapped(model))
+    return owner if isinstance(owner, Simulation) else None
+
+
+def required_simulation(model: nn.Module) -> Simulation:
+    simulation = simulation_of(model)
+    if simulation is None:
+        raise ArgumentError("The model is not prepared. Call bitwright.prepare(model, example_inputs) first.")
+    return simulation

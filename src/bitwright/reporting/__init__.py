@@ -1,0 +1,1 @@
+"""What a prepared model quantizes, and what that costs."""

@@ -1,0 +1,68 @@
+"""Preparing a model, and switching its modes."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import nn
+
+from .capture.intercept import owner_of
+from .capture.record import as_arguments, record, tensors_in
+from .errors import ArgumentError
+from .nnie.preprocess import Preprocess, input_gains
+from .nnie.target import NNIE
+from .qat.layout import Overrides, lay_out
+from .qat.plan import Plan
+from .qat.planner import place_sites
+from .qat.ranges import Ranges
+from .qat.simulation import Simulation, required_simulation, unwrapped
+from .qat.target import Target
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def prepare(
+    model: Model,
+    example_inputs: Any,
+    target: Target = NNIE(),  # noqa: B008 (frozen)
+    *,
+    overrides: Overrides | None = None,
+    batchnorm: Literal["frozen", "live"] = "frozen",
+    preprocess: Preprocess | Sequence[Preprocess | None] | None = None,
+) -> Model:
+    """Make `model` compute as the chip does, in place, and return it. Its parameters and their names do not change.
+
+    Args:
+        example_inputs: A tensor, or a tuple of arguments. Only the path that they take through the model matters.
+        overrides: Maps a glob over module paths to another target, or to None for float. The first match wins.
+        batchnorm: "frozen" keeps the statistics, for fine-tuning. "live" learns them until `freeze`.
+        preprocess: How images become the model's input, if the chip is to do that; one for each input.
+    """
+    inner = unwrapped(model)
+    if batchnorm not in ("frozen", "live"):
+        raise ArgumentError(f'batchnorm must be "frozen" or "live", not {batchnorm!r}.')
+    if isinstance(inner, nn.Module) and any(owner_of(module) for module in inner.modules()):
+        raise ArgumentError("The model, or a part of it, is already prepared. For other settings, start from a float copy.")
+    graph = record(inner, example_inputs)
+    plan = Plan(target, dict(overrides or {}), batchnorm == "live", len(as_arguments(example_inputs)), preprocess)
+    place_sites(plan, lay_out(inner, graph, target, plan.overrides), input_gains(preprocess, graph))
+    if plan.last_weighted is None:
+        raise ArgumentError("Nothing to quantize: the example inputs reach no convolution or Linear that has a target.")
+    device = next(inner.parameters(), tensors_in(example_inputs)[0]).device
+    with torch.inference_mode(False):
+        Simulation(plan, Ranges(plan.quantizers, device)).install(inner)
+    return model
+
+
+def freeze(model: nn.Module) -> None:
+    """Stop the ranges and the BatchNorm statistics from changing. It outlasts `.train()`, and is saved."""
+    ranges = required_simulation(model).ranges
+    if not ranges.known():
+        raise ArgumentError("There are no ranges to freeze yet. Call bitwright.calibrate(), or train, first.")
+    ranges.frozen = True
+
+
+def float_mode(model: nn.Module) -> AbstractContextManager[None]:
+    """In a `with` block, run the same model with quantization off. Frozen BatchNorm statistics stay frozen."""
+    return required_simulation(model).switched(False)
