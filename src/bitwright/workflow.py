@@ -12,10 +12,10 @@ from .capture.record import as_arguments, record, tensors_in
 from .errors import ArgumentError
 from .nnie.preprocess import Preprocess, input_gains
 from .nnie.target import NNIE
+from .qat.fused.planning import plan_fusion
 from .qat.layout import Overrides, lay_out
 from .qat.plan import Plan
 from .qat.planner import place_sites
-from .qat.ranges import Ranges
 from .qat.simulation import Simulation, required_simulation, unwrapped
 from .qat.target import Target
 
@@ -30,6 +30,7 @@ def prepare(
     overrides: Overrides | None = None,
     batchnorm: Literal["frozen", "live"] = "frozen",
     preprocess: Preprocess | Sequence[Preprocess | None] | None = None,
+    fuse: bool = True,
 ) -> Model:
     """Make `model` compute as the chip does, in place, and return it. Its parameters and their names do not change.
 
@@ -38,6 +39,7 @@ def prepare(
         overrides: Maps a glob over module paths to another target, or to None for float. The first match wins.
         batchnorm: "frozen" keeps the statistics, for fine-tuning. "live" learns them until `freeze`.
         preprocess: How images become the model's input, if the chip is to do that; one for each input.
+        fuse: False runs op by op under plain autograd: the same values, slower, with second derivatives.
     """
     inner = unwrapped(model)
     if batchnorm not in ("frozen", "live"):
@@ -46,12 +48,13 @@ def prepare(
         raise ArgumentError("The model, or a part of it, is already prepared. For other settings, start from a float copy.")
     graph = record(inner, example_inputs)
     plan = Plan(target, dict(overrides or {}), batchnorm == "live", len(as_arguments(example_inputs)), preprocess)
-    place_sites(plan, lay_out(inner, graph, target, plan.overrides), input_gains(preprocess, graph))
+    layout = lay_out(inner, graph, target, plan.overrides)
+    plan_fusion(plan, layout, place_sites(plan, layout, input_gains(preprocess, graph)))
     if plan.last_weighted is None:
         raise ArgumentError("Nothing to quantize: the example inputs reach no convolution or Linear that has a target.")
     device = next(inner.parameters(), tensors_in(example_inputs)[0]).device
     with torch.inference_mode(False):
-        Simulation(plan, Ranges(plan.quantizers, device)).install(inner)
+        Simulation(plan, device, fuse).install(inner)
     return model
 
 

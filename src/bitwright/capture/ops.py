@@ -11,6 +11,7 @@ from torch import Tensor
 Function = Callable[..., Any]
 
 WEIGHTED = frozenset({"conv", "deconv", "linear"})
+POOLS = frozenset({"max_pool", "avg_pool", "adaptive_avg_pool", "adaptive_max_pool", "lp_pool"})
 # These only present the same values anew. They need no quantizer.
 VIEWS = frozenset({"identity", "reshape", "permute", "expand"})
 
@@ -64,6 +65,18 @@ class Call:
             replaced = ["inplace", *list(self.op.parameters)[: len(leading)]]
             kwargs = {name: value for name, value in kwargs.items() if name not in replaced}
         return (self.op.pure or self.function)(*leading, *self.args[len(leading) :], **kwargs)
+
+
+def per_axis(value: Any, axes: int) -> tuple[int, ...]:
+    """A size given once for all spatial axes, or once for each."""
+    if not isinstance(value, tuple | list):
+        return (int(value),) * axes
+    return tuple(value) if len(value) == axes else tuple(value) * axes
+
+
+def pooled_length(length: int, kernel: int, stride: int, padding: int, ceil_mode: bool) -> int:
+    count = (length + 2 * padding - kernel + (stride - 1 if ceil_mode else 0)) // stride + 1
+    return count - 1 if ceil_mode and (count - 1) * stride >= length + padding else count
 
 
 def _arithmetic(kind: str) -> Callable[[Call], str]:

@@ -29,3 +29,27 @@ def rows(x: Tensor, count: int = 1) -> Tensor:
 def pieces(count: int, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Matching stretches of dense tensors, as `count` rows each, so that wide temporaries stay small."""
     return zip(*(rows(x, count).split(_PIECE, dim=1) for x in tensors), strict=True)
+
+
+def same_order(a: Tensor, b: Tensor) -> bool:
+    """Whether tensors of one shape hold their elements in the same places. Strides of axes of length 1 mean nothing."""
+    if a.stride() == b.stride():
+        return True
+    return all(n == 1 or s == t for n, s, t in zip(a.shape, a.stride(), b.stride(), strict=True))
+
+
+def laid_out_like(x: Tensor, like: Tensor) -> Tensor:
+    """x, or a copy in the layout of the dense tensor `like`."""
+    return x if same_order(x, like) else torch.empty_like(like, dtype=x.dtype).copy_(x)
+
+
+def channel_stride(x: Tensor, axis: int) -> int:
+    """How many neighbours in a dense tensor's memory share a channel."""
+    return x.stride(axis) if x.shape[axis] > 1 else x.numel()
+
+
+def channel_sums(x: Tensor, axis: int) -> Tensor:
+    """In float32. An axis of -1 asks for none."""
+    if axis < 0:
+        return x.new_empty(0, dtype=torch.float32)
+    return x[None].sum([each for each in range(x.dim() + 1) if each != axis + 1], dtype=torch.float32)

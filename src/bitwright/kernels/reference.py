@@ -36,6 +36,11 @@ def decode_into(out: Tensor, codes: Tensor, z: Tensor, ladder: Ladder) -> None:
         target.copy_(_levels(source, z, ladder))
 
 
+def lookup_into(out: Tensor, codes: Tensor, tables: Tensor, row: int) -> None:
+    for target, source in pieces(1, out, codes):
+        target.copy_(tables[row][source.int()])
+
+
 def observe(reach: Tensor, row: int, x: Tensor) -> None:
     for (piece,) in pieces(1, x):
         low, high = piece.nan_to_num(0.0, 0.0, 0.0).aminmax()

@@ -136,13 +136,13 @@ class Reference(Executor):
         """The values of the chip's layers, with the gradient of the op that they stand for."""
         rewrite, arguments, x = site.rule.rewrite, call.arguments(), operands[0]
         assert rewrite is not None
-        value = rewrite.run(lambda step, y: inner(site, step, y, self.windows.round), arguments, x.detach())
+        value = rewrite.run(lambda step, y: inner(site, step, y, self.windows.round), arguments, wide(x.detach())).to(x.dtype)
         if rewrite.slope is None:
             result = self.invoke(call, operands)
             return substitute(result, value.reshape(result.shape).to(result.dtype))
         if not (x.requires_grad and torch.is_grad_enabled()):
             return value
-        return substitute(x * rewrite.slope(arguments, x.detach()), value)
+        return substitute(x * rewrite.slope(arguments, wide(x.detach())).to(x.dtype), value)
 
     def is_live(self, weights: Weights) -> bool:
         return self.live and weights.norm is not None and weights.norm.training

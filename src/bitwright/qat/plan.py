@@ -1,6 +1,7 @@
 """The static plan of a prepared model. At run time a call only looks its site up; nothing is decided again."""
 
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any
 
 from torch import nn
@@ -36,6 +37,15 @@ class Weights:
     slot: int = -1  # its place among the weights that are rounded together, if it has one
 
 
+class Stage(IntEnum):
+    """The parts of a fused chain, in order."""
+
+    WEIGHTED = 1
+    NORM = 2
+    SUM = 3
+    ACTIVATION = 4
+
+
 @dataclass(eq=False)
 class Site:
     """One call that the plan changes, keyed on its module's path, its kind and its number among such calls."""
@@ -50,6 +60,7 @@ class Site:
     weights: Weights | None = None
     folded_into: "Site | None" = None  # for a BatchNorm
     # Fusion.
+    stage: Stage | None = None
     then: "Site | None" = None  # the next call, if it alone reads this one's result and can join its kernel
     output: Quantizer | None = None  # set if every reader of the result rounds it with this
     table: tuple[int, int] | None = None  # a pointwise rewrite's group, and its row there

@@ -3,13 +3,10 @@
 from collections.abc import Callable
 
 from ..capture.graph import Graph, Node
-from ..capture.ops import WEIGHTED
+from ..capture.ops import POOLS, WEIGHTED
 
 # After the last weights, these still belong to the network, whatever follows them.
-_LAYERS = frozenset(
-    {"batch_norm", "relu", "relu6", "leaky_relu", "prelu", "silu", "hardswish"}
-    | {"max_pool", "avg_pool", "adaptive_avg_pool", "adaptive_max_pool", "lp_pool"}
-)
+_LAYERS = POOLS | {"batch_norm", "relu", "relu6", "leaky_relu", "prelu", "silu", "hardswish"}
 _MOST_DECODING_WEIGHTS = 64
 
 

@@ -13,6 +13,11 @@ from ..errors import ArgumentError, BitwrightWarning, PlanError
 from ..torch_internals import compiled_original, in_backward
 from .executors import Calibrator, Executor, Reference, channel_factors
 from .forward_pass import ForwardPass
+from .fused.chains import Chaining
+from .fused.coding import Coding, every_code
+from .fused.planning import BYTE
+from .fused.tables import group_rows
+from .fused.weights import WeightLayout
 from .guard import Guard
 from .plan import Plan
 from .ranges import DATA_PARALLEL, RANGES, Ranges
@@ -20,8 +25,13 @@ from .windows import Windows
 
 
 class Simulation:
-    def __init__(self, plan: Plan, ranges: Ranges) -> None:
-        self.plan, self.ranges = plan, ranges
+    def __init__(self, plan: Plan, device: torch.device, fuse: bool) -> None:
+        self.plan, self.ranges = plan, Ranges(plan.quantizers, device)
+        self.weight_layout = WeightLayout(plan) if fuse and BYTE.bits in plan.formats else None
+        if self.weight_layout is not None:
+            constants = {f"table_rows{index}": group_rows(group) for index, group in enumerate(plan.table_groups)}
+            constants.update(self.weight_layout.constants, every_code=every_code(len(plan.quantizers)))
+            self.ranges.constants.update({name: each.to(device) for name, each in constants.items()})
         self.enabled = True
         self.calibration: Tensor | None = None  # while calibrating, the reach seen so far
         self.last_windows: Windows | None = None
@@ -55,7 +65,7 @@ class Simulation:
             executor = Reference(self.last_windows, live).replaying()
         else:
             windows = self._windows(learns)
-            executor = Reference(windows, live)
+            executor = self._quantizing(windows, live, guard, whole=not path)
 
         run = ForwardPass(self, self.plan, executor, guard, live)
         run.whole, run.training = not path, module.training
@@ -72,6 +82,13 @@ class Simulation:
         if learns and windows is not None and windows.seen is not None:
             (self.ranges.start if windows.from_data else self.ranges.follow)(windows.seen)
         return result
+
+    def _quantizing(self, windows: Windows, live: bool, guard: Guard, whole: bool) -> Executor:
+        if self.weight_layout is None:
+            return Reference(windows, live)
+        if windows.from_data or not whole:  # chains need their windows ahead, and the whole plan
+            return Coding(windows, live, self.ranges.constants)
+        return Chaining(windows, live, self.ranges.constants, self.weight_layout, guard)
 
     def _windows(self, learns: bool) -> Windows:
         windows = Windows(self.plan, self.ranges, measure=learns)

@@ -1,5 +1,6 @@
 """The Numba back end."""
 
-from .rounding import decode_into, encode_into, observe, round_into
+from .epilogue import epilogue_into, gate_gradient
+from .rounding import decode_into, encode_into, lookup_into, observe, round_into
 
-__all__ = ["decode_into", "encode_into", "observe", "round_into"]
+__all__ = ["decode_into", "encode_into", "epilogue_into", "gate_gradient", "lookup_into", "observe", "round_into"]

@@ -1,5 +1,20 @@
 """The Triton back end. With `TRITON_INTERPRET=1` it also runs CPU tensors, slowly."""
 
+from .epilogue import epilogue_into, gate_gradient, lookup_into
+from .pooling import max_pool_into, spread_gradient_into
 from .rounding import decode_into, encode_into, observe, round_into
+from .weights import round_weights_into, unfold_into
 
-__all__ = ["decode_into", "encode_into", "observe", "round_into"]
+__all__ = [
+    "decode_into",
+    "encode_into",
+    "epilogue_into",
+    "gate_gradient",
+    "lookup_into",
+    "max_pool_into",
+    "observe",
+    "round_into",
+    "round_weights_into",
+    "spread_gradient_into",
+    "unfold_into",
+]

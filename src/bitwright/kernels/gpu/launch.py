@@ -17,7 +17,7 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
 class Kernel:
-    """A Triton kernel whose parameters are pointers, then `tl.int64` sizes, then `tl.constexpr` options.
+    """A Triton kernel whose parameters are pointers, then `tl.int64` sizes and floats, then `tl.constexpr` options.
 
     Triton works out on every call which compiled variant the arguments need. Here sizes never select a variant, so
     types, alignment and options are the whole key, and a variant is launched directly once it is known.
@@ -30,7 +30,7 @@ class Kernel:
         self.variants: dict[tuple[Any, ...], Any] = {}
 
     def __call__(
-        self, programs: int, tensors: tuple[Tensor | None, ...], sizes: tuple[int, ...], options: tuple[Any, ...]
+        self, programs: int, tensors: tuple[Tensor | None, ...], sizes: tuple[float, ...], options: tuple[Any, ...], warps: int = 4
     ) -> None:
         """`tensors[0]` decides the device."""
         if INTERPRETED:
@@ -39,13 +39,13 @@ class Kernel:
         device = tensors[0].get_device()  # type: ignore[union-attr]
         if device != current_device():
             with torch.cuda.device(device):
-                self(programs, tensors, sizes, options)
+                self(programs, tensors, sizes, options, warps)
             return
         pointers = [None if x is None else x.data_ptr() for x in tensors]
-        key = (device, options, *[x if x is None else x.dtype for x in tensors], *[p and p & 15 for p in pointers])
+        key = (device, options, warps, *[x if x is None else x.dtype for x in tensors], *[p and p & 15 for p in pointers])
         variant = self.variants.get(key)
         if variant is None:
-            self.variants[key] = self.function[(programs,)](*tensors, *sizes, *options, enable_fp_fusion=False)
+            self.variants[key] = self.function[(programs,)](*tensors, *sizes, *options, num_warps=warps, enable_fp_fusion=False)
         else:
             variant[(programs, 1, 1)](*pointers, *sizes, *options, stream=current_stream(device))
 

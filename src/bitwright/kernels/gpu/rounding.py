@@ -45,7 +45,7 @@ def _quantize(
     else:
         coarse: tl.constexpr = STEPS == 16 and x.dtype != tl.float32
         x = x.to(tl.float32)
-        level, rung, kept = nearest(x, z, octave, STEPS, TOP, coarse)
+        level, rung, kept = nearest(x, z, octave, STEPS, TOP, coarse, True)
     if out.dtype.element_ty.is_floating():
         tl.store(out + offsets, narrow(signed_level(x, level, kept), out.dtype.element_ty), inside)
     else:

@@ -8,6 +8,7 @@ from .. import ladder
 from .launch import INTERPRETED
 
 THRESHOLD, LEVEL, FLOOR = (tl.constexpr(row) for row in (ladder.THRESHOLD, ladder.LEVEL, ladder.FLOOR))
+BLOCKED, FLUSHED, PASSED = (tl.constexpr(code) for code in (ladder.BLOCKED, ladder.FLUSHED, ladder.PASSED))
 INFINITY = tl.constexpr(float("inf"))
 _INTERPRETED = tl.constexpr(INTERPRETED)
 _HAS_PTX = tl.constexpr(not INTERPRETED and torch.version.hip is None)
@@ -24,6 +25,12 @@ def narrow(x, DTYPE: tl.constexpr):
         return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
         return x.to(DTYPE)
+
+
+@triton.jit
+def as_stored(x, DTYPE: tl.constexpr):
+    """What a float32 would be after a trip through memory."""
+    return narrow(x, DTYPE).to(tl.float32)
 
 
 @triton.jit
@@ -47,13 +54,18 @@ def _rough_log2(x):
 
 
 @triton.jit
-def nearest(x, z, octave, STEPS: tl.constexpr, TOP: tl.constexpr, COARSE: tl.constexpr):
+def nearest(x, z, octave, STEPS: tl.constexpr, TOP: tl.constexpr, COARSE: tl.constexpr, SIGNED: tl.constexpr):
     """For float32 x: the size of its level, the level's rung, and whether it escapes the flush to zero.
 
     COARSE promises 8-bit GFPQ, with x and the level both in a 16-bit type. No such value is close enough to a
-    threshold for the hardware's approximate log2 and exp2 to misplace it, so no table is read.
+    threshold for the hardware's approximate log2 and exp2 to misplace it, so no table is read. Without SIGNED, x is
+    never negative.
     """
-    bottom = tl.where(x < 0, rung_value(octave, LEVEL, z + 1, STEPS), rung_value(octave, LEVEL, z, STEPS))
+    bottom = rung_value(octave, LEVEL, z, STEPS)
+    kept = x > rung_value(octave, FLOOR, z - STEPS, STEPS)
+    if SIGNED:
+        bottom = tl.where(x < 0, rung_value(octave, LEVEL, z + 1, STEPS), bottom)
+        kept |= x < -rung_value(octave, FLOOR, z + 1 - STEPS, STEPS)
     size = tl.minimum(tl.maximum(tl.abs(x), bottom), rung_value(octave, LEVEL, z + TOP, STEPS))
     if COARSE:
         shifted = tl.fma(_rough_log2(size), STEPS * 1.0, _ROUNDER)
@@ -64,7 +76,6 @@ def nearest(x, z, octave, STEPS: tl.constexpr, TOP: tl.constexpr, COARSE: tl.con
         below = (tl.fma(_rough_log2(size), STEPS * 1.0, -0.5) + _ROUNDER).to(tl.int32, bitcast=True) - _ROUNDER_BITS
         rung = below + (size.to(tl.int32, bitcast=True) >= rung_bits(octave, THRESHOLD, below, STEPS)).to(tl.int32)
         level = rung_value(octave, LEVEL, rung, STEPS)
-    kept = (x > rung_value(octave, FLOOR, z - STEPS, STEPS)) | (x < -rung_value(octave, FLOOR, z + 1 - STEPS, STEPS))
     return level, rung, kept
 
 

@@ -5,6 +5,7 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...capture.ops import pooled_length
 from ...qat.target import Arguments
 from ..layers import Pair, pooled_size
 from ..limits import MOST_KERNEL, most_pooling_rows
@@ -25,17 +26,12 @@ def _pool(net: Builder, x: Tensor, method: str, op: Arguments) -> Tensor:
     if (kernel, stride, pad) == ((1, 1), (1, 1), (0, 0)):
         return x
     wanted = [
-        _torch_size(*each, op["ceil_mode"]) for each in zip(x.shape[2:], kernel, stride, pad, strict=True)
+        pooled_length(*each, ceil_mode=op["ceil_mode"]) for each in zip(x.shape[2:], kernel, stride, pad, strict=True)
     ]
     y = net.add("Pooling", x, pool=method, kernel=kernel, stride=stride, pad=pad)
     if tuple(wanted) != pooled_size(x.shape[2:], kernel, stride, pad):
         net.explain("pooling that rounds up, and a depthwise convolution that drops the extra row and column")
     return crop(net, y, range(wanted[0]), range(wanted[1]))
-
-
-def _torch_size(size: int, kernel: int, stride: int, pad: int, ceil_mode: bool) -> int:
-    count = (size + 2 * pad - kernel + (stride - 1) * ceil_mode) // stride + 1
-    return count - ((count - 1) * stride >= size + pad)
 
 
 def max_pool(net: Builder, op: Arguments, x: Tensor) -> Tensor:

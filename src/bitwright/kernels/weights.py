@@ -1,0 +1,91 @@
+"""Folds and rounds the weights of many layers at once, and takes one layer's gradient back through the fold."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from . import rounding
+from .backends import backend_for
+from .folding import fold_vectors, round_bias
+from .layout import laid_out_like, rows
+from .tracing import opaque
+
+BLOCK = 4096  # each layer's result starts on a multiple of this
+# Columns of the table of layers.
+SOURCE, FIRST_BLOCK, COUNT, WIDTH, FIRST_CHANNEL = range(5)
+# Rows of `folds`.
+SCALE, BIAS, DEVIATION, CENTRED = range(4)
+
+
+def layer_table(shapes: Sequence[Sequence[int]]) -> tuple[list[list[int]], list[int]]:
+    """Where each layer lies among the joined weights, results and channels; and the layer of each block of results."""
+    counts = [torch.Size(shape).numel() for shape in shapes]
+    blocks = [-(-count // BLOCK) for count in counts]
+    starts = [list(accumulate(sizes, initial=0)) for sizes in (counts, blocks, [shape[0] for shape in shapes])]
+    table = [[starts[0][i], starts[1][i], counts[i], counts[i] // shape[0], starts[2][i]] for i, shape in enumerate(shapes)]
+    return table, [layer for layer, count in enumerate(blocks) for _ in range(count)]
+
+
+def _fake(weights: list[Tensor], vectors: list[Tensor], picks: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
+    *_, owners, _, dtype = rest
+    assert isinstance(owners, Tensor)
+    assert isinstance(dtype, torch.dtype)
+    return picks.new_empty(owners.shape[0] * BLOCK, dtype=dtype), picks.new_empty((4, picks.shape[1]), dtype=torch.float32)
+
+
+@opaque(fake=_fake)
+def fold_and_round(
+    weights: list[Tensor],
+    vectors: list[Tensor],
+    picks: Tensor,
+    eps: Tensor,
+    table: Tensor,
+    owners: Tensor,
+    input_units: Tensor,
+    dtype: torch.dtype,
+) -> tuple[Tensor, Tensor]:
+    """The rounded weights, joined, each in its own layout; and `folds`, which has a column for each output channel.
+
+    Each weight is dense with its output channel outermost. `picks` has six rows for each channel: where its gamma,
+    beta, mean, variance and bias are in [0, 1, *vectors], and its layer.
+    """
+    joined = torch.cat([torch.arange(2.0, dtype=torch.float32, device=eps.device), *vectors]).float()
+    gamma, beta, mean, variance, bias = joined[picks[:5]]
+    scale, bias, deviation, centred = fold_vectors(gamma, beta, mean, variance + eps, bias)
+    out = torch.empty(owners.shape[0] * BLOCK, dtype=dtype, device=eps.device)
+    kernel = getattr(backend_for(eps), "round_weights_into", _round_each)
+    z = kernel(out, weights, scale, table, owners)
+    steps = rounding.decode(torch.zeros_like(z, dtype=torch.uint8), z, 8, torch.float32) * input_units
+    return out, torch.stack([scale, round_bias(bias, steps[picks[5]]), deviation, centred])
+
+
+def _round_each(out: Tensor, weights: list[Tensor], scale: Tensor, table: Tensor, owners: Tensor) -> Tensor:
+    reach, windows = scale.new_zeros(len(weights), 2), []
+    for layer, (weight, place) in enumerate(zip(weights, layer_table([each.shape for each in weights])[0], strict=True)):
+        folded = rows(weight, len(weight)).float() * scale[place[FIRST_CHANNEL] :][: len(weight), None]
+        rounding.observe(reach, layer, folded)
+        windows.append(rounding.window(reach[layer].max(), 8))
+        out[place[FIRST_BLOCK] * BLOCK :][: place[COUNT]] = rounding.round_to_ladder(folded, windows[-1], 8).flatten()
+    return torch.stack(windows)
+
+
+def _unfold_fake(grad: Tensor, grad_bias: Tensor | None, weight: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(weight), weight.new_empty(weight.shape[0], dtype=torch.float32)
+
+
+@opaque(fake=_unfold_fake)
+def unfold(grad: Tensor, grad_bias: Tensor | None, weight: Tensor, folds: Tensor, first: int) -> tuple[Tensor, Tensor]:
+    """The gradients of the weight and of gamma, from those of the folded weight and bias. `first` is its first channel."""
+    grad, count = laid_out_like(grad, weight), weight.shape[0]
+    grad_weight, grad_gamma = torch.empty_like(weight), weight.new_empty(count, dtype=torch.float32)
+    if kernel := getattr(backend_for(weight), "unfold_into", None):
+        kernel(grad_weight, grad_gamma, grad, grad_bias, weight, folds, first)
+        return grad_weight, grad_gamma
+    own, wide = folds[:, first : first + count], rows(grad, count).float()
+    torch.mul(wide, own[SCALE, :, None], out=rows(grad_weight, count))
+    grad_scale = torch.linalg.vecdot(wide, rows(weight, count).float())
+    if grad_bias is not None:
+        grad_scale += grad_bias * own[CENTRED]
+    return grad_weight, torch.div(grad_scale, own[DEVIATION], out=grad_gamma)

@@ -1,0 +1,68 @@
+"""Marks in a plan which calls run as one kernel, and which weights and tables are made together."""
+
+from typing import Any
+
+from ...capture.graph import Node, Value
+from ...capture.ops import POOLS
+from ...formats import GFPQ
+from ..layout import Layout
+from ..plan import Plan, Quantizer, Site, Stage
+
+BYTE = GFPQ(8)  # only a format of 256 levels can be kept as bytes and looked up in tables
+
+
+def plan_fusion(plan: Plan, layout: Layout, sites: dict[Node, Site]) -> None:
+    """A chain is a weighted layer, its BatchNorm, a residual sum and an activation; any but the first may be missing."""
+    nodes = layout.graph.nodes
+    trailing = set(plan.sites[plan.sites.index(plan.last_weighted) + 1 :]) if plan.last_weighted else set()
+    groups: dict[Any, list[Site]] = {}
+    for node, following in zip(nodes, [*nodes[1:], None], strict=True):
+        site = sites.get(node)
+        if site is None or not node.has_gradient or (stage := _stage(node, site)) is None:
+            continue
+        site.stage = stage
+        site.output = _shared_quantizer(node.outputs[0], sites, trailing)
+        if following in sites and node.outputs[0].sole_consumer is following and following.has_gradient and following.direct:
+            next_stage = _stage(following, sites[following])
+            site.then = sites[following] if next_stage is not None and next_stage > stage else None
+        if site.rule.rewrite is not None:
+            key = (site.kind, site.rule.rectifies, site.output is None, *site.arguments.items())
+            group = groups.setdefault(key, [])
+            site.table = (list(groups).index(key), len(group))
+            group.append(site)
+        if site.weights is not None and site.weights.module is not None and site.weights.gain is None:
+            site.weights.slot = len(plan.batched)
+            plan.batched.append(site)
+    plan.table_groups = list(groups.values())
+
+
+def _stage(node: Node, site: Site) -> Stage | None:
+    if any(quantizer.format != BYTE for _, quantizer in site.inputs):
+        return None
+    if node.kind in ("conv", "linear"):
+        return None if node.arguments.get("padding") in ("same", "valid") else Stage.WEIGHTED
+    if site.folded_into is not None:
+        return Stage.NORM
+    if node.name == "add" and node.arguments["alpha"] == 1 and len(site.inputs) == 2:
+        a, b = node.inputs
+        return Stage.SUM if a is not b and a.shape == b.shape else None
+    if node.kind in ("relu", "leaky_relu"):
+        return None if site.inputs else Stage.ACTIVATION
+    return Stage.ACTIVATION if site.rule.rewrite is not None and site.rule.rewrite.slope is not None else None
+
+
+def _shared_quantizer(value: Value, sites: dict[Node, Site], trailing: set[Site]) -> Quantizer | None:
+    """The quantizer that all readers begin with. A value's producer may then round it, in the same pass."""
+    found = set()
+    for reader in value.consumers:
+        site = sites.get(reader)
+        direct = reader.direct or reader.kind == "pick_channels"
+        if site is None or not direct or site.rule.rectifies or len(site.inputs) != len(reader.inputs):
+            return None
+        found.update(quantizer for (_, quantizer), read in zip(site.inputs, reader.inputs, strict=True) if read is value)
+    # A last op may belong to eval mode alone, and training must then get the unrounded value.
+    optional = all(sites[reader] in trailing and reader.kind not in POOLS for reader in value.consumers)
+    if value.escapes or optional or len(found) != 1:
+        return None
+    (quantizer,) = found
+    return quantizer if quantizer.format == BYTE else None

@@ -1,0 +1,105 @@
+"""`torch.compile` and CUDA graphs give eager's results."""
+
+import copy
+
+import pytest
+import torch
+
+import bitwright as bw
+from tests.models import Net, TinyResNet, assert_same_gradients, calibrated, conv, images, loss_of, randomize_norms, ranges, unit
+from tests.qat.test_fused import MODELS
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def assert_trains_like_eager(model, x, steps=2, **options):
+    eager, compiled = copy.deepcopy(model), torch.compile(model, **options)
+    for step in range(steps):
+        results = []
+        for each in (compiled, eager):
+            each.zero_grad()
+            y = each(x * (1 + step / 4))
+            loss_of(y).backward()
+            results.append(y)
+        torch.testing.assert_close(*results, rtol=1e-5, atol=1e-6)
+        assert_same_gradients(model, eager, 1e-3)
+        torch.testing.assert_close(ranges(model), ranges(eager))
+
+
+@pytest.mark.parametrize("name", ["resnet", "silu"])
+def test_inductor(device, name):
+    x = images(device=device).contiguous(memory_format=torch.channels_last)
+    assert_trains_like_eager(calibrated(randomize_norms(MODELS[name]()).to(device), x).train(), x, fullgraph=True)
+
+
+@pytest.mark.parametrize("name", ["relu6", "leaky", "residual_into_input", "dropped_path", "gated", "tokens"])
+def test_one_graph(name):
+    model = calibrated(randomize_norms(MODELS[name]()), images()).train()
+    assert_trains_like_eager(model, images(), fullgraph=True, backend="aot_eager")
+
+
+@pytest.mark.parametrize("options", [{"batchnorm": "live"}, {"fuse": False}, {"target": bw.NNIE(16)}], ids=str)
+def test_other_settings(options):
+    model = calibrated(TinyResNet(), images(), **options).train()
+    assert_trains_like_eager(model, images(), fullgraph=True, backend="aot_eager")
+
+
+def test_without_calibration():
+    model = bw.prepare(randomize_norms(torch.nn.Sequential(unit(3), conv())), images())
+    assert_trains_like_eager(model, images(), fullgraph=True, backend="aot_eager")
+
+
+def test_a_model_with_a_graph_break():
+    def forward(m, x):
+        x = m.a(x)
+        return m.b(x if float(x.detach().sum()) else x)
+
+    model = calibrated(randomize_norms(Net(forward, a=unit(3), b=unit())), images()).train()
+    assert_trains_like_eager(model, images(), backend="aot_eager")
+
+
+def test_changing_batch_size():
+    model = calibrated(TinyResNet(), images()).eval()
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    for count in (2, 3, 5):
+        x = images(count)
+        torch.testing.assert_close(compiled(x), model(x))
+
+
+@pytest.mark.gpu
+def test_compiled_with_cuda_graphs():
+    from torch._dynamo.utils import counters
+
+    x = images(device="cuda")
+    counters.clear()
+    assert_trains_like_eager(calibrated(TinyResNet().cuda(), x).train(), x, steps=4, fullgraph=True, mode="reduce-overhead")
+    assert not counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["resnet", "silu"])
+def test_a_step_captured_by_hand(name):
+    x = images(device="cuda")
+    model = calibrated(randomize_norms(MODELS[name]()).cuda(), x).train()
+    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        loss_of(model(x)).backward()
+    torch.cuda.synchronize()
+    model.zero_grad()
+    eager = copy.deepcopy(model)
+    with torch.cuda.graph(graph):
+        y = model(x)
+        loss_of(y).backward()
+    for _ in range(2):
+        x.copy_(images(device="cuda") * 1.2)
+        graph.replay()
+        eager.zero_grad()
+        expected = eager(x)
+        loss_of(expected).backward()
+        torch.testing.assert_close(y, expected)
+        assert_same_gradients(model, eager, 1e-3)
+        torch.testing.assert_close(ranges(model), ranges(eager))

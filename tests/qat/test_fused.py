@@ -1,0 +1,235 @@
+"""The fused, code-keeping path against the reference path, which is plain autograd."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import bitwright as bw
+from benchmarks.detectors import yolov5s_style, yolov8n_style
+from bitwright.capture.record import tensors_in
+from bitwright.errors import PlanError
+from bitwright.qat.simulation import simulation_of
+from tests.models import (
+    Net,
+    TinyResNet,
+    assert_same_gradients,
+    calibrated,
+    conv,
+    images,
+    loss_of,
+    randomize_norms,
+    ranges,
+    settle_norms,
+    unit,
+)
+
+
+def with_activation(make):
+    def forward(m, x):
+        x = m.a(x)
+        return m.last(m.act(m.bn(m.b(x)) + x)), m.tail(m.alone(F.max_pool2d(x, 2)))
+
+    parts = {"a": unit(3, 8, make), "b": conv(), "bn": nn.BatchNorm2d(8), "act": make(), "alone": make()}
+    return lambda: Net(forward, **parts, last=conv(8, 3, 1), tail=unit(8, 5, make))
+
+
+def residual_into_input(m, x):
+    x = m.a(x)
+    x += m.b(x)
+    x.relu_()
+    return m.c(x)
+
+
+def dropped_path(m, x):
+    x = m.a(x)
+    y = m.b(x)
+    if m.training:
+        y = y * torch.arange(len(y), device=y.device).reshape(-1, 1, 1, 1).to(y.dtype)
+    return m.c(F.relu(y + x))
+
+
+def gated(m, x):
+    x = m.a(x)
+    x = x * m.gate(F.adaptive_avg_pool2d(x, 1))
+    return m.up(torch.cat([x, F.avg_pool2d(x, 3, 1, 1)], 1))
+
+
+def tokens(m, x):
+    x = F.relu(m.a(x.flatten(2).transpose(1, 2)))
+    return m.c(m.b(x) + x)
+
+
+MODELS = {
+    "resnet": TinyResNet,
+    "relu": with_activation(nn.ReLU),
+    "relu6": with_activation(lambda: nn.Hardtanh(0.0, 1.5, inplace=True)),
+    "leaky": with_activation(lambda: nn.LeakyReLU(0.1, inplace=True)),
+    "silu": with_activation(nn.SiLU),
+    "hardswish": with_activation(lambda: nn.Hardswish(inplace=True)),
+    "residual_into_input": lambda: Net(residual_into_input, a=conv(3), b=unit(activation=nn.Identity), c=conv()),
+    "dropped_path": lambda: Net(dropped_path, a=unit(3), b=unit(activation=nn.Identity), c=conv()),
+    "gated": lambda: Net(gated, a=unit(3), gate=nn.Sequential(conv(8, 8, 1), nn.Hardsigmoid()), up=nn.ConvTranspose2d(16, 4, 2, 2)),
+    "tokens": lambda: Net(tokens, a=nn.Linear(3, 12), b=nn.Linear(12, 12), c=nn.Linear(12, 2, bias=False)),
+    "shared_input": lambda: Net(lambda m, x: m.c(m.b(y := m.a(x)) + F.silu(y) + F.relu6(y)), a=conv(3), b=conv(), c=conv()),
+}
+
+
+def step_both(model, x, dtype=torch.float32, steps=2, **options):
+    pair = [calibrated(model, x, fuse=fuse, **options).train() for fuse in (True, False)]
+    for step in range(steps):
+        results = []
+        for each in pair:
+            each.zero_grad()
+            given = (x * (1.3 - step / 2)).requires_grad_()  # first past the ranges, then inside them
+            with torch.autocast(x.device.type, dtype, enabled=dtype != torch.float32):
+                outputs = each(given)
+            (loss_of(outputs) * 64).backward()
+            results.append((tensors_in(outputs), given.grad))
+        (fused, fused_grad), (plain, plain_grad) = results
+        for got, expected in zip(fused, plain, strict=True):
+            torch.testing.assert_close(got, expected, rtol=0, atol=0)
+        tolerance = 2e-4 if dtype == torch.float32 else 4e-2
+        assert (fused_grad - plain_grad).norm() <= tolerance * plain_grad.norm()
+        assert_same_gradients(*pair, tolerance)
+        # A table measures every code between its input's extremes, whether or not it occurred.
+        torch.testing.assert_close(*(ranges(each).abs().amax(1) for each in pair), rtol=1e-3, atol=0)
+        simulation_of(pair[0]).ranges.bounds.copy_(ranges(pair[1]))
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("dtype", "layout"), [(torch.float32, torch.contiguous_format), (torch.bfloat16, torch.channels_last)], ids=["fp32", "bf16"]
+)
+def test_fused_equals_reference(backend_device, name, dtype, layout):
+    model = randomize_norms(MODELS[name]()).to(backend_device, memory_format=layout)
+    step_both(model, images(3, 12, backend_device).contiguous(memory_format=layout), dtype, steps=1)
+
+
+@pytest.mark.parametrize("name", ["resnet", "silu"])
+@pytest.mark.parametrize("options", [{}, {"batchnorm": "live"}, {"overrides": {"*a*": bw.NNIE(16)}, }], ids=str)
+@pytest.mark.parametrize(("dtype", "layout"), [(torch.float32, torch.channels_last), (torch.float16, torch.contiguous_format)])
+def test_other_settings(device, name, options, dtype, layout):
+    options = {"overrides": {"blocks.0": bw.NNIE(16)}} if name == "resnet" and "overrides" in options else options
+    model = randomize_norms(MODELS[name]()).to(device, memory_format=layout)
+    step_both(model, images(3, 14, device).contiguous(memory_format=layout), dtype, **options)
+
+
+@pytest.mark.parametrize("name", ["resnet50", "mobilenet_v2", "mobilenet_v3_small", "shufflenet_v2_x0_5", "yolov5s", "yolov8n"])
+def test_real_networks(device, name):
+    import torchvision
+
+    detectors = {"yolov5s": lambda: yolov5s_style(8, 3), "yolov8n": lambda: yolov8n_style(8, 3)}
+    model = detectors[name]() if name in detectors else torchvision.models.get_model(name, num_classes=10)
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+    x = images(2, 64, device).contiguous(memory_format=torch.channels_last)
+    step_both(settle_norms(model.to(device, memory_format=torch.channels_last), images(8, 64, device)), x, steps=1)
+
+
+@pytest.mark.parametrize("frozen", ["weight", "bias", "stem"])
+def test_frozen_parameters(device, frozen):
+    model = TinyResNet().to(device)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(frozen not in name)
+    step_both(model, images(device=device))
+
+
+def saved_bytes(model, x):
+    storages = {}
+
+    def note(tensor):
+        if tensor.dim() == 4 and len(tensor) == len(x):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        kept = model(x)
+    assert kept.requires_grad
+    return sum(storages.values())
+
+
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6, nn.SiLU, nn.Hardswish])
+def test_one_byte_an_activation(device, activation):
+    model = nn.Sequential(unit(3, 8, activation), unit(8, 8, activation), nn.MaxPool2d(2), conv()).to(device)
+    x = images(5, 16, device)
+    image, full, pooled = 5 * 3 * 16 * 16, 5 * 8 * 16 * 16, 5 * 8 * 8 * 8
+    assert saved_bytes(calibrated(model, x).train(), x) == image + 2 * full + 2 * pooled  # the pool's places and result
+
+
+@pytest.mark.parametrize("first_step", [True, False])
+def test_unfused_readers_keep_no_floats(first_step):
+    """Transposed convolution, pooling and a product save through the store."""
+    seen = []
+
+    def forward(m, x):
+        x = m.a(x)
+        return m.up(x), F.avg_pool2d(x, 2), x * x
+
+    model, x = bw.prepare(Net(forward, a=conv(3), up=nn.ConvTranspose2d(8, 2, 2)), images(7)), images(7)
+    if not first_step:
+        bw.calibrate(model, x)
+
+    class Watch(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            if function is torch.ops.aten.avg_pool2d.default:
+                seen.append(torch.multiprocessing.reductions.StorageWeakRef(args[0].untyped_storage()))
+            return function(*args, **(kwargs or {}))
+
+    with Watch():
+        loss = loss_of(model(x))
+    assert [each.expired() for each in seen] == [True]
+    loss.backward()
+
+
+def test_a_forward_without_backward_leaks_nothing():
+    model, x = calibrated(TinyResNet(), images()).train(), images()
+    gc.disable()
+    try:
+        y = model(x)
+        codes = weakref.ref(y.grad_fn.saved_tensors[1])
+        del y
+        assert codes() is None
+    finally:
+        gc.enable()
+
+
+def test_retained_graph_gives_the_same_gradient_twice(device):
+    model = calibrated(TinyResNet().to(device), images(device=device)).train()
+    loss = loss_of(model(images(device=device)))
+    first, second = (torch.autograd.grad(loss, model.stem[0].weight, retain_graph=True)[0] for _ in range(2))
+    torch.testing.assert_close(first, second)
+
+
+def test_second_derivatives_need_the_reference_path():
+    def penalty(fuse):
+        model, x = calibrated(TinyResNet(), images(), fuse=fuse), images().requires_grad_()
+        torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().sum().backward()
+        return model.stem[0].weight.grad
+
+    assert penalty(False).any()
+    with pytest.raises(PlanError, match="fuse=False"):
+        penalty(True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", MODELS)
+def test_a_step_never_waits_for_the_gpu(name):
+    x = images(device="cuda")
+    model = calibrated(MODELS[name]().cuda(), x).train()
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+    try:
+        for mode in ("default", "error"):  # the first step copies the ladder's table over
+            torch.cuda.set_sync_debug_mode(mode)
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = loss_of(model(x))
+            loss.backward()
+            optimizer.step()
+            bw.fake_quantize(x, bw.GFPQ())
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert loss.isfinite()
