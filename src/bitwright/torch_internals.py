@@ -1,7 +1,7 @@
 """Every private PyTorch API that the library uses. Check this file first when a new torch breaks something."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -58,6 +58,19 @@ def saved_tensor_hooks_active() -> bool:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def show_to_modes_when_traced(functions: Iterable[Callable[..., Any]]) -> None:
+    """Eager torch shows a function mode calls such as F.hardswish and F.pad, which Dynamo alone would hide from it."""
+    from torch._dynamo.variables.torch import get_overridable_functions
+
+    get_overridable_functions().update(functions, [torch._C._nn.pad])
+
+
+def run_while_tracing(function: Callable[[], None]) -> Callable[[], None]:
+    """`torch.compiler.assume_constant_result`, without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 class Checkpoint(NamedTuple):

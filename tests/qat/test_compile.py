@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import bitwright as bw
 from tests.models import Net, TinyResNet, assert_same_gradients, calibrated, conv, images, loss_of, randomize_norms, ranges, unit
@@ -45,6 +46,21 @@ def test_one_graph(name):
 def test_other_settings(options):
     model = calibrated(TinyResNet(), images(), **options).train()
     assert_trains_like_eager(model, images(), fullgraph=True, backend="aot_eager")
+
+
+def test_every_spelling_is_seen_when_traced():
+    def forward(m, x):
+        x = F.hardswish(m.a(x), True)
+        x = F.pad(1 - F.hardsigmoid(x), (1, 1, 1, 1))
+        F.leaky_relu(x, 0.2, True)
+        x = x.unflatten(1, (2, 4)).transpose(1, 2).flatten(1, 2)
+        x *= F.sigmoid(x.mean((2, 3), keepdim=True))
+        a, b = F.interpolate(x, scale_factor=2).split(4, 1)
+        return m.b(F.lp_pool2d(torch.cat([2 * a - b, -b[:, :2] / 3], 1), 2, 2))
+
+    model = calibrated(Net(forward, a=conv(3), b=conv(6)), images()).train()
+    assert not bw.report(model).floats
+    assert_trains_like_eager(model, images(), steps=1, fullgraph=True, backend="aot_eager")
 
 
 def test_without_calibration():

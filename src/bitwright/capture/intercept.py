@@ -1,14 +1,19 @@
 """Routes every module's `forward` through an interceptor that knows which module is making each torch call."""
 
+import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
 
+import torch
 from torch import nn
 from torch.jit import ScriptModule
 from torch.overrides import TorchFunctionMode
+
+from ..torch_internals import run_while_tracing, show_to_modes_when_traced
+from .ops import OPS
 
 Forward = Callable[..., Any]
 
@@ -18,6 +23,11 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+
+
+@run_while_tracing
+def _see_every_op() -> None:
+    show_to_modes_when_traced(function for function in OPS if inspect.isfunction(function) or inspect.isbuiltin(function))
 
 
 class Owner(Protocol):
@@ -34,6 +44,8 @@ class Interceptor(TorchFunctionMode):
         self.path = ""  # of the module whose own code is running
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            _see_every_op()
         outer, _thread.interceptor = _thread.interceptor, self
         try:
             with self:

@@ -1,5 +1,6 @@
 """The op table: which torch functions are the same operation, and how to read their arguments."""
 
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -23,12 +24,15 @@ class Op:
     parameters: dict[str, Any]  # in positional order, with defaults
     operands: int  # how many leading parameters may be activations
     pure: Function | None  # for an in-place function, its out-of-place twin
+    inplace_at: int  # the position of its `inplace` flag; beyond any, if it has none
 
 
 class Call:
     """One call of a function in the table."""
 
     def __init__(self, function: Function, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        if len(args) > op.inplace_at:  # only `torch.compile` passes it by position
+            args, kwargs = args[:-1], {**kwargs, "inplace": args[-1]}
         self.function, self.op, self.args, self.kwargs = function, op, args, kwargs
         self.kind = op.kind if isinstance(op.kind, str) else op.kind(self)
 
@@ -121,13 +125,15 @@ def _add(name: str, spellings: str, kind: Any = None, operands: int = 1, **param
     """Enter every function of these names that torch, Tensor or torch.nn.functional has."""
     if name != "cat":
         parameters = {"input": None, **parameters}
+    inplace_at = list(parameters).index("inplace") if "inplace" in parameters else sys.maxsize
     for spelling in spellings.split():
+        changing = f"__i{spelling[2:]}" if spelling.startswith("__") else f"{spelling}_"
         for owner in (torch, Tensor, F):
             function = getattr(owner, spelling, None)
-            if callable(function) and not isinstance(function, type):
-                OPS[function] = Op(name, kind or name, parameters, operands, None)
-                if (in_place := getattr(owner, f"{spelling}_", None)) is not None:
-                    OPS[in_place] = Op(name, kind or name, parameters, operands, function)
+            if callable(function):
+                OPS[function] = Op(name, kind or name, parameters, operands, None, inplace_at)
+                if hasattr(owner, changing):
+                    OPS[getattr(owner, changing)] = Op(name, kind or name, parameters, operands, function, inplace_at)
 
 
 _WEIGHTS = {"weight": None, "bias": None}
@@ -148,12 +154,11 @@ _add("linear", "linear", **_WEIGHTS)
 _add("batch_norm", "batch_norm", running_mean=None, running_var=None, **_WEIGHTS, training=False, momentum=0.1, eps=1e-5)
 del OPS[torch.batch_norm]  # the same name as the functional, with other arguments
 
-for _name in ("relu", "sigmoid", "tanh", "silu", "hardswish", "hardsigmoid"):
-    _add(_name, _name)
-_add("leaky_relu", "leaky_relu", negative_slope=0.01)
+for _name in ("relu", "relu6", "sigmoid", "tanh", "silu", "hardswish", "hardsigmoid"):
+    _add(_name, _name, inplace=False)
+_add("leaky_relu", "leaky_relu", negative_slope=0.01, inplace=False)
 _add("prelu", "prelu", weight=None)
-_add("relu6", "relu6")
-_add("hardtanh", "hardtanh", _clamp, min_val=-1.0, max_val=1.0)
+_add("hardtanh", "hardtanh", _clamp, min_val=-1.0, max_val=1.0, inplace=False)
 _add("clamp", "clamp clip", _clamp, min=None, max=None)
 _add("softmax", "softmax", dim=None)
 
@@ -172,13 +177,13 @@ _add("lp_pool", "lp_pool1d lp_pool2d", norm_type=None, kernel_size=None, stride=
 _add("mean", "mean", dim=None, keepdim=False)
 _add("amax", "amax", dim=None, keepdim=False)
 
-_add("add", "add", _arithmetic("add"), 2, other=None, alpha=1)
-_add("sub", "sub subtract", _arithmetic("add"), 2, other=None, alpha=1)
+_add("add", "add __add__ __radd__", _arithmetic("add"), 2, other=None, alpha=1)
+_add("sub", "sub subtract __sub__", _arithmetic("add"), 2, other=None, alpha=1)
 _add("rsub", "rsub __rsub__", _arithmetic("add"), 2, other=None, alpha=1)
-_add("mul", "mul multiply", _arithmetic("mul"), 2, other=None)
-_add("div", "div divide true_divide", _arithmetic("mul"), 2, other=None, rounding_mode=None)
+_add("mul", "mul multiply __mul__ __rmul__", _arithmetic("mul"), 2, other=None)
+_add("div", "div divide true_divide __truediv__", _arithmetic("mul"), 2, other=None, rounding_mode=None)
 _add("maximum", "maximum", _arithmetic("maximum"), 2, other=None)
-_add("neg", "neg", "affine")
+_add("neg", "neg __neg__", "affine")
 
 _add("cat", "cat concat concatenate", tensors=None, dim=0)
 _add("split", "split split_with_sizes", sizes=None, dim=0)
@@ -206,6 +211,14 @@ _add("transpose", "transpose swapaxes", "permute", dim0=None, dim1=None)
 _add("expand", "expand expand_as")
 _add("identity", "contiguous clone detach to type_as float half bfloat16 double")
 _add("dropout", "dropout dropout1d dropout2d dropout3d alpha_dropout", "identity")
+
+_BY_NAME = {function.__name__: op for function, op in OPS.items()}
+
+
+def find_op(function: Function) -> Op | None:
+    # Dynamo cannot look up a method that is written in Python, and passes on the builtin behind some functionals.
+    return _BY_NAME.get(function.__name__) if torch.compiler.is_compiling() else OPS.get(function)
+
 
 # Calls that read what a tensor is like, and none of its values.
 METADATA = frozenset(

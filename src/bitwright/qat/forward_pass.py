@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..capture.intercept import Forward, Interceptor, Owner
-from ..capture.ops import METADATA, OPS, WEIGHTED, Call
+from ..capture.ops import METADATA, WEIGHTED, Call, find_op
 from ..capture.record import tensors_in
 from ..errors import PlanError
 from ..torch_internals import BatchNormBase, enclosing_checkpoints, has_hooks, saved_tensor_hooks_active
@@ -29,10 +29,13 @@ class ForwardPass(Interceptor):
         self.had_gradient = torch.is_grad_enabled()
         self.may_replay = not torch.compiler.is_compiling() and (self.had_gradient or bool(enclosing_checkpoints()))
         self.checkpoints: list[Any] = []
+        self.entered: dict[str, None] | None = {} if torch.compiler.is_compiling() else None
 
     def run_module(self, module: nn.Module, path: str, forward: Forward, args: Any, kwargs: Any) -> Any:
         if self.may_replay:
             self._is_isolated()
+        if self.entered is not None:
+            self.entered[path] = None
         holds = module.training and not self.live and isinstance(module, BatchNormBase)
         hooked = has_hooks(module)
         outer, self.path = self.path, path
@@ -55,7 +58,7 @@ class ForwardPass(Interceptor):
             return function(*args, **kwargs)
         if function is _show_to_hooks:
             return self._release(args)
-        op = OPS.get(function)
+        op = find_op(function)
         if op is not None:
             call = Call(function, op, args, kwargs)
             slot = self.plan.slots_by_module.get(self.path, {}).get(call.kind)
@@ -125,9 +128,10 @@ class ForwardPass(Interceptor):
         return bool(enclosing) or not grad
 
     def check_counts(self) -> None:
-        """A module that was skipped altogether shifts nothing, so only an unfinished one is an error."""
+        """Calls that were skipped altogether shift nothing. Under the compiler, though, they may have run unseen."""
         for slot, count in zip(self.plan.slots, self.counts, strict=True):
-            if 0 < count < slot.needed and (self.whole or any(site and site.inputs for site in slot.sites)):
+            began = count > 0 or (self.entered is not None and slot.module in self.entered)
+            if began and count < slot.needed and (self.whole or any(site and site.inputs for site in slot.sites)):
                 raise _mismatch(slot.module, f"makes {count} of the {len(slot.sites)} {slot.kind} calls that it made")
 
 

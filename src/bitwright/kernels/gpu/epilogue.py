@@ -24,7 +24,7 @@ from .scalar import (
     signed_level,
 )
 
-BLOCK, WARPS = (1 << 15, 4) if INTERPRETED else (4096, 4)
+BLOCK, WARPS = (1 << 15, 4) if INTERPRETED else (2048, 4)
 LOOKUP_BLOCK = 1 << 15 if INTERPRETED else 2048
 GATE_BLOCK, GATE_PROGRAMS = (1 << 13, 2) if INTERPRETED else (2048, 2048)
 NO_ACTIVATION, RELU, LEAKY = (tl.constexpr(each) for each in range(3))

@@ -60,7 +60,7 @@ class Chaining(Coding):
                     f"A checkpoint or a custom autograd function starts between {chain.site.label} and its activation, "
                     "in training only. Move it, or use prepare(..., fuse=False)."
                 )
-            self._finish(chain, None)
+            self._finish(chain, None, in_place=True)
 
     def finish(self) -> None:
         self.settle()
@@ -124,10 +124,10 @@ class Chaining(Coding):
             return self._finish(chain, None)
         return self._continue(chain, site)
 
-    def _continue(self, chain: _Chain, site: Site) -> Tensor:
+    def _continue(self, chain: _Chain, site: Site, in_place: bool = False) -> Tensor:
         chain.site = site
         self.open = None if site.then is None else chain
-        return self._finish(chain, site.output) if site.then is None else chain.handle
+        return self._finish(chain, site.output, in_place) if site.then is None else chain.handle
 
     def _extend(self, chain: _Chain, site: Site, call: Call) -> Tensor | None:
         """Note the call in the open chain. None if it is not the call that was planned after all."""
@@ -142,7 +142,7 @@ class Chaining(Coding):
         if site.stage is not Stage.NORM and not (call.in_place and position == 0):
             self.guard.set(chain.handle, chain.site)
             chain.handle = operands[0] if call.in_place else _alias(chain.source)
-        return self._continue(chain, site)
+        return self._continue(chain, site, call.in_place)
 
     def _join(self, chain: _Chain, site: Site, operands: list[Any], position: int, in_place: bool) -> bool:
         other, source = operands[1 - position], chain.source
@@ -172,10 +172,11 @@ class Chaining(Coding):
             _activate(chain, site, call)
         elif not self._join(chain, site, operands, position, False):
             return None
-        result = self._finish(chain, site.output)
+        result = self._finish(chain, site.output, direct)
         return operands[0].copy_(result) if call.in_place and not direct else result
 
-    def _finish(self, chain: _Chain, output: Quantizer | None) -> Tensor:
+    def _finish(self, chain: _Chain, output: Quantizer | None, in_place: bool = False) -> Tensor:
+        """A traced result is a new tensor, and is copied into the handle only if the model expects it `in_place`."""
         source, site, slope = chain.source, chain.site, chain.slope
         tables = self._tables_for(site, source.dtype) if chain.tabled else None
         quantizer = site.inputs[0][1] if chain.tabled else output
@@ -213,7 +214,7 @@ class Chaining(Coding):
             numbers = (table_row, slope or 0.0, chain.axis)
             slopes = None if tables is None else tables.slopes
             out, twin = Epilogue.apply(out, source, chain.bias, chain.residual, mask, slopes, numbers)
-            if tracing:
+            if tracing and in_place:
                 out = chain.handle.copy_(out)
         coded = None
         if output is not None and codes is not None:

@@ -59,8 +59,8 @@ class Coding(Reference):
     def invoke(self, call: Call, operands: Sequence[Any]) -> Any:
         if call.kind == "max_pool" and (result := _max_pool(call, operands[0])) is not None:
             return result
-        tensors = [x for x in operands if isinstance(x, Tensor)]
-        with keeping([(x, form) for x in tensors if (form := self.coded.get(x)) is not None]):
+        forms = [(x, self.coded.get(x)) for x in operands if isinstance(x, Tensor)]
+        with keeping([(x, form) for x, form in forms if form is not None]):
             return call.run_on(operands)
 
 
