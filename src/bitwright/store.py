@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .kernels.epilogue import lookup
-from .torch_internals import saved_tensor_hooks_active, version
+from .torch_internals import saved_tensor_hooks, version
 
 
 class Packed(Protocol):
@@ -37,7 +37,7 @@ def keeping(packed: Sequence[tuple[Tensor, Packed]]) -> AbstractContextManager[A
 
     Only the innermost saved-tensor hooks apply, so the caller's own, such as offloading, are left in charge.
     """
-    if not packed or torch.compiler.is_compiling() or saved_tensor_hooks_active():
+    if not packed or torch.compiler.is_compiling() or saved_tensor_hooks() is not None:
         return nullcontext()
     # A saved tensor holds on to its hooks, so they must not hold the floats.
     by_address = {(x.data_ptr(), x.dtype): (x.numel(), form) for x, form in packed}

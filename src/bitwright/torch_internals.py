@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -13,16 +14,32 @@ from torch.utils import _pytree
 
 BatchNormBase = nn.modules.batchnorm._BatchNorm
 ConvBase = nn.modules.conv._ConvNd
+convolution_backward = torch.ops.aten.convolution_backward.default
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 
 
-def current_device() -> int:
-    return torch._C._cuda_getDevice()
+current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", int)
+current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", int)
+# Inside, torch calls reach no function mode.
+unintercepted = torch._C.DisableTorchFunction
+# The innermost saved-tensor hooks, or None.
+saved_tensor_hooks = partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 
 
-def current_stream(device: int) -> int:
-    return torch._C._cuda_getCurrentRawStream(device)
+def triton_launcher(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """A compiled Triton kernel's launcher, and its arguments between the stream and the kernel's own."""
+    return compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without the Python that serves `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
+
+
+def dynamo_is_watching() -> bool:
+    """Whether this code runs eagerly inside `torch.compile`, which then tries to compile each function it calls."""
+    return bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
 
 
 def version(x: Tensor) -> int:
@@ -46,14 +63,15 @@ def compiled_original(model: nn.Module) -> nn.Module | None:
     return getattr(model, "_modules", {}).get("_orig_mod")
 
 
+def own_tensors(places: Iterable[tuple[nn.Module, str, bool]]) -> list[Tensor | None]:
+    """`own_tensor` for many (module, name, is a parameter), quickly."""
+    return [(module._parameters if learned else module._buffers).get(name) for module, name, learned in places]
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether other code gets to see the module's inputs or outputs."""
     own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     return bool(own or _module._global_forward_hooks or _module._global_forward_pre_hooks)
-
-
-def saved_tensor_hooks_active() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def in_backward() -> bool:

@@ -85,6 +85,18 @@ def test_non_finite_values_pass_and_set_no_range(backend_device, dtype, bits):
     assert codes[:4].tolist() == [ladder.sign, ladder.top, ladder.sign + ladder.top, ladder.sign]
 
 
+@pytest.mark.parametrize("bits", [8, 16])
+def test_window_of_a_maximum_on_or_beside_a_level(backend_device, bits):
+    """CUDA's log2 is not exact for powers of two, and a float32 level can lie just under its rung."""
+    ladder = LADDERS[bits]
+    rungs = torch.arange(-20 * ladder.steps, 20 * ladder.steps)
+    exact = torch.exp2(rungs.double() / ladder.steps)
+    peaks = (exact.float().view(torch.int32) + torch.arange(-1, 2, dtype=torch.int32)[:, None]).view(torch.float32)
+    expected = rungs - (peaks < exact).int() - ladder.top
+    for dtype in (torch.float32, torch.float64):
+        assert torch.equal(rounding.window(peaks.to(backend_device, dtype), bits).cpu(), expected.int())
+
+
 LAYOUTS = {
     "channels_last": lambda x: x.contiguous(memory_format=torch.channels_last),
     "chunk": lambda x: x.chunk(2, 1)[1],

@@ -74,7 +74,16 @@ def test_a_model_with_a_graph_break():
         return m.b(x if float(x.detach().sum()) else x)
 
     model = calibrated(randomize_norms(Net(forward, a=unit(3), b=unit())), images()).train()
-    assert_trains_like_eager(model, images(), backend="aot_eager")
+    with pytest.warns(bw.BitwrightWarning, match="runs eagerly"):
+        assert_trains_like_eager(model, images(), backend="aot_eager")
+
+
+def test_a_compiled_part_of_an_eager_model():
+    model, x = calibrated(TinyResNet(), images()).eval(), images()
+    expected = model(x)
+    model.blocks[0].compile(backend="aot_eager")
+    with pytest.warns(bw.BitwrightWarning, match="runs eagerly"):
+        assert torch.equal(model(x), expected)
 
 
 def test_changing_batch_size():
@@ -103,7 +112,8 @@ def test_a_step_captured_by_hand(name):
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
-        loss_of(model(x)).backward()
+        for _ in range(3):
+            loss_of(model(x)).backward()
     torch.cuda.synchronize()
     model.zero_grad()
     eager = copy.deepcopy(model)

@@ -78,13 +78,13 @@ MODELS = {
 }
 
 
-def step_both(model, x, dtype=torch.float32, steps=2, **options):
+def step_both(model, x, dtype=torch.float32, **options):
     pair = [calibrated(model, x, fuse=fuse, **options).train() for fuse in (True, False)]
-    for step in range(steps):
+    for step in range(2):  # the first is the rehearsal, with no chains
         results = []
         for each in pair:
             each.zero_grad()
-            given = (x * (1.3 - step / 2)).requires_grad_()  # first past the ranges, then inside them
+            given = (x * (0.8 + step / 2)).requires_grad_()  # first inside the ranges, then past them
             with torch.autocast(x.device.type, dtype, enabled=dtype != torch.float32):
                 outputs = each(given)
             (loss_of(outputs) * 64).backward()
@@ -106,7 +106,7 @@ def step_both(model, x, dtype=torch.float32, steps=2, **options):
 )
 def test_fused_equals_reference(backend_device, name, dtype, layout):
     model = randomize_norms(MODELS[name]()).to(backend_device, memory_format=layout)
-    step_both(model, images(3, 12, backend_device).contiguous(memory_format=layout), dtype, steps=1)
+    step_both(model, images(3, 12, backend_device).contiguous(memory_format=layout), dtype)
 
 
 @pytest.mark.parametrize("name", ["resnet", "silu"])
@@ -128,7 +128,7 @@ def test_real_networks(device, name):
         if isinstance(module, nn.Dropout):
             module.p = 0.0
     x = images(2, 64, device).contiguous(memory_format=torch.channels_last)
-    step_both(settle_norms(model.to(device, memory_format=torch.channels_last), images(8, 64, device)), x, steps=1)
+    step_both(settle_norms(model.to(device, memory_format=torch.channels_last), images(8, 64, device)), x)
 
 
 @pytest.mark.parametrize("frozen", ["weight", "bias", "stem"])
@@ -140,6 +140,7 @@ def test_frozen_parameters(device, frozen):
 
 
 def saved_bytes(model, x):
+    model(x)
     storages = {}
 
     def note(tensor):
@@ -223,7 +224,7 @@ def test_a_step_never_waits_for_the_gpu(name):
     model = calibrated(MODELS[name]().cuda(), x).train()
     optimizer = torch.optim.SGD(model.parameters(), 1e-3)
     try:
-        for mode in ("default", "error"):  # the first step copies the ladder's table over
+        for mode in ("default", "default", "error"):  # the first steps copy the ladder's table over
             torch.cuda.set_sync_debug_mode(mode)
             with torch.autocast("cuda", torch.bfloat16):
                 loss = loss_of(model(x))

@@ -2,6 +2,7 @@
 
 import inspect
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,7 +13,8 @@ from torch import nn
 from torch.jit import ScriptModule
 from torch.overrides import TorchFunctionMode
 
-from ..torch_internals import run_while_tracing, show_to_modes_when_traced
+from ..errors import BitwrightWarning
+from ..torch_internals import dynamo_is_watching, run_while_tracing, show_to_modes_when_traced
 from .ops import OPS
 
 Forward = Callable[..., Any]
@@ -42,9 +44,10 @@ class Interceptor(TorchFunctionMode):
         super().__init__()
         self.owner = owner
         self.path = ""  # of the module whose own code is running
+        self.tracing = torch.compiler.is_compiling()
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling():
+        if self.tracing:
             _see_every_op()
         outer, _thread.interceptor = _thread.interceptor, self
         try:
@@ -66,14 +69,27 @@ class Interceptor(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _thread.interceptor is not self:  # another model runs inside this one's forward
             return func(*args, **(kwargs or {}))
+        if not self.tracing and torch.compiler.is_compiling():
+            return uncompiled(self.intercept)(func, args, kwargs or {})
         return self.intercept(func, args, kwargs or {})
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """An interceptor's state cannot be carried between compiled pieces, so a forward is compiled whole or not at all."""
+    message = "A prepared model compiles only as one graph, so this one runs eagerly. Pass fullgraph=True to see why."
+    warnings.warn(message, BitwrightWarning, stacklevel=1)
+    return torch.compiler.disable(function)
 
 
 def _forward(owner: Owner, module: nn.Module, path: str, custom: Forward | None, /, *args: Any, **kwargs: Any) -> Any:
     forward = type(module).forward if custom is None else partial(_custom_forward, custom)
     interceptor = _thread.interceptor
     if interceptor is not None and interceptor.owner is owner:
+        if not interceptor.tracing and torch.compiler.is_compiling():  # a compiled part of a model that is not
+            return uncompiled(interceptor.run_module)(module, path, forward, args, kwargs)
         return interceptor.run_module(module, path, forward, args, kwargs)
+    if not torch.compiler.is_compiling() and dynamo_is_watching():  # the compiler gave up at a graph break
+        return uncompiled(owner.run_outermost)(module, path, forward, args, kwargs)
     return owner.run_outermost(module, path, forward, args, kwargs)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 Function = Callable[..., Any]
 
@@ -34,7 +34,15 @@ class Call:
         if len(args) > op.inplace_at:  # only `torch.compile` passes it by position
             args, kwargs = args[:-1], {**kwargs, "inplace": args[-1]}
         self.function, self.op, self.args, self.kwargs = function, op, args, kwargs
-        self.kind = op.kind if isinstance(op.kind, str) else op.kind(self)
+        self.in_place = op.pure is not None or kwargs.get("inplace", False)
+
+    @property
+    def kind(self) -> str:
+        return self.op.kind if isinstance(self.op.kind, str) else self.op.kind(self)
+
+    def positional(self) -> Sequence[Any]:
+        """Every argument in order."""
+        return self.args if len(self.args) == len(self.op.parameters) else list(self.arguments().values())
 
     def arguments(self) -> dict[str, Any]:
         """Every argument by name."""
@@ -48,15 +56,8 @@ class Call:
 
     def operands(self) -> list[Any]:
         count = self.op.operands
-        if len(self.args) >= count:
-            found = self.args[:count]
-        else:
-            found = list(self.arguments().values())[:count]
+        found = (self.args if len(self.args) >= count else self.positional())[:count]
         return list(found[0] if self.op.name == "cat" else found)
-
-    @property
-    def in_place(self) -> bool:
-        return self.op.pure is not None or bool(self.kwargs.get("inplace"))
 
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
@@ -212,13 +213,31 @@ _add("expand", "expand expand_as")
 _add("identity", "contiguous clone detach to type_as float half bfloat16 double")
 _add("dropout", "dropout dropout1d dropout2d dropout3d alpha_dropout", "identity")
 
-_BY_NAME = {function.__name__: op for function, op in OPS.items()}
+# Dynamo cannot look up a method that is written in Python, and passes on the builtin behind some functionals.
+OPS_BY_NAME = {function.__name__: op for function, op in OPS.items()}
 
 
-def find_op(function: Function) -> Op | None:
-    # Dynamo cannot look up a method that is written in Python, and passes on the builtin behind some functionals.
-    return _BY_NAME.get(function.__name__) if torch.compiler.is_compiling() else OPS.get(function)
+def _activation(function: Function) -> Callable[[Any, Tensor], Call]:
+    op = OPS[function]
+    names = list(op.parameters)[1:]
+    return lambda module, x: Call(function, op, (x,), {name: getattr(module, name) for name in names})
 
+
+def _convolution(module: Any, x: Tensor) -> Call:
+    args = (x, module.weight, module.bias, module.stride, module.padding, module.dilation, module.groups)
+    return Call(F.conv2d, OPS[F.conv2d], args, {})
+
+
+# The one call that these `forward`s make. BatchNorm's is only good for being skipped, and Conv2d's for zero padding.
+MODULE_CALLS: dict[Function, Callable[[Any, Tensor], Call]] = {
+    nn.Conv2d.forward: _convolution,
+    nn.BatchNorm2d.forward: lambda module, x: Call(F.batch_norm, OPS[F.batch_norm], (x,), {}),
+    nn.ReLU.forward: _activation(F.relu),
+    nn.Hardtanh.forward: _activation(F.hardtanh),
+    nn.LeakyReLU.forward: _activation(F.leaky_relu),
+    nn.SiLU.forward: _activation(F.silu),
+    nn.Hardswish.forward: _activation(F.hardswish),
+}
 
 # Calls that read what a tensor is like, and none of its values.
 METADATA = frozenset(

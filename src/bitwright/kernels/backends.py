@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from shutil import which
 from typing import Any
 
 from torch import Tensor
@@ -42,8 +43,6 @@ def _default(device_type: str) -> str:
 
 def _triton_usable() -> bool:
     # Triton builds a small launcher with the C compiler when a kernel first runs.
-    from shutil import which
-
     has_compiler = "CC" in os.environ or any(which(name) for name in ("gcc", "clang"))
     return has_compiler and importlib.util.find_spec("triton") is not None
 

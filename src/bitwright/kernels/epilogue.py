@@ -8,13 +8,15 @@
 Each step is optional, and each result is narrowed to the tensor's type, as it would be between separate ops.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from . import rounding
 from .backends import backend_for
 from .ladder import BLOCKED, FLUSHED, PASSED
-from .layout import channel_sums, laid_out_like
+from .layout import channel_sums
 from .tracing import opaque
 
 
@@ -84,24 +86,18 @@ def lookup(codes: Tensor, tables: Tensor, row: int, dtype: torch.dtype) -> Tenso
     return out
 
 
-def _gated_fake(grad: Tensor, twin: Tensor | None, codes: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
-    axis = rest[-1]
-    assert isinstance(axis, int)
-    return torch.empty_like(codes, dtype=grad.dtype), grad.new_empty(codes.shape[axis] if axis >= 0 else 0, dtype=torch.float32)
-
-
-@opaque(fake=_gated_fake)
 def gate_gradient(
     grad: Tensor, twin: Tensor | None, codes: Tensor, slopes: Tensor | None, row: int, slope: float, axis: int
 ) -> tuple[Tensor, Tensor]:
-    """The gradient through an activation, and its sum for each channel on `axis`; -1 asks for no sums.
+    """The gradient through an activation, and (parts, channels) whose columns add up to its sums on `axis`, if not -1.
 
     `twin` is a second gradient to add first. The factor is `slopes[row][code]`, or else `slope` where the code is BLOCKED.
     """
-    grad, twin = laid_out_like(grad, codes), None if twin is None else laid_out_like(twin, codes)
-    if grad.numel() and (kernel := getattr(backend_for(grad), "gate_gradient", None)):
-        if (result := kernel(grad, twin, codes, slopes, row, slope, axis)) is not None:
-            return result
+    if torch.compiler.is_compiling():
+        return summed_gate_gradient(grad, twin, codes, slopes, row, slope, axis)
+    kernel = getattr(backend_for(grad), "gate_gradient", None)
+    if kernel is not None and grad.numel() and (result := kernel(grad, twin, codes, slopes, row, slope, axis)):
+        return result
     out = torch.empty_like(codes, dtype=grad.dtype)
     grad = grad if twin is None else grad + twin
     if slopes is not None:
@@ -109,3 +105,23 @@ def gate_gradient(
     else:
         torch.where(codes == BLOCKED, grad * slope if slope else grad.new_zeros(()), grad, out=out)
     return out, channel_sums(out, axis)
+
+
+def _gated_fake(grad: Tensor, twin: Any, codes: Tensor, slopes: Any, row: int, slope: float, axis: int) -> tuple[Tensor, Tensor]:
+    return torch.empty_like(codes, dtype=grad.dtype), channel_sums(grad, axis)
+
+
+@opaque(fake=_gated_fake)
+def summed_gate_gradient(
+    grad: Tensor, twin: Tensor | None, codes: Tensor, slopes: Tensor | None, row: int, slope: float, axis: int
+) -> tuple[Tensor, Tensor]:
+    """The compiler must know the result's shape, so for it the sums come in one part."""
+    out, sums = gate_gradient(grad, twin, codes, slopes, row, slope, axis)
+    return out, sums.sum(0, keepdim=True)
+
+
+def partial_sums(grad: Tensor, axis: int) -> Tensor:
+    """The sums of `gate_gradient`, for a layer with no activation."""
+    if torch.compiler.is_compiling() or not grad.numel():
+        return channel_sums(grad, axis)
+    return getattr(backend_for(grad), "partial_sums", channel_sums)(grad, axis)

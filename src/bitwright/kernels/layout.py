@@ -1,6 +1,7 @@
 """Memory layout. Kernels walk storage from first element to last, whatever order the dimensions are in."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -43,13 +44,13 @@ def laid_out_like(x: Tensor, like: Tensor) -> Tensor:
     return x if same_order(x, like) else torch.empty_like(like, dtype=x.dtype).copy_(x)
 
 
-def channel_stride(x: Tensor, axis: int) -> int:
+def channel_stride(shape: Sequence[int], strides: Sequence[int], axis: int) -> int:
     """How many neighbours in a dense tensor's memory share a channel."""
-    return x.stride(axis) if x.shape[axis] > 1 else x.numel()
+    return strides[axis] if shape[axis] > 1 else math.prod(shape)
 
 
 def channel_sums(x: Tensor, axis: int) -> Tensor:
-    """In float32. An axis of -1 asks for none."""
+    """Float32 (1, channels). An axis of -1 asks for none."""
     if axis < 0:
-        return x.new_empty(0, dtype=torch.float32)
-    return x[None].sum([each for each in range(x.dim() + 1) if each != axis + 1], dtype=torch.float32)
+        return x.new_empty((1, 0), dtype=torch.float32)
+    return x[None].sum([each for each in range(x.dim() + 1) if each != axis + 1], dtype=torch.float32)[None]

@@ -16,7 +16,7 @@ from .layout import pieces
 def window(peak: Tensor, ladder: Ladder) -> Tensor:
     """z for each largest magnitude in `peak`."""
     wide = _double(peak)
-    rung = (wide.masked_fill(wide == 0, 1e-6).log2() * ladder.steps).floor()
+    rung = (_log2(wide.masked_fill(wide == 0, 1e-6)) * ladder.steps).floor()
     return (rung - ladder.top).clamp(-ladder.limit, ladder.limit).to(peak.device, torch.int32)
 
 
@@ -52,10 +52,16 @@ def _double(x: Tensor) -> Tensor:
     return (x.cpu() if x.device.type == "mps" else x).double()  # Apple's GPUs have no float64
 
 
+def _log2(x: Tensor) -> Tensor:
+    """Exact for powers of two, which CUDA's own is not: it gives less than 3 for 8."""
+    mantissa, exponent = x.frexp()
+    return (2 * mantissa).log2() + (exponent - 1)
+
+
 def _codes(x: Tensor, z: Tensor, ladder: Ladder) -> Tensor:
     wide = _double(x)
     negative = (wide < 0).int()
-    t = ladder.steps * wide.abs().log2() - _double(z).reshape(-1, 1)
+    t = ladder.steps * _log2(wide.abs()) - _double(z).reshape(-1, 1)
     code = torch.maximum(t.round(), negative).clamp(max=ladder.top) + negative * ladder.sign
     return code.where(t > negative - ladder.steps, ladder.sign).int()  # NaN compares false, so it takes zero's code
 

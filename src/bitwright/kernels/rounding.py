@@ -21,10 +21,11 @@ def _laid_out(x: Tensor, z: Tensor) -> Tensor:
     return dense(x) if z.numel() == 1 else x.contiguous()
 
 
-@opaque(fake=lambda peak, bits: torch.empty_like(peak, dtype=torch.int32))
+@opaque(fake=lambda peak, bits: peak.new_empty(peak.shape, dtype=torch.int32))
 def window(peak: Tensor, bits: int) -> Tensor:
     """z for each largest magnitude in `peak`."""
-    return reference.window(peak, LADDERS[bits])
+    kernel = getattr(backend_for(peak), "window", None) if peak.dtype == torch.float32 and peak.numel() else None
+    return (kernel or reference.window)(peak.contiguous(), LADDERS[bits])
 
 
 @opaque(fake=lambda x, z, bits: torch.empty_like(_laid_out(x, z)))

@@ -71,21 +71,25 @@ def _round_each(out: Tensor, weights: list[Tensor], scale: Tensor, table: Tensor
     return torch.stack(windows)
 
 
-def _unfold_fake(grad: Tensor, grad_bias: Tensor | None, weight: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
-    return torch.empty_like(weight), weight.new_empty(weight.shape[0], dtype=torch.float32)
+def _unfolded(grad: Tensor, sums: Tensor, weight: Tensor, *rest: object) -> tuple[Tensor, Tensor, Tensor]:
+    grad_gamma = sums.new_empty(sums.shape[1])
+    return torch.empty_like(weight), grad_gamma, torch.empty_like(grad_gamma)
 
 
-@opaque(fake=_unfold_fake)
-def unfold(grad: Tensor, grad_bias: Tensor | None, weight: Tensor, folds: Tensor, first: int) -> tuple[Tensor, Tensor]:
-    """The gradients of the weight and of gamma, from those of the folded weight and bias. `first` is its first channel."""
-    grad, count = laid_out_like(grad, weight), weight.shape[0]
-    grad_weight, grad_gamma = torch.empty_like(weight), weight.new_empty(count, dtype=torch.float32)
+@opaque(fake=_unfolded)
+def unfold(grad: Tensor, sums: Tensor, weight: Tensor, folds: Tensor, first: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of the weight, gamma and beta, from that of the folded weight and partial `sums` of the bias's.
+
+    `first` is the layer's first column in `folds`.
+    """
+    grad = laid_out_like(grad, weight)
+    results = grad_weight, grad_gamma, grad_beta = _unfolded(grad, sums, weight)
     if kernel := getattr(backend_for(weight), "unfold_into", None):
-        kernel(grad_weight, grad_gamma, grad, grad_bias, weight, folds, first)
-        return grad_weight, grad_gamma
+        kernel(results, grad, sums, weight, folds, first)
+        return results
+    count = weight.shape[0]
     own, wide = folds[:, first : first + count], rows(grad, count).float()
     torch.mul(wide, own[SCALE, :, None], out=rows(grad_weight, count))
-    grad_scale = torch.linalg.vecdot(wide, rows(weight, count).float())
-    if grad_bias is not None:
-        grad_scale += grad_bias * own[CENTRED]
-    return grad_weight, torch.div(grad_scale, own[DEVIATION], out=grad_gamma)
+    grad_scale = torch.linalg.vecdot(wide, rows(weight, count).float()) + torch.sum(sums, 0, out=grad_beta) * own[CENTRED]
+    torch.div(grad_scale, own[DEVIATION], out=grad_gamma)
+    return results

@@ -1,7 +1,8 @@
 """What a site does. `Reference` is the specification of a prepared model: op by op, under plain autograd."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,17 +12,25 @@ from ..formats import substitute
 from ..formats.straight_through import own_window
 from ..kernels.folding import round_bias
 from ..kernels.rounding import observe
+from ..store import Coded
 from ..torch_internals import version
 from .fold import effective_weights, norm_vectors, wide
-from .notes import Notes
+from .guard import Guard
 from .plan import Quantizer, Site, Weights
 from .windows import Windows
+
+Forms = Sequence[tuple[Tensor, Coded]]
 
 
 class Executor:
     """Runs every call as it is. This is float mode."""
 
     folds = False  # whether a frozen BatchNorm happens in the weights before it
+
+    def __init__(self, live: bool) -> None:
+        self.live = live  # whether a BatchNorm in train mode uses the batch's statistics
+        self.tracing = torch.compiler.is_compiling()
+        self.guard = Guard(self.tracing)
 
     def run(self, site: Site, call: Call) -> Any:
         return call.run()
@@ -48,6 +57,7 @@ class Calibrator(Executor):
     """Measures each tensor of the float model, as the mapper does."""
 
     def __init__(self, seen: Tensor) -> None:
+        super().__init__(live=False)
         self.seen = seen
 
     def rounded(self, x: Tensor, quantizer: Quantizer) -> Tensor:
@@ -59,7 +69,7 @@ class Calibrator(Executor):
         for position, quantizer in site.inputs:
             self.rounded(operands[position], quantizer)
         if site.rule.rewrite is not None:
-            site.rule.rewrite.run(lambda step, x: inner(site, step, x, self.rounded), call.arguments(), operands[0])
+            site.rule.rewrite.run(lambda step, x: inner(site, step, x, self.rounded), call.arguments(), wide(operands[0]))
         return call.run()
 
 
@@ -83,62 +93,111 @@ def inner(site: Site, step: int, x: Tensor, rounding: Callable[[Tensor, Quantize
     return rounding(x, site.inner[step]) if step < len(site.inner) else x
 
 
+class Context(NamedTuple):
+    windows: Windows
+    live: bool
+    whole: bool  # whether the model itself was called, and not a part of it
+
+
+@dataclass(slots=True)
+class Held:
+    """A rounded tensor, kept until its last reader has taken it."""
+
+    source: Tensor  # what the readers have; the same as `result` if its producer rounded it
+    version: int
+    result: Tensor
+    coded: Coded | None
+    readers: int
+    twin: Tensor | None = None
+
+
 class Reference(Executor):
     folds = True
 
-    def __init__(self, windows: Windows, live: bool, outer: "Reference | None" = None) -> None:
-        """`live` lets a BatchNorm in train mode use the batch's statistics. `outer` marks a checkpointed segment."""
-        self.windows, self.live, self.outer = windows, live, outer
-        # For a tensor: its quantizer, its version, and its rounded copy, or None if it is rounded itself.
-        self.done: Notes[tuple[Quantizer, int, Tensor | None]] = Notes()
+    def __init__(self, context: Context, outer: "Reference | None" = None) -> None:
+        """`outer` marks a checkpointed segment."""
+        super().__init__(context.live)
+        self.context, self.windows, self.outer = context, context.windows, outer
+        self.held: dict[Quantizer, Held] = {} if outer is None else outer.held
+        self.unnormalized: dict[Site, tuple[Tensor, Tensor]] = {}
 
     def isolated(self) -> "Reference":
-        return Reference(self.windows, self.live, outer=self)
+        return Reference(self.context, outer=self)
 
     def replaying(self) -> "Reference":
-        return Reference(self.windows.replaying(), self.live).isolated()
+        return Reference(self.context._replace(windows=self.windows.replaying())).isolated()
 
     def finish(self) -> None:
-        self.done.clear()
+        self.held.clear()
+        self.unnormalized.clear()
 
     def rounded(self, x: Tensor, quantizer: Quantizer) -> Tensor:
-        note = (self.outer or self).done.get(x)
-        if note is not None and note[0] is quantizer and note[1] == version(x):
-            if note[2] is None:
-                return x
-            if self.outer is None:
-                return note[2]
-        result = self.round_anew(x, quantizer)
-        if quantizer.readers > 1 and self.outer is None:
-            self.done.set(x, (quantizer, version(x), result))
-        return result
+        return self.take(x, quantizer)[0]
 
-    def round_anew(self, x: Tensor, quantizer: Quantizer) -> Tensor:
-        return substitute(x, self.windows.round(x, quantizer))
+    def take(self, x: Tensor, quantizer: Quantizer) -> tuple[Tensor, Coded | None]:
+        """x rounded, and its codes if they were made. Readers of one tensor share the work."""
+        held = self.held.get(quantizer)
+        if held is not None:
+            held.readers -= 1
+            if not held.readers:
+                del self.held[quantizer]
+            if held.source is x and held.version == version(x) and (self.outer is None or held.result is x):
+                result, held.twin = held.result if held.twin is None or self.outer else held.twin, None
+                return result, held.coded
+        result, coded = self.round_anew(x, quantizer)
+        if held is None and quantizer.readers > 1 and self.outer is None:
+            self.held[quantizer] = Held(x, version(x), result, coded, quantizer.readers - 1)
+        return result, coded
+
+    def round_anew(self, x: Tensor, quantizer: Quantizer) -> tuple[Tensor, Coded | None]:
+        return substitute(x, self.windows.round(x, quantizer)), None
 
     def run(self, site: Site, call: Call) -> Any:
         if site.folded_into is not None:
-            return call.run() if call.arguments()["training"] else call.operands()[0]
+            return call.run() if call.arguments()["training"] else self._normalized(site.folded_into, call.operands()[0])
         if not site.inputs:
             return call.run()
-        operands = inputs_of(site, call)
+        operands, forms = inputs_of(site, call), []
         for position, quantizer in site.inputs:
-            operands[position] = self.rounded(operands[position], quantizer)
+            operands[position], coded = self.take(operands[position], quantizer)
+            if coded is not None:
+                forms.append((operands[position], coded))
         if site.weights is not None:
-            return self.run_weighted(site, call, operands[0])
-        result = self.invoke(call, operands) if site.rule.rewrite is None else self._rewritten(site, call, operands)
+            return self.run_weighted(site, call, operands[0], forms)
+        if site.rule.rewrite is None:
+            result = self.invoke(call, operands, forms)
+        else:
+            result = self._rewritten(site, call, operands, forms)
         return call.operands()[0].copy_(result) if call.in_place else result
 
-    def invoke(self, call: Call, operands: Sequence[Any]) -> Any:
+    def invoke(self, call: Call, operands: Sequence[Any], forms: Forms) -> Any:
+        """`forms` has the codes of some operands."""
         return call.run_on(operands)
 
-    def _rewritten(self, site: Site, call: Call, operands: list[Any]) -> Tensor:
+    def until_normalized(self, site: Site, y: Tensor) -> Tensor:
+        """If y already has a BatchNorm applied, the model gets a view that only that BatchNorm may read."""
+        if site.weights is None or site.weights.norm is None or self.outer is not None or not self.context.whole:
+            return y
+        shown = y.view_as(y)
+        self.unnormalized[site] = (shown, y)
+        self.guard.forbid(shown, site)
+        return shown
+
+    def _normalized(self, layer: Site, x: Tensor) -> Tensor:
+        owner = self.outer or self
+        shown, y = owner.unnormalized.pop(layer, (None, None))
+        if x is shown and y is not None and self.outer is None:
+            return y
+        owner.guard.allow(x if shown is None else shown)
+        return x
+
+    def _rewritten(self, site: Site, call: Call, operands: list[Any], forms: Forms) -> Tensor:
         """The values of the chip's layers, with the gradient of the op that they stand for."""
         rewrite, arguments, x = site.rule.rewrite, call.arguments(), operands[0]
         assert rewrite is not None
         value = rewrite.run(lambda step, y: inner(site, step, y, self.windows.round), arguments, wide(x.detach())).to(x.dtype)
         if rewrite.slope is None:
-            result = self.invoke(call, operands)
+            result = self.invoke(call, operands, forms)
             return substitute(result, value.reshape(result.shape).to(result.dtype))
         if not (x.requires_grad and torch.is_grad_enabled()):
             return value
@@ -147,11 +206,13 @@ class Reference(Executor):
     def is_live(self, weights: Weights) -> bool:
         return self.live and weights.norm is not None and weights.norm.training
 
-    def run_weighted(self, site: Site, call: Call, x: Tensor) -> Tensor:
+    def run_weighted(self, site: Site, call: Call, x: Tensor, forms: Forms) -> Tensor:
+        assert site.weights is not None
         weight, bias = self.rounded_weights(site, call, x)
-        y = self.invoke(call, [x, weight, None])
-        # The bias is added apart, in float32, so that the sum does not depend on the convolution's algorithm.
-        return y if bias is None else (y + along_channels(bias, site, weight)).to(y.dtype)
+        y = self.invoke(call, [x, weight, None], forms)
+        if bias is not None:  # added apart, in float32, so that the sum does not depend on the convolution's algorithm
+            y = (y + (bias if site.kind == "linear" else bias.reshape(-1, *[1] * (weight.dim() - 2)))).to(y.dtype)
+        return y if self.is_live(site.weights) else self.until_normalized(site, y)
 
     def rounded_weights(self, site: Site, call: Call, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """The weight, in its own type, and the bias, with gradients that lead to the parameters."""
@@ -174,7 +235,3 @@ class Reference(Executor):
             step = spec.format.unit(z) * quantizer.format.unit(self.windows.of(quantizer))
             folded_bias = substitute(folded_bias, round_bias(folded_bias.detach(), step))
         return substitute(folded, levels).to(weight.dtype), folded_bias
-
-
-def along_channels(bias: Tensor, site: Site, weight: Tensor) -> Tensor:
-    return bias if site.kind == "linear" else bias.reshape(-1, *[1] * (weight.dim() - 2))

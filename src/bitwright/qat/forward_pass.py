@@ -8,38 +8,43 @@ import torch
 from torch import Tensor, nn
 
 from ..capture.intercept import Forward, Interceptor, Owner
-from ..capture.ops import METADATA, WEIGHTED, Call, find_op
+from ..capture.ops import METADATA, MODULE_CALLS, OPS, OPS_BY_NAME, WEIGHTED, Call
 from ..capture.record import tensors_in
 from ..errors import PlanError
-from ..torch_internals import BatchNormBase, enclosing_checkpoints, has_hooks, saved_tensor_hooks_active
+from ..torch_internals import BatchNormBase, enclosing_checkpoints, has_hooks, saved_tensor_hooks, unintercepted
 from .executors import Executor
-from .guard import Guard
-from .plan import Plan, Site, Slot
+from .plan import Plan, Slot
+
+_NO_SLOTS: dict[str, Slot] = {}
 
 
 class ForwardPass(Interceptor):
-    def __init__(self, owner: Owner, plan: Plan, executor: Executor, guard: Guard, live: bool) -> None:
+    def __init__(self, owner: Owner, plan: Plan, executor: Executor) -> None:
         super().__init__(owner)
-        self.plan, self.executor, self.guard, self.live = plan, executor, guard, live
-        self.whole = False  # whether the model itself was called, and not a part of it
-        self.training = True
+        self.plan, self.executor, self.guard = plan, executor, executor.guard
+        self.expects_all = False  # whether the model itself was called, and in eval mode, as when it was planned
         self.counts = [0] * len(plan.slots)
         self.past_weights = False
-        self.unnormalized: dict[Site, tuple[Tensor, Tensor]] = {}  # results that wait for their BatchNorm call
-        self.had_gradient = torch.is_grad_enabled()
-        self.may_replay = not torch.compiler.is_compiling() and (self.had_gradient or bool(enclosing_checkpoints()))
+        self.may_replay = not self.tracing and (torch.is_grad_enabled() or bool(enclosing_checkpoints()))
         self.checkpoints: list[Any] = []
-        self.entered: dict[str, None] | None = {} if torch.compiler.is_compiling() else None
+        self.entered: dict[str, None] = {}  # noted only when tracing
+        self.abridges = executor.folds and not self.tracing
 
     def run_module(self, module: nn.Module, path: str, forward: Forward, args: Any, kwargs: Any) -> Any:
-        if self.may_replay:
-            self._is_isolated()
-        if self.entered is not None:
-            self.entered[path] = None
-        holds = module.training and not self.live and isinstance(module, BatchNormBase)
-        hooked = has_hooks(module)
-        outer, self.path = self.path, path
+        isolated = self.may_replay and (not torch.is_grad_enabled() or saved_tensor_hooks()) and self._is_isolated()
+        hooked, outer = has_hooks(module), self.path
+        # Most modules make one known call, which is quicker to hand over than to intercept.
+        describe = MODULE_CALLS.get(forward) if self.abridges and path in self.plan.single_calls else None
+        if describe is not None and len(args) == 1 and not hooked:
+            slot = self.plan.single_calls[path]
+            if not (slot.kind == "batch_norm" and self.executor.live and module.training):
+                with unintercepted():
+                    return self._run_planned(slot, describe(module, args[0]), isolated)
+        holds = module.training and not self.executor.live and isinstance(module, BatchNormBase)
         try:
+            self.path = path
+            if self.tracing:
+                self.entered[path] = None
             if holds:
                 module.training = False
             if hooked:
@@ -58,80 +63,69 @@ class ForwardPass(Interceptor):
             return function(*args, **kwargs)
         if function is _show_to_hooks:
             return self._release(args)
-        op = find_op(function)
+        op = OPS_BY_NAME.get(function.__name__) if self.tracing else OPS.get(function)
         if op is not None:
             call = Call(function, op, args, kwargs)
-            slot = self.plan.slots_by_module.get(self.path, {}).get(call.kind)
+            kind = call.kind
+            slot = self.plan.slots_by_module.get(self.path, _NO_SLOTS).get(kind)
             if slot is not None:
-                isolated = self.may_replay and self._is_isolated()
-                if (site := self._next_site(slot)) is not None:
-                    return self._run_site(site, call, isolated)
-            elif call.kind in WEIGHTED and self.whole and not self.training and self.path not in self.plan.weighted_modules:
-                raise _mismatch(self.path, f"runs a {call.kind} that it did not run")
+                return self._run_planned(slot, call, self.may_replay and self._is_isolated())
+            if kind in WEIGHTED and self.expects_all and self.path not in self.plan.weighted_modules:
+                raise _mismatch(self.path, f"runs a {kind} that it did not run")
+        return self._run_unplanned(function, args, kwargs)
+
+    def _run_unplanned(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         self.executor.settle()
         result = function(*args, **kwargs)
-        if self.guard.entries and isinstance(result, Tensor | tuple):
+        if isinstance(result, Tensor | tuple):
             self.guard.check(args)
         return result
 
-    def _next_site(self, slot: Slot) -> Site | None:
+    def _run_planned(self, slot: Slot, call: Call, isolated: Any) -> Any:
         number = self.counts[slot.index]
         self.counts[slot.index] = number + 1
-        if number < len(slot.sites):
-            return slot.sites[number]
-        # More calls than planned are harmless only where they cannot have shifted a site: in decoding or a loss.
-        if slot.sites[-1] is None or (self.past_weights and slot.kind not in WEIGHTED):
-            return None
-        raise _mismatch(slot.module, f"makes more {slot.kind} calls than the {len(slot.sites)} that it made")
+        site = slot.sites[number] if number < len(slot.sites) else self._check_surplus(slot)
+        if site is None:
+            return self._run_unplanned(call.function, call.args, call.kwargs)
+        if site is self.plan.last_weighted:
+            self.past_weights = True
+        if site.folded_into is None:
+            self.guard.check(call.args[: call.op.operands])
+        if not isolated:
+            return self.executor.run(site, call)
+        self.executor.settle()
+        return self.executor.isolated().run(site, call)
 
-    def _run_site(self, site: Site, call: Call, isolated: bool) -> Any:
-        self.past_weights |= site is self.plan.last_weighted
-        if site.folded_into in self.unnormalized:
-            shown, result = self.unnormalized.pop(site.folded_into)
-            if isolated:
-                self.guard.discard(shown)
-            elif call.operands()[0] is shown:
-                call.args = (result, *call.args[1:])
-        if self.guard.entries:
-            self.guard.check(call.args)
-        if isolated:
-            self.executor.settle()
-            return self.executor.isolated().run(site, call)
-        result = self.executor.run(site, call)
-        norm = site.weights and site.weights.norm
-        if norm and self.whole and self.executor.folds and not (self.live and norm.training):
-            # This result already has BatchNorm applied. The model gets a view that only that BatchNorm may read.
-            shown = result.view_as(result)
-            self.unnormalized[site] = (shown, result)
-            self.guard.set(shown, site)
-            return shown
-        return result
+    def _check_surplus(self, slot: Slot) -> None:
+        """More calls than planned are harmless only where they cannot have shifted a site: in decoding or a loss."""
+        if slot.sites[-1] is not None and (not self.past_weights or slot.kind in WEIGHTED):
+            raise _mismatch(slot.module, f"makes more {slot.kind} calls than the {len(slot.sites)} that it made")
 
     def _release(self, tensors: Any) -> None:
         """Hooks see finished values, and may keep them."""
         self.executor.settle()
         for x in tensors:
-            self.guard.discard(x)
+            self.guard.allow(x)
 
     def _is_isolated(self) -> bool:
         """Whether this code may run again in backward. If so, arranges for it to continue from this place in the plan."""
         grad = torch.is_grad_enabled()
-        if grad and not saved_tensor_hooks_active():
+        if grad and saved_tensor_hooks() is None:
             return False
         enclosing = enclosing_checkpoints()
         for checkpoint in enclosing:
             if not any(checkpoint.owner is known for known in self.checkpoints):
                 self.checkpoints.append(checkpoint.owner)
                 place = (self.path, self.counts.copy(), self.past_weights)
-                start = partial(ForwardPass, self.owner, self.plan, self.executor.replaying(), live=self.live)
+                start = partial(ForwardPass, self.owner, self.plan, self.executor.replaying())
                 checkpoint.wrap_replay(partial(partial, _replay, start, place))
         return bool(enclosing) or not grad
 
-    def check_counts(self) -> None:
+    def check_counts(self, whole: bool) -> None:
         """Calls that were skipped altogether shift nothing. Under the compiler, though, they may have run unseen."""
         for slot, count in zip(self.plan.slots, self.counts, strict=True):
-            began = count > 0 or (self.entered is not None and slot.module in self.entered)
-            if began and count < slot.needed and (self.whole or any(site and site.inputs for site in slot.sites)):
+            unfinished = count < slot.needed and (count > 0 or slot.module in self.entered)
+            if unfinished and (whole or any(site and site.inputs for site in slot.sites)):
                 raise _mismatch(slot.module, f"makes {count} of the {len(slot.sites)} {slot.kind} calls that it made")
 
 
@@ -142,8 +136,8 @@ def _show_to_hooks(structure: Any) -> None:
         torch.overrides.handle_torch_function(_show_to_hooks, tensors, *tensors)
 
 
-def _replay(start: Callable[..., ForwardPass], place: Any, segment: Callable[..., Any], *args: Any) -> Any:
-    replay = start(guard=Guard())
+def _replay(start: Callable[[], ForwardPass], place: Any, segment: Callable[..., Any], *args: Any) -> Any:
+    replay = start()
     replay.path, counts, replay.past_weights = place
     replay.counts = counts.copy()
     return replay.run(segment, *args)

@@ -4,6 +4,7 @@ The plan comes from an eval forward. A tensor that had one reader there can have
 """
 
 import gc
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,29 +12,42 @@ from torch import Tensor
 
 from ..capture.record import tensors_in
 from ..errors import PlanError
-from .notes import Notes
 from .plan import Site
 
 
-class Guard(Notes[Site]):
-    """Holds, for each such tensor, the site that made it."""
+class Guard:
+    def __init__(self, tracing: bool) -> None:
+        # Eager tensors are held weakly, by id. Traced ones have no memory to free, and are their own keys.
+        self.tracing = tracing
+        self.entries: dict[Any, tuple[Any, Site]] = {}
+
+    def forbid(self, x: Tensor, site: Site) -> None:
+        """`site` made x."""
+        if self.tracing:
+            self.entries[x] = (None, site)
+        else:
+            self.entries[id(x)] = (weakref.ref(x), site)
+
+    def allow(self, x: Tensor) -> None:
+        self.entries.pop(x if self.tracing else id(x), None)
 
     def check(self, arguments: Iterable[Any]) -> None:
         for each in arguments:
-            if isinstance(each, Tensor):
-                if (site := self.get(each)) is not None:
-                    raise _error(site)
-            elif isinstance(each, list | tuple):
+            if type(each) in (list, tuple):
                 self.check(each)
+            elif self.tracing:
+                if isinstance(each, Tensor) and each in self.entries:
+                    raise _error(self.entries[each][1])
+            elif id(each) in self.entries and self.entries[id(each)][0]() is each:
+                raise _error(self.entries[id(each)][1])
 
     def check_survivors(self, result: Any) -> None:
         """After the forward, one that is still alive was returned or stored."""
-        if self.traced:
+        if self.tracing:
             self.check(tensors_in(result))
-        elif self.entries:
+        elif any(reference() is not None for reference, _ in self.entries.values()):
             gc.collect()
-            for _, site in list(self.entries.values()):
-                raise _error(site)
+            self.check([reference() for reference, _ in self.entries.values()])
 
 
 def _error(site: Site) -> PlanError:

@@ -95,6 +95,7 @@ class Plan:
     preprocess: Any = None  # as the caller gave it
     slots: list[Slot] = field(default_factory=list)
     slots_by_module: dict[str, dict[str, Slot]] = field(default_factory=dict)
+    single_calls: dict[str, Slot] = field(default_factory=dict)  # by module, where its forward need not run
     sites: list[Site] = field(default_factory=list)  # in the order that they run
     quantizers: list[Quantizer] = field(default_factory=list)
     formats: dict[int, GFPQ] = field(default_factory=dict)  # those that the quantizers use, by bits

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import cast
 
 from ..capture.graph import CallKey, Node, Value
-from ..capture.ops import VIEWS, WEIGHTED
+from ..capture.ops import MODULE_CALLS, VIEWS, WEIGHTED
 from ..formats import GFPQ
 from ..torch_internals import BatchNormBase, own_tensor
 from .fold import Channels
@@ -24,6 +24,7 @@ def place_sites(plan: Plan, layout: Layout, gains: Mapping[int, tuple[float, ...
     for node in layout.graph.nodes:
         planner.visit(node)
     planner.fill_slots()
+    planner.find_single_calls()
     planner.list_unused_weights()
     return planner.sites
 
@@ -139,6 +140,15 @@ class _Planner:
             if not trailing:
                 slots[kind].needed = number + 1
             trailing |= site is self.plan.last_weighted
+
+    def find_single_calls(self) -> None:
+        for slot in self.plan.slots:
+            module = self.layout.modules[slot.module]
+            # A subclass can change the call without changing `forward`.
+            stock = type(module).__module__.startswith("torch.nn.modules") and type(module).forward in MODULE_CALLS
+            whole = all(site is not None and (site.folded_into or slot.kind != "batch_norm") for site in slot.sites)
+            if stock and whole and getattr(module, "padding_mode", "zeros") == "zeros":
+                self.plan.single_calls[slot.module] = slot
 
     def list_unused_weights(self) -> None:
         """Weights that no recorded layer used, such as a training-only head's, or those inside a fused attention op."""

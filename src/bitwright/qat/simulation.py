@@ -11,14 +11,13 @@ from torch import Tensor, nn
 from ..capture.intercept import Forward, attach, owner_of
 from ..errors import ArgumentError, BitwrightWarning, PlanError
 from ..torch_internals import compiled_original, in_backward
-from .executors import Calibrator, Executor, Reference, channel_factors
+from .executors import Calibrator, Context, Executor, Reference, channel_factors
 from .forward_pass import ForwardPass
 from .fused.chains import Chaining
 from .fused.coding import Coding, every_code
 from .fused.planning import BYTE
 from .fused.tables import group_rows
 from .fused.weights import WeightLayout
-from .guard import Guard
 from .plan import Plan
 from .ranges import DATA_PARALLEL, RANGES, Ranges
 from .windows import Windows
@@ -33,6 +32,7 @@ class Simulation:
             constants.update(self.weight_layout.constants, every_code=every_code(len(plan.quantizers)))
             self.ranges.constants.update({name: each.to(device) for name, each in constants.items()})
         self.enabled = True
+        self.rehearsed = False
         self.calibration: Tensor | None = None  # while calibrating, the reach seen so far
         self.last_windows: Windows | None = None
 
@@ -51,8 +51,7 @@ class Simulation:
             self.enabled = before
 
     def run_outermost(self, module: nn.Module, path: str, forward: Forward, args: Any, kwargs: Any) -> Any:
-        live = self.plan.live_batchnorm and not self.ranges.frozen
-        guard, windows = Guard(), None
+        live, whole, windows = self.plan.live_batchnorm and not self.ranges.frozen, not path, None
         # Checkpointing other than torch's own replays a module from inside backward.
         replays = not torch.compiler.is_compiling() and in_backward()
         learns = module.training and not self.ranges.frozen and not replays
@@ -60,35 +59,34 @@ class Simulation:
         if self.calibration is not None:
             executor = Calibrator(self.calibration)
         elif not self.enabled:
-            executor = Executor()
+            executor = Executor(live)
         elif replays and self.last_windows is not None:
-            executor = Reference(self.last_windows, live).replaying()
+            executor = Reference(Context(self.last_windows, live, whole)).replaying()
         else:
             windows = self._windows(learns)
-            executor = self._quantizing(windows, live, guard, whole=not path)
+            executor = self._quantizing(Context(windows, live, whole), module.training)
 
-        run = ForwardPass(self, self.plan, executor, guard, live)
-        run.whole, run.training = not path, module.training
-        try:
-            if run.whole and self.plan.gains:
-                args = self._apply_gains(executor, args)
-            result = run.run(run.run_module, module, path, forward, args, kwargs)
-            executor.finish()
-            run.check_counts()
-            run.unnormalized.clear()
-            guard.check_survivors(result)
-        finally:
-            guard.clear()
+        run = ForwardPass(self, self.plan, executor)
+        run.expects_all = whole and not module.training
+        if whole and self.plan.gains:
+            args = self._apply_gains(executor, args)
+        result = run.run(run.run_module, module, path, forward, args, kwargs)
+        executor.finish()
+        run.check_counts(whole)
+        executor.guard.check_survivors(result)
+        if isinstance(executor, Chaining) and executor.rehearsal:
+            self.rehearsed = True
         if learns and windows is not None and windows.seen is not None:
             (self.ranges.start if windows.from_data else self.ranges.follow)(windows.seen)
         return result
 
-    def _quantizing(self, windows: Windows, live: bool, guard: Guard, whole: bool) -> Executor:
+    def _quantizing(self, context: Context, training: bool) -> Executor:
         if self.weight_layout is None:
-            return Reference(windows, live)
-        if windows.from_data or not whole:  # chains need their windows ahead, and the whole plan
-            return Coding(windows, live, self.ranges.constants)
-        return Chaining(windows, live, self.ranges.constants, self.weight_layout, guard)
+            return Reference(context)
+        if context.windows.from_data or not context.whole:  # chains need their windows ahead, and the whole plan
+            return Coding(context, self.ranges.constants)
+        rehearsal = not torch.compiler.is_compiling() and training and torch.is_grad_enabled() and not self.rehearsed
+        return Chaining(context, self.ranges.constants, self.weight_layout, rehearsal)
 
     def _windows(self, learns: bool) -> Windows:
         windows = Windows(self.plan, self.ranges, measure=learns)

@@ -11,7 +11,7 @@ from numba import prange
 from torch import Tensor
 
 from ..ladder import BLOCKED, FLUSHED, PASSED, octave
-from ..layout import channel_stride, channel_sums, rows
+from ..layout import channel_stride, channel_sums, laid_out_like, rows
 from .rounding import raise_reach, span_reach
 from .scalar import INFINITY, MAGNITUDE, nearest8, window_bits
 from .threads import parallel, serial, spread
@@ -124,7 +124,7 @@ def epilogue_into(
     if source.dtype != torch.float32:
         return False
     windows, count = z.numpy(), source.numel()
-    inner = 1 if bias is None else channel_stride(source, axis)
+    inner = 1 if bias is None else channel_stride(source.shape, source.stride(), axis)
     numbers = (inner, int(windows[sum_row]), int(windows[out_row]), out_row >= 0, slope is not None, np.float32(slope or 0))
     floats = [_flat(each, _NO_FLOATS) for each in (source, bias, residual, None if tables is None else tables[table_row])]
     written = (_flat(out, None), _flat(codes, _NO_BYTES), _flat(gate, _NO_BYTES))
@@ -162,7 +162,7 @@ def gate_gradient(
     if grad.dtype != torch.float32:
         return None
     out = torch.empty_like(codes, dtype=grad.dtype)
-    grad = grad if twin is None else torch.add(grad, twin, out=out)
+    grad = laid_out_like(grad, codes) if twin is None else torch.add(grad, twin, out=out)
     factors = _NO_FLOATS if slopes is None else slopes[row].numpy()
     spread(_backward, out.numel(), _flat(out, None), _flat(grad, None), _flat(codes, None), factors, np.float32(slope))
     return out, channel_sums(out, axis)

@@ -1,8 +1,9 @@
 """The Triton back end. With `TRITON_INTERPRET=1` it also runs CPU tensors, slowly."""
 
-from .epilogue import epilogue_into, gate_gradient, lookup_into
+from .epilogue import epilogue_into, lookup_into
+from .gradients import gate_gradient, partial_sums
 from .pooling import max_pool_into, spread_gradient_into
-from .rounding import decode_into, encode_into, observe, round_into
+from .rounding import decode_into, encode_into, observe, round_into, window
 from .weights import round_weights_into, unfold_into
 
 __all__ = [
@@ -13,8 +14,10 @@ __all__ = [
     "lookup_into",
     "max_pool_into",
     "observe",
+    "partial_sums",
     "round_into",
     "round_weights_into",
     "spread_gradient_into",
     "unfold_into",
+    "window",
 ]

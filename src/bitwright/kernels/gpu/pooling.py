@@ -1,10 +1,11 @@
 """Max pooling with byte indices. Memory is (planes, height, width, runs, V); a contiguous tensor has one channel a plane."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import INTERPRETED, Kernel, blocks, vector
+from .launch import INTERPRETED, Kernel, Launch, blocks, remembered, vector
 from .scalar import INFINITY, narrow
 
 BLOCK = 1 << 14 if INTERPRETED else 1024
@@ -97,15 +98,18 @@ def _backward(
     tl.store(out + number.to(tl.int64) * V + tl.arange(0, V)[None, :], narrow(summed, out.dtype.element_ty), inside)
 
 
-def _launch(kernel: Kernel, tensors: tuple[Tensor, ...], large: Tensor, small: Tensor, window: list[int], last: bool) -> None:
-    channels, count = large.shape[1] if last else 1, tensors[0].numel()
-    v = vector(channels, 16 // large.element_size())
-    kernel(blocks(count, BLOCK), tensors, (count // v, channels // v, *large.shape[2:], *small.shape[2:]), (*window, v, BLOCK))
+@remembered
+def _launch(
+    kernel: Kernel, large: torch.Size, small: torch.Size, last: bool, dtype: torch.dtype, device: torch.device, *window: int
+) -> Launch:
+    channels, count = large[1] if last else 1, (small if kernel is _forward else large).numel()
+    v = vector(channels, 16 // dtype.itemsize)
+    return Launch(kernel, blocks(count, BLOCK), count // v, channels // v, *large[2:], *small[2:], *window, v, BLOCK)
 
 
 def max_pool_into(out: Tensor, places: Tensor, x: Tensor, window: list[int], channels_last: bool) -> None:
-    _launch(_forward, (out, places, x), x, out, window, channels_last)
+    _launch(_forward, x.shape, out.shape, channels_last, x.dtype, x.device, *window)(out, places, x)
 
 
 def spread_gradient_into(out: Tensor, grad: Tensor, places: Tensor, window: list[int], channels_last: bool) -> None:
-    _launch(_backward, (out, grad, places), out, grad, window, channels_last)
+    _launch(_backward, out.shape, grad.shape, channels_last, out.dtype, out.device, *window)(out, grad, places)

@@ -36,8 +36,7 @@ def as_stored(x, DTYPE: tl.constexpr):
 @triton.jit
 def rung_bits(octave, ROW: tl.constexpr, rung, STEPS: tl.constexpr):
     """The entry of `octave[ROW]` for any rung, as a float32 bit pattern."""
-    step = rung & (STEPS - 1)
-    return tl.load(octave + ROW * STEPS + step) + (rung - step) * (0x800000 // STEPS)
+    return tl.load(octave + ROW * STEPS + (rung & (STEPS - 1))) + rung * (0x800000 // STEPS)
 
 
 @triton.jit
@@ -46,7 +45,7 @@ def rung_value(octave, ROW: tl.constexpr, rung, STEPS: tl.constexpr):
 
 
 @triton.jit
-def _rough_log2(x):
+def rough_log2(x):
     if _HAS_PTX:
         return tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
     else:
@@ -68,12 +67,12 @@ def nearest(x, z, octave, STEPS: tl.constexpr, TOP: tl.constexpr, COARSE: tl.con
         kept |= x < -rung_value(octave, FLOOR, z + 1 - STEPS, STEPS)
     size = tl.minimum(tl.maximum(tl.abs(x), bottom), rung_value(octave, LEVEL, z + TOP, STEPS))
     if COARSE:
-        shifted = tl.fma(_rough_log2(size), STEPS * 1.0, _ROUNDER)
+        shifted = tl.fma(rough_log2(size), STEPS * 1.0, _ROUNDER)
         rung = shifted.to(tl.int32, bitcast=True) - _ROUNDER_BITS
         level = tl.exp2(tl.fma(shifted, 1.0 / STEPS, -_ROUNDER / STEPS))
     else:
         # The rung is `below` or the next one, and one exact comparison tells which.
-        below = (tl.fma(_rough_log2(size), STEPS * 1.0, -0.5) + _ROUNDER).to(tl.int32, bitcast=True) - _ROUNDER_BITS
+        below = (tl.fma(rough_log2(size), STEPS * 1.0, -0.5) + _ROUNDER).to(tl.int32, bitcast=True) - _ROUNDER_BITS
         rung = below + (size.to(tl.int32, bitcast=True) >= rung_bits(octave, THRESHOLD, below, STEPS)).to(tl.int32)
         level = rung_value(octave, LEVEL, rung, STEPS)
     return level, rung, kept
@@ -84,7 +83,7 @@ def nearest_double(x, z, octave, STEPS: tl.constexpr, TOP: tl.constexpr):
     """`nearest` for float64, by the specification's formula."""
     negative = (x < 0).to(tl.int32)
     t = STEPS * tl.log2(tl.abs(x)) - z
-    kept = t > negative - STEPS
+    kept = tl.abs(x) > tl.exp2((z + negative - STEPS).to(tl.float64) / STEPS)  # log2 is not exact for powers of two
     rung = z + tl.maximum(tl.floor(tl.where(kept, tl.minimum(t, TOP), 0.0) + 0.5).to(tl.int32), negative)
     return rung_value(octave, LEVEL, rung, STEPS), rung, kept
 
@@ -92,7 +91,9 @@ def nearest_double(x, z, octave, STEPS: tl.constexpr, TOP: tl.constexpr):
 @triton.jit
 def signed_level(x, level, kept):
     """NaN and infinity pass through."""
-    return tl.where(tl.abs(x) < INFINITY, tl.where(kept, tl.where(x < 0, -level, level), 0.0), x)
+    sign = x.to(tl.float32).to(tl.uint32, bitcast=True) & 0x80000000
+    signed = (level.to(tl.uint32, bitcast=True) | sign).to(tl.float32, bitcast=True)
+    return tl.where(tl.abs(x) < INFINITY, tl.where(kept, signed, 0.0), x)
 
 
 @triton.jit
@@ -107,14 +108,25 @@ def finite(x):
 
 @triton.jit
 def raise_to(pointer, size):
-    """Atomic maximum of a magnitude. Few blocks raise it, so looking first spares most of the atomics."""
-    slot = pointer.to(tl.pointer_type(tl.int32))
-    bits = size.to(tl.int32, bitcast=True) & 0x7FFFFFFF
-    if bits > tl.load(slot):
-        tl.atomic_max(slot, bits, sem="relaxed")
+    """Atomic maximum of a magnitude, as an integer."""
+    tl.atomic_max(pointer.to(tl.pointer_type(tl.int32)), size.to(tl.int32, bitcast=True) & 0x7FFFFFFF, sem="relaxed")
 
 
 @triton.jit
-def raise_reach(reach, row, low, high):
-    raise_to(reach + 2 * row, tl.minimum(tl.min(low), 0.0))
-    raise_to(reach + 2 * row + 1, tl.maximum(tl.max(high), 0.0))
+def passes_reach(reach, x, SIGNED: tl.constexpr):
+    """Which values go beyond the pair at `reach`. Few blocks have any, so asking first spares the rest the atomics."""
+    beyond = x > tl.load(reach + 1)
+    if SIGNED:
+        beyond |= x < -tl.load(reach)
+    return beyond
+
+
+@triton.jit
+def any_of(flags):
+    return tl.max(flags.to(tl.int32)) > 0
+
+
+@triton.jit
+def raise_reach(reach, x):
+    raise_to(reach, tl.minimum(tl.min(finite(x)), 0.0))
+    raise_to(reach + 1, tl.maximum(tl.max(finite(x)), 0.0))

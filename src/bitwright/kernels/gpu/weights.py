@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import weights as spec
 from ..rounding import window
-from .launch import Kernel, octave_on
+from .launch import Kernel, Launch, octave_on, remembered
 from .scalar import finite, narrow, nearest, raise_to, signed_level
 
 SOURCE, FIRST_BLOCK, COUNT, WIDTH, FIRST_CHANNEL = (
@@ -45,51 +45,63 @@ def round_weights_into(out: Tensor, weights: list[Tensor], scale: Tensor, table:
     """Returns each layer's z. The weights are copied together, since a table of addresses could not be replayed."""
     joined = torch.cat([weight.as_strided((weight.numel(),), (1,)) for weight in weights])
     peaks = scale.new_zeros(len(weights))
-    _measure(len(owners), (peaks, joined, scale, table, owners), (), (spec.BLOCK,), 8)
+    measure, round_all = _launches(owners.shape[0], out.device, joined.dtype, out.dtype)
+    measure(peaks, joined, scale, table, owners)
     z = window(peaks, 8)
-    _round(len(owners), (out, joined, scale, table, owners, z, octave_on(out.device, 16)), (), (spec.BLOCK,), 8)
+    round_all(out, joined, scale, table, owners, z, octave_on(out.device, 16))
     return z
+
+
+@remembered
+def _launches(programs: int, device: torch.device, *types: torch.dtype) -> tuple[Launch, Launch]:
+    return Launch(_measure, programs, spec.BLOCK, warps=8), Launch(_round, programs, spec.BLOCK, warps=8)
 
 
 @Kernel
 def _unfold(
     grad_weight,
     grad_gamma,
+    grad_beta,
     grad,
-    grad_bias,
+    sums,
     weight,
     folds,
     first: tl.int64,
     channels: tl.int64,
     width: tl.int64,
+    parts: tl.int64,
     BLOCK: tl.constexpr,
 ):
     """One program an output channel.
 
     grad_weight = grad * scale
-    grad_gamma = (sum(grad * weight) + grad_bias * (bias - mean)) / deviation
+    grad_beta = sum(sums)
+    grad_gamma = (sum(grad * weight) + grad_beta * (bias - mean)) / deviation
     """
     row = tl.program_id(0)
     own = folds + first + row
     scale = tl.load(own + SCALE * channels)
-    total = tl.zeros((BLOCK,), tl.float32)
+    products, shifts = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
     start = 0
-    while start < width:
-        column = start + tl.arange(0, BLOCK)
-        offsets, inside = row * width + column, column < width
+    while start < tl.maximum(width, parts):
+        index = start + tl.arange(0, BLOCK)
+        offsets, inside = row * width + index, index < width
         g = tl.load(grad + offsets, inside, other=0.0).to(tl.float32)
-        total += g * tl.load(weight + offsets, inside, other=0.0).to(tl.float32)
+        products += g * tl.load(weight + offsets, inside, other=0.0).to(tl.float32)
+        shifts += tl.load(sums + index * tl.num_programs(0) + row, index < parts, other=0.0)
         tl.store(grad_weight + offsets, narrow(g * scale, grad_weight.dtype.element_ty), inside)
         start += BLOCK
-    grad_scale = tl.sum(total)
-    if grad_bias is not None:
-        grad_scale += tl.load(grad_bias + row) * tl.load(own + CENTRED * channels)
+    shift = tl.sum(shifts)
+    tl.store(grad_beta + row, shift)
+    grad_scale = tl.sum(products) + shift * tl.load(own + CENTRED * channels)
     tl.store(grad_gamma + row, grad_scale / tl.load(own + DEVIATION * channels))
 
 
-def unfold_into(
-    grad_weight: Tensor, grad_gamma: Tensor, grad: Tensor, grad_bias: Tensor | None, weight: Tensor, folds: Tensor, first: int
-) -> None:
-    count = weight.shape[0]
-    tensors = (grad_weight, grad_gamma, grad, grad_bias, weight, folds)
-    _unfold(count, tensors, (first, folds.shape[1], weight.numel() // count), (1024,))
+@remembered
+def _unfold_launch(count: int, sums: torch.Size, first: int, channels: int, device: int, *types: torch.dtype) -> Launch:
+    return Launch(_unfold, sums[1], first, channels, count // sums[1], sums[0], 1024)
+
+
+def unfold_into(results: tuple[Tensor, Tensor, Tensor], grad: Tensor, sums: Tensor, weight: Tensor, folds: Tensor, first: int) -> None:
+    launch = _unfold_launch(grad.numel(), sums.shape, first, folds.shape[1], grad.get_device(), grad.dtype, weight.dtype)
+    launch(*results, grad, sums, weight, folds)

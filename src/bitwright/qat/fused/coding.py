@@ -12,11 +12,10 @@ from ...kernels import pooling
 from ...kernels.epilogue import epilogue_into
 from ...kernels.ladder import BLOCKED, FLUSHED
 from ...kernels.layout import dense
+from ...kernels.rounding import decode
 from ...store import Coded, keeping
-from ..executors import Reference
-from ..notes import Notes
+from ..executors import Context, Forms, Reference
 from ..plan import Quantizer
-from ..windows import Windows
 from .functions import MaxPool
 from .planning import BYTE
 
@@ -31,18 +30,14 @@ def every_code(quantizers: int) -> Tensor:
 
 
 class Coding(Reference):
-    def __init__(self, windows: Windows, live: bool, constants: dict[str, Tensor]) -> None:
-        super().__init__(windows, live)
-        self.constants, self.z = constants, windows.z[BYTE.bits]
-        self.levels = BYTE.decode(constants["every_code"], self.z.repeat(2))
-        self.coded: Notes[Coded] = Notes()
+    def __init__(self, context: Context, constants: dict[str, Tensor]) -> None:
+        super().__init__(context)
+        self.constants, self.z = constants, self.windows.z[BYTE.bits]
+        self.levels = decode(constants["every_code"], self.z.repeat(2), BYTE.bits, torch.float32)
+        self.rectified = self.z.shape[0]  # where the rows for use after a ReLU begin
 
-    def finish(self) -> None:
-        super().finish()
-        self.coded.clear()
-
-    def round_anew(self, x: Tensor, quantizer: Quantizer) -> Tensor:
-        if quantizer.format != BYTE or x.dtype not in KERNEL_TYPES:
+    def round_anew(self, x: Tensor, quantizer: Quantizer) -> tuple[Tensor, Coded | None]:
+        if quantizer.format.bits != BYTE.bits or x.dtype not in KERNEL_TYPES:
             return super().round_anew(x, quantizer)
         source, seen, row = dense(x), self.windows.seen, quantizer.row
         if self.windows.from_data:
@@ -51,16 +46,12 @@ class Coding(Reference):
         out = torch.empty_like(source)
         codes = torch.empty_like(source, dtype=torch.uint8) if quantizer.kept and torch.is_grad_enabled() else None
         epilogue_into(out, codes, None, seen, source, None, None, self.z, None, 0, -1, row, 0, True, None)
-        out = substitute(x, out)
-        if codes is not None:
-            self.coded.set(out, Coded(codes, self.levels, row))
-        return out
+        return substitute(x, out), None if codes is None else Coded(codes, self.levels, row)
 
-    def invoke(self, call: Call, operands: Sequence[Any]) -> Any:
-        if call.kind == "max_pool" and (result := _max_pool(call, operands[0])) is not None:
+    def invoke(self, call: Call, operands: Sequence[Any], forms: Forms) -> Any:
+        if call.op.name == "max_pool" and (result := _max_pool(call, operands[0])) is not None:
             return result
-        forms = [(x, self.coded.get(x)) for x in operands if isinstance(x, Tensor)]
-        with keeping([(x, form) for x, form in forms if form is not None]):
+        with keeping(forms):
             return call.run_on(operands)
 
 

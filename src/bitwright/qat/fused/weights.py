@@ -1,13 +1,13 @@
 """The weights of all plain layers, folded and rounded together once a forward."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ...kernels import weights as kernel
-from ...torch_internals import own_tensor
-from ..plan import Plan, Site
+from ...torch_internals import own_tensors
+from ..plan import Plan
 
 _ZERO, _ONE = 0, 1  # where the kernel puts them among the vectors
 _VECTORS = (("weight", _ONE), ("bias", _ZERO), ("running_mean", _ZERO), ("running_var", _ONE))
@@ -16,9 +16,9 @@ _VECTORS = (("weight", _ONE), ("bias", _ZERO), ("running_mean", _ZERO), ("runnin
 class Rounded(NamedTuple):
     """A layer's numbers for the forward, and the tensors that their gradients go to."""
 
-    levels: Tensor
+    levels: Any
     rounded_bias: Tensor | None
-    weight: Tensor
+    weight: Tensor | None
     bias: Tensor | None
     gamma: Tensor | None = None
     beta: Tensor | None = None
@@ -30,30 +30,32 @@ class WeightLayout:
     """The part that never changes. It holds modules and not their tensors, which loading or moving may replace."""
 
     def __init__(self, plan: Plan) -> None:
-        self.layers: list[tuple[nn.Module, tuple[int, ...]]] = []
-        self.vectors: list[tuple[nn.Module, str]] = []
-        self.own: list[list[int | None]] = []  # for each layer, which vectors are its gamma, beta, mean, variance and bias
+        self.shapes: list[tuple[int, ...]] = []
+        self.weights: list[tuple[nn.Module, str, bool]] = []
+        self.vectors: list[tuple[nn.Module, str, bool]] = []
+        self.own: list[list[int]] = []  # which vectors are each layer's gamma, beta, mean, variance and bias, or -1
         picks, eps, position = [], [], 2
         for layer, site in enumerate(plan.batched):
             spec = site.weights
             assert spec is not None
             assert spec.module is not None
             count = spec.shape[0]
-            self.layers.append((spec.module, spec.shape))
+            self.shapes.append(spec.shape)
+            self.weights.append((spec.module, "weight", _is_learned(spec.module, "weight")))
             self.own.append([])
             columns = []
             for module, name, filler in [*((spec.norm, *each) for each in _VECTORS), (spec.module, "bias", _ZERO)]:
                 present = module is not None and getattr(module, name, None) is not None
-                self.own[-1].append(len(self.vectors) if present else None)
+                self.own[-1].append(len(self.vectors) if present else -1)
                 columns.append(torch.arange(position, position + count) if present else torch.full((count,), filler))
                 if module is not None and present:
-                    self.vectors.append((module, name))
+                    self.vectors.append((module, name, _is_learned(module, name)))
                     position += count
             picks.append(torch.stack([*columns, torch.full((count,), layer)]))
             eps += [spec.norm.eps if spec.norm else 0.0] * count
-        self.table, owners = kernel.layer_table([shape for _, shape in self.layers])
+        self.table, owners = kernel.layer_table(self.shapes)
         self.constants = {}
-        if self.layers:
+        if self.shapes:
             self.constants = {
                 "picks": torch.cat(picks, dim=1),
                 "eps": torch.tensor(eps, dtype=torch.float32),
@@ -63,43 +65,39 @@ class WeightLayout:
             }
 
 
+def _is_learned(module: nn.Module, name: str) -> bool:
+    return isinstance(getattr(module, name), nn.Parameter)
+
+
 class WeightBatch:
     def __init__(self, layout: WeightLayout, constants: dict[str, Tensor], levels: Tensor, dtype: torch.dtype) -> None:
         """`levels` has a row for each quantizer. If any tensor is not as it was planned, the batch stays empty."""
-        self.layout, self.dtype = layout, dtype
-        weights = [own_tensor(module, "weight") for module, _ in layout.layers]
-        vectors = [own_tensor(module, name) for module, name in layout.vectors]
-        self.weights = [each for each in weights if each is not None and _is_plain(each, levels)]
-        self.vectors = [each for each in vectors if each is not None and _is_plain(each, levels)]
-        self.usable = (len(self.weights), len(self.vectors)) == (len(weights), len(vectors)) and all(
-            weight.shape == shape and _has_dense_rows(weight)
-            for weight, (_, shape) in zip(self.weights, layout.layers, strict=True)
-        )
-        if self.usable:
-            tables = [constants[name] for name in ("picks", "eps", "table", "owners")]
-            units = levels[:, 0][constants["input_rows"]]
-            with torch.no_grad():
-                self.joined, self.folds = kernel.fold_and_round(self.weights, self.vectors, *tables, units, dtype)
-            self.biases = self.folds[kernel.BIAS].split([shape[0] for _, shape in layout.layers])
+        self.layout, self.dtype = layout, None
+        self.weights: list[Any] = own_tensors(layout.weights)
+        self.vectors: list[Any] = own_tensors(layout.vectors)
+        if not set(map(type, self.weights + self.vectors)) <= {nn.Parameter, Tensor}:
+            return
+        for weight, shape in zip(self.weights, layout.shapes, strict=True):
+            if weight.shape != shape or weight.dtype == torch.float64 or not _has_dense_rows(weight):
+                return
+        tables = [constants[name] for name in ("picks", "eps", "table", "owners")]
+        units = levels[:, 0][constants["input_rows"]]
+        with torch.no_grad():
+            self.joined, self.folds = kernel.fold_and_round(self.weights, self.vectors, *tables, units, dtype)
+        self.biases = self.folds[kernel.BIAS].split([shape[0] for shape in layout.shapes])
+        self.dtype, self.vectors = dtype, [*self.vectors, None]
 
-    def get(self, site: Site, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Rounded | None:
+    def get(self, slot: int, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Rounded | None:
         """None if the call uses other tensors than the module's own, as after pruning or a parametrization."""
-        assert site.weights is not None
-        slot = site.weights.slot
-        if not self.usable or dtype != self.dtype or weight is not self.weights[slot]:
-            return None
-        gamma, beta, _, _, own_bias = [None if at is None else self.vectors[at] for at in self.layout.own[slot]]
-        if bias is not own_bias:
+        gamma, beta, mean, _, own_bias = self.layout.own[slot]
+        if dtype != self.dtype or weight is not self.weights[slot] or bias is not self.vectors[own_bias]:
             return None
         place = self.layout.table[slot]
-        levels = self.joined.as_strided(weight.shape, weight.stride(), place[kernel.FIRST_BLOCK] * kernel.BLOCK)
-        if site.weights.norm is None:
+        levels = self.joined.as_strided(self.layout.shapes[slot], weight.stride(), place[kernel.FIRST_BLOCK] * kernel.BLOCK)
+        if mean < 0:
             return Rounded(levels, None if bias is None else self.biases[slot], weight, bias)
-        return Rounded(levels, self.biases[slot], weight, bias, gamma, beta, self.folds, place[kernel.FIRST_CHANNEL])
-
-
-def _is_plain(x: Tensor, like: Tensor) -> bool:
-    return type(x) in (nn.Parameter, Tensor) and x.dtype != torch.float64 and x.device == like.device
+        norm = (self.vectors[gamma], self.vectors[beta], self.folds, place[kernel.FIRST_CHANNEL])
+        return Rounded(levels, self.biases[slot], weight, bias, *norm)
 
 
 def _has_dense_rows(weight: Tensor) -> bool:

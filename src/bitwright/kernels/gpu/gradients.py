@@ -1,0 +1,137 @@
+"""The backward of the fused pass, on the GPU: the activation's derivative and the bias's gradient in one read."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..layout import channel_stride, dense, laid_out_like
+from .launch import INTERPRETED, Kernel, Launch, blocks, remembered, vector
+from .scalar import BLOCKED, as_stored, narrow
+
+# Elements of a tile, and about how many programs share a large tensor.
+BLOCK, PROGRAMS = (1 << 13, 2) if INTERPRETED else (2048, 8192)
+
+
+@Kernel
+def _backward(
+    grad,
+    twin,
+    codes,
+    slopes,
+    out,
+    sums,
+    rows: tl.int64,
+    width: tl.int64,
+    pitch: tl.int64,
+    twin_pitch: tl.int64,
+    steps: tl.int64,
+    across: tl.int64,
+    slope_row: tl.int64,
+    slope,
+    LEAKS: tl.constexpr,
+    DOWN: tl.constexpr,
+    V: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    """Memory is (rows, width * V). A program takes `steps` tiles, DOWN the rows or else along them, and sums that way.
+
+    Programs write their sums apart, with no atomics, so the result is the same on every run.
+    """
+    dtype: tl.constexpr = grad.dtype.element_ty
+    band = tl.program_id(0) // across.to(tl.int32)
+    part = tl.program_id(0) - band * across.to(tl.int32)
+    row = band.to(tl.int64) * (steps if DOWN else 1) * ROWS + tl.arange(0, ROWS)
+    column = part.to(tl.int64) * (1 if DOWN else steps) * COLUMNS + tl.arange(0, COLUMNS)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    step = 0
+    while step < steps:
+        r = (row + step * ROWS if DOWN else row)[:, None]
+        c = (column if DOWN else column + step * COLUMNS)[None, :]
+        offsets, inside = r * (width * V) + c, (r < rows) & (c < width * V)
+        g = tl.load(grad + r * (pitch * V) + c, inside, other=0.0).to(tl.float32)
+        if codes is not None:
+            code = tl.load(codes + offsets, inside, other=0).to(tl.int32)
+            if twin is not None:
+                g = as_stored(g + tl.load(twin + r * (twin_pitch * V) + c, inside, other=0.0).to(tl.float32), dtype)
+            if slopes is not None:
+                g = g * tl.load(slopes + slope_row * 256 + code)
+            else:
+                g = tl.where(code == BLOCKED, g * slope if LEAKS else 0.0, g)
+            stored = narrow(g, dtype)
+            tl.store(out + offsets, stored, inside)
+            g = stored.to(tl.float32)
+        total += g
+        step += 1
+    if sums is not None:
+        if DOWN:
+            tl.store(sums + band * (width * V) + column, tl.sum(total, 0), column < width * V)
+        else:
+            tl.store(sums + part * rows + row, tl.sum(total, 1), row < rows)
+
+
+def _tiling(rows: int, width: int, down: bool) -> tuple[int, int, int, int, int]:
+    """Rows and columns of a tile, tiles a program, programs across the width, and programs down the rows."""
+    if down:
+        columns = min((128, 64, 32, 16), key=lambda size: blocks(width, size) * (size + 4))
+        tall, across = BLOCK // columns, blocks(width, columns)
+        steps = max(blocks(blocks(rows, tall) * across, PROGRAMS), 2)
+        return tall, columns, steps, across, blocks(rows, tall * steps)
+    columns = min(triton.next_power_of_2(width), BLOCK)
+    tall, steps = BLOCK // columns, min(blocks(width, columns), 8)
+    return tall, columns, steps, blocks(width, columns * steps), blocks(rows, tall)
+
+
+def _pitch(shape: torch.Size, wanted: tuple[int, ...], strides: tuple[int, ...], width: int) -> int | None:
+    """The distance between rows, if only that differs from `wanted`, as in the gradient of one part of a concatenation."""
+    axes = [(want, have) for length, want, have in zip(shape, wanted, strides, strict=True) if length > 1]
+    pitch = next((have for want, have in axes if want == width), width)
+    return pitch if all(have == (want if want < width else want // width * pitch) for want, have in axes) else None
+
+
+@remembered
+def _launch(
+    shape: torch.Size,
+    strides: tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...] | None],
+    numbers: tuple[int, float, int],
+    dtype: torch.dtype,
+    device: int,
+    *absent: bool,
+) -> tuple[Launch, tuple[int, int]] | None:
+    """`strides` are those of the result and of the two gradients. None if these must be copied first."""
+    (wanted, first, second), (row, slope, axis), count = strides, numbers, shape.numel()
+    by = axis if axis >= 0 else min(1, len(shape) - 1)
+    inner = channel_stride(shape, wanted, by)
+    down = inner == 1
+    width = shape[by] if down else inner
+    pitch, twin_pitch = _pitch(shape, wanted, first, width), _pitch(shape, wanted, second or wanted, width)
+    if pitch is None or twin_pitch is None:
+        return None
+    tall, columns, steps, across, bands = _tiling(count // width, width, down)
+    v = vector(width | pitch | twin_pitch, 16 // dtype.itemsize)
+    sizes = (count // width, width // v, pitch // v, twin_pitch // v, steps, across, row, slope)
+    sums = (bands if down else across * (count // width // shape[by]), shape[by]) if axis >= 0 else (1, 0)
+    return Launch(_backward, bands * across, *sizes, slope != 0, down, v, tall, columns), sums
+
+
+def gate_gradient(
+    grad: Tensor, twin: Tensor | None, codes: Tensor, slopes: Tensor | None, row: int, slope: float, axis: int
+) -> tuple[Tensor, Tensor]:
+    strides = (codes.stride(), grad.stride(), None if twin is None else twin.stride())
+    found = _launch(codes.shape, strides, (row, slope, axis), grad.dtype, grad.get_device(), slopes is None)
+    if found is None:
+        twin = None if twin is None else laid_out_like(twin, codes)
+        return gate_gradient(laid_out_like(grad, codes), twin, codes, slopes, row, slope, axis)
+    out, sums = torch.empty_like(codes, dtype=grad.dtype), grad.new_empty(found[1], dtype=torch.float32)
+    found[0](grad, twin, codes, slopes, out, sums if axis >= 0 else None)
+    return out, sums
+
+
+def partial_sums(grad: Tensor, axis: int) -> Tensor:
+    grad = dense(grad)
+    found = _launch(grad.shape, (grad.stride(), grad.stride(), None), (0, 0.0, axis), grad.dtype, grad.get_device())
+    assert found is not None
+    sums = grad.new_empty(found[1], dtype=torch.float32)
+    found[0](grad, None, None, None, None, sums)
+    return sums
