@@ -37,7 +37,9 @@ def main():
         seconds = interleaved_seconds(dict(enumerate([x.clone, *kernels])), device, rounds=7, calls=50 if on_gpu else 1)
         seconds.update(interleaved_seconds({"reference": partial(by_reference, fmt, x, z)}, device, rounds=1, calls=1))
         clone, *others = seconds.values()
-        print_row(fmt, str(dtype).removeprefix("torch."), f"{clone * 1e3:.3g}", *(f"{each / clone:.2f}" for each in others))
+        print_row(
+            fmt, str(dtype).removeprefix("torch."), f"{clone * 1e3:.3g}", *(f"{each / clone:.2f}" for each in others)
+        )
 
 
 if __name__ == "__main__":

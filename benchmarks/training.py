@@ -90,7 +90,9 @@ class Trainer:
     def loss(self):
         with torch.autocast(self.x.device.type, self.dtype, enabled=self.dtype != torch.float32):
             outputs = self.model(self.x)
-        return sum(torch.mean(y * y, dtype=torch.float32) for y in (outputs if isinstance(outputs, list) else [outputs]))
+        return sum(
+            torch.mean(y * y, dtype=torch.float32) for y in (outputs if isinstance(outputs, list) else [outputs])
+        )
 
     def step(self):
         self.loss().backward()
@@ -149,18 +151,26 @@ def measure(case, methods, device):
 
 def print_case(case, rows):
     def cell(row, key, unit):
-        return "" if row[key] is None else f"{row[key] / rows['float'][key]:.2f} ({row[key] / unit:.{1 if unit < 1 else 0}f})"
+        return (
+            ""
+            if row[key] is None
+            else f"{row[key] / rows['float'][key]:.2f} ({row[key] / unit:.{1 if unit < 1 else 0}f})"
+        )
 
     for name, row in rows.items():
         folded = rows.get("float, BatchNorm folded")
         against_folded = f"{row['seconds'] / folded['seconds']:.2f}" if folded else ""
         first = case if name == "float" else ""
-        print_row(first, name, cell(row, "seconds", 1e-3), against_folded, cell(row, "saved", MIB), cell(row, "peak", MIB))
+        print_row(
+            first, name, cell(row, "seconds", 1e-3), against_folded, cell(row, "saved", MIB), cell(row, "peak", MIB)
+        )
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; by default, all for the device")
+    parser.add_argument(
+        "cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; by default, all for the device"
+    )
     parser.add_argument("--device", type=torch.device, default=default_device())
     parser.add_argument("--methods", nargs="+", choices=list(METHODS), default=list(METHODS))
     parser.add_argument("--json", type=Path, help="also write the figures here, for benchmarks.plot")

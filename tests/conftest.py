@@ -31,7 +31,9 @@ def device(request):
     return request.param
 
 
-@pytest.fixture(params=["reference", "numba", pytest.param("triton", marks=pytest.mark.gpu if torch.cuda.is_available() else ())])
+@pytest.fixture(
+    params=["reference", "numba", pytest.param("triton", marks=pytest.mark.gpu if torch.cuda.is_available() else ())]
+)
 def backend_device(request):
     """Forces each back end in turn, and gives the device for its tensors. Without a GPU, Triton is interpreted."""
     if request.param == "triton":

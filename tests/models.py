@@ -63,7 +63,12 @@ def norms_of(model):
 @torch.no_grad()
 def randomize_norms(model):
     for norm in norms_of(model):
-        for tensor, low, high in [(norm.weight, 0.5, 1.5), (norm.bias, -0.3, 0.3), (norm.running_mean, -0.2, 0.2), (norm.running_var, 0.2, 1.0)]:
+        for tensor, low, high in [
+            (norm.weight, 0.5, 1.5),
+            (norm.bias, -0.3, 0.3),
+            (norm.running_mean, -0.2, 0.2),
+            (norm.running_var, 0.2, 1.0),
+        ]:
             if tensor is not None:
                 tensor.uniform_(low, high)
     return model
@@ -108,12 +113,16 @@ def gradients(model):
 
 
 def relative_error(got, expected):
-    return float((got.detach().double() - expected.detach().double()).norm() / expected.detach().double().norm().clamp(min=1e-30))
+    return float(
+        (got.detach().double() - expected.detach().double()).norm() / expected.detach().double().norm().clamp(min=1e-30)
+    )
 
 
 def assert_same_gradients(got, expected, tolerance=1e-4):
     got, expected = gradients(got), gradients(expected)
-    assert {name for name, grad in got.items() if grad is None} == {name for name, grad in expected.items() if grad is None}
+    assert {name for name, grad in got.items() if grad is None} == {
+        name for name, grad in expected.items() if grad is None
+    }
     assert any(grad is not None and grad.any() for grad in expected.values())
     errors = {name: relative_error(got[name], grad) for name, grad in expected.items() if grad is not None}
     assert not {name: error for name, error in errors.items() if not error <= tolerance}

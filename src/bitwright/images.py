@@ -12,7 +12,9 @@ from torch import Tensor
 
 from .errors import ArgumentError
 
-SUFFIXES = frozenset({".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"})
+SUFFIXES = frozenset(
+    {".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+)
 _FORMATS = ["BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP"]  # whatever the suffix claims
 MOST_PIXELS = 150_000_000
 MOST_FILES = 5_000_000
@@ -32,7 +34,9 @@ def find_images(folder: Path) -> list[Path]:
         visited.add(real)
         entries += len(names) + len(folders)
         if entries > MOST_FILES or len(here.parts) - len(folder.parts) > MOST_DEPTH:
-            raise ArgumentError(f"{folder} has over {MOST_FILES:,} files or {MOST_DEPTH} levels. Give a smaller folder.")
+            raise ArgumentError(
+                f"{folder} has over {MOST_FILES:,} files or {MOST_DEPTH} levels. Give a smaller folder."
+            )
         folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
         found += [here / name for name in names if Path(name).suffix.lower() in SUFFIXES and not name.startswith(".")]
     if not found:
@@ -52,7 +56,9 @@ class Framing:
     channels: int
     height: int
     width: int
-    crop: float | None = None  # the share of the shorter side that a centre crop keeps; None stretches, as the mapper does
+    crop: float | None = (
+        None  # the share of the shorter side that a centre crop keeps; None stretches, as the mapper does
+    )
 
     def load(self, path: Path) -> Tensor:
         """uint8 (C, H, W), RGB or grey."""
@@ -72,7 +78,9 @@ def _open(path: Path, mode: str) -> Image.Image:
                 raise Image.DecompressionBombError
             image = ImageOps.exif_transpose(file)
             if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip and not scale
-                image = Image.fromarray(((np.asarray(image).clip(0, 65535).astype(np.int32) + 128) // 257).astype(np.uint8))
+                image = Image.fromarray(
+                    ((np.asarray(image).clip(0, 65535).astype(np.int32) + 128) // 257).astype(np.uint8)
+                )
             elif image.mode == "F":
                 raise ValueError("its floating-point pixels have no fixed scale")
             return image.convert(mode)

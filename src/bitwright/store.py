@@ -57,5 +57,7 @@ def _unpack(saved: tuple[Any, ...]) -> Tensor:
         return form.restore(dtype).as_strided(shape, strides)
     x, expected = saved
     if version(x) != expected:  # hooks switch off autograd's own check
-        raise RuntimeError("One of the variables needed for gradient computation has been modified by an inplace operation.")
+        raise RuntimeError(
+            "One of the variables needed for gradient computation has been modified by an inplace operation."
+        )
     return x

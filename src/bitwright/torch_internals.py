@@ -23,6 +23,8 @@ current_device: Callable[[], int] = getattr(torch._C, "_cuda_getDevice", int)
 current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStream", int)
 # Inside, torch calls reach no function mode.
 unintercepted = torch._C.DisableTorchFunction
+# Truthy in code that runs eagerly inside `torch.compile`, which then tries to compile each function that it calls.
+dynamo_is_watching = torch._C._dynamo.eval_frame.get_eval_frame_callback
 # The innermost saved-tensor hooks, or None.
 saved_tensor_hooks = partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 
@@ -35,11 +37,6 @@ def triton_launcher(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without the Python that serves `torch.func`."""
     return super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
-
-
-def dynamo_is_watching() -> bool:
-    """Whether this code runs eagerly inside `torch.compile`, which then tries to compile each function it calls."""
-    return bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
 
 
 def version(x: Tensor) -> int:

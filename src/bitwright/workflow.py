@@ -45,7 +45,9 @@ def prepare(
     if batchnorm not in ("frozen", "live"):
         raise ArgumentError(f'batchnorm must be "frozen" or "live", not {batchnorm!r}.')
     if isinstance(inner, nn.Module) and any(owner_of(module) for module in inner.modules()):
-        raise ArgumentError("The model, or a part of it, is already prepared. For other settings, start from a float copy.")
+        raise ArgumentError(
+            "The model, or a part of it, is already prepared. For other settings, start from a float copy."
+        )
     graph = record(inner, example_inputs)
     plan = Plan(target, dict(overrides or {}), batchnorm == "live", len(as_arguments(example_inputs)), preprocess)
     layout = lay_out(inner, graph, target, plan.overrides)

@@ -7,7 +7,18 @@ import torch
 import torch.nn.functional as F
 
 import bitwright as bw
-from tests.models import Net, TinyResNet, assert_same_gradients, calibrated, conv, images, loss_of, randomize_norms, ranges, unit
+from tests.models import (
+    Net,
+    TinyResNet,
+    assert_same_gradients,
+    calibrated,
+    conv,
+    images,
+    loss_of,
+    randomize_norms,
+    ranges,
+    unit,
+)
 from tests.qat.test_fused import MODELS
 
 
@@ -100,7 +111,9 @@ def test_compiled_with_cuda_graphs():
 
     x = images(device="cuda")
     counters.clear()
-    assert_trains_like_eager(calibrated(TinyResNet().cuda(), x).train(), x, steps=4, fullgraph=True, mode="reduce-overhead")
+    assert_trains_like_eager(
+        calibrated(TinyResNet().cuda(), x).train(), x, steps=4, fullgraph=True, mode="reduce-overhead"
+    )
     assert not counters["inductor"]["cudagraph_skips"]
 
 

@@ -72,9 +72,13 @@ MODELS = {
     "hardswish": with_activation(lambda: nn.Hardswish(inplace=True)),
     "residual_into_input": lambda: Net(residual_into_input, a=conv(3), b=unit(activation=nn.Identity), c=conv()),
     "dropped_path": lambda: Net(dropped_path, a=unit(3), b=unit(activation=nn.Identity), c=conv()),
-    "gated": lambda: Net(gated, a=unit(3), gate=nn.Sequential(conv(8, 8, 1), nn.Hardsigmoid()), up=nn.ConvTranspose2d(16, 4, 2, 2)),
+    "gated": lambda: Net(
+        gated, a=unit(3), gate=nn.Sequential(conv(8, 8, 1), nn.Hardsigmoid()), up=nn.ConvTranspose2d(16, 4, 2, 2)
+    ),
     "tokens": lambda: Net(tokens, a=nn.Linear(3, 12), b=nn.Linear(12, 12), c=nn.Linear(12, 2, bias=False)),
-    "shared_input": lambda: Net(lambda m, x: m.c(m.b(y := m.a(x)) + F.silu(y) + F.relu6(y)), a=conv(3), b=conv(), c=conv()),
+    "shared_input": lambda: Net(
+        lambda m, x: m.c(m.b(y := m.a(x)) + F.silu(y) + F.relu6(y)), a=conv(3), b=conv(), c=conv()
+    ),
 }
 
 
@@ -102,7 +106,9 @@ def step_both(model, x, dtype=torch.float32, **options):
 
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize(
-    ("dtype", "layout"), [(torch.float32, torch.contiguous_format), (torch.bfloat16, torch.channels_last)], ids=["fp32", "bf16"]
+    ("dtype", "layout"),
+    [(torch.float32, torch.contiguous_format), (torch.bfloat16, torch.channels_last)],
+    ids=["fp32", "bf16"],
 )
 def test_fused_equals_reference(backend_device, name, dtype, layout):
     model = randomize_norms(MODELS[name]()).to(backend_device, memory_format=layout)
@@ -110,15 +116,29 @@ def test_fused_equals_reference(backend_device, name, dtype, layout):
 
 
 @pytest.mark.parametrize("name", ["resnet", "silu"])
-@pytest.mark.parametrize("options", [{}, {"batchnorm": "live"}, {"overrides": {"*a*": bw.NNIE(16)}, }], ids=str)
-@pytest.mark.parametrize(("dtype", "layout"), [(torch.float32, torch.channels_last), (torch.float16, torch.contiguous_format)])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"batchnorm": "live"},
+        {
+            "overrides": {"*a*": bw.NNIE(16)},
+        },
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(
+    ("dtype", "layout"), [(torch.float32, torch.channels_last), (torch.float16, torch.contiguous_format)]
+)
 def test_other_settings(device, name, options, dtype, layout):
     options = {"overrides": {"blocks.0": bw.NNIE(16)}} if name == "resnet" and "overrides" in options else options
     model = randomize_norms(MODELS[name]()).to(device, memory_format=layout)
     step_both(model, images(3, 14, device).contiguous(memory_format=layout), dtype, **options)
 
 
-@pytest.mark.parametrize("name", ["resnet50", "mobilenet_v2", "mobilenet_v3_small", "shufflenet_v2_x0_5", "yolov5s", "yolov8n"])
+@pytest.mark.parametrize(
+    "name", ["resnet50", "mobilenet_v2", "mobilenet_v3_small", "shufflenet_v2_x0_5", "yolov5s", "yolov8n"]
+)
 def test_real_networks(device, name):
     import torchvision
 

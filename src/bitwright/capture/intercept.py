@@ -29,7 +29,9 @@ _thread = _Thread()
 
 @run_while_tracing
 def _see_every_op() -> None:
-    show_to_modes_when_traced(function for function in OPS if inspect.isfunction(function) or inspect.isbuiltin(function))
+    show_to_modes_when_traced(
+        function for function in OPS if inspect.isfunction(function) or inspect.isbuiltin(function)
+    )
 
 
 class Owner(Protocol):
@@ -88,9 +90,12 @@ def _forward(owner: Owner, module: nn.Module, path: str, custom: Forward | None,
         if not interceptor.tracing and torch.compiler.is_compiling():  # a compiled part of a model that is not
             return uncompiled(interceptor.run_module)(module, path, forward, args, kwargs)
         return interceptor.run_module(module, path, forward, args, kwargs)
-    if not torch.compiler.is_compiling() and dynamo_is_watching():  # the compiler gave up at a graph break
-        return uncompiled(owner.run_outermost)(module, path, forward, args, kwargs)
-    return owner.run_outermost(module, path, forward, args, kwargs)
+    if torch.compiler.is_compiling():
+        # Dynamo cannot resume inside a loop. So after a graph break it runs this function eagerly from its start.
+        for _ in range(1):
+            return owner.run_outermost(module, path, forward, args, kwargs)
+    run = uncompiled(owner.run_outermost) if dynamo_is_watching() else owner.run_outermost
+    return run(module, path, forward, args, kwargs)
 
 
 def _custom_forward(custom: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

@@ -152,7 +152,9 @@ _add(
     dilation=1,
 )
 _add("linear", "linear", **_WEIGHTS)
-_add("batch_norm", "batch_norm", running_mean=None, running_var=None, **_WEIGHTS, training=False, momentum=0.1, eps=1e-5)
+_add(
+    "batch_norm", "batch_norm", running_mean=None, running_var=None, **_WEIGHTS, training=False, momentum=0.1, eps=1e-5
+)
 del OPS[torch.batch_norm]  # the same name as the functional, with other arguments
 
 for _name in ("relu", "relu6", "sigmoid", "tanh", "silu", "hardswish", "hardsigmoid"):

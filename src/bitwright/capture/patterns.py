@@ -98,7 +98,13 @@ def _picked_channels(node: Node) -> list[Node]:
     if not torch.equal(moved, numbers[:, channels]):
         return []
     # Its site is the first call, which is where the tensor is rounded.
-    node.kind, node.name, node.call, node.positions, node.move = "pick_channels", "channel shuffle", run[-1].call, [0], None
+    node.kind, node.name, node.call, node.positions, node.move = (
+        "pick_channels",
+        "channel shuffle",
+        run[-1].call,
+        [0],
+        None,
+    )
     node.arguments = {"channels": channels.tolist()}
     return _bypass(node, 0, run[1:])
 

@@ -62,7 +62,9 @@ class GFPQ:
 
 def check_type(x: Tensor) -> None:
     if x.dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
-        raise ArgumentError(f"Only float16, bfloat16, float32 and float64 can be quantized, not {x.dtype}. Use .float().")
+        raise ArgumentError(
+            f"Only float16, bfloat16, float32 and float64 can be quantized, not {x.dtype}. Use .float()."
+        )
 
 
 def _check(x: Tensor, z: Tensor) -> None:

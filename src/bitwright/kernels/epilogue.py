@@ -107,7 +107,9 @@ def gate_gradient(
     return out, channel_sums(out, axis)
 
 
-def _gated_fake(grad: Tensor, twin: Any, codes: Tensor, slopes: Any, row: int, slope: float, axis: int) -> tuple[Tensor, Tensor]:
+def _gated_fake(
+    grad: Tensor, twin: Any, codes: Tensor, slopes: Any, row: int, slope: float, axis: int
+) -> tuple[Tensor, Tensor]:
     return torch.empty_like(codes, dtype=grad.dtype), channel_sums(grad, axis)
 
 

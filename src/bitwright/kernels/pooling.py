@@ -26,7 +26,9 @@ def _outputs(x: Tensor, window: list[int], size: list[int], channels_last: bool)
 
 def _corners(places: Tensor, window: list[int], width: int) -> Tensor:
     """The index, in an input plane, of each window's first cell."""
-    rows, columns = (torch.arange(places.shape[2 + i], device=places.device) * window[2 + i] - window[4 + i] for i in (0, 1))
+    rows, columns = (
+        torch.arange(places.shape[2 + i], device=places.device) * window[2 + i] - window[4 + i] for i in (0, 1)
+    )
     return rows[:, None] * width + columns
 
 

@@ -1,9 +1,9 @@
 """GFPQ in plain torch and float64. This is the specification: the other back ends must equal it bit for bit.
 
-    z = clamp(floor(S log2 m) - T, -L, L)       m is the largest magnitude, or 1e-6 if that is 0
-    t = S log2|x| - z
-    x > 0:  0 if t <= -S,     else  float32(2^((clamp(round(t), 0, T) + z) / S))
-    x < 0:  0 if t <= 1 - S,  else -float32(2^((clamp(round(t), 1, T) + z) / S))
+z = clamp(floor(S log2 m) - T, -L, L)       m is the largest magnitude, or 1e-6 if that is 0
+t = S log2|x| - z
+x > 0:  0 if t <= -S,     else  float32(2^((clamp(round(t), 0, T) + z) / S))
+x < 0:  0 if t <= 1 - S,  else -float32(2^((clamp(round(t), 1, T) + z) / S))
 """
 
 import torch

@@ -24,7 +24,9 @@ def layer_table(shapes: Sequence[Sequence[int]]) -> tuple[list[list[int]], list[
     counts = [torch.Size(shape).numel() for shape in shapes]
     blocks = [-(-count // BLOCK) for count in counts]
     starts = [list(accumulate(sizes, initial=0)) for sizes in (counts, blocks, [shape[0] for shape in shapes])]
-    table = [[starts[0][i], starts[1][i], counts[i], counts[i] // shape[0], starts[2][i]] for i, shape in enumerate(shapes)]
+    table = [
+        [starts[0][i], starts[1][i], counts[i], counts[i] // shape[0], starts[2][i]] for i, shape in enumerate(shapes)
+    ]
     return table, [layer for layer, count in enumerate(blocks) for _ in range(count)]
 
 
@@ -32,7 +34,9 @@ def _fake(weights: list[Tensor], vectors: list[Tensor], picks: Tensor, *rest: ob
     *_, owners, _, dtype = rest
     assert isinstance(owners, Tensor)
     assert isinstance(dtype, torch.dtype)
-    return picks.new_empty(owners.shape[0] * BLOCK, dtype=dtype), picks.new_empty((4, picks.shape[1]), dtype=torch.float32)
+    return picks.new_empty(owners.shape[0] * BLOCK, dtype=dtype), picks.new_empty(
+        (4, picks.shape[1]), dtype=torch.float32
+    )
 
 
 @opaque(fake=_fake)
@@ -63,7 +67,9 @@ def fold_and_round(
 
 def _round_each(out: Tensor, weights: list[Tensor], scale: Tensor, table: Tensor, owners: Tensor) -> Tensor:
     reach, windows = scale.new_zeros(len(weights), 2), []
-    for layer, (weight, place) in enumerate(zip(weights, layer_table([each.shape for each in weights])[0], strict=True)):
+    for layer, (weight, place) in enumerate(
+        zip(weights, layer_table([each.shape for each in weights])[0], strict=True)
+    ):
         folded = rows(weight, len(weight)).float() * scale[place[FIRST_CHANNEL] :][: len(weight), None]
         rounding.observe(reach, layer, folded)
         windows.append(rounding.window(reach[layer].max(), 8))
@@ -90,6 +96,8 @@ def unfold(grad: Tensor, sums: Tensor, weight: Tensor, folds: Tensor, first: int
     count = weight.shape[0]
     own, wide = folds[:, first : first + count], rows(grad, count).float()
     torch.mul(wide, own[SCALE, :, None], out=rows(grad_weight, count))
-    grad_scale = torch.linalg.vecdot(wide, rows(weight, count).float()) + torch.sum(sums, 0, out=grad_beta) * own[CENTRED]
+    grad_scale = (
+        torch.linalg.vecdot(wide, rows(weight, count).float()) + torch.sum(sums, 0, out=grad_beta) * own[CENTRED]
+    )
     torch.div(grad_scale, own[DEVIATION], out=grad_gamma)
     return results

@@ -45,9 +45,13 @@ class Chip:
 
     def check(self) -> None:
         """Run on shapes alone, so that a broken or huge network is refused before any work."""
-        for layer, _, outputs in self.trace([torch.empty(shape, device="meta") for shape in self.network.inputs.values()]):
+        for layer, _, outputs in self.trace(
+            [torch.empty(shape, device="meta") for shape in self.network.inputs.values()]
+        ):
             if max(y.numel() for y in outputs) > MOST_ELEMENTS or not all(y.numel() for y in outputs):
-                raise ArgumentError(f"Layer {layer.name!r} makes an empty tensor, or one of over {MOST_ELEMENTS:,} values.")
+                raise ArgumentError(
+                    f"Layer {layer.name!r} makes an empty tensor, or one of over {MOST_ELEMENTS:,} values."
+                )
 
     def calibrate(self, batches: Iterable[Sequence[Tensor]]) -> None:
         """Take each window from the largest magnitude that the float network gives."""
@@ -64,9 +68,13 @@ class Chip:
         made = {}
         for layer, _, outputs in self.trace(inputs, quantized):
             made.update({top: y for top, y in zip(layer.tops, outputs, strict=True) if top in self.outputs})
-        return {name: from_fixed_point(to_fixed_point(made[name])) if quantized else made[name] for name in self.outputs}
+        return {
+            name: from_fixed_point(to_fixed_point(made[name])) if quantized else made[name] for name in self.outputs
+        }
 
-    def trace(self, inputs: Sequence[Tensor], quantized: bool = False) -> Iterator[tuple[Layer, list[Tensor], list[Tensor]]]:
+    def trace(
+        self, inputs: Sequence[Tensor], quantized: bool = False
+    ) -> Iterator[tuple[Layer, list[Tensor], list[Tensor]]]:
         """Each layer with its inputs, before rounding, and its outputs."""
         tensors = dict(zip(self.network.inputs, inputs, strict=True))
         readers = Counter(bottom for layer in self.network.layers for bottom in layer.bottoms)
@@ -129,7 +137,11 @@ def _with_norms_folded(layers: list[Layer]) -> list[Layer]:
         if layer.blobs[0].numel() != count or last.blobs[0].numel() % count:
             folded.append(layer)  # it will be reported when it runs
             continue
-        shift, one = run_layer(layer, [torch.arange(2.0).double().reshape(2, 1, 1, 1).expand(2, count, 1, 1)])[0].flatten(1)
+        shift, one = run_layer(layer, [torch.arange(2.0).double().reshape(2, 1, 1, 1).expand(2, count, 1, 1)])[
+            0
+        ].flatten(1)
         weight, bias = last.blobs[0].reshape(count, -1), last.blobs[1].flatten() if len(last.blobs) > 1 else 0.0
-        folded[-1] = replace(last, blobs=[(weight * (one - shift)[:, None]).float(), (bias * (one - shift) + shift).float()])
+        folded[-1] = replace(
+            last, blobs=[(weight * (one - shift)[:, None]).float(), (bias * (one - shift) + shift).float()]
+        )
     return folded

@@ -63,7 +63,9 @@ def compare_dumps(cfg: Path, folder: Path) -> Comparison:
         if finding != Finding(layer.name):
             findings.append(finding)
     if not findings:
-        raise ArgumentError(f"No dump in {folder} can be checked against a layer of {cfg}. Give the cfg that the mapper ran.")
+        raise ArgumentError(
+            f"No dump in {folder} can be checked against a layer of {cfg}. Give the cfg that the mapper ran."
+        )
     return Comparison(findings, source)
 
 
@@ -99,7 +101,9 @@ class _Replay:
         z = own_window(weight, WEIGHT_FORMAT)
         if (codes := self.dumps.words(self.layer.name, "weight")) is not None:
             ours = WEIGHT_FORMAT.encode(weight, z).flatten()
-            share = self.finding.equal_weight_codes = float((ours == codes).double().mean()) if len(ours) == len(codes) else 0.0
+            share = self.finding.equal_weight_codes = (
+                float((ours == codes).double().mean()) if len(ours) == len(codes) else 0.0
+            )
             if share < LEAST_EQUAL_CODES:
                 self.finding.faults.append("its weights differ")
         words = self.dumps.words(self.layer.name, "bias")

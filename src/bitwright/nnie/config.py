@@ -54,7 +54,10 @@ class Config:
             entries += [("image_list", each.image_list), ("image_type", each.image_type)]
             entries += [("norm_type", each.norm_type), ("mean_file", each.mean_file)]
             if each.image_type != TENSOR:
-                entries += [("data_scale", f"{each.data_scale:.12f}".rstrip("0").rstrip(".")), ("RGB_order", each.order)]
+                entries += [
+                    ("data_scale", f"{each.data_scale:.12f}".rstrip("0").rstrip(".")),
+                    ("RGB_order", each.order),
+                ]
         return "".join(f"[{key}] {value}\n" for key, value in entries)
 
 

@@ -42,7 +42,9 @@ class Dumps:
             raise ArgumentError(f"{folder} holds no mapper dumps. Run the mapper with [log_level] 3.")
         trees = [each / "cnn_net_tree.dot" for each in (folder, folder.parent) if (each / "cnn_net_tree.dot").is_file()]
         if not trees:
-            raise ArgumentError(f"{folder} has no cnn_net_tree.dot, which holds the ranges. Copy it from the mapper's folder.")
+            raise ArgumentError(
+                f"{folder} has no cnn_net_tree.dot, which holds the ranges. Copy it from the mapper's folder."
+            )
         self.boxes = {file_stem(box["name"]): box["body"] for box in _BOX.finditer(read_text(trees[0], 64 * MIB))}
 
     def windows(self, layer: str) -> list[int]:
@@ -71,7 +73,9 @@ class Dumps:
 
     def shaped(self, layer: str, values: Tensor, shape: tuple[int, ...]) -> Tensor:
         if values.numel() != torch.Size(shape).numel():
-            raise ArgumentError(f"A dump of {layer} has {values.numel()} values for shape {list(shape[1:])}. Copy it again.")
+            raise ArgumentError(
+                f"A dump of {layer} has {values.numel()} values for shape {list(shape[1:])}. Copy it again."
+            )
         return values.reshape(shape)
 
     def float_blobs(self, layer: str) -> list[Tensor]:

@@ -89,7 +89,9 @@ class Emitter(Builder):
         self.stem, self.origin, self.bits = _stem(node, self.layout), str(node), self._bits(node)
         try:
             if node not in self.layout.rules:
-                raise Unsupported("an override keeps it in float, which NNIE lacks. Use NNIE(bits=16), or cut with outputs=")
+                raise Unsupported(
+                    "an override keeps it in float, which NNIE lacks. Use NNIE(bits=16), or cut with outputs="
+                )
             if self.layout.rules[node].obstacle:
                 raise Unsupported(self.layout.rules[node].obstacle)
             inputs = [self._operand(node, value) for value in node.inputs]
@@ -117,7 +119,9 @@ class Emitter(Builder):
         norm = None if folded is None else cast(BatchNormBase, self.layout.modules[folded.module])
         source = node.inputs[0]
         gain = torch.tensor(self.gains[source]) if source in self.gains and self.layout.takes_gain(source) else None
-        weight, bias = effective_weights(node.arguments["weight"], node.arguments["bias"], Channels.of(node), norm, gain)
+        weight, bias = effective_weights(
+            node.arguments["weight"], node.arguments["bias"], Channels.of(node), norm, gain
+        )
         return {"weight": weight, "bias": bias, "last": node.kind == "linear" and _ends_network(node, self.layout)}
 
     def _name_tensor(self, x: Tensor, name: str) -> str:

@@ -98,7 +98,9 @@ def export_nnie(
         configs = []
         for index, value in enumerate(sources):
             stem = name if len(sources) == 1 else f"{name}.{index}"
-            configs.append(write_input(stage, stem, value.shape[1], step_of.get(value), [each[index] for each in samples]))
+            configs.append(
+                write_input(stage, stem, value.shape[1], step_of.get(value), [each[index] for each in samples])
+            )
         config = Config(f"./{name}.prototxt", f"./{name}.caffemodel", f"./{name}", tuple(configs), mode)
         (stage / f"{name}.cfg").write_text(config.text(), newline="\n")
         (stage / f"{name}.prototxt").write_text(write.prototxt(network), newline="\n")
@@ -132,9 +134,13 @@ def _check(
                 problems.append(f"{node}: {NNIE().rule(node, False).obstacle or _HOST_ONLY}")
     for value, step in steps.items():
         if step is not None and value not in sources and value.consumers:
-            problems.append(f"{value.consumers[0]}: the host must run this first, so the chip cannot preprocess. Drop preprocess=")
+            problems.append(
+                f"{value.consumers[0]}: the host must run this first, so the chip cannot preprocess. Drop preprocess="
+            )
         elif step is not None and not all(side in limits.IMAGE_SIDES for side in value.shape[2:]):
-            problems.append(f"(model): the image is {value.shape[2]} x {value.shape[3]}, and sides must be 8 to 4096. Resize it")
+            problems.append(
+                f"(model): the image is {value.shape[2]} x {value.shape[3]}, and sides must be 8 to 4096. Resize it"
+            )
     problems += limits.problems(emitter.network, emitter.shapes)
     if problems:
         listed = "".join(f"\n  {problem}." for problem in dict.fromkeys(problems))
@@ -159,7 +165,9 @@ def _some(items: list[str]) -> str:
     return "; ".join(items[:12]) + (f"; and {len(items) - 12} more" if len(items) > 12 else "")
 
 
-def _network_inputs(model: nn.Module, call: Any, graph: Graph, sources: list[Value], like: list[Tensor]) -> list[Tensor]:
+def _network_inputs(
+    model: nn.Module, call: Any, graph: Graph, sources: list[Value], like: list[Tensor]
+) -> list[Tensor]:
     """What the chip gets for one call of the model, before the cfg's step."""
     if all(value.producer is None for value in sources):
         return [tensors_in(call)[graph.inputs.index(value)] for value in sources]

@@ -30,7 +30,9 @@ def calibration_samples(
     most = CALIBRATION_SIZES[-1]
     if isinstance(calibration, str | os.PathLike):
         calibration = evenly(find_images(Path(calibration)), most)
-    batches = [calibration] if isinstance(calibration, Tensor) else (_loaded(each, graph, steps) for each in calibration)
+    batches = (
+        [calibration] if isinstance(calibration, Tensor) else (_loaded(each, graph, steps) for each in calibration)
+    )
     samples = list(islice(_singly(model_inputs(batches, arity, torch.device("cpu"))), most))
     wanted = [value.shape[1:] for value in graph.inputs]
     for sample in samples:

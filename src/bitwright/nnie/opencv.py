@@ -21,7 +21,9 @@ def run_in_opencv(export: Export, *inputs: Tensor) -> list[Tensor]:
     prototxt = Path(export.cfg).with_suffix(".stock.prototxt")
     net = read(str(prototxt), str(export.cfg.with_suffix(".caffemodel")))
     # OpenCV finds a tensor by the last layer that wrote it.
-    writers = {top: (layer.name, index) for layer in read_prototxt(prototxt).layers for index, top in enumerate(layer.tops)}
+    writers = {
+        top: (layer.name, index) for layer in read_prototxt(prototxt).layers for index, top in enumerate(layer.tops)
+    }
     wanted = [writers[name] for name in export.outputs]
     rows = []
     for sample in zip(*inputs, strict=True):
@@ -29,4 +31,7 @@ def run_in_opencv(export: Export, *inputs: Tensor) -> list[Tensor]:
             net.setInput(x[None].detach().cpu().float().contiguous().numpy(), name)
         made = net.forwardAndRetrieve([layer for layer, _ in wanted])
         rows.append([torch.tensor(tops[index]) for tops, (_, index) in zip(made, wanted, strict=True)])
-    return [torch.cat(column).reshape(-1, *shape[1:]) for column, shape in zip(zip(*rows, strict=True), export.outputs.values(), strict=True)]
+    return [
+        torch.cat(column).reshape(-1, *shape[1:])
+        for column, shape in zip(zip(*rows, strict=True), export.outputs.values(), strict=True)
+    ]

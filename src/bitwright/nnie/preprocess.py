@@ -73,10 +73,14 @@ def chip_step(preprocess: Preprocess) -> tuple[float, tuple[float, ...] | None]:
     return data_scale, tuple(each / data_scale for each in wanted)
 
 
-def for_each_input(preprocess: Preprocess | Sequence[Preprocess | None] | None, graph: Graph) -> list[Preprocess | None]:
+def for_each_input(
+    preprocess: Preprocess | Sequence[Preprocess | None] | None, graph: Graph
+) -> list[Preprocess | None]:
     steps = list(preprocess) if isinstance(preprocess, Sequence) else [preprocess]
     if len(steps) > len(graph.inputs) or not all(step is None or isinstance(step, Preprocess) for step in steps):
-        raise ArgumentError(f"preprocess must be a bitwright.nnie.Preprocess, or one for each input. Got {preprocess!r}.")
+        raise ArgumentError(
+            f"preprocess must be a bitwright.nnie.Preprocess, or one for each input. Got {preprocess!r}."
+        )
     for step, value in zip(steps, graph.inputs, strict=False):
         channels = value.shape[1] if len(value.shape) == 4 else 0
         if step is not None and (channels not in IMAGE_CHANNELS or max(len(step.mean), len(step.std)) > channels):
@@ -87,7 +91,9 @@ def for_each_input(preprocess: Preprocess | Sequence[Preprocess | None] | None, 
     return steps + [None] * (len(graph.inputs) - len(steps))
 
 
-def input_gains(preprocess: Preprocess | Sequence[Preprocess | None] | None, graph: Graph) -> dict[int, tuple[float, ...]]:
+def input_gains(
+    preprocess: Preprocess | Sequence[Preprocess | None] | None, graph: Graph
+) -> dict[int, tuple[float, ...]]:
     """By input, the channel factors that the cfg cannot apply."""
     gains = {}
     for index, step in enumerate(for_each_input(preprocess, graph)):

@@ -31,7 +31,9 @@ class Simulator:
         if len(self._config.inputs) != len(network.inputs):
             raise ArgumentError(f"{cfg} needs one [image_list] for each of the inputs {', '.join(network.inputs)}.")
         if max(map(math.prod, network.inputs.values())) > MOST_ELEMENTS:
-            raise ArgumentError(f"An input of {self._config.prototxt} has over {MOST_ELEMENTS:,} values. Check its shape.")
+            raise ArgumentError(
+                f"An input of {self._config.prototxt} has over {MOST_ELEMENTS:,} values. Check its shape."
+            )
         self.chip = Chip(network, self._config.compile_mode)
         self.chip.check()
 

@@ -69,7 +69,9 @@ class Calibrator(Executor):
         for position, quantizer in site.inputs:
             self.rounded(operands[position], quantizer)
         if site.rule.rewrite is not None:
-            site.rule.rewrite.run(lambda step, x: inner(site, step, x, self.rounded), call.arguments(), wide(operands[0]))
+            site.rule.rewrite.run(
+                lambda step, x: inner(site, step, x, self.rounded), call.arguments(), wide(operands[0])
+            )
         return call.run()
 
 
@@ -154,7 +156,9 @@ class Reference(Executor):
 
     def run(self, site: Site, call: Call) -> Any:
         if site.folded_into is not None:
-            return call.run() if call.arguments()["training"] else self._normalized(site.folded_into, call.operands()[0])
+            return (
+                call.run() if call.arguments()["training"] else self._normalized(site.folded_into, call.operands()[0])
+            )
         if not site.inputs:
             return call.run()
         operands, forms = inputs_of(site, call), []
@@ -195,7 +199,9 @@ class Reference(Executor):
         """The values of the chip's layers, with the gradient of the op that they stand for."""
         rewrite, arguments, x = site.rule.rewrite, call.arguments(), operands[0]
         assert rewrite is not None
-        value = rewrite.run(lambda step, y: inner(site, step, y, self.windows.round), arguments, wide(x.detach())).to(x.dtype)
+        value = rewrite.run(lambda step, y: inner(site, step, y, self.windows.round), arguments, wide(x.detach())).to(
+            x.dtype
+        )
         if rewrite.slope is None:
             result = self.invoke(call, operands, forms)
             return substitute(result, value.reshape(result.shape).to(result.dtype))

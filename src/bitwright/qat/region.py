@@ -39,7 +39,11 @@ def network_nodes(graph: Graph, runs: Callable[[Node], bool]) -> set[Node]:
     needed = graph.ancestors(value.producer for value in graph.outputs if value.producer is not None)
     complete: set[Node] = set()
     for node in reversed(graph.nodes):
-        if node in reachable and node in needed and all(each in complete or each not in needed for each in node.consumers):
+        if (
+            node in reachable
+            and node in needed
+            and all(each in complete or each not in needed for each in node.consumers)
+        ):
             complete.add(node)
 
     network = before & reachable

@@ -21,7 +21,9 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]], nume
     for row in rows:
         grid.add_row(*map(Text, row))
     text = io.StringIO()
-    Console(file=text, width=max(shutil.get_terminal_size((120, 0)).columns, 80), color_system=None, force_jupyter=False).print(grid)
+    Console(
+        file=text, width=max(shutil.get_terminal_size((120, 0)).columns, 80), color_system=None, force_jupyter=False
+    ).print(grid)
     return "\n".join([title, *(line.rstrip() for line in text.getvalue().splitlines())])
 
 
@@ -30,7 +32,9 @@ def grouped(title: str, entries: list[tuple[str, str]]) -> str:
     places: dict[str, list[str]] = {}
     for place, reason in entries:
         places.setdefault(reason, []).append(place)
-    return table(title, ["What", "Where"], [(reason, "; ".join(dict.fromkeys(where))) for reason, where in places.items()])
+    return table(
+        title, ["What", "Where"], [(reason, "; ".join(dict.fromkeys(where))) for reason, where in places.items()]
+    )
 
 
 def as_text(report: "Report") -> str:

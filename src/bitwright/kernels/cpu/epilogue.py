@@ -93,7 +93,19 @@ def _span(start: int, stop: int, reach: Any, arrays: Any, numbers: Any) -> None:
 
 
 @parallel
-def _forward(parts: int, count: int, out: Any, codes: Any, gate: Any, source: Any, bias: Any, residual: Any, values: Any, table: Any, numbers: Any) -> Any:
+def _forward(
+    parts: int,
+    count: int,
+    out: Any,
+    codes: Any,
+    gate: Any,
+    source: Any,
+    bias: Any,
+    residual: Any,
+    values: Any,
+    table: Any,
+    numbers: Any,
+) -> Any:
     reach = np.zeros((parts, 2, 2), np.int32)
     if parts == 1:
         _span(0, count, reach[0], (out, codes, gate, source, bias, residual, values, table), numbers)
@@ -125,8 +137,17 @@ def epilogue_into(
         return False
     windows, count = z.numpy(), source.numel()
     inner = 1 if bias is None else channel_stride(source.shape, source.stride(), axis)
-    numbers = (inner, int(windows[sum_row]), int(windows[out_row]), out_row >= 0, slope is not None, np.float32(slope or 0))
-    floats = [_flat(each, _NO_FLOATS) for each in (source, bias, residual, None if tables is None else tables[table_row])]
+    numbers = (
+        inner,
+        int(windows[sum_row]),
+        int(windows[out_row]),
+        out_row >= 0,
+        slope is not None,
+        np.float32(slope or 0),
+    )
+    floats = [
+        _flat(each, _NO_FLOATS) for each in (source, bias, residual, None if tables is None else tables[table_row])
+    ]
     written = (_flat(out, None), _flat(codes, _NO_BYTES), _flat(gate, _NO_BYTES))
     reach = spread(_forward, count, count, *written, *floats, octave(16), numbers)
     if seen is not None and residual is not None:

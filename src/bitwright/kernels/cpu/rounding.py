@@ -70,7 +70,9 @@ def _span_wide(x: Any, out: Any, codes: Any, z: int, top: int, sign: int, table:
 
 
 @parallel
-def _quantize_wide(parts: int, x: Any, out: Any, codes: Any, z: int, top: int, sign: int, table: Any, search: Any) -> None:
+def _quantize_wide(
+    parts: int, x: Any, out: Any, codes: Any, z: int, top: int, sign: int, table: Any, search: Any
+) -> None:
     if parts == 1:
         _span_wide(x, out, codes, z, top, sign, table, search)
     else:

@@ -123,8 +123,23 @@ def _forward_launch(
     v = vector(channels if inner == 1 else inner, 16 // dtype.itemsize)
     if count // v >= 1 << 32:
         return None
-    sizes = (count // v, channels // v if inner == 1 else channels, inner // v, sum_row, out_row, table_row, slope or 0.0)
-    options = (0 if slope is None else 2 if slope else 1, out_row >= 0, out_row >= 0 and measure_out, inner == 1, v, block)
+    sizes = (
+        count // v,
+        channels // v if inner == 1 else channels,
+        inner // v,
+        sum_row,
+        out_row,
+        table_row,
+        slope or 0.0,
+    )
+    options = (
+        0 if slope is None else 2 if slope else 1,
+        out_row >= 0,
+        out_row >= 0 and measure_out,
+        inner == 1,
+        v,
+        block,
+    )
     return Launch(_forward, blocks(count, block), *sizes, *options, warps=WARPS), octave_on(device, 16)
 
 

@@ -100,7 +100,13 @@ def _backward(
 
 @remembered
 def _launch(
-    kernel: Kernel, large: torch.Size, small: torch.Size, last: bool, dtype: torch.dtype, device: torch.device, *window: int
+    kernel: Kernel,
+    large: torch.Size,
+    small: torch.Size,
+    last: bool,
+    dtype: torch.dtype,
+    device: torch.device,
+    *window: int,
 ) -> Launch:
     channels, count = large[1] if last else 1, (small if kernel is _forward else large).numel()
     v = vector(channels, 16 // dtype.itemsize)

@@ -92,11 +92,25 @@ def _decode(
 
 
 @remembered
-def _row_launch(kernel: Kernel, count: int, rows: int, ladder: Ladder, device: torch.device, *types: torch.dtype) -> Launch:
+def _row_launch(
+    kernel: Kernel, count: int, rows: int, ladder: Ladder, device: torch.device, *types: torch.dtype
+) -> Launch:
     width = count // rows
     block, warps = TILES[max(2, *(each.itemsize for each in types))]
     v, per_row = vector(width), blocks(width, block)
-    return Launch(kernel, per_row * rows, width // v, per_row, ladder.steps, ladder.top, ladder.sign, rows > 1, v, block, warps=warps)
+    return Launch(
+        kernel,
+        per_row * rows,
+        width // v,
+        per_row,
+        ladder.steps,
+        ladder.top,
+        ladder.sign,
+        rows > 1,
+        v,
+        block,
+        warps=warps,
+    )
 
 
 def _by_rows(kernel: Kernel, out: Tensor, source: Tensor, z: Tensor, ladder: Ladder) -> None:

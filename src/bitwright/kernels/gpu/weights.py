@@ -102,6 +102,10 @@ def _unfold_launch(count: int, sums: torch.Size, first: int, channels: int, devi
     return Launch(_unfold, sums[1], first, channels, count // sums[1], sums[0], 1024)
 
 
-def unfold_into(results: tuple[Tensor, Tensor, Tensor], grad: Tensor, sums: Tensor, weight: Tensor, folds: Tensor, first: int) -> None:
-    launch = _unfold_launch(grad.numel(), sums.shape, first, folds.shape[1], grad.get_device(), grad.dtype, weight.dtype)
+def unfold_into(
+    results: tuple[Tensor, Tensor, Tensor], grad: Tensor, sums: Tensor, weight: Tensor, folds: Tensor, first: int
+) -> None:
+    launch = _unfold_launch(
+        grad.numel(), sums.shape, first, folds.shape[1], grad.get_device(), grad.dtype, weight.dtype
+    )
     launch(*results, grad, sums, weight, folds)

@@ -28,7 +28,11 @@ def _fill(entry: Any, layer: Layer, stock: bool) -> None:
     params, values = getattr(entry, field), dict(layer.params)
     if layer.type in WEIGHTED or layer.type == "Scale":
         values["bias_term"] = len(layer.blobs) > 1
-    if not stock and layer.type == "Convolution" and values["group"] == values["num_output"] > layer.blobs[0].shape[1] == 1:
+    if (
+        not stock
+        and layer.type == "Convolution"
+        and values["group"] == values["num_output"] > layer.blobs[0].shape[1] == 1
+    ):
         entry.type, values["group"] = "DepthwiseConv", 1
     for name, value in values.items():
         if name in WINDOW:

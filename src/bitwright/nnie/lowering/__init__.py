@@ -127,5 +127,7 @@ def _copies(layer: Layer) -> bool:
     return layer.type not in WEIGHTED or bool(((layer.blobs[0] == 0) | (layer.blobs[0] == 1)).all())
 
 
-def _evaluate(build: Callable[..., Any], alone: bool, rounding: InnerRounding, arguments: Arguments, x: Tensor) -> Tensor:
+def _evaluate(
+    build: Callable[..., Any], alone: bool, rounding: InnerRounding, arguments: Arguments, x: Tensor
+) -> Tensor:
     return build(Evaluator([x], alone, rounding), arguments, x)

@@ -19,7 +19,9 @@ def pair(value: Any) -> Pair:
 
 def require_image(x: Tensor) -> None:
     if x.dim() != 4:
-        raise Unsupported(f"NNIE works on 2-D maps, and this input is {x.dim() - 2}-D. Use the 2-D op, with a height of 1")
+        raise Unsupported(
+            f"NNIE works on 2-D maps, and this input is {x.dim() - 2}-D. Use the 2-D op, with a height of 1"
+        )
 
 
 def fixed(*shape: int) -> Tensor:

@@ -46,7 +46,9 @@ def permute(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     if op["order"] == (0, 2, 1):
         return net.add("Permute", net.reshape(x, *x.shape[1:], 1), order=[0, 2, 3, 1])
     if turns is None:
-        raise Unsupported(f"NNIE permutes by (0, 2, 3, 1) and its inverse only, not {op['order']}. Leave this to the host")
+        raise Unsupported(
+            f"NNIE permutes by (0, 2, 3, 1) and its inverse only, not {op['order']}. Leave this to the host"
+        )
     for _ in range(turns):
         x = net.add("Permute", x, order=[0, 2, 3, 1])
     return x

@@ -127,7 +127,9 @@ def _per_channel(constant: Any, x: Tensor) -> Tensor:
     values = torch.as_tensor(constant).detach().to("cpu", torch.float32)
     channel = values.dim() - x.dim() + 1
     if values.numel() != 1 and (channel < 0 or not values.numel() == values.shape[channel] == x.shape[1]):
-        raise Unsupported("NNIE's constants have one value a channel. Give this one as an input, or leave it to the host")
+        raise Unsupported(
+            "NNIE's constants have one value a channel. Give this one as an input, or leave it to the host"
+        )
     return values.flatten()
 
 
@@ -136,7 +138,9 @@ def _same_shape(net: Builder, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     if a.shape == b.shape:
         return a, b
     if a.dim() != 4 or b.dim() != 4 or a.shape[1] != b.shape[1]:
-        raise Unsupported(f"Eltwise cannot broadcast {list(a.shape[1:])} with {list(b.shape[1:])}. Give them equal shapes")
+        raise Unsupported(
+            f"Eltwise cannot broadcast {list(a.shape[1:])} with {list(b.shape[1:])}. Give them equal shapes"
+        )
     size = [max(m, n) for m, n in zip(a.shape[2:], b.shape[2:], strict=True)]
     a, b = (repeat(net, x, (size[0] // x.shape[2], size[1] // x.shape[3])) for x in (a, b))
     net.explain("a depthwise deconvolution of ones to broadcast, and Eltwise")

@@ -64,7 +64,9 @@ def _global(net: Builder, x: Tensor, method: str) -> Tensor:
     most = (most_pooling_rows(width), MOST_KERNEL)
     if height > most[0] or width > most[1]:
         # An average of averages needs windows of one size.
-        kernel = pair([_largest_part(size, limit, method == "AVE") for size, limit in zip(x.shape[2:], most, strict=True)])
+        kernel = pair(
+            [_largest_part(size, limit, method == "AVE") for size, limit in zip(x.shape[2:], most, strict=True)]
+        )
         if height > kernel[0] * MOST_KERNEL or width > kernel[1] * MOST_KERNEL:
             return separable(net, x, partial(F.adaptive_avg_pool2d, output_size=1))
         net.explain("two poolings, since one would exceed the kernel limit")
@@ -86,7 +88,9 @@ def adaptive(method: str, net: Builder, op: Arguments, x: Tensor) -> Tensor:
         kernel = (x.shape[2] // size[0], x.shape[3] // size[1])
         return _pool(net, x, method, {"kernel_size": kernel, "stride": kernel, "ceil_mode": False})
     if method == "MAX":
-        raise Unsupported(f"windows of unequal size cannot take a maximum on NNIE. Make {size} divide {tuple(x.shape[2:])}")
+        raise Unsupported(
+            f"windows of unequal size cannot take a maximum on NNIE. Make {size} divide {tuple(x.shape[2:])}"
+        )
     return separable(net, x, partial(F.adaptive_avg_pool2d, output_size=size))
 
 

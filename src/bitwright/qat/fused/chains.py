@@ -185,7 +185,13 @@ class Chaining(Coding):
 
     def _finish(self, chain: _Open, output: Quantizer | None, in_place: bool) -> Tensor:
         """A traced result is a new tensor, and is copied into the handle only if the model expects it `in_place`."""
-        source, site, slope, numbers, grad = chain.source, chain.site, chain.slope, chain.numbers, torch.is_grad_enabled()
+        source, site, slope, numbers, grad = (
+            chain.source,
+            chain.site,
+            chain.slope,
+            chain.numbers,
+            torch.is_grad_enabled(),
+        )
         tables, table_row, quantizer, measures = None, 0, output, True
         if chain.tabled:
             tables, table_row = self._tables_for(site, source.dtype)
@@ -250,6 +256,9 @@ def _activate(chain: _Open, site: Site, call: Call) -> None:
 
 
 def _geometry(axes: int, stride: Any, padding: Any, dilation: Any, groups: int) -> Geometry:
-    if not (type(stride) is type(padding) is type(dilation) is tuple and len(stride) == len(padding) == len(dilation) == axes):
+    if not (
+        type(stride) is type(padding) is type(dilation) is tuple
+        and len(stride) == len(padding) == len(dilation) == axes
+    ):
         stride, padding, dilation = per_axis(stride, axes), per_axis(padding, axes), per_axis(dilation, axes)
     return Geometry(stride, padding, dilation, False, (0,) * axes, groups)

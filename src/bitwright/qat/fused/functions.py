@@ -120,7 +120,11 @@ connect_eagerly = direct_apply(Chain)
 
 def _through_layer(grad: Tensor, codes: Tensor, levels: Tensor, recipe: Recipe, for_x: bool, for_levels: bool) -> Any:
     assert recipe.tables is not None
-    x = lookup(codes, recipe.tables, recipe.row, grad.dtype) if for_levels else torch.empty_like(codes, dtype=grad.dtype)
+    x = (
+        lookup(codes, recipe.tables, recipe.row, grad.dtype)
+        if for_levels
+        else torch.empty_like(codes, dtype=grad.dtype)
+    )
     if recipe.geometry is not None:
         return convolution_backward(grad, x, levels, None, *recipe.geometry, (for_x, for_levels, False))[:2]
     grad_levels = grad.reshape(-1, levels.shape[0]).T @ x.reshape(-1, levels.shape[1]) if for_levels else None

@@ -22,7 +22,12 @@ def plan_fusion(plan: Plan, layout: Layout, sites: dict[Node, Site]) -> None:
             continue
         site.stage = stage
         site.output = _shared_quantizer(node.outputs[0], sites, trailing)
-        if following in sites and node.outputs[0].sole_consumer is following and following.has_gradient and following.direct:
+        if (
+            following in sites
+            and node.outputs[0].sole_consumer is following
+            and following.has_gradient
+            and following.direct
+        ):
             next_stage = _stage(following, sites[following])
             site.then = sites[following] if next_stage is not None and next_stage > stage else None
         if site.rule.rewrite is not None:
@@ -59,7 +64,9 @@ def _shared_quantizer(value: Value, sites: dict[Node, Site], trailing: set[Site]
         direct = reader.direct or reader.kind == "pick_channels"
         if site is None or not direct or site.rule.rectifies or len(site.inputs) != len(reader.inputs):
             return None
-        found.update(quantizer for (_, quantizer), read in zip(site.inputs, reader.inputs, strict=True) if read is value)
+        found.update(
+            quantizer for (_, quantizer), read in zip(site.inputs, reader.inputs, strict=True) if read is value
+        )
     # A last op may belong to eval mode alone, and training must then get the unrounded value.
     optional = all(sites[reader] in trailing and reader.kind not in POOLS for reader in value.consumers)
     if value.escapes or optional or len(found) != 1:

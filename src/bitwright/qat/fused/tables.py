@@ -43,7 +43,9 @@ class Tables:
     def measure(self, seen: Tensor) -> None:
         """Raise the later quantizers' rows of `seen` to what the codes between the input's extremes give."""
         reach = seen[self.rows[0]]
-        below, above = BYTE.round(torch.stack([-reach[:, 0], reach[:, 1]], 1).to(self.dtype), self.z[0]).float().split(1, 1)
+        below, above = (
+            BYTE.round(torch.stack([-reach[:, 0], reach[:, 1]], 1).to(self.dtype), self.z[0]).float().split(1, 1)
+        )
         met = (self.inputs >= below) & (self.inputs <= above) & reach.any(1, keepdim=True)
         values = torch.stack(self.unrounded).where(met, 0.0)
         found = torch.stack([-values.amin(2), values.amax(2)], 2)

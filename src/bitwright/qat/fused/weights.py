@@ -93,7 +93,9 @@ class WeightBatch:
         if dtype != self.dtype or weight is not self.weights[slot] or bias is not self.vectors[own_bias]:
             return None
         place = self.layout.table[slot]
-        levels = self.joined.as_strided(self.layout.shapes[slot], weight.stride(), place[kernel.FIRST_BLOCK] * kernel.BLOCK)
+        levels = self.joined.as_strided(
+            self.layout.shapes[slot], weight.stride(), place[kernel.FIRST_BLOCK] * kernel.BLOCK
+        )
         if mean < 0:
             return Rounded(levels, None if bias is None else self.biases[slot], weight, bias)
         norm = (self.vectors[gamma], self.vectors[beta], self.folds, place[kernel.FIRST_CHANNEL])
