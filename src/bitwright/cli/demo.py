@@ -1,0 +1,86 @@
+"""`bitwright demo`: the whole workflow on handwritten digits, with nothing to download."""
+
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import torch.nn.functional as F
+import typer
+from torch import Tensor, nn
+
+from ..errors import ExportError
+from ..nnie import Preprocess, Simulator
+from ..nnie.export import export_nnie
+from ..nnie.opencv import run_in_opencv
+from ..qat.calibration import calibrate
+from ..reporting.terminal import table
+from ..workflow import float_mode, freeze, prepare
+from .console import progress
+from .models import require
+
+_PREPROCESS = Preprocess(mean=0.3, std=0.4)  # with one std, the cfg gives the network exactly this
+_HELD_OUT, _BATCH = 500, 64
+
+
+def demo(out: Annotated[Path, typer.Option(help="The folder for the mapper's files.")] = Path("out/demo")) -> None:
+    """Train a small CNN on digits, fine-tune it under NNIE's arithmetic, export it and check the export."""
+    require("cv2", "demo")
+    torch.manual_seed(0)
+    (train, labels), (test, answers) = _digits()
+    model = nn.Sequential(
+        *_unit(1, 16), *_unit(16, 32), nn.MaxPool2d(2), *_unit(32, 32), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    ).append(nn.Linear(32, 10))
+    _fit(model, train, labels, epochs=12, rate=1e-2, title="Training")
+    exact, taught = _predict(model, test), _predict(model, train).softmax(1)
+    results = {"Float": exact}
+
+    prepare(model, train[:1], preprocess=_PREPROCESS)
+    calibrate(model, progress(train.split(_BATCH), "Calibrating"))
+    results["Calibrated"] = _predict(model, test)
+    _fit(model, train, taught, epochs=8, rate=1e-4, title="Fine-tuning")
+    freeze(model)
+    results["Fine-tuned"] = _predict(model, test)
+
+    export = export_nnie(model, test[:1], out, name="digits", calibration=train[:50])
+    (results["Exported files, simulated"],) = Simulator(export.cfg).run(test).values()
+    with float_mode(model):
+        error = float((run_in_opencv(export, test)[0] - _predict(model, test)).abs().max())
+    if error > 1e-3:
+        raise ExportError(f"OpenCV's logits differ from the model's by {error:.2g}. Please report this as a bug.")
+
+    rows = []
+    for name, logits in results.items():
+        divergence = F.kl_div(logits.log_softmax(1), exact.log_softmax(1), reduction="batchmean", log_target=True)
+        rows.append([name, f"{(logits.argmax(1) == answers).float().mean():.1%}", f"{divergence:.5f}"])
+    header = ["Model", "Accuracy", "KL from float"]
+    print(table(f"\nOn {len(test)} held-out digits", header, rows, numeric=header[1:]))
+    print(f"\nOpenCV runs the export within {error:.1e} of the float logits. The mapper's files are in {out}.")
+
+
+def _digits() -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
+    data = require("sklearn.datasets", "demo").load_digits()
+    order = torch.randperm(len(data.target))
+    inputs = _PREPROCESS((torch.tensor(data.images)[order, None] * 255 / 16).round())
+    labels = torch.tensor(data.target)[order]
+    return (inputs[_HELD_OUT:], labels[_HELD_OUT:]), (inputs[:_HELD_OUT], labels[:_HELD_OUT])
+
+
+def _unit(inputs: int, outputs: int) -> list[nn.Module]:
+    return [nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
+
+
+def _fit(model: nn.Module, inputs: Tensor, targets: Tensor, epochs: int, rate: float, title: str) -> None:
+    """An ordinary loop. It is the same before and after `prepare`."""
+    batches = [each for _ in range(epochs) for each in torch.randperm(len(inputs)).split(_BATCH)]
+    optimizer = torch.optim.Adam(model.train().parameters(), rate)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
+    for batch in progress(batches, title):
+        optimizer.zero_grad()
+        F.cross_entropy(model(inputs[batch]), targets[batch]).backward()
+        optimizer.step()
+        schedule.step()
+
+
+@torch.no_grad()
+def _predict(model: nn.Module, inputs: Tensor) -> Tensor:
+    return model.eval()(inputs)

@@ -1,0 +1,102 @@
+"""Builds the model that a command names, with what is known of its input."""
+
+import importlib
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from ..errors import ArgumentError
+from ..nnie import Preprocess
+from .weights import load_weights
+
+
+@dataclass
+class Source:
+    model: nn.Module
+    size: tuple[int, int] | None = None
+    channels: int = 3
+    preprocess: Preprocess = field(default_factory=Preprocess)
+    crop: float | None = None  # as in images.Framing
+    batches: bool = True  # whether it takes more than one image at a time
+
+
+def require(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ArgumentError(f'This needs {module}. In bitwright\'s folder, run: pip install ".[{extra}]"') from error
+
+
+def load_model(spec: str, weights: Path | None, classes: int | None) -> Source:
+    library, _, name = spec.rpartition(":")
+    options = {} if classes is None else {"num_classes": classes}
+    if library in ("timm", "torchvision"):
+        if options and weights is None:
+            raise ArgumentError("--classes describes your own weights. Give them with --weights.")
+        source = (_from_timm if library == "timm" else _from_torchvision)(name, weights is None, options)
+    elif options:
+        raise ArgumentError("--classes only applies to timm: and torchvision: models. Leave it out.")
+    elif spec.lower().endswith(".onnx"):
+        from .onnx_input import from_onnx
+
+        source = from_onnx(Path(spec))
+    elif library and name:
+        source = Source(_from_factory(library, name))
+    else:
+        raise ArgumentError(f"{spec!r} names no model. Use timm:NAME, torchvision:NAME, module:factory or FILE.onnx.")
+    if weights is not None:
+        load_weights(source.model, weights)
+    source.model.eval().float()
+    return source
+
+
+def _build(factory: Any, name: str, **options: Any) -> nn.Module:
+    try:
+        return factory(name, **options)
+    except Exception as error:  # each hub and HTTP client has its own errors
+        raise ArgumentError(
+            f"Cannot load {name!r}: {str(error).strip().splitlines()[0][:300]}\n"
+            "Check the name. Without a network, give the weights with --weights."
+        ) from error
+
+
+def _from_timm(name: str, pretrained: bool, options: dict[str, int]) -> Source:
+    timm = require("timm", "models")
+    model = _build(timm.create_model, name, pretrained=pretrained, **options)
+    data = timm.data.resolve_model_data_config(model)
+    channels, height, width = data["input_size"]
+    return Source(model, (height, width), channels, Preprocess(data["mean"], data["std"]), min(data["crop_pct"], 1.0))
+
+
+def _from_torchvision(name: str, pretrained: bool, options: dict[str, int]) -> Source:
+    models = require("torchvision", "models").models
+    if name not in models.list_models():
+        raise ArgumentError(f"torchvision has no model {name!r}. See torchvision.models.list_models().")
+    default = models.get_model_weights(name).DEFAULT
+    classifies = name in models.list_models(models)
+    extra = {} if classifies else {"weights_backbone": None}
+    model = _build(models.get_model, name, weights=default if pretrained else None, **options, **extra)
+    steps = default.transforms()
+    source = Source(model, preprocess=Preprocess(getattr(steps, "mean", 0.0), getattr(steps, "std", 1.0)))
+    if classifies:
+        source.size, source.crop = (steps.crop_size[0],) * 2, steps.crop_size[0] / steps.resize_size[0]
+    return source
+
+
+def _from_factory(module: str, name: str) -> nn.Module:
+    folder = Path.cwd()
+    if module.endswith(".py"):
+        folder, module = Path(module).resolve().parent, Path(module).stem
+    sys.path.insert(0, str(folder))
+    try:
+        factory = getattr(importlib.import_module(module), name, None)
+    except ModuleNotFoundError as error:
+        raise ArgumentError(f"Cannot import {module}: {error}. Run from its folder, or give FILE.py:{name}.") from error
+    model = factory if isinstance(factory, nn.Module) or not callable(factory) else factory()
+    if not isinstance(model, nn.Module):
+        raise ArgumentError(f"{module}.{name} must be a function or class that takes no arguments and gives a model.")
+    return model

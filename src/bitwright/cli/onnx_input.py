@@ -1,0 +1,66 @@
+"""Turns an ONNX file into a torch model, through onnx2torch."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from google.protobuf.message import DecodeError
+from torch import nn
+
+from ..capture.record import tensors_in
+from ..errors import ArgumentError
+from ..files import MIB, read_bytes
+from .models import Source, require
+
+MOST_BYTES = 2048 * MIB  # protobuf's own limit
+
+
+def from_onnx(path: Path) -> Source:
+    onnx, onnx2torch = require("onnx", "onnx"), require("onnx2torch", "onnx")
+    try:
+        file = onnx.load_model_from_string(read_bytes(path, MOST_BYTES))
+        onnx.load_external_data_for_model(file, str(path.parent))
+        stored = {each.name for each in file.graph.initializer}
+        inputs = [each for each in file.graph.input if each.name not in stored]
+        shapes = [[axis.dim_value for axis in each.type.tensor_type.shape.dim] for each in inputs]
+        if len(shapes) != 1 or len(shapes[0]) != 4 or shapes[0][1] not in (1, 3):
+            raise ValueError(f"its inputs are {shapes}, not one (N, 1 or 3, H, W) image")
+        model = onnx2torch.convert(file).eval()
+    except (DecodeError, onnx.checker.ValidationError, NotImplementedError, RuntimeError, ValueError, KeyError) as error:
+        if isinstance(error, ArgumentError):
+            raise
+        raise ArgumentError(
+            f"Cannot load {path}: {error}. Export it again, at opset 13 to 17, or give the model as module:factory."
+        ) from error
+    _, channels, height, width = shapes[0]
+    source = Source(model, (height, width) if height and width else None, channels, batches=False)
+    if source.size is not None:
+        _free_batch(onnx, file)
+        freed = onnx2torch.convert(file).eval()
+        if _batches_alike(model, freed, torch.rand(2, channels, height, width)):
+            source.model, source.batches = freed, True
+    return source
+
+
+def _free_batch(onnx: Any, file: Any) -> None:
+    """Exporters write the batch into each Reshape. Let its first axis follow the input instead."""
+    constants = {each.name: each for each in file.graph.initializer}
+    for node in file.graph.node:
+        if node.op_type == "Constant" and node.attribute[0].name == "value":
+            constants[node.output[0]] = node.attribute[0].t
+    shapes = [constants.get(node.input[1]) for node in file.graph.node if node.op_type == "Reshape"]
+    for tensor in filter(None, shapes):
+        shape = onnx.numpy_helper.to_array(tensor).copy()
+        if len(shape) and (shape > 0).all():
+            shape[0] = -1
+            tensor.CopyFrom(onnx.numpy_helper.from_array(shape, tensor.name))
+
+
+@torch.no_grad()
+def _batches_alike(original: nn.Module, freed: nn.Module, x: torch.Tensor) -> bool:
+    try:
+        singly = [torch.cat(each) for each in zip(tensors_in(original(x[:1])), tensors_in(original(x[1:])), strict=True)]
+        pairs = list(zip(singly, tensors_in(freed(x)), strict=True))
+    except (RuntimeError, ValueError, IndexError):
+        return False
+    return all(a.shape == b.shape and torch.allclose(a, b, rtol=1e-3, atol=1e-4) for a, b in pairs)
