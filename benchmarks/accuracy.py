@@ -68,7 +68,10 @@ def main():
             divergence(model(preprocess(train[batch].to(args.device))), taught[batch]).backward()
             optimizer.step()
         score(f"After {args.steps} steps of Adam toward the float outputs", model.eval())
-        in_opencv = run_in_opencv(export, preprocess(val[:16].to(args.device)) / gains)[0]
+        try:
+            in_opencv = run_in_opencv(export, preprocess(val[:16].to(args.device)) / gains)[0]
+        except bw.BitwrightError as error:
+            raise SystemExit(f"\nThe export was not run in OpenCV. {error}") from None
         print(f"\nOpenCV is within {(in_opencv - exact[:16].cpu()).abs().max():.1e} of the float logits.")
 
 

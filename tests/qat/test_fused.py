@@ -76,6 +76,7 @@ MODELS = {
         gated, a=unit(3), gate=nn.Sequential(conv(8, 8, 1), nn.Hardsigmoid()), up=nn.ConvTranspose2d(16, 4, 2, 2)
     ),
     "tokens": lambda: Net(tokens, a=nn.Linear(3, 12), b=nn.Linear(12, 12), c=nn.Linear(12, 2, bias=False)),
+    "pointwise": lambda: nn.Sequential(unit(3), unit(8, 16, kernel=1), unit(16, 16, groups=16), unit(16, 8, kernel=1)),
     "shared_input": lambda: Net(
         lambda m, x: m.c(m.b(y := m.a(x)) + F.silu(y) + F.relu6(y)), a=conv(3), b=conv(), c=conv()
     ),
@@ -133,6 +134,8 @@ def test_fused_equals_reference(backend_device, name, dtype, layout):
 def test_other_settings(device, name, options, dtype, layout):
     options = {"overrides": {"blocks.0": bw.NNIE(16)}} if name == "resnet" and "overrides" in options else options
     model = randomize_norms(MODELS[name]()).to(device, memory_format=layout)
+    if name == "silu" and "batchnorm" in options:
+        model.b.bias.requires_grad_(False)  # a live BatchNorm cancels it, so its gradient is only noise
     step_both(model, images(3, 14, device).contiguous(memory_format=layout), dtype, **options)
 
 

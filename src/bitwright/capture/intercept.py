@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.jit import ScriptModule
 from torch.overrides import TorchFunctionMode
 
@@ -71,7 +72,7 @@ class Interceptor(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _thread.interceptor is not self:  # another model runs inside this one's forward
             return func(*args, **(kwargs or {}))
-        if not self.tracing and torch.compiler.is_compiling():
+        if not self.tracing and is_dynamo_compiling():
             return uncompiled(self.intercept)(func, args, kwargs or {})
         return self.intercept(func, args, kwargs or {})
 
@@ -87,13 +88,15 @@ def _forward(owner: Owner, module: nn.Module, path: str, custom: Forward | None,
     forward = type(module).forward if custom is None else partial(_custom_forward, custom)
     interceptor = _thread.interceptor
     if interceptor is not None and interceptor.owner is owner:
-        if not interceptor.tracing and torch.compiler.is_compiling():  # a compiled part of a model that is not
+        if not interceptor.tracing and is_dynamo_compiling():  # a compiled part of a model that is not
             return uncompiled(interceptor.run_module)(module, path, forward, args, kwargs)
         return interceptor.run_module(module, path, forward, args, kwargs)
     if torch.compiler.is_compiling():
-        # Dynamo cannot resume inside a loop. So after a graph break it runs this function eagerly from its start.
-        for _ in range(1):
+        # Dynamo cannot resume inside a `try`. So after a graph break it runs this function eagerly from its start.
+        try:
             return owner.run_outermost(module, path, forward, args, kwargs)
+        finally:
+            _thread.interceptor = interceptor
     run = uncompiled(owner.run_outermost) if dynamo_is_watching() else owner.run_outermost
     return run(module, path, forward, args, kwargs)
 

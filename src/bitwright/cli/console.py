@@ -27,7 +27,9 @@ def choose_device(name: str | None) -> torch.device:
         device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
         torch.zeros(1, device=device)
     except (RuntimeError, AssertionError) as error:
-        raise ArgumentError(f"Cannot use the device {name!r}: {str(error).splitlines()[0]} Try --device cpu.") from error
+        raise ArgumentError(
+            f"Cannot use the device {name!r}: {str(error).splitlines()[0]} Try --device cpu."
+        ) from error
     # TF32 has 10 bits of mantissa, which is enough to move a value onto another level.
     torch.backends.cudnn.allow_tf32 = False
     return device

@@ -26,7 +26,14 @@ def from_onnx(path: Path) -> Source:
         if len(shapes) != 1 or len(shapes[0]) != 4 or shapes[0][1] not in (1, 3):
             raise ValueError(f"its inputs are {shapes}, not one (N, 1 or 3, H, W) image")
         model = onnx2torch.convert(file).eval()
-    except (DecodeError, onnx.checker.ValidationError, NotImplementedError, RuntimeError, ValueError, KeyError) as error:
+    except (
+        DecodeError,
+        onnx.checker.ValidationError,
+        NotImplementedError,
+        RuntimeError,
+        ValueError,
+        KeyError,
+    ) as error:
         if isinstance(error, ArgumentError):
             raise
         raise ArgumentError(
@@ -59,7 +66,9 @@ def _free_batch(onnx: Any, file: Any) -> None:
 @torch.no_grad()
 def _batches_alike(original: nn.Module, freed: nn.Module, x: torch.Tensor) -> bool:
     try:
-        singly = [torch.cat(each) for each in zip(tensors_in(original(x[:1])), tensors_in(original(x[1:])), strict=True)]
+        singly = [
+            torch.cat(each) for each in zip(tensors_in(original(x[:1])), tensors_in(original(x[1:])), strict=True)
+        ]
         pairs = list(zip(singly, tensors_in(freed(x)), strict=True))
     except (RuntimeError, ValueError, IndexError):
         return False

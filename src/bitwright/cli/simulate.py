@@ -64,7 +64,9 @@ def print_similarity(
     for name, each in figures.items():
         lows, highs, cosines, errors = zip(*each, strict=True)
         row = [name, " x ".join(map(str, results[name].shape[1:])), f"{min(lows):.4g} to {max(highs):.4g}"]
-        rows.append([*row, f"{sum(cosines) / len(cosines):.5f}", f"{min(cosines):.5f}", f"{max(errors):.4g}"][: len(header)])
+        rows.append(
+            [*row, f"{sum(cosines) / len(cosines):.5f}", f"{min(cosines):.5f}", f"{max(errors):.4g}"][: len(header)]
+        )
     title = f"{'In float' if in_float else 'Under the mapper arithmetic'}, on {len(samples)} inputs"
     print(table(title, header, rows, numeric=header[2:]))
     return {name: torch.cat(each) for name, each in kept.items()}

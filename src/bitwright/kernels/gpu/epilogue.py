@@ -21,8 +21,8 @@ from .scalar import (
     signed_level,
 )
 
-# Bytes of floats that a program takes. The interpreter pays for each program, not each element.
-TILE, WARPS = (1 << 16, 4) if INTERPRETED else (4096, 4)
+# Elements that a program takes, by their size. The interpreter pays for each program, not each element.
+BLOCKS = {2: 1 << 15, 4: 1 << 14} if INTERPRETED else {2: 2048, 4: 512}
 LOOKUP_BLOCK = 1 << 15 if INTERPRETED else 1024
 NO_ACTIVATION, RELU, LEAKY = (tl.constexpr(each) for each in range(3))
 
@@ -118,7 +118,7 @@ def _forward_launch(
     *absent: bool,
 ) -> tuple[Launch, Tensor] | None:
     axis, sum_row, out_row, table_row, measure_out, slope = numbers
-    count, block = shape.numel(), TILE // dtype.itemsize
+    count, block = shape.numel(), BLOCKS[dtype.itemsize]
     channels, inner = (1, count) if axis < 0 else (shape[axis], channel_stride(shape, strides, axis))
     v = vector(channels if inner == 1 else inner, 16 // dtype.itemsize)
     if count // v >= 1 << 32:
@@ -140,7 +140,7 @@ def _forward_launch(
         v,
         block,
     )
-    return Launch(_forward, blocks(count, block), *sizes, *options, warps=WARPS), octave_on(device, 16)
+    return Launch(_forward, blocks(count, block), *sizes, *options), octave_on(device, 16)
 
 
 def epilogue_into(

@@ -19,12 +19,11 @@ _ROUNDER, _ROUNDER_BITS = tl.constexpr(12582912.0), tl.constexpr(0x4B400000)
 @triton.jit
 def narrow(x, DTYPE: tl.constexpr):
     """Float32 to DTYPE, rounding to nearest even."""
-    if _INTERPRETED and DTYPE == tl.bfloat16:  # the interpreter's own conversion truncates
+    if _INTERPRETED and tl.bfloat16 == DTYPE:  # the interpreter's own conversion truncates
         bits = x.to(tl.uint32, bitcast=True)
         bits = tl.where(x == x, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16, 0x7FFF)
         return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
-    else:
-        return x.to(DTYPE)
+    return x.to(DTYPE)
 
 
 @triton.jit
@@ -48,8 +47,7 @@ def rung_value(octave, ROW: tl.constexpr, rung, STEPS: tl.constexpr):
 def rough_log2(x):
     if _HAS_PTX:
         return tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
-    else:
-        return tl.log2(x)
+    return tl.log2(x)
 
 
 @triton.jit

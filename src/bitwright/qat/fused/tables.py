@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...kernels.ladder import BLOCKED
+from ...kernels.rounding import round_to_ladder
 from ..plan import Site
 from .planning import BYTE
 
@@ -24,7 +25,7 @@ class Tables:
         rewrite = site.rule.rewrite
         assert rewrite is not None
         assert rewrite.slope is not None
-        self.rows, self.z = rows, z[rows]
+        self.rows, self.z = rows, z[rows].unbind()
         self.inputs = levels[rows[0]].to(dtype).float()
         self.unrounded: list[Tensor] = []
         values = rewrite.run(self._round, site.arguments, self.inputs).to(dtype)
@@ -38,7 +39,7 @@ class Tables:
 
     def _round(self, step: int, x: Tensor) -> Tensor:
         self.unrounded.append(x.float())
-        return BYTE.round(x, self.z[step + 1])
+        return round_to_ladder(x, self.z[step + 1], BYTE.bits)
 
     def measure(self, seen: Tensor) -> None:
         """Raise the later quantizers' rows of `seen` to what the codes between the input's extremes give."""

@@ -1,0 +1,157 @@
+import argparse
+import os
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+import bitwright as bw
+from bitwright.cli import main
+from bitwright.cli.models import load_model
+from bitwright.cli.weights import load_weights
+from tests.models import TinyResNet, assert_same_state, calibrated, images
+
+
+@pytest.fixture
+def run(capsys):
+    def command(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main([str(each) for each in arguments])
+        return stop.value.code, "".join(capsys.readouterr())
+
+    return command
+
+
+@pytest.fixture
+def photos(tmp_path):
+    folder = tmp_path / "my 照片"
+    folder.mkdir()
+    for index, pixels in enumerate(np.random.default_rng(0).integers(0, 256, (20, 16, 16, 3), np.uint8)):
+        Image.fromarray(pixels).save(folder / f"{index:02}.PNG")
+    return folder
+
+
+def pixels_of(photos):
+    return torch.stack([torch.tensor(np.array(Image.open(path))) for path in sorted(photos.iterdir())]).movedim(3, 1)
+
+
+def test_demo(run, tmp_path):
+    pytest.importorskip("sklearn")
+    code, text = run("demo", "--out", tmp_path)
+    assert code == 0
+    scores = [float(line.split()[-2].rstrip("%")) for line in text.splitlines() if "%" in line and ":" not in line]
+    assert len(scores) == 4
+    assert min(scores) > 95
+    assert (tmp_path / "digits.caffemodel").exists()
+
+
+def test_convert_then_simulate_gives_the_models_outputs(run, tmp_path, photos, device):
+    model, out = TinyResNet().eval(), tmp_path / "out"
+    save_file(model.state_dict(), tmp_path / "weights")
+    given = ["--weights", tmp_path / "weights", "--size", 16, "--mean", "0.4,0.5,0.6", "--std", "0.2,0.3,0.4", "--bgr"]
+    code, text = run("convert", "tests.models:TinyResNet", "--images", photos, "--out", out, "--device", device, *given)
+    assert (code, "Nothing stayed float" in text) == (0, True)
+    mean, std = torch.tensor([[0.4, 0.5, 0.6], [0.2, 0.3, 0.4]])[..., None, None]
+    expected = model((pixels_of(photos).flip(1) / 255 - mean) / std)
+    for flags, tolerance in [(["--float"], 1e-5), ([], 0.1)]:
+        saved = tmp_path / "outputs.safetensors"
+        assert (
+            run("simulate", out / "model.cfg", "--images", photos, "--out", saved, "--device", device, *flags)[0] == 0
+        )
+        assert (load_file(saved)["fc"] - expected).abs().max() < tolerance
+    assert torch.equal(load_file(saved)["fc"] * 4096, (load_file(saved)["fc"] * 4096).round())
+
+
+def test_onnx_input_against_onnxruntime(run, tmp_path, outside_data):
+    pytest.importorskip("onnx2torch")
+    runtime = pytest.importorskip("onnxruntime")
+    path, folder = outside_data("weights/FastestDet.onnx"), tmp_path / "photos"
+    folder.mkdir()
+    for photo in sorted(outside_data("coco128/train").glob("*.jpg"))[:2]:
+        shutil.copyfile(photo, folder / photo.name)
+    assert load_model(str(path), None, None).batches
+    code, text = run("convert", path, "--bgr", "--images", folder, "--out", tmp_path / "out", "--device", "cpu")
+    assert (code, "Nothing stayed float" in text) == (0, True)
+    simulator, session = bw.nnie.Simulator(tmp_path / "out/model.cfg"), runtime.InferenceSession(path)
+    x = simulator.load(photo)
+    (expected,) = session.run(None, {session.get_inputs()[0].name: x.numpy()})
+    (got,) = simulator.run(x, quantized=False).values()
+    torch.testing.assert_close(got, torch.tensor(expected), rtol=0, atol=1e-3)
+
+
+def test_compare_names_the_first_wrong_layer(run, tmp_path, outside_data):
+    folder = shutil.copytree(outside_data("nnie_mapper_dump"), tmp_path / "dump", copy_function=shutil.copyfile)
+    assert run("compare", folder / "sfd_simulator.cfg")[0] == 0
+    weights = folder / "mapper_param/conv7_2_blob0_weight.float"
+    weights.write_text("\n".join(reversed(weights.read_text().split())))
+    code, text = run("compare", folder / "sfd_simulator.cfg")
+    assert (code, "goes wrong is conv7_2:" in text) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["resnet18"], "names no model"),
+        (["torchvision:nope"], "has no model"),
+        (["nowhere:make"], "Cannot import"),
+        (["tests.models:nothing"], "must be a function"),
+        (["missing.onnx"], "missing"),
+        (["tests.models:TinyResNet"], "--size"),
+        (["tests.models:TinyResNet", "--size", "big"], "--size is 'big'"),
+        (["tests.models:TinyResNet", "--size", "16", "--std", "0"], "above 0"),
+        (["tests.models:TinyResNet", "--size", "16", "--bits", "4"], "bits=8"),
+        (["tests.models:TinyResNet", "--size", "16", "--grey"], "failed on the example"),
+        (["tests.models:TinyResNet", "--size", "16", "--output", "block"], "'blocks'"),
+    ],
+)
+def test_bad_input_is_named_and_writes_nothing(run, tmp_path, photos, arguments, message):
+    if arguments[0].endswith(".onnx"):
+        pytest.importorskip("onnx2torch")
+    code, text = run("convert", *arguments, "--images", photos, "--out", tmp_path / "out")
+    assert (code, message in text, (tmp_path / "out").exists()) == (2, True, False), text
+
+
+def prefixed(state, prefix):
+    return {prefix + key: x for key, x in state.items()}
+
+
+CHECKPOINTS = {
+    "bare": lambda state: state,
+    "wrapped": lambda state: prefixed(state, "_orig_mod.module."),
+    "nested": lambda state: {"epoch": 3, "args": argparse.Namespace(lr=1), "run": {"net": prefixed(state, "module.")}},
+    "with_ema": lambda state: {"ema": {key: x * 0 for key, x in state.items()}, "state_dict": state},
+}
+
+
+@pytest.mark.parametrize("form", CHECKPOINTS)
+def test_weights_as_people_save_them(tmp_path, form):
+    trained, model = TinyResNet(), TinyResNet()
+    torch.save(CHECKPOINTS[form](calibrated(trained, images()).state_dict()), tmp_path / "last.pth")
+    load_weights(model, tmp_path / "last.pth")
+    assert_same_state(model.state_dict(), trained.state_dict())
+
+
+def test_bad_weights_are_refused_and_run_nothing(tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    model, path = TinyResNet(), tmp_path / "weights.pt"
+    before, other = {key: x.clone() for key, x in model.state_dict().items()}, TinyResNet().state_dict()
+    for content, message in [
+        (Trap(), "could run code"),
+        ({**other, "fc.bias": torch.zeros(7)}, r"fc.bias is \[7\]"),
+        ({"student": other, "teacher": other}, "several models"),
+        ([1, 2], "no state_dict"),
+    ]:
+        torch.save(content, path)
+        with pytest.raises(bw.BitwrightError, match=message):
+            load_weights(model, path)
+    path.write_bytes(path.read_bytes()[:50])
+    with pytest.raises(bw.BitwrightError, match="Cannot read"):
+        load_weights(model, path)
+    assert not (tmp_path / "ran").exists()
+    assert_same_state(model.state_dict(), before)

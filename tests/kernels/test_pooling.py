@@ -1,0 +1,18 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from bitwright.qat.fused.functions import MaxPool
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize(
+    ("window", "ceil_mode"),
+    [([3, 3, 2, 2, 1, 1], False), ([3, 2, 2, 3, 0, 1], True), ([5, 5, 1, 1, 2, 2], False), ([2, 2, 2, 2, 0, 0], False)],
+)
+def test_max_pool_equals_torchs_with_ties(backend_device, layout, window, ceil_mode):
+    x = torch.randint(-3, 2, (2, 6, 9, 4)).float().to(backend_device).contiguous(memory_format=layout).requires_grad_()
+    expected = F.max_pool2d(x, window[:2], window[2:4], window[4:], ceil_mode=ceil_mode)
+    got, grad = MaxPool.apply(x, window, list(expected.shape[2:])), torch.randn_like(expected)
+    assert torch.equal(got, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(y, x, grad) for y in (got, expected)))
