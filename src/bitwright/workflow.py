@@ -1,6 +1,6 @@
 """Preparing a model, and switching its modes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Literal, TypeVar
 
@@ -44,6 +44,8 @@ def prepare(
     inner = unwrapped(model)
     if batchnorm not in ("frozen", "live"):
         raise ArgumentError(f'batchnorm must be "frozen" or "live", not {batchnorm!r}.')
+    if not isinstance(overrides, Mapping | None):
+        raise ArgumentError(f"overrides must map globs to targets, as in {{'head.*': None}}, not {overrides!r}.")
     if isinstance(inner, nn.Module) and any(owner_of(module) for module in inner.modules()):
         raise ArgumentError(
             "The model, or a part of it, is already prepared. For other settings, start from a float copy."

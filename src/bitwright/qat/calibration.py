@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from ..capture.record import evaluating
 from ..errors import ArgumentError
 from ..torch_internals import tree_map_only
+from .ranges import has_data
 from .simulation import required_simulation, unwrapped
 
 
@@ -33,12 +34,14 @@ def calibrate(model: nn.Module, batches: Iterable[Any] | Tensor) -> None:
     simulation, model = required_simulation(model), unwrapped(model)
     bounds = simulation.ranges.bounds
     seen = simulation.calibration = torch.zeros_like(bounds)
+    real = False
     try:
         with torch.no_grad(), evaluating(model):
             for arguments in model_inputs(batches, simulation.plan.arity, bounds.device):
+                real = real or bool(has_data(arguments, bounds.device))
                 model(*arguments)
     finally:
         simulation.calibration = None
-    if not seen[0].any():
+    if not (seen if real else seen[0]).any():
         raise ArgumentError("The calibration batches are empty or all zero. Pass real inputs, preprocessed as in use.")
     simulation.ranges.start(seen)

@@ -99,6 +99,7 @@ class Context(NamedTuple):
     windows: Windows
     live: bool
     whole: bool  # whether the model itself was called, and not a part of it
+    replays: bool = False  # whether this is a checkpointed segment's second run
 
 
 @dataclass(slots=True)
@@ -127,7 +128,7 @@ class Reference(Executor):
         return Reference(self.context, outer=self)
 
     def replaying(self) -> "Reference":
-        return Reference(self.context._replace(windows=self.windows.replaying())).isolated()
+        return Reference(self.context._replace(windows=self.windows.replaying(), replays=True)).isolated()
 
     def finish(self) -> None:
         self.held.clear()
@@ -156,9 +157,13 @@ class Reference(Executor):
 
     def run(self, site: Site, call: Call) -> Any:
         if site.folded_into is not None:
-            return (
-                call.run() if call.arguments()["training"] else self._normalized(site.folded_into, call.operands()[0])
-            )
+            if not call.arguments()["training"]:
+                return self._normalized(site.folded_into, call.operands()[0])
+            if not self.context.replays:
+                return call.run()
+            # The statistics decide how weights round, so a batch must not count twice.
+            x, mean, variance = call.positional()[:3]
+            return call.run_on([x, mean.clone(), variance.clone()])
         if not site.inputs:
             return call.run()
         operands, forms = inputs_of(site, call), []
@@ -226,18 +231,27 @@ class Reference(Executor):
         assert spec is not None
         weight, bias = arguments["weight"], arguments["bias"]
         gain = None if spec.gain is None else channel_factors(spec.gain, x)
+        if self.is_live(spec):
+            plain, bias = effective_weights(weight, bias, spec.channels, None, gain)
+            return substitute(plain, self._live_levels(site, spec, plain.detach())).to(weight.dtype), bias
         folded, folded_bias = effective_weights(weight, bias, spec.channels, spec.norm, gain)
         z = own_window(folded, spec.format)
         levels = spec.format.round(folded, z)
-        if self.is_live(spec):
-            # Round as the chip will, with the running statistics; then unfold, for BatchNorm to see the usual scale.
-            assert spec.norm is not None
-            plain, _ = effective_weights(weight, None, spec.channels, None, gain)
-            scale = spec.channels.per_output(norm_vectors(spec.norm, None)[0].detach(), weight)
-            levels = torch.where(scale == 0, plain.detach(), levels / scale)
-            return substitute(plain, levels).to(weight.dtype), None if bias is None else wide(bias)
         if folded_bias is not None:
             quantizer = site.inputs[0][1]
             step = spec.format.unit(z) * quantizer.format.unit(self.windows.of(quantizer))
             folded_bias = substitute(folded_bias, round_bias(folded_bias.detach(), step))
         return substitute(folded, levels).to(weight.dtype), folded_bias
+
+    def _live_levels(self, site: Site, spec: Weights, weight: Tensor) -> Tensor:
+        """Round as the chip will, with the running statistics; then unfold, for BatchNorm to see the usual scale."""
+        assert spec.norm is not None
+        scale = spec.channels.per_output(norm_vectors(spec.norm, None)[0].detach(), weight)
+        if self.context.replays:
+            scale = self.windows.live_scales.get(site, scale)
+        elif self.outer is not None:
+            self.windows.live_scales[site] = scale
+        folded = weight * scale
+        levels = spec.format.round(folded, own_window(folded, spec.format))
+        # A channel that rounds to nothing keeps its float weights, or its small gamma would never get a gradient.
+        return torch.where(spec.channels.any_per_output(levels), levels / scale, weight)

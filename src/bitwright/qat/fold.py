@@ -33,8 +33,9 @@ def _obstacle(node: Node, module: nn.Module) -> str:
         return "it does not directly follow a convolution or Linear"
     if source.sole_consumer is None:
         return "something else reads its input"
-    if source.producer.kind == "linear" and len(source.shape) != 2:
-        return "it normalizes another axis than the Linear's outputs"
+    # The channels come second only in a batch, which has as many axes as the weight.
+    if len(source.shape) != source.producer.arguments["weight"].dim():
+        return "it normalizes another axis than the layer's output channels"
     return ""
 
 
@@ -55,6 +56,12 @@ class Channels:
 
     def per_input(self, factors: Tensor, weight: Tensor) -> Tensor:
         return self._spread(factors, weight, first_axis=self.transposed)
+
+    def any_per_output(self, weight: Tensor) -> Tensor:
+        """Whether each output channel has a weight that is not zero, shaped as by `per_output`."""
+        if not self.transposed:
+            return weight.any(tuple(range(1, weight.dim())), keepdim=True)
+        return self.per_output(weight.flatten(2).unflatten(0, (self.groups, -1)).any((1, 3)), weight)
 
     def _spread(self, factors: Tensor, weight: Tensor, first_axis: bool) -> Tensor:
         if first_axis:

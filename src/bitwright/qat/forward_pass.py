@@ -16,6 +16,7 @@ from .executors import Executor
 from .plan import Plan, Slot
 
 _NO_SLOTS: dict[str, Slot] = {}
+_SET_ITEM = Tensor.__setitem__  # reads a tensor's values, though it returns nothing
 
 
 class ForwardPass(Interceptor):
@@ -77,15 +78,17 @@ class ForwardPass(Interceptor):
     def _run_unplanned(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         self.executor.settle()
         result = function(*args, **kwargs)
-        if isinstance(result, Tensor | tuple):
-            self.guard.check(args)
+        if isinstance(result, Tensor | tuple) or function is _SET_ITEM:
+            self.guard.check((*args, *kwargs.values()) if kwargs else args)
         return result
 
     def _run_planned(self, slot: Slot, call: Call, isolated: Any) -> Any:
         number = self.counts[slot.index]
         self.counts[slot.index] = number + 1
-        site = slot.sites[number] if number < len(slot.sites) else self._check_surplus(slot)
+        site = slot.sites[number] if number < len(slot.sites) else None
         if site is None:
+            if number >= len(slot.sites):
+                self._check_surplus(slot)
             return self._run_unplanned(call.function, call.args, call.kwargs)
         if site is self.plan.last_weighted:
             self.past_weights = True
@@ -108,7 +111,7 @@ class ForwardPass(Interceptor):
             self.guard.allow(x)
 
     def _is_isolated(self) -> bool:
-        """Whether this code may run again in backward. If so, arranges for it to continue from this place in the plan."""
+        """Whether this code may run again in backward. If so, arranges for it to resume at this place in the plan."""
         grad = torch.is_grad_enabled()
         if grad and saved_tensor_hooks() is None:
             return False
@@ -145,7 +148,7 @@ def _replay(start: Callable[[], ForwardPass], place: Any, segment: Callable[...,
 
 def _mismatch(module: str, what: str) -> PlanError:
     return PlanError(
-        f"Module {module or '(model)'!r} {what} on the example inputs in eval mode, so its quantizers cannot be placed. "
-        "Prepare with inputs that take the same path, move the varying code into a module of its own, or keep this one "
-        f"in float with overrides={{{module!r}: None}}."
+        f"Module {module or '(model)'!r} {what} on the example inputs in eval mode, so its quantizers cannot be "
+        "placed. Prepare with inputs that take the same path, move the varying code into a module of its own, or keep "
+        f"this one in float with overrides={{{module!r}: None}}."
     )

@@ -54,6 +54,11 @@ def lay_out(model: nn.Module, graph: Graph, target: Target, overrides: Overrides
         if targets[layer] is None or targets[norm] is None:
             unfolded[norms.pop(layer)] = "an override leaves it, or the layer before it, in float"
     network = network_nodes(graph, lambda node: not target.rule(node, False).obstacle)
+    for layer, norm in list(norms.items()):
+        if layer in network:
+            network.add(norm)  # folded, it needs no layer of its own, so it does not matter if the chip has none
+        else:
+            unfolded[norms.pop(layer)] = "the layer before it is outside the network"
     layout = Layout(graph, modules, network, targets, norms, unfolded)
     for node in graph.nodes:
         if node in network and (own := targets[node]) is not None:

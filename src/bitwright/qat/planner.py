@@ -63,6 +63,8 @@ class _Planner:
             self._add_site(node)
 
     def _why_float(self, node: Node) -> str:
+        if node not in self.layout.network and node in self.layout.unfolded:
+            return f"outside the network, and not folded: {self.layout.unfolded[node]}"
         if node not in self.layout.network:
             return "pre- or post-processing, outside the network"
         return self.layout.rules[node].obstacle if node in self.layout.rules else "an override asks for float"

@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from ..capture.record import tensors_in
 from ..errors import PlanError
 from ..kernels.tracing import opaque
 from .plan import Quantizer
@@ -17,6 +18,8 @@ STATE_VERSION = 1
 # range down by a share of the gap. The range so stays near the recent maximum, which is what the mapper measures.
 MOST_GROWTH = 2.0
 DECAY = 0.1
+# An outlier can still set the first range. While that is so wide that most values round to zero, each batch halves it.
+MOST_SLACK = 16.0
 
 DATA_PARALLEL = (
     "nn.DataParallel cannot run a prepared model on several devices, because its replicas would call the original. "
@@ -36,7 +39,7 @@ class Ranges(nn.Module):
         super().__init__()
         self.names = [quantizer.name for quantizer in quantizers]
         self.frozen = False
-        self._known = False
+        self._known = self._complete = False
         self.register_buffer("bounds", torch.zeros(len(quantizers), 2, dtype=torch.float32, device=device), False)
         # Index tensors that follow the model between devices, but are not buffers: weight averaging must skip them.
         ties = [(quantizer.row, row) for quantizer in quantizers for row in quantizer.sources]
@@ -51,8 +54,14 @@ class Ranges(nn.Module):
     def known(self) -> bool:
         """Whether real data has been seen. Only asks the device until the answer is yes."""
         if not self._known and not torch.compiler.is_compiling():
-            self._known = bool(self.bounds[0].any())
+            self._known = bool(self.bounds.any())
         return self._known
+
+    def complete(self) -> bool:
+        """Whether every quantizer has a range. Training gives none to an op that only eval mode runs."""
+        if not self._complete and not torch.compiler.is_compiling():
+            self._complete = bool(self.reach().any(1).all())
+        return self._complete
 
     def reach(self) -> Tensor:
         """How far each range goes below and above zero."""
@@ -67,8 +76,9 @@ class Ranges(nn.Module):
     def start(self, seen: Tensor) -> None:
         """Take the ranges from a batch, where there were none before."""
         self.replace(seen)
-        self._known = torch.compiler.is_compiling()
+        self._known, self._complete = torch.compiler.is_compiling(), False
         self.known()
+        self.complete()
 
     def follow(self, seen: Tensor) -> None:
         """Move toward a training batch. A row that saw only zeros, or nothing, stays."""
@@ -114,8 +124,9 @@ class Ranges(nn.Module):
             return
         self.bounds.copy_(torch.stack([row.detach().to(self.bounds) for row in rows]))
         self.frozen = bool(stored.get("frozen", self.frozen))
-        self._known = False
+        self._known = self._complete = False
         self.known()
+        self.complete()
 
 
 @opaque(fake=lambda bounds, seen: torch.empty_like(bounds))
@@ -123,4 +134,14 @@ def followed_ranges(bounds: Tensor, seen: Tensor) -> Tensor:
     reach = bounds.abs()
     ceiling = reach.amax(1, keepdim=True) * MOST_GROWTH
     goal = torch.where(ceiling > 0, seen.minimum(ceiling), seen)
-    return torch.where(seen.any(1, keepdim=True), goal.maximum(reach.lerp(goal, DECAY)), reach)
+    peak = seen.amax(1, keepdim=True)
+    shrunk = reach.lerp(goal, DECAY).minimum((reach / MOST_GROWTH).maximum(peak * MOST_SLACK))
+    return torch.where(peak > 0, goal.maximum(shrunk), reach)
+
+
+def has_data(inputs: Any, device: torch.device) -> Tensor:
+    """False for empty and all-zero inputs. Biases give later tensors a range even then, but not one worth keeping."""
+    found = torch.zeros((), dtype=torch.bool, device=device)
+    for x in tensors_in(inputs):
+        found = found | x.any().to(device)
+    return found

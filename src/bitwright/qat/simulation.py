@@ -19,7 +19,7 @@ from .fused.planning import BYTE
 from .fused.tables import group_rows
 from .fused.weights import WeightLayout
 from .plan import Plan
-from .ranges import DATA_PARALLEL, RANGES, Ranges
+from .ranges import DATA_PARALLEL, RANGES, Ranges, has_data
 from .windows import Windows
 
 
@@ -63,7 +63,7 @@ class Simulation:
         elif replays and self.last_windows is not None:
             executor = Reference(Context(self.last_windows, live, whole)).replaying()
         else:
-            windows = self._windows(learns)
+            windows = self._windows(learns, whole, module.training)
             executor = self._quantizing(Context(windows, live, whole), module.training)
 
         run = ForwardPass(self, self.plan, executor)
@@ -77,7 +77,12 @@ class Simulation:
         if isinstance(executor, Chaining) and executor.rehearsal:
             self.rehearsed = True
         if learns and windows is not None and windows.seen is not None:
-            (self.ranges.start if windows.from_data else self.ranges.follow)(windows.seen)
+            if self.ranges.known():
+                self.ranges.follow(windows.seen)
+            else:
+                self.ranges.start(
+                    windows.seen * (windows.seen[0].any() | has_data((args, kwargs), windows.seen.device))
+                )
         return result
 
     def _quantizing(self, context: Context, training: bool) -> Executor:
@@ -88,12 +93,16 @@ class Simulation:
         rehearsal = not torch.compiler.is_compiling() and training and torch.is_grad_enabled() and not self.rehearsed
         return Chaining(context, self.ranges.constants, self.weight_layout, rehearsal)
 
-    def _windows(self, learns: bool) -> Windows:
-        windows = Windows(self.plan, self.ranges, measure=learns)
+    def _windows(self, learns: bool, whole: bool, training: bool) -> Windows:
+        # A training step stays fused, and never waits for the device, even if some quantizer has no range.
+        known, is_step = self.ranges.known(), whole and training
+        windows = Windows(self.plan, self.ranges, learns, fills=not (known and (is_step or self.ranges.complete())))
         if not torch.compiler.is_compiling():
             if learns:
+                if not whole and self.last_windows is not None:  # one checkpoint can hold calls of several parts
+                    windows.live_scales = self.last_windows.live_scales
                 self.last_windows = windows.replaying()
-            elif windows.from_data:
+            elif not known:
                 message = "The model has no ranges yet, so each batch uses its own. Call bitwright.calibrate() first."
                 warnings.warn(message, BitwrightWarning, stacklevel=1)
         return windows

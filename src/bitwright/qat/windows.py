@@ -10,21 +10,27 @@ import torch
 from torch import Tensor
 
 from ..kernels.rounding import observe
-from .plan import Plan, Quantizer
+from .plan import Plan, Quantizer, Site
 from .ranges import Ranges
 
 
 class Windows:
-    def __init__(self, plan: Plan, ranges: Ranges, measure: bool) -> None:
+    def __init__(self, plan: Plan, ranges: Ranges, measure: bool, fills: bool) -> None:
+        """With `fills`, a tensor whose quantizer has no range yet is rounded in its own."""
         reach = ranges.reach()
         self.z = {bits: fmt.window(reach[:, 0], reach[:, 1]) for bits, fmt in plan.formats.items()}
-        self.from_data = not ranges.known()  # with no ranges yet, each tensor is rounded in its own
+        self.from_data = fills
+        self.has_range = reach.any(1) if fills else None
         self.seen = torch.zeros_like(reach) if measure or self.from_data else None
+        # The BatchNorm factors that checkpointed layers rounded with. The statistics move before they run again.
+        self.live_scales: dict[Site, Tensor] = {}
 
     def replaying(self) -> "Windows":
-        """The same windows, with nothing measured a second time."""
+        """The same windows, for a second run that moves no range."""
+        if self.from_data:  # the segment can hold later calls of the model's parts, whose windows are not in here
+            return self
         twin = copy.copy(self)
-        twin.from_data, twin.seen = False, None
+        twin.seen = None
         return twin
 
     def of(self, quantizer: Quantizer) -> Tensor:
@@ -33,8 +39,9 @@ class Windows:
     def measure(self, x: Tensor, quantizer: Quantizer) -> None:
         if self.seen is not None:
             observe(self.seen, quantizer.row, x)
-            if self.from_data:
-                self.of(quantizer).copy_(quantizer.format.window(*self.seen[quantizer.row].unbind()))
+            if self.has_range is not None:
+                z, own = self.of(quantizer), quantizer.format.window(*self.seen[quantizer.row].unbind())
+                z.copy_(z.where(self.has_range[quantizer.row], own))
 
     def round(self, x: Tensor, quantizer: Quantizer) -> Tensor:
         """Measure x and round it. The result has no gradient."""
