@@ -17,6 +17,11 @@ from bitwright.nnie import Simulator
 from .timing import print_row
 
 
+def on_host(presence, boxes, classes):
+    """The model's last three ops, before which the exported network ends."""
+    return torch.cat([presence.sigmoid(), boxes, classes.softmax(1)], 1)
+
+
 def detections(output):
     """Boxes, scores and classes from one (85, cells, cells) map."""
     cells = output.shape[-1]
@@ -68,7 +73,7 @@ def main():
         print()
         print_row("The exported files", f"mAP50 on {len(paths)} images", header=True)
         for name, quantized in [("In float", False), ("Under NNIE arithmetic, calibrated", True)]:
-            outputs = torch.cat([y for x in batches for y in simulator.run(x, quantized=quantized).values()])
+            outputs = torch.cat([on_host(*simulator.run(x, quantized=quantized).values()) for x in batches])
             print_row(name, f"{map50(map(detections, outputs), [truth(path) for path in paths]):.3f}")
 
 

@@ -36,7 +36,7 @@ def triton_launcher(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]
 
 def cudnn_shortcut(x: Tensor, weight: Tensor, *geometry: Any) -> Callable[[Tensor, Tensor], Tensor] | None:
     """The call that `torch.convolution` would end in, if that is cuDNN's. Getting there costs twice the call itself."""
-    if x.dim() != 4 or torch._C._select_conv_backend(x, weight, None, *geometry) != torch._C._ConvBackend.Cudnn:
+    if x.dim() != 4 or torch._C._select_conv_backend(x, weight, None, *geometry).name != "Cudnn":
         return None
     stride, padding, dilation, _, _, groups = geometry
     options = (padding, stride, dilation, groups, *cudnn_settings()[1:])
@@ -51,7 +51,7 @@ def cudnn_settings() -> tuple[bool, bool, bool, bool]:
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without the Python that serves `torch.func`."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def version(x: Tensor) -> int:
@@ -75,7 +75,7 @@ def compiled_original(model: nn.Module) -> nn.Module | None:
     return getattr(model, "_modules", {}).get("_orig_mod")
 
 
-def own_tensors(places: Iterable[tuple[nn.Module, str, bool]]) -> list[Tensor | None]:
+def own_tensors(places: Iterable[tuple[nn.Module, str, bool]]) -> list[Any]:
     """`own_tensor` for many (module, name, is a parameter), quickly."""
     return [(module._parameters if learned else module._buffers).get(name) for module, name, learned in places]
 

@@ -74,11 +74,12 @@ def test_onnx_input_against_onnxruntime(run, tmp_path, outside_data):
         shutil.copyfile(photo, folder / photo.name)
     assert load_model(str(path), None, None).batches
     code, text = run("convert", path, "--bgr", "--images", folder, "--out", tmp_path / "out", "--device", "cpu")
-    assert (code, "Nothing stayed float" in text) == (0, True)
+    assert (code, "The network ends after Conv_253" in text) == (0, True)
     simulator, session = bw.nnie.Simulator(tmp_path / "out/model.cfg"), runtime.InferenceSession(path)
     x = simulator.load(photo)
     (expected,) = session.run(None, {session.get_inputs()[0].name: x.numpy()})
-    (got,) = simulator.run(x, quantized=False).values()
+    presence, boxes, classes = simulator.run(x, quantized=False).values()
+    got = torch.cat([presence.sigmoid(), boxes, classes.softmax(1)], 1)
     torch.testing.assert_close(got, torch.tensor(expected), rtol=0, atol=1e-3)
 
 

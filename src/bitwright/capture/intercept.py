@@ -124,7 +124,7 @@ def attach(model: nn.Module, owner: Owner) -> None:
         if not isinstance(module, ScriptModule):
             custom = vars(module).get("forward")
             if _is_ours(custom):
-                custom = custom.args[3]  # type: ignore[union-attr]
+                custom = custom.args[3]
             vars(module)["forward"] = partial(_forward, owner, module, path, custom)
 
 

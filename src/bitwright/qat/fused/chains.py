@@ -32,10 +32,14 @@ _NO_LAYER = Rounded(None, None, None, None)
 class _Open:
     """A chain so far."""
 
-    numbers, geometry, axis = _NO_LAYER, None, -1
-    coded: Coded | None = None
+    numbers = _NO_LAYER
+    geometry: Geometry | None = None
+    axis = -1  # of the channels, if there is a bias
+    coded: Coded | None = None  # the layer's input
     residual: Tensor | None = None
-    sum_row, slope, tabled = -1, None, False
+    sum_row = -1
+    slope: float | None = None  # of a ReLU, below zero
+    tabled = False
 
     def __init__(self, site: Site, x: Tensor, source: Tensor, handle: Tensor) -> None:
         self.site = site  # the last one noted
@@ -218,16 +222,30 @@ class Chaining(Coding):
             codes = torch.empty_like(source, dtype=torch.uint8)
         if grad and gated and not masks_in_codes:
             gate = torch.empty_like(source, dtype=torch.uint8)
-        out = source if self.tracing else chain.handle
+        out: Any = source if self.tracing else chain.handle
         if gated or quantizer is not None or chain.residual is not None or chain.axis >= 0:
             out = torch.empty_like(source) if self.tracing else out
-            values, out_row = tables and tables.values, -1 if quantizer is None else quantizer.row
-            tensors = (self.windows.seen, source, numbers.rounded_bias, chain.residual, self.z, values)
-            epilogue_into(out, codes, gate, *tensors, chain.axis, chain.sum_row, out_row, table_row, measures, slope)
+            epilogue_into(
+                out,
+                codes,
+                gate,
+                self.windows.seen,
+                source,
+                numbers.rounded_bias,
+                chain.residual,
+                self.z,
+                None if tables is None else tables.values,
+                chain.axis,
+                chain.sum_row,
+                -1 if quantizer is None else quantizer.row,
+                table_row,
+                measures,
+                slope,
+            )
 
         wants_twin = grad and gated and not self.tracing and output is not None and output.readers > 1
         input_codes, input_tables, input_row = chain.coded or (None, None, 0)
-        activation = (tables and tables.slopes, table_row, slope or 0.0)
+        activation = (None if tables is None else tables.slopes, table_row, slope or 0.0)
         layer = (chain.axis, chain.geometry, input_tables, input_row, numbers.folds, numbers.first_channel)
         kept = (codes if masks_in_codes else gate, input_codes, numbers.levels)
         if self.tracing and chain.residual is chain.x:  # Dynamo refuses one tensor as two inputs

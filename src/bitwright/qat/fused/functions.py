@@ -43,7 +43,7 @@ class Recipe(NamedTuple):
     geometry: Geometry | None  # None for a Linear
     tables: Tensor | None  # decode its input
     row: int
-    folds: Tensor | None  # set if a BatchNorm is folded in
+    folds: Any  # set if a BatchNorm is folded in
     first_channel: int
 
 
@@ -95,7 +95,8 @@ class Chain(torch.autograd.Function):
             grad, sums = gate_gradient(grad, twin, mask, recipe.slopes, recipe.slope_row, recipe.slope, axis)
         elif axis >= 0:
             sums = partial_sums(grad, axis)
-        grad_x, grad_weight, grad_bias, grad_gamma, grad_beta = grad, None, None, None, None
+        grad_weight: Any = None
+        grad_x, grad_bias, grad_gamma, grad_beta = grad, None, None, None
         if levels is not None:
             grad_x, grad_weight = _through_layer(grad, codes, levels, recipe, for_x, for_weight or for_gamma)
         if unfolds:

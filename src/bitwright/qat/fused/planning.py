@@ -58,7 +58,7 @@ def _stage(node: Node, site: Site) -> Stage | None:
 
 def _shared_quantizer(value: Value, sites: dict[Node, Site], trailing: set[Site]) -> Quantizer | None:
     """The quantizer that all readers begin with. A value's producer may then round it, in the same pass."""
-    found = set()
+    found: set[Quantizer] = set()
     for reader in value.consumers:
         site = sites.get(reader)
         direct = reader.direct or reader.kind == "pick_channels"

@@ -72,7 +72,8 @@ def _is_learned(module: nn.Module, name: str) -> bool:
 class WeightBatch:
     def __init__(self, layout: WeightLayout, constants: dict[str, Tensor], levels: Tensor, dtype: torch.dtype) -> None:
         """`levels` has a row for each quantizer. If any tensor is not as it was planned, the batch stays empty."""
-        self.layout, self.dtype = layout, None
+        self.layout = layout
+        self.dtype: torch.dtype | None = None
         self.weights: list[Any] = own_tensors(layout.weights)
         self.vectors: list[Any] = own_tensors(layout.vectors)
         if not set(map(type, self.weights + self.vectors)) <= {nn.Parameter, Tensor}:
@@ -80,10 +81,10 @@ class WeightBatch:
         for weight, shape in zip(self.weights, layout.shapes, strict=True):
             if weight.shape != shape or weight.dtype == torch.float64 or not _has_dense_rows(weight):
                 return
-        tables = [constants[name] for name in ("picks", "eps", "table", "owners")]
+        picks, eps, table, owners = [constants[name] for name in ("picks", "eps", "table", "owners")]
         units = levels[:, 0][constants["input_rows"]]
         with torch.no_grad():
-            self.joined, self.folds = kernel.fold_and_round(self.weights, self.vectors, *tables, units, dtype)
+            self.joined, self.folds = kernel.fold_and_round(self.weights, self.vectors, picks, eps, table, owners, units, dtype)
         self.biases = self.folds[kernel.BIAS].split([shape[0] for shape in layout.shapes])
         self.dtype, self.vectors = dtype, [*self.vectors, None]
 
