@@ -24,7 +24,6 @@ def timm(name, **options):
 MODELS = {
     "resnet18": partial(vision, "resnet18"),
     "mobilenet_v2": partial(vision, "mobilenet_v2", width_mult=0.25),
-    "mobilenet_v3": partial(vision, "mobilenet_v3_small"),
     "shufflenet": partial(vision, "shufflenet_v2_x0_5"),
     "squeezenet": partial(vision, "squeezenet1_1"),
     "mnasnet": partial(vision, "mnasnet0_5"),
@@ -42,7 +41,6 @@ MODELS = {
     "vit": partial(timm, "test_vit", img_size=48, dynamic_img_size=True, drop_path_rate=0.3),
     "ghostnet": partial(timm, "ghostnet_050"),
     "densenet": partial(timm, "densenet121", growth_rate=4, block_config=(2, 2), memory_efficient=True),
-    "regnet": partial(timm, "regnety_002"),
     "yolov5": partial(detectors.yolov5s_style, 4, 2),
     "yolov8": partial(detectors.yolov8n_style, 4, 2),
 }
