@@ -113,7 +113,8 @@ class Chip:
 
 def _rounding_layers(layers: list[Layer]) -> list[Layer]:
     """A Concat rounds its inputs only if a layer that rounds reads its result."""
-    found, rounded = [], set()
+    found: list[Layer] = []
+    rounded: set[str] = set()
     for layer in reversed(layers):
         read = not rounded.isdisjoint(layer.tops)
         rounds = layer.rounds and (layer.type != "Concat" or read)

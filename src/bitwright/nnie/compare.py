@@ -3,7 +3,8 @@
 Each layer is replayed from the mapper's own input, so a fault shows in the layer that has it and not in all after it.
 """
 
-from dataclasses import dataclass, field
+import os
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import torch
@@ -45,11 +46,12 @@ class Comparison:
 def compare_dumps(cfg: Path, folder: Path) -> Comparison:
     config, dumps = read_config(cfg), Dumps(folder)
     network, source = read_prototxt(locate(config.prototxt, cfg.parent)), locate(config.caffemodel, cfg.parent)
-    if source.exists():
+    if os.path.isfile(source):  # noqa: PTH113 (never raises)
         attach_blobs(network, read_caffemodel(source))
     else:
         attach_blobs(network, {layer.name: dumps.float_blobs(layer.name) for layer in network.layers})
         source = folder
+    network.layers = [pair for layer in network.layers for pair in _in_pairs(layer)]
     chip = Chip(network, config.compile_mode)
     layers, findings = chip.network.layers, []
     dumped: dict[str, Tensor | None] = {}  # the mapper's outputs, by tensor name
@@ -67,6 +69,19 @@ def compare_dumps(cfg: Path, folder: Path) -> Comparison:
             f"No dump in {folder} can be checked against a layer of {cfg}. Give the cfg that the mapper ran."
         )
     return Comparison(findings, source)
+
+
+def _in_pairs(layer: Layer) -> list[Layer]:
+    """The mapper runs an Eltwise two inputs at a time. The steps are <name>_0 and so on, and the last has the name."""
+    coeff = layer.params.get("coeff") or [1.0] * len(layer.bottoms)
+    if layer.type != "Eltwise" or len(layer.bottoms) <= 2 or len(coeff) != len(layer.bottoms):
+        return [layer]
+    pairs, so_far = [], layer.bottoms[0]
+    for step, bottom in enumerate(layer.bottoms[1:]):
+        name, params = f"{layer.name}_{step}", {**layer.params, "coeff": [1.0 if step else coeff[0], coeff[step + 1]]}
+        pairs.append(replace(layer, name=name, params=params, bottoms=[so_far, bottom], tops=[name]))
+        so_far = name
+    return [*pairs[:-1], replace(pairs[-1], name=layer.name, tops=layer.tops)]
 
 
 def cosine(a: Tensor, b: Tensor) -> float:
@@ -124,7 +139,8 @@ class _Replay:
         x = self.format.decode(self.dumps.shaped(self.layer.name, codes, shape).to(torch.uint8), z)
         if before is not None:
             similarity = cosine(x, self.format.round(before, z))
-            self.finding.input_cosine = min(similarity, self.finding.input_cosine or 1.0)
+            lowest = self.finding.input_cosine
+            self.finding.input_cosine = similarity if lowest is None else min(similarity, lowest)
             if similarity < LEAST_COSINE:
                 self.finding.faults.append(f"its input {index} is not the output before it")
         return x

@@ -83,7 +83,9 @@ class Dumps:
         blobs: list[Tensor] = []
         while (path := self.files.get((file_stem(layer), f"blob{len(blobs)}"))) is not None:
             try:
-                blobs.append(torch.from_numpy(np.array(_tokens(path), np.float32)))
+                blobs.append(torch.tensor([float(token) for token in _tokens(path)], dtype=torch.float32))
+                if not blobs[-1].isfinite().all():
+                    raise ValueError("one is not finite")
             except ValueError as error:
                 raise ArgumentError(f"{path} must hold one number a line: {str(error)[:100]}.") from error
         return blobs

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from string import digits
 from typing import Any, cast
 
 import torch
@@ -35,7 +36,7 @@ def boundary(layout: Layout) -> tuple[list[Value], list[Value]]:
 
 
 class Emitter(Builder):
-    """Tensors here are shapes only. A view makes no layer, so a tensor can differ in shape from the value it stands for."""
+    """Tensors here are shapes only. A view makes no layer, so a tensor can differ in shape from its value."""
 
     def __init__(self, layout: Layout, name: str, gains: Mapping[Value, tuple[float, ...]]) -> None:
         super().__init__()
@@ -129,12 +130,11 @@ class Emitter(Builder):
         return name
 
     def _unique(self, stem: str) -> str:
-        name = stem[-_MOST_STEM:]
+        name = first = _shortened(stem, _MOST_STEM)
         while name in self.taken:
-            self.taken[name] += 1
-            suffix = f"_{self.taken[name]}"
-            candidate = name[len(suffix) - _MOST_STEM :] + suffix
-            name = name if candidate in self.taken else candidate
+            self.taken[first] += 1
+            suffix = f"_{self.taken[first]}"
+            name = _shortened(stem, _MOST_STEM - len(suffix)) + suffix
         self.taken[name] = 0
         return name
 
@@ -158,5 +158,19 @@ def _stem(node: Node, layout: Layout) -> str:
     """The module's path, and the op's name if the module does more than that op."""
     is_leaf = all(name == RANGES for name, _ in layout.modules[node.module].named_children())
     text = node.module if is_leaf and node.module else f"{node.module}_{node.name}"
-    stem = re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_") or node.kind
-    return f"{stem}_" if stem.endswith(("_hp", "_report")) else stem  # which the mapper would take as marks
+    return re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_") or node.kind
+
+
+def _shortened(stem: str, most: int) -> str:
+    """The longest words lose their ends first. Numbers tell layers apart, so they go last."""
+    words = [[text := word.rstrip(digits), word[len(text) :]] for word in stem.split("_")]
+    while len(name := "_".join(map("".join, words))) > most:
+        longest = max(words, key=lambda word: len(word[0]))
+        if len(longest[0]) > 1:
+            longest[0] = longest[0][:-1]
+        elif len(words) > 2:
+            del words[1]
+        else:
+            name = name[:most]
+            break
+    return re.sub(r"_(?=(hp|report)$)", "", name)  # which the mapper would take as marks

@@ -114,7 +114,9 @@ def export_nnie(
 
 
 def _results(graph: Graph, paths: Sequence[str]) -> list[Value]:
-    for path in paths or [None]:
+    if not paths:
+        raise ArgumentError("outputs= is empty. Name a module, or leave it out.")
+    for path in paths:
         if not graph.results.get(path):
             near = get_close_matches(str(path), graph.results)
             hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
@@ -126,7 +128,7 @@ def _check(
     emitter: Emitter, sources: list[Value], results: list[Value], steps: dict[Value, Preprocess | None], exact: bool
 ) -> None:
     layout, problems = emitter.layout, list(emitter.problems)
-    if not results or not emitter.network.layers and not problems:
+    if not results or not (emitter.network.layers or problems):
         problems.append("(model): no convolution or Linear lies between its inputs and its outputs")
     if exact:  # the caller chose the outputs, so nothing before them may be left to the host
         for node in layout.graph.nodes:
@@ -152,8 +154,11 @@ _HOST_ONLY = "it leads to an op that NNIE cannot run. Name earlier modules in ou
 
 def _host_work(layout: Layout, sources: list[Value], results: list[Value]) -> list[str]:
     notices = []
-    if before := [str(value.producer) for value in sources if value.producer is not None]:
-        notices.append(f"The network starts after pre-processing that the host must run, up to: {_some(before)}.")
+    readers = [node for value in sources if value.producer is not None for node in value.consumers]
+    if starts := list(dict.fromkeys(str(node) for node in readers if node in layout.network)):
+        notices.append(
+            f"The network starts at {_some(starts)}. The host must run what comes before; report() lists it."
+        )
     cut = [value for value in results if any(node not in layout.network for node in value.consumers)]
     if cut and any(value not in results for value in layout.graph.outputs):
         ends = _some([str(value.producer) for value in cut])
@@ -207,8 +212,9 @@ def _verify(simulator: Simulator, emitter: Emitter, sources: list[Value], result
         error = float((made[name] - expected).norm() / expected.norm().clamp(min=1e-20))
         if not error <= _MOST_ERROR.get(value.dtype, _MOST_FLOAT_ERROR):
             raise ExportError(
-                f"On the example, the exported network differs from the model by {error:.1%} at {value.producer}, so nothing "
-                "was written. Check that the model's eval forward is finite and repeatable, and runs no code outside torch."
+                f"On the example, the exported network differs from the model by {error:.1%} at {value.producer}, "
+                "so nothing was written. Check that the model's eval forward is finite and repeatable, and runs no "
+                "code outside torch."
             )
         worst = max(worst, error)
     return worst

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -55,7 +56,11 @@ def _loaded(item: Any, graph: Graph, steps: Sequence[Preprocess | None]) -> Any:
 def _singly(batches: Iterable[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
     for batch in batches:
         for index in range(len(tensors_in(batch)[0])):
-            yield tree_map_only(Tensor, lambda x, at=index: x[at : at + 1].detach().clone(), batch)
+            yield tree_map_only(Tensor, partial(_row, index), batch)
+
+
+def _row(index: int, x: Tensor) -> Tensor:
+    return x[index : index + 1].detach().clone()
 
 
 def write_input(folder: Path, stem: str, channels: int, step: Preprocess | None, samples: list[Tensor]) -> InputConfig:
@@ -80,8 +85,8 @@ def _write_image(folder: Path, name: str, step: Preprocess, x: Tensor) -> str:
     pixels = to_pixels(step, x)[0].round()
     if not -16 <= pixels.min() <= pixels.max() <= 255 + 16:  # bicubic resizing overshoots a little
         raise ArgumentError(
-            f"Under {step}, a calibration tensor has pixels from {pixels.min():.0f} to {pixels.max():.0f}, not 0 to 255. "
-            "Give real images, preprocessed in that same way."
+            f"Under {step}, a calibration tensor has pixels from {pixels.min():.0f} to {pixels.max():.0f}, "
+            "not 0 to 255. Give real images, preprocessed in that same way."
         )
     (folder / name).parent.mkdir(exist_ok=True)
     save_image(pixels.clamp(0, 255).to(torch.uint8), folder / name)

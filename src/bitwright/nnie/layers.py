@@ -125,7 +125,8 @@ def _eltwise(p: Any, blobs: list[Tensor], *inputs: Tensor) -> Tensor:
         raise ValueError(f"its inputs differ in shape: {[list(x.shape[1:]) for x in inputs]}")
     if p.get("coeff"):
         inputs = tuple(x * coefficient for x, coefficient in zip(inputs, p["coeff"], strict=True))
-    return reduce({"SUM": torch.add, "PROD": torch.mul, "MAX": torch.maximum}[p["operation"]], inputs)
+    operations: dict[str, Callable[..., Tensor]] = {"SUM": torch.add, "PROD": torch.mul, "MAX": torch.maximum}
+    return reduce(operations[p["operation"]], inputs)
 
 
 def _aligned(factors: Tensor, x: Tensor, p: Any) -> Tensor:

@@ -28,7 +28,8 @@ def problems(network: Network, shapes: Shapes) -> Iterator[str]:
     if len(network.inputs) > MOST_INPUTS:
         yield f"(model): {len(network.inputs)} inputs, and the limit is {MOST_INPUTS}. Concatenate some"
     if len(outputs := network.outputs()) > MOST_OUTPUTS:
-        yield f"(model): {len(outputs)} outputs, and the limit is {MOST_OUTPUTS}. Concatenate some, or choose with outputs="
+        cure = "Concatenate some, or choose with outputs="
+        yield f"(model): {len(outputs)} outputs, and the limit is {MOST_OUTPUTS}. {cure}"
     for name, shape in network.inputs.items():
         if len(shape) == 4 and shape[3] > MOST_WIDTH:
             yield f"{name}: the input is {shape[3]} wide, and the limit is {MOST_WIDTH}. Use a smaller input"
@@ -42,8 +43,8 @@ def _layer_problems(layer: Layer, shapes: Shapes) -> Iterator[str]:
     if len(made) == 4 and made[3] > MOST_WIDTH >= given[-1]:
         yield f"the result is {made[3]} wide, and the limit is {MOST_WIDTH}. Use a smaller input"
     for name in ("kernel", "pad"):
-        if max(layer.params.get(name, (0,))) > MOST_KERNEL:
-            yield f"a {layer.type} {name} of {layer.params[name]}, and the limit is {MOST_KERNEL}. Do it in smaller steps"
+        if max(size := layer.params.get(name, (0,))) > MOST_KERNEL:
+            yield f"a {layer.type} {name} of {size}, and the limit is {MOST_KERNEL}. Do it in smaller steps"
     if layer.type == "Pooling" and MOST_KERNEL >= layer.params.get("kernel", (0,))[0] > most_pooling_rows(given[3]):
         most = most_pooling_rows(given[3])
         yield f"pooling over {layer.params['kernel'][0]} rows, and the limit at this width is {most}. Pool in two steps"

@@ -2,12 +2,18 @@
 
 from pathlib import Path
 
+import numpy as np
 import torch
+from google.protobuf import text_format
 from torch import Tensor
 
 from ..errors import BitwrightError
-from .caffe.read import read_prototxt
+from ..files import read_bytes, read_text
+from .caffe.read import MOST_TEXT, MOST_WEIGHTS, read_prototxt
+from .caffe.schema import message
 from .export import Export
+from .layers import Network
+from .simulator import Simulator
 
 
 def run_in_opencv(export: Export, *inputs: Tensor) -> list[Tensor]:
@@ -19,11 +25,10 @@ def run_in_opencv(export: Export, *inputs: Tensor) -> list[Tensor]:
     except (ImportError, AttributeError) as error:
         raise BitwrightError('This needs OpenCV 4. Run: pip install "opencv-python-headless<5"') from error
     prototxt = Path(export.cfg).with_suffix(".stock.prototxt")
-    net = read(str(prototxt), str(export.cfg.with_suffix(".caffemodel")))
+    network, weights = read_prototxt(prototxt), read_bytes(export.cfg.with_suffix(".caffemodel"), MOST_WEIGHTS)
+    net = read(np.frombuffer(_text(prototxt, network, export.cfg).encode(), np.uint8), np.frombuffer(weights, np.uint8))
     # OpenCV finds a tensor by the last layer that wrote it.
-    writers = {
-        top: (layer.name, index) for layer in read_prototxt(prototxt).layers for index, top in enumerate(layer.tops)
-    }
+    writers = {top: (layer.name, index) for layer in network.layers for index, top in enumerate(layer.tops)}
     wanted = [writers[name] for name in export.outputs]
     rows = []
     for sample in zip(*inputs, strict=True):
@@ -35,3 +40,31 @@ def run_in_opencv(export: Export, *inputs: Tensor) -> list[Tensor]:
         torch.cat(column).reshape(-1, *shape[1:])
         for column, shape in zip(zip(*rows, strict=True), export.outputs.values(), strict=True)
     ]
+
+
+def _text(prototxt: Path, network: Network, cfg: Path) -> str:
+    """The prototxt, steered around a fault: OpenCV's 3x3 depthwise kernel reads outside a map one pixel high or wide.
+
+    Along such an axis the outer taps see only padding. So dilating them changes no value, and OpenCV takes other code.
+    """
+    text = read_text(prototxt, MOST_TEXT)
+    suspects = {
+        layer.name
+        for layer in network.layers
+        if layer.type == "Convolution"
+        and layer.params["group"] == layer.params["num_output"]
+        and (layer.params["kernel"], layer.params["dilation"]) == ((3, 3), (1, 1))
+    }
+    if not suspects:
+        return text
+    net = text_format.Parse(text, message("Net"))
+    entries = {entry.name: entry.convolution_param for entry in net.layer if entry.name in suspects}
+    shapes = [torch.empty(shape, device="meta") for shape in network.inputs.values()]
+    for layer, (x, *_), _ in Simulator(cfg).chip.trace(shapes):
+        if layer.name in suspects and 1 in x.shape[2:]:
+            params, pad = entries[layer.name], layer.params["pad"]
+            wider = [int(side == each == 1) for side, each in zip(x.shape[2:], pad, strict=True)]
+            params.ClearField("pad")
+            params.pad_h, params.pad_w = pad[0] + wider[0], pad[1] + wider[1]
+            params.dilation[:] = [1 + each for each in wider]
+    return text_format.MessageToString(net)

@@ -94,9 +94,9 @@ class Simulator:
 
 def _numbers(path: Path, text: str, count: int, where: str) -> Tensor:
     try:
-        values = np.array(text.split(), dtype=np.float32)
+        values = torch.from_numpy(np.array(text.split(), dtype=np.float64)).float()
     except ValueError as error:
         raise ArgumentError(f"{path} must hold {count} numbers {where}, with a point for decimals: {error}.") from error
-    if len(values) != count or not np.isfinite(values).all():
+    if len(values) != count or not values.isfinite().all():
         raise ArgumentError(f"{path} must hold {count} finite numbers {where}. It has {len(values)}.")
-    return torch.from_numpy(values)
+    return values

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -47,16 +48,17 @@ def read_prototxt(path: Path) -> Network:
         if entry.type == "Input":
             shapes = [shape.dim for shape in entry.input_param.shape]
             _add_inputs(path, network, entry.top, shapes * len(entry.top) if len(shapes) == 1 else shapes)
+        elif not entry.type:
+            raise ArgumentError(f"{path}: layer {entry.name!r} has no type. Give it one.")
         elif not entry.bottom or not entry.top:
             raise ArgumentError(f"{path}: layer {entry.name!r} lacks a bottom or a top. Give it both.")
         else:
             network.layers.append(_layer(entry))
     if not network.inputs or not network.layers:
         raise ArgumentError(f"{path} has no input or no layers. Give the deploy prototxt.")
-    if len({layer.name for layer in network.layers}) < len(network.layers):
-        names = [layer.name for layer in network.layers]
-        twice = next(name for name in names if names.count(name) > 1)
-        raise ArgumentError(f"{path}: two layers are named {twice!r}. The mapper needs unique names.")
+    ((commonest, count),) = Counter(layer.name for layer in network.layers).most_common(1)
+    if count > 1:
+        raise ArgumentError(f"{path}: two layers are named {commonest!r}. The mapper needs unique names.")
     return network
 
 
@@ -140,8 +142,13 @@ def _parse_binary(path: Path, kind: str) -> Any:
 
 
 def _blob(path: Path, blob: Any) -> Tensor:
-    data = blob.data or blob.double_data
-    values = torch.from_numpy(np.fromiter(data, np.float32, len(data)))
+    if blob.data:  # serializing packs the floats, however the file held them
+        packed = message("PackedBlob").FromString(blob.SerializeToString()).data
+        values = torch.from_numpy(np.frombuffer(packed, "<f4").astype(np.float32))
+    else:
+        values = torch.tensor(list(blob.double_data), dtype=torch.float32)
+    if not values.isfinite().all():
+        raise ArgumentError(f"{path} holds NaN or infinity. Save it from a checkpoint from before training diverged.")
     old_shape = [blob.num, blob.channels, blob.height, blob.width]
     shape = list(blob.shape.dim) if blob.HasField("shape") else old_shape if all(old_shape) else [len(values)]
     if min(shape, default=1) < 1 or math.prod(shape) != len(values):

@@ -8,7 +8,9 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 # Each field is name:type, with * if repeated. Only the binary file needs Caffe's own field numbers, given after =.
 _MESSAGES = {
     "Shape": "dim:int64*=1",
-    "Blob": "num:int32=1 channels:int32=2 height:int32=3 width:int32=4 data:float*=5 shape:Shape=7 double_data:double*=8",
+    "Blob": "num:int32=1 channels:int32=2 height:int32=3 width:int32=4 data:float*=5 shape:Shape=7"
+    " double_data:double*=8",
+    "PackedBlob": "data:bytes=5",  # the same bytes as Blob's packed floats, without a Python object for each
     "LayerWeights": "name:bytes=1 type:bytes=2 blobs:Blob*=7",
     "OldLayerWeights": "name:bytes=4 blobs:Blob*=6",
     "Weights": "name:bytes=1 layers:OldLayerWeights*=2 layer:LayerWeights*=100",
@@ -89,8 +91,8 @@ def _pool() -> Any:
     file = descriptor_pb2.FileDescriptorProto(name="caffe.proto", package="caffe")
     for name, values in _ENUMS.items():  # each in a message of its own, since two of them have a MAX
         enum = file.message_type.add(name=name).enum_type.add(name="Value")
-        for number, value in enumerate(values.split()):
-            enum.value.add(name=value, number=number)
+        for index, value in enumerate(values.split()):
+            enum.value.add(name=value, number=index)
     for name, fields in _MESSAGES.items():
         described = file.message_type.add(name=name)
         for position, spec in enumerate(fields.split(), 1):

@@ -70,5 +70,6 @@ def caffemodel(network: Network) -> bytes:
 
 def _fill_blob(entry: Any, blob: Tensor) -> None:
     entry.shape.dim.extend(blob.shape)
-    for piece in blob.flatten().split(1 << 20):  # a list of Python floats is eight times the size
-        entry.data.extend(piece.tolist())
+    packed = message("PackedBlob")
+    packed.data = blob.numpy().astype("<f4").tobytes()
+    entry.MergeFromString(packed.SerializeToString())

@@ -70,7 +70,7 @@ def _bilinear(net: Builder, x: Tensor, factors: Pair) -> Tensor:
 def interpolate(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     require_image(x)
     options = ("size", "scale_factor", "mode", "align_corners", "recompute_scale_factor", "antialias")
-    resize = partial(F.interpolate, **{name: op[name] for name in options})
+    resize: Callable[[Tensor], Tensor] = partial(F.interpolate, **{name: op[name] for name in options})
     size, given = resize(fixed(1, 1, *x.shape[2:])).shape[2:], x.shape[2:]
     factors = (size[0] // given[0], size[1] // given[1])
     scales = op["scale_factor"] if isinstance(op["scale_factor"], tuple | list) else [op["scale_factor"] or 1]
