@@ -138,7 +138,9 @@ def measure(case, methods, device):
             trainer = Trainer(METHODS[name](copy.deepcopy(model), x), x, case)
             for _ in range(4 if x.is_cuda else 1):
                 trainer.step()
-        except (ImportError, torch.OutOfMemoryError) as error:
+        except (ImportError, RuntimeError) as error:
+            if name in ("float", "bitwright"):
+                raise
             print(f"{name} did not run: {str(error).splitlines()[0][:100]}")
             continue
         trainers[name] = trainer.step

@@ -292,3 +292,9 @@ def test_a_checkpoint_of_a_later_format_or_another_plan_is_refused():
         bw.prepare(TinyResNet(), images(), overrides={"fc": None}).load_state_dict(stored)
     with pytest.raises(RuntimeError, match="Upgrade bitwright"):
         bw.prepare(TinyResNet(), images()).load_state_dict({**stored, "bitwright.version": torch.tensor(99)})
+
+
+def test_a_bare_pair_is_not_taken_for_two_batches():
+    model = bw.prepare(TinyResNet(), images())
+    with pytest.raises(bw.BitwrightError, match="input and its labels"):
+        bw.calibrate(model, (images(), torch.arange(4)))

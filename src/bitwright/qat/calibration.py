@@ -15,6 +15,9 @@ from .simulation import required_simulation, unwrapped
 
 def model_inputs(batches: Iterable[Any] | Tensor, arity: int, device: torch.device) -> Iterator[tuple[Any, ...]]:
     """Each batch as the model's arguments, on its device. Whatever follows the first `arity` items is a label."""
+    listed = batches if isinstance(batches, tuple | list) else ()
+    if len({batch.dim() for batch in listed if isinstance(batch, Tensor)}) > 1:
+        raise ArgumentError("The batches differ in rank. If they are one input and its labels, pass [(input, labels)].")
     for batch in [batches] if isinstance(batches, Tensor) else batches:
         if not isinstance(batch, tuple | list):
             arguments = (batch,)
