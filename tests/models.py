@@ -76,7 +76,7 @@ def randomize_norms(model):
 
 @torch.no_grad()
 def settle_norms(model, *inputs):
-    """Random affine terms, and statistics that fit the data, so that activations keep their scale through a deep net."""
+    """Random affine terms, and statistics that fit the data, so that activations keep their scale with depth."""
     randomize_norms(model.eval())
     for norm in norms_of(model):
         norm.train().momentum = 1.0

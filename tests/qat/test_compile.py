@@ -82,7 +82,7 @@ def test_without_calibration():
 def test_a_model_with_a_graph_break():
     def forward(m, x):
         x = m.a(x)
-        return m.b(x if float(x.detach().sum()) else x)
+        return m.b(x if float(x.detach().sum()) else -x)
 
     model = calibrated(randomize_norms(Net(forward, a=unit(3), b=unit())), images()).train()
     with pytest.warns(bw.BitwrightWarning, match="runs eagerly"):

@@ -78,7 +78,7 @@ class Interceptor(TorchFunctionMode):
 
 
 def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """An interceptor's state cannot be carried between compiled pieces, so a forward is compiled whole or not at all."""
+    """An interceptor's state cannot pass between compiled pieces, so a forward is compiled whole or not at all."""
     message = "A prepared model compiles only as one graph, so this one runs eagerly. Pass fullgraph=True to see why."
     warnings.warn(message, BitwrightWarning, stacklevel=1)
     return torch.compiler.disable(function)

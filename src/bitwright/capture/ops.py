@@ -137,8 +137,8 @@ def _add(name: str, spellings: str, kind: Any = None, operands: int = 1, **param
                     OPS[getattr(owner, changing)] = Op(name, kind or name, parameters, operands, function, inplace_at)
 
 
-_WEIGHTS = {"weight": None, "bias": None}
-_WINDOW = {"kernel_size": None, "stride": None, "padding": 0}
+_WEIGHTS: dict[str, Any] = {"weight": None, "bias": None}
+_WINDOW: dict[str, Any] = {"kernel_size": None, "stride": None, "padding": 0}
 
 _add("conv", "conv1d conv2d conv3d", **_WEIGHTS, stride=1, padding=0, dilation=1, groups=1)
 _add(

@@ -91,7 +91,7 @@ def gate_gradient(
 ) -> tuple[Tensor, Tensor]:
     """The gradient through an activation, and (parts, channels) whose columns add up to its sums on `axis`, if not -1.
 
-    `twin` is a second gradient to add first. The factor is `slopes[row][code]`, or else `slope` where the code is BLOCKED.
+    `twin` is a second gradient to add first. The factor is `slopes[row][code]`, or else `slope` for a BLOCKED code.
     """
     if torch.compiler.is_compiling():
         return summed_gate_gradient(grad, twin, codes, slopes, row, slope, axis)

@@ -51,7 +51,7 @@ def fold_batchnorm(model: nn.Module, example_inputs: Any) -> nn.Module:
 
 
 def _obstacle(graph: Graph, layer: nn.Module, calls: list[Node], norms: list[Node]) -> str:
-    """A module has one set of weights, so all its calls must lead to one BatchNorm, and that one must have no others."""
+    """A module has one set of weights, so all its calls must lead to one BatchNorm, which must have no others."""
     own = all(call.arguments[name] is own_tensor(layer, name) for call in calls for name in ("weight", "bias"))
     if not isinstance(layer, ConvBase | nn.Linear) or not own:
         return "the weights before it are computed in the forward"

@@ -35,7 +35,7 @@ def network_nodes(graph: Graph, runs: Callable[[Node], bool]) -> set[Node]:
         if node not in body and all(each in reachable for each in node.producers) and runs(node):
             reachable.add(node)
 
-    # Trailing ops count only if the chip can run everything on to the outputs. Half a decoder would only lose precision.
+    # Trailing ops count only if the chip can run everything on to the outputs. Half a decoder only loses precision.
     needed = graph.ancestors(value.producer for value in graph.outputs if value.producer is not None)
     complete: set[Node] = set()
     for node in reversed(graph.nodes):

@@ -84,7 +84,7 @@ def _tiling(rows: int, width: int, down: bool) -> tuple[int, int, int, int, int]
 
 
 def _pitch(shape: torch.Size, wanted: tuple[int, ...], strides: tuple[int, ...], width: int) -> int | None:
-    """The distance between rows, if only that differs from `wanted`, as in the gradient of one part of a concatenation."""
+    """The distance between rows, if only that differs from `wanted`, as for the gradient of a part of a `cat`."""
     axes = [(want, have) for length, want, have in zip(shape, wanted, strides, strict=True) if length > 1]
     pitch = next((have for want, have in axes if want == width), width)
     return pitch if all(have == (want if want < width else want // width * pitch) for want, have in axes) else None

@@ -1,4 +1,4 @@
-"""Max pooling with byte indices. Memory is (planes, height, width, runs, V); a contiguous tensor has one channel a plane."""
+"""Max pooling with byte indices. Memory is (planes, height, width, runs, V); in NCHW each plane has one channel."""
 
 import torch
 import triton

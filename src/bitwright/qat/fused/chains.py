@@ -72,8 +72,8 @@ class Chaining(Coding):
             site.then = None
             if chain is not None:
                 raise PlanError(
-                    f"A checkpoint or a custom autograd function now begins right after {site.label}, where none did in "
-                    "the first training step. The plan has been changed to allow for it: run the step again."
+                    f"A checkpoint or a custom autograd function now begins right after {site.label}, where none did "
+                    "in the first training step. The plan has been changed to allow for it: run the step again."
                 )
         if chain is not None:
             self._finish(chain, None, True)
@@ -245,14 +245,25 @@ class Chaining(Coding):
 
         wants_twin = grad and gated and not self.tracing and output is not None and output.readers > 1
         input_codes, input_tables, input_row = chain.coded or (None, None, 0)
-        activation = (None if tables is None else tables.slopes, table_row, slope or 0.0)
-        layer = (chain.axis, chain.geometry, input_tables, input_row, numbers.folds, numbers.first_channel)
+        recipe = Recipe(
+            self.tracing,
+            wants_twin,
+            None if tables is None else tables.slopes,
+            table_row,
+            slope or 0.0,
+            chain.axis,
+            chain.geometry,
+            input_tables,
+            input_row,
+            numbers.folds,
+            numbers.first_channel,
+        )
         kept = (codes if masks_in_codes else gate, input_codes, numbers.levels)
         if self.tracing and chain.residual is chain.x:  # Dynamo refuses one tensor as two inputs
             chain.residual = chain.x.view_as(chain.x)
         inputs = (chain.x, chain.residual, numbers.weight, numbers.bias, numbers.gamma, numbers.beta)
         connect = Chain.apply if self.tracing else connect_eagerly
-        out, twin = connect(out, *inputs, kept, Recipe(self.tracing, wants_twin, *activation, *layer)), None
+        out, twin = connect(out, *inputs, kept, recipe), None
         if wants_twin:
             out, twin = out
         elif self.tracing and in_place:

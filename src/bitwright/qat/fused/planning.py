@@ -12,7 +12,7 @@ BYTE = GFPQ(8)  # only a format of 256 levels can be kept as bytes and looked up
 
 
 def plan_fusion(plan: Plan, layout: Layout, sites: dict[Node, Site]) -> None:
-    """A chain is a weighted layer, its BatchNorm, a residual sum and an activation; any but the first may be missing."""
+    """A chain is a weighted layer, its BatchNorm, a residual sum and an activation; any of them may be missing."""
     nodes = layout.graph.nodes
     trailing = set(plan.sites[plan.sites.index(plan.last_weighted) + 1 :]) if plan.last_weighted else set()
     groups: dict[Any, list[Site]] = {}

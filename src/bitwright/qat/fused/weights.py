@@ -84,7 +84,9 @@ class WeightBatch:
         picks, eps, table, owners = [constants[name] for name in ("picks", "eps", "table", "owners")]
         units = levels[:, 0][constants["input_rows"]]
         with torch.no_grad():
-            self.joined, self.folds = kernel.fold_and_round(self.weights, self.vectors, picks, eps, table, owners, units, dtype)
+            self.joined, self.folds = kernel.fold_and_round(
+                self.weights, self.vectors, picks, eps, table, owners, units, dtype
+            )
         self.biases = self.folds[kernel.BIAS].split([shape[0] for shape in layout.shapes])
         self.dtype, self.vectors = dtype, [*self.vectors, None]
 
