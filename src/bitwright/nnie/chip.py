@@ -35,7 +35,8 @@ def from_fixed_point(words: object) -> Tensor:
 
 class Chip:
     def __init__(self, network: Network, compile_mode: int = 0) -> None:
-        self.network = replace(network, layers=_with_norms_folded(network.layers))
+        layers = [step for layer in _with_norms_folded(network.layers) for step in _in_pairs(layer)]
+        self.network = replace(network, layers=layers)
         self.outputs = network.outputs()
         self.formats = {  # of the inputs of each layer that rounds them
             layer.name: GFPQ(16 if compile_mode == 1 or (compile_mode == 2 and layer.name.endswith("_hp")) else 8)
@@ -123,6 +124,19 @@ def _rounding_layers(layers: list[Layer]) -> list[Layer]:
         if rounds or (read and layer.type in TRANSPARENT):
             rounded.update(layer.bottoms)
     return found
+
+
+def _in_pairs(layer: Layer) -> list[Layer]:
+    """The mapper runs an Eltwise two inputs at a time. The steps are <name>_0 and so on, and the last has the name."""
+    coeff = layer.params.get("coeff") or [1.0] * len(layer.bottoms)
+    if layer.type != "Eltwise" or len(layer.bottoms) <= 2 or len(coeff) != len(layer.bottoms):
+        return [layer]
+    pairs, so_far = [], layer.bottoms[0]
+    for step, bottom in enumerate(layer.bottoms[1:]):
+        name, params = f"{layer.name}_{step}", {**layer.params, "coeff": [1.0 if step else coeff[0], coeff[step + 1]]}
+        pairs.append(replace(layer, name=name, params=params, bottoms=[so_far, bottom], tops=[name]))
+        so_far = name
+    return [*pairs[:-1], replace(pairs[-1], name=layer.name, tops=layer.tops)]
 
 
 def _with_norms_folded(layers: list[Layer]) -> list[Layer]:

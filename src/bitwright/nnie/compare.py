@@ -4,7 +4,7 @@ Each layer is replayed from the mapper's own input, so a fault shows in the laye
 """
 
 import os
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -51,7 +51,6 @@ def compare_dumps(cfg: Path, folder: Path) -> Comparison:
     else:
         attach_blobs(network, {layer.name: dumps.float_blobs(layer.name) for layer in network.layers})
         source = folder
-    network.layers = [pair for layer in network.layers for pair in _in_pairs(layer)]
     chip = Chip(network, config.compile_mode)
     layers, findings = chip.network.layers, []
     dumped: dict[str, Tensor | None] = {}  # the mapper's outputs, by tensor name
@@ -69,19 +68,6 @@ def compare_dumps(cfg: Path, folder: Path) -> Comparison:
             f"No dump in {folder} can be checked against a layer of {cfg}. Give the cfg that the mapper ran."
         )
     return Comparison(findings, source)
-
-
-def _in_pairs(layer: Layer) -> list[Layer]:
-    """The mapper runs an Eltwise two inputs at a time. The steps are <name>_0 and so on, and the last has the name."""
-    coeff = layer.params.get("coeff") or [1.0] * len(layer.bottoms)
-    if layer.type != "Eltwise" or len(layer.bottoms) <= 2 or len(coeff) != len(layer.bottoms):
-        return [layer]
-    pairs, so_far = [], layer.bottoms[0]
-    for step, bottom in enumerate(layer.bottoms[1:]):
-        name, params = f"{layer.name}_{step}", {**layer.params, "coeff": [1.0 if step else coeff[0], coeff[step + 1]]}
-        pairs.append(replace(layer, name=name, params=params, bottoms=[so_far, bottom], tops=[name]))
-        so_far = name
-    return [*pairs[:-1], replace(pairs[-1], name=layer.name, tops=layer.tops)]
 
 
 def cosine(a: Tensor, b: Tensor) -> float:

@@ -22,6 +22,7 @@ WEIGHTED = frozenset({"Convolution", "Deconvolution", "InnerProduct"})
 ACTIVATIONS = frozenset({"ReLU", "PReLU", "Sigmoid", "TanH"})
 # These hand their input on, in another shape at most.
 TRANSPARENT = frozenset({"Reshape", "Flatten", "Permute", "Dropout", "Split"})
+_MOST_POOLING = 4096
 _LINEAR_INPUT = TRANSPARENT | {"Normalize", "Softmax"}
 
 
@@ -109,6 +110,8 @@ def _pooling(p: Any, blobs: list[Tensor], x: Tensor) -> Tensor:
     if p.get("global_pooling"):
         return x.amax((2, 3), keepdim=True) if p["pool"] == "MAX" else F.adaptive_avg_pool2d(x, 1)
     kernel, stride, pad = p["kernel"], p["stride"], p["pad"]
+    if max(*kernel, *stride, *pad) > _MOST_POOLING:  # the padded copy below grows with each of them
+        raise ValueError(f"its kernel, stride or pad is over {_MOST_POOLING}")
     size = pooled_size(x.shape[2:], kernel, stride, pad)
     past = [max(0, (size[i] - 1) * stride[i] + kernel[i] - x.shape[2 + i] - 2 * pad[i]) for i in (0, 1)]
     sides = (pad[1], pad[1] + past[1], pad[0], pad[0] + past[0])
