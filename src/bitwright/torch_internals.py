@@ -56,7 +56,7 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 
 def version(x: Tensor) -> int:
     """How often x's storage was changed in place. Inference tensors and traced ones keep no count."""
-    return 0 if torch.compiler.is_compiling() or x.is_inference() else x._version
+    return 0 if torch.compiler.is_dynamo_compiling() or x.is_inference() else x._version
 
 
 def view_base(x: Tensor) -> Tensor:

@@ -98,7 +98,9 @@ def test_compare_names_the_first_wrong_layer(run, tmp_path, outside_data):
         (["resnet18"], "names no model"),
         (["torchvision:nope"], "has no model"),
         (["nowhere:make"], "Cannot import"),
-        (["tests.models:nothing"], "must be a function"),
+        (["tests.models:nothing"], "has nothing named"),
+        (["tests.models:Net"], "takes no arguments"),
+        (["tests.models:TinyResNet", "--size", "16", "--mean", "123.7"], "scale=1"),
         (["missing.onnx"], "missing"),
         (["tests.models:TinyResNet"], "--size"),
         (["tests.models:TinyResNet", "--size", "big"], "--size is 'big'"),
@@ -131,7 +133,8 @@ CHECKPOINTS = {
 def test_weights_as_people_save_them(tmp_path, form):
     trained, model = TinyResNet(), TinyResNet()
     torch.save(CHECKPOINTS[form](calibrated(trained, images()).state_dict()), tmp_path / "last.pth")
-    load_weights(model, tmp_path / "last.pth")
+    with pytest.warns(bw.BitwrightWarning, match="--mean"):
+        load_weights(model, tmp_path / "last.pth")
     assert_same_state(model.state_dict(), trained.state_dict())
 
 

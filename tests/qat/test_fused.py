@@ -14,6 +14,7 @@ from bitwright.capture.record import tensors_in
 from bitwright.errors import PlanError
 from bitwright.qat.simulation import simulation_of
 from tests.models import (
+    Block,
     Net,
     TinyResNet,
     assert_same_gradients,
@@ -257,3 +258,48 @@ def test_a_step_never_waits_for_the_gpu(name):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert loss.isfinite()
+
+
+def test_a_hook_on_a_shared_tensor_sees_its_whole_gradient():
+    found, model, x = [], Net(lambda m, x: m.b(m.a(x)), a=unit(3), b=Block()), images()
+    for fuse in (True, False):
+        prepared = calibrated(model, x, fuse=fuse)
+        prepared.eval().a.register_forward_hook(lambda module, inputs, y: found.append(y))
+        loss = loss_of(prepared(x))
+        found[-1] = torch.autograd.grad(loss, found[-1])[0]
+    torch.testing.assert_close(*found)
+
+
+class Shrinking(nn.Conv2d):
+    def forward(self, x):
+        self.weight.data = self.weight.data * 0.7
+        return super().forward(x)
+
+
+def shrink_weight(module, inputs):
+    module.weight.data.mul_(0.7)
+
+
+CHANGES = {
+    "subclass": lambda model: None,
+    "hook": lambda model: model[1][0].register_forward_pre_hook(shrink_weight),
+    "eps": lambda model: setattr(model[1][1], "eps", 0.1),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_nothing_is_stale_after_a_change(change):
+    model, x, outputs = randomize_norms(nn.Sequential(unit(3), unit(), Shrinking(8, 4, 1))), images(), []
+    for fuse in (True, False):
+        prepared = calibrated(model, x, fuse=fuse).eval()
+        CHANGES[change](prepared)
+        with torch.inference_mode():
+            outputs.append(prepared(x))
+    assert torch.equal(*outputs)
+
+
+def test_changed_activation_bounds_are_refused():
+    model = calibrated(nn.Sequential(unit(3, 8, nn.ReLU6), conv()), images())
+    model[0][2].max_val = 1.0
+    with pytest.raises(PlanError, match=r"bounds of 0\.2"):
+        model(images())

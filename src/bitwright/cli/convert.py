@@ -26,7 +26,9 @@ _OWN = "the model's own"
 
 
 def convert(
-    model: Annotated[str, typer.Argument(help="timm:NAME, torchvision:NAME, module:factory or FILE.onnx.")],
+    model: Annotated[
+        str, typer.Argument(help="timm:NAME, torchvision:NAME, module:factory, FILE.py:factory or FILE.onnx.")
+    ],
     images: Annotated[Path, typer.Option(help="A folder of images like those that the chip will see.")],
     out: Annotated[Path, typer.Option(help="The folder for the mapper's files.")],
     weights: Annotated[Path | None, typer.Option(help="A safetensors file or a torch checkpoint.")] = None,

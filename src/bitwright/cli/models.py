@@ -46,8 +46,12 @@ def load_model(spec: str, weights: Path | None, classes: int | None) -> Source:
         source = from_onnx(Path(spec))
     elif library and name:
         source = Source(_from_factory(library, name))
+        if weights is None:
+            print(f"There is no --weights, so the weights are those that {name} gives.")
     else:
-        raise ArgumentError(f"{spec!r} names no model. Use timm:NAME, torchvision:NAME, module:factory or FILE.onnx.")
+        raise ArgumentError(
+            f"{spec!r} names no model. Use timm:NAME, torchvision:NAME, module:factory, FILE.py:factory or FILE.onnx."
+        )
     if weights is not None:
         load_weights(source.model, weights)
     source.model.eval().float()
@@ -96,7 +100,12 @@ def _from_factory(module: str, name: str) -> nn.Module:
         factory = getattr(importlib.import_module(module), name, None)
     except ModuleNotFoundError as error:
         raise ArgumentError(f"Cannot import {module}: {error}. Run from its folder, or give FILE.py:{name}.") from error
-    model = factory if isinstance(factory, nn.Module) or not callable(factory) else factory()
+    if factory is None:
+        raise ArgumentError(f"{module} has nothing named {name!r}. Check the spelling.")
+    try:
+        model = factory if isinstance(factory, nn.Module) else factory()
+    except TypeError as error:
+        raise ArgumentError(f"Cannot call {module}.{name}: {error}. Name one that takes no arguments.") from error
     if not isinstance(model, nn.Module):
         raise ArgumentError(f"{module}.{name} must be a function or class that takes no arguments and gives a model.")
     return model

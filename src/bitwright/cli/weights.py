@@ -2,6 +2,7 @@
 
 import argparse
 import pickle
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from ..errors import ArgumentError
+from ..errors import ArgumentError, BitwrightWarning
 from ..qat.ranges import RANGES
 
 MOST_BYTES = 16 << 30
@@ -46,6 +47,9 @@ def load_weights(model: nn.Module, path: Path) -> None:
             f"{path} does not fit the model: {'; '.join(faults[:5])}{more}. "
             "Name the architecture that it was trained with, with --classes or as module:factory if need be."
         )
+    if len(found) < len(candidates[place]):
+        message = f"{path} is from a prepared model. Give the --mean, --std, --scale, --bgr and --bits of its training."
+        warnings.warn(message, BitwrightWarning, stacklevel=1)
     if len(fitting) > 1:
         print(f"Using {place!r} of the {len(fitting)} models in {path}.")
     model.load_state_dict({**wanted, **found})

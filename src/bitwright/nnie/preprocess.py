@@ -42,11 +42,16 @@ class Preprocess:
             raise ArgumentError(f"mean and std take 1 or 3 numbers, not {len(means)} and {len(stds)}.")
         if not all(map(math.isfinite, (*means, *stds, scale))) or min(*stds, scale) <= 0:
             raise ArgumentError(f"mean must be finite, and std and scale above 0. Got {self}.")
+        if max(means) > 256 * scale:
+            raise ArgumentError(f"The mean of {self} is above every scaled pixel. For a mean in 0 to 255, set scale=1.")
         if order not in ("RGB", "BGR"):
             raise ArgumentError(f'order must be "RGB" or "BGR", not {order!r}.')
 
     def __call__(self, pixels: Tensor) -> Tensor:
         """The model's input for (N, C, H, W) RGB or grey pixels."""
+        if not isinstance(pixels, Tensor) or pixels.dim() != 4 or pixels.shape[1] not in IMAGE_CHANNELS:
+            given = list(pixels.shape) if isinstance(pixels, Tensor) else type(pixels).__name__
+            raise ArgumentError(f"Pixels must be a tensor of shape (N, 1 or 3, H, W), from 0 to 255. Got {given}.")
         mean, std = self._vectors(pixels)
         return ((pixels.flip(1) if self.order == "BGR" else pixels).float() * self.scale - mean) / std
 

@@ -43,10 +43,12 @@ class Simulator:
 
     @torch.no_grad()
     def run(self, *inputs: Tensor, quantized: bool = True) -> dict[str, Tensor]:
-        """The outputs by name, for a batch of any size on any device. Inputs are as `load` gives them.
+        """The outputs by name, for a batch of any size on any device. Inputs are as `from_pixels` gives them.
 
         Quantized runs take their ranges from the cfg's image list, and their outputs are truncated to 20.12.
         """
+        if not all(isinstance(x, Tensor) and x.is_floating_point() for x in inputs):
+            raise ArgumentError("The inputs must be float tensors. Make them with load() or from_pixels().")
         shapes = [(1, *x.shape[1:]) for x in inputs]
         if shapes != list(self.input_shapes.values()):
             raise ArgumentError(f"The network takes {self.input_shapes}, with any batch size. Got {shapes}.")
@@ -56,14 +58,23 @@ class Simulator:
 
     def load(self, image: PathLike, index: int = 0) -> Tensor:
         """An image, stretched to the size of input `index` and preprocessed as the cfg says, as a batch of one."""
-        spec, shape = self._config.inputs[index], list(self.input_shapes.values())[index]
-        if spec.image_type == TENSOR or len(shape) != 4 or shape[1] not in IMAGE_CHANNELS:
-            raise ArgumentError("The network takes tensors, not images. Export it with preprocess= to give it images.")
-        pixels = Framing(*shape[1:]).load(Path(image))[None].float()
-        x = pixels.flip(1) if spec.order == "BGR" else pixels
+        return self.from_pixels(Framing(*self._image_shape(index)[1:]).load(Path(image))[None], index)
+
+    def from_pixels(self, pixels: Tensor, index: int = 0) -> Tensor:
+        """The cfg's step on (N, C, H, W) RGB pixels from 0 to 255. With unequal stds, it is not the model's own."""
+        spec, shape = self._config.inputs[index], self._image_shape(index)
+        if not isinstance(pixels, Tensor) or pixels.shape[1:] != shape[1:]:
+            raise ArgumentError(f"Pixels must be a tensor of shape {list(shape)}, with any batch size.")
+        x = (pixels.flip(1) if spec.order == "BGR" else pixels).float()
         if spec.norm_type in (1, 2, 4, 5):
-            x = x - self._mean(spec, shape)
+            x = x - self._mean(spec, shape).to(x.device)
         return x * spec.data_scale if spec.norm_type >= 3 else x
+
+    def _image_shape(self, index: int) -> tuple[int, int, int, int]:
+        shape = list(self.input_shapes.values())[index]
+        if self._config.inputs[index].image_type == TENSOR or len(shape) != 4 or shape[1] not in IMAGE_CHANNELS:
+            raise ArgumentError("The network takes tensors, not images. Export it with preprocess= to give it images.")
+        return shape[0], shape[1], shape[2], shape[3]
 
     def calibration_inputs(self) -> Iterator[Sequence[Tensor]]:
         """The entries of the cfg's image lists, each as a batch of one."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..capture.record import evaluating
-from ..errors import ArgumentError
+from ..errors import ArgumentError, BitwrightError
 from ..torch_internals import tree_map_only
 from .ranges import has_data
 from .simulation import required_simulation, unwrapped
@@ -43,6 +43,13 @@ def calibrate(model: nn.Module, batches: Iterable[Any] | Tensor) -> None:
             for arguments in model_inputs(batches, simulation.plan.arity, bounds.device):
                 real = real or bool(has_data(arguments, bounds.device))
                 model(*arguments)
+    except (BitwrightError, torch.OutOfMemoryError):
+        raise
+    except (RuntimeError, TypeError) as error:
+        raise ArgumentError(
+            f"Calibration failed: {str(error).splitlines()[0]}\n"
+            "Each batch must be like the example inputs, with a batch axis, or be a pair of that and its labels."
+        ) from error
     finally:
         simulation.calibration = None
     if not (seen if real else seen[0]).any():

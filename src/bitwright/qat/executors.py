@@ -49,6 +49,9 @@ class Executor:
     def settle(self) -> None:
         """Finish deferred work, because something unplanned is about to run."""
 
+    def expose(self, arguments: Sequence[Any], untracked: bool) -> None:
+        """Unplanned code has got hold of these. `untracked` says that it may change them without a trace."""
+
     def finish(self) -> None:
         """The forward is over."""
 
@@ -133,6 +136,13 @@ class Reference(Executor):
     def finish(self) -> None:
         self.held.clear()
         self.unnormalized.clear()
+
+    def expose(self, arguments: Sequence[Any], untracked: bool) -> None:
+        for held in self.held.values():
+            if any(x is held.source for x in arguments):
+                held.twin = None  # hooks and `retain_grad` must see the whole gradient
+                if untracked or (not self.tracing and held.result.is_inference()):
+                    held.version = -1
 
     def rounded(self, x: Tensor, quantizer: Quantizer) -> Tensor:
         return self.take(x, quantizer)[0]

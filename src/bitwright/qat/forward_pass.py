@@ -16,6 +16,7 @@ from .executors import Executor
 from .plan import Plan, Slot
 
 _NO_SLOTS: dict[str, Slot] = {}
+_DATA = vars(Tensor.__base__)["data"].__get__
 _SET_ITEM = Tensor.__setitem__  # reads a tensor's values, though it returns nothing
 
 
@@ -77,6 +78,8 @@ class ForwardPass(Interceptor):
 
     def _run_unplanned(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         self.executor.settle()
+        if not self.tracing:
+            self.executor.expose(args, function == _DATA)
         result = function(*args, **kwargs)
         if isinstance(result, Tensor | tuple) or function is _SET_ITEM:
             self.guard.check((*args, *kwargs.values()) if kwargs else args)
@@ -107,6 +110,7 @@ class ForwardPass(Interceptor):
     def _release(self, tensors: Any) -> None:
         """Hooks see finished values, and may keep them."""
         self.executor.settle()
+        self.executor.expose(tensors, False)
         for x in tensors:
             self.guard.allow(x)
 

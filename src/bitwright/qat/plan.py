@@ -1,4 +1,4 @@
-"""The static plan of a prepared model. At run time a call only looks its site up; nothing is decided again."""
+"""The static plan of a prepared model. At run time a call only looks its site up, and a chain may be cut short."""
 
 from dataclasses import dataclass, field
 from enum import IntEnum

@@ -76,7 +76,7 @@ class _Planner:
             self.sites[node] = self.by_call[node.call]
             return
         site = self.sites[node] = self.by_call[node.call] = Site(str(node), node.kind, node.module, rule)
-        site.arguments = {name: each for name, each in node.arguments.items() if isinstance(each, int | float)}
+        site.arguments = {name: each for name, each in node.arguments.items() if type(each) in (int, float)}
         self.plan.sites.append(site)
         name = f"{node.module.replace('.', '/')}:{node.kind}{node.call.number}"
         if rule.rounds:

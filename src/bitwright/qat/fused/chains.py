@@ -292,6 +292,8 @@ class Chaining(Coding):
 
 def _activate(chain: _Open, site: Site, call: Call) -> None:
     chain.tabled = site.table is not None
+    if site.kind == "relu6" and not site.arguments.items() <= call.arguments().items():
+        raise PlanError(f"The bounds of {site.label} have changed since prepare(). To vary them, pass fuse=False.")
     if site.kind == "leaky_relu":
         chain.slope = float(call.arguments()["negative_slope"])
     elif site.kind == "relu" or site.rule.rectifies:

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import nn
+
 from ...capture.graph import Node, Value
 from ...capture.ops import POOLS
 from ...formats import GFPQ
@@ -35,10 +37,15 @@ def plan_fusion(plan: Plan, layout: Layout, sites: dict[Node, Site]) -> None:
             group = groups.setdefault(key, [])
             site.table = (list(groups).index(key), len(group))
             group.append(site)
-        if site.weights is not None and site.weights.module is not None and site.weights.gain is None:
+        if site.weights is not None and _is_stock(site.weights.module) and site.weights.gain is None:
             site.weights.slot = len(plan.batched)
             plan.batched.append(site)
     plan.table_groups = list(groups.values())
+
+
+def _is_stock(module: nn.Module | None) -> bool:
+    """Weights are rounded ahead of their layer, so its `forward` must not be one that could change them first."""
+    return module is not None and type(module).forward.__module__.startswith("torch.nn.modules")
 
 
 def _stage(node: Node, site: Site) -> Stage | None:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ...kernels import weights as kernel
-from ...torch_internals import own_tensors
+from ...torch_internals import has_hooks, own_tensors, version
 from ..plan import Plan
 
 _ZERO, _ONE = 0, 1  # where the kernel puts them among the vectors
@@ -33,6 +33,7 @@ class WeightLayout:
         self.shapes: list[tuple[int, ...]] = []
         self.weights: list[tuple[nn.Module, str, bool]] = []
         self.vectors: list[tuple[nn.Module, str, bool]] = []
+        self.norms: list[tuple[Any, float]] = []  # each with the eps that it had
         self.own: list[list[int]] = []  # which vectors are each layer's gamma, beta, mean, variance and bias, or -1
         picks, eps, position = [], [], 2
         for layer, site in enumerate(plan.batched):
@@ -42,6 +43,7 @@ class WeightLayout:
             count = spec.shape[0]
             self.shapes.append(spec.shape)
             self.weights.append((spec.module, "weight", _is_learned(spec.module, "weight")))
+            self.norms.append((spec.norm, spec.norm.eps if spec.norm else 0.0))
             self.own.append([])
             columns = []
             for module, name, filler in [*((spec.norm, *each) for each in _VECTORS), (spec.module, "bias", _ZERO)]:
@@ -52,7 +54,7 @@ class WeightLayout:
                     self.vectors.append((module, name, _is_learned(module, name)))
                     position += count
             picks.append(torch.stack([*columns, torch.full((count,), layer)]))
-            eps += [spec.norm.eps if spec.norm else 0.0] * count
+            eps += [self.norms[-1][1]] * count
         self.table, owners = kernel.layer_table(self.shapes)
         self.constants = {}
         if self.shapes:
@@ -87,13 +89,19 @@ class WeightBatch:
             self.joined, self.folds = kernel.fold_and_round(
                 self.weights, self.vectors, picks, eps, table, owners, units, dtype
             )
+        self.versions = [version(weight) for weight in self.weights]
         self.biases = self.folds[kernel.BIAS].split([shape[0] for shape in layout.shapes])
         self.dtype, self.vectors = dtype, [*self.vectors, None]
 
     def get(self, slot: int, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Rounded | None:
-        """None if the call uses other tensors than the module's own, as after pruning or a parametrization."""
+        """None unless the call uses the module's own tensors, and they cannot have changed since."""
         gamma, beta, mean, _, own_bias = self.layout.own[slot]
         if dtype != self.dtype or weight is not self.weights[slot] or bias is not self.vectors[own_bias]:
+            return None
+        folded, eps = self.layout.norms[slot]
+        if folded is not None and folded.eps != eps:
+            return None
+        if has_hooks(self.layout.weights[slot][0]) or version(weight) != self.versions[slot]:
             return None
         place = self.layout.table[slot]
         levels = self.joined.as_strided(
