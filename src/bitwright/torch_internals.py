@@ -34,6 +34,21 @@ def triton_launcher(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]
     return compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
 
 
+def cudnn_shortcut(x: Tensor, weight: Tensor, *geometry: Any) -> Callable[[Tensor, Tensor], Tensor] | None:
+    """The call that `torch.convolution` would end in, if that is cuDNN's. Getting there costs twice the call itself."""
+    if x.dim() != 4 or torch._C._select_conv_backend(x, weight, None, *geometry).name != "Cudnn":
+        return None
+    stride, padding, dilation, _, _, groups = geometry
+    options = (padding, stride, dilation, groups, *cudnn_settings()[1:])
+    return lambda x, weight: torch.cudnn_convolution(x, weight, *options)
+
+
+def cudnn_settings() -> tuple[bool, bool, bool, bool]:
+    """Enabled, benchmark, deterministic, and TF32, which half types do not use."""
+    deterministic = torch._C._get_cudnn_deterministic() or torch._C._get_deterministic_algorithms()
+    return torch._C._get_cudnn_enabled(), torch._C._get_cudnn_benchmark(), deterministic, False
+
+
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without the Python that serves `torch.func`."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]

@@ -16,7 +16,7 @@ from ...errors import PlanError
 from ...kernels.epilogue import epilogue_into
 from ...kernels.layout import dense, is_dense, laid_out_like, same_order
 from ...store import Coded
-from ...torch_internals import saved_tensor_hooks, version, view_base
+from ...torch_internals import cudnn_settings, cudnn_shortcut, saved_tensor_hooks, version, view_base
 from ..executors import Context, Held, inputs_of
 from ..plan import Quantizer, Site, Stage
 from .coding import KERNEL_TYPES, Coding
@@ -24,6 +24,8 @@ from .functions import Chain, Geometry, Recipe, connect_eagerly
 from .tables import Tables
 from .weights import Rounded, WeightBatch, WeightLayout
 
+_SHORTCUTS: dict[Any, Any] = {}
+_MOST_SHORTCUTS = 4096
 _NO_LAYER = Rounded(None, None, None, None)
 
 
@@ -59,6 +61,7 @@ class Chaining(Coding):
         self.tables: dict[tuple[int, torch.dtype], Tables] = {}
         self.grad = torch.is_grad_enabled()
         self.hooks = None if self.tracing else saved_tensor_hooks()
+        self.cudnn = None if self.tracing else cudnn_settings()
 
     def settle(self) -> None:
         chain, self.open = self.open, None
@@ -122,7 +125,7 @@ class Chaining(Coding):
         if geometry is None:
             y = F.linear(x.detach(), numbers.levels).detach()
         else:
-            y = torch.convolution(x.detach(), numbers.levels, None, *geometry)
+            y = self._convolve(x.detach(), numbers.levels, geometry, device == "cuda" and dtype != torch.float32)
         chain = _Open(site, x, y, y)
         chain.numbers, chain.geometry, chain.coded = numbers, geometry, coded
         if numbers.rounded_bias is not None:
@@ -134,6 +137,17 @@ class Chaining(Coding):
         if spec.norm is not None:
             self.guard.forbid(y, site)
         return y
+
+    def _convolve(self, x: Tensor, levels: Tensor, geometry: Geometry, half_on_gpu: bool) -> Tensor:
+        shortcut = None
+        if half_on_gpu and not self.tracing:
+            key = (x.shape, x.stride(), x.dtype, levels.shape, levels.stride(), geometry, self.cudnn)
+            if key not in _SHORTCUTS:
+                if len(_SHORTCUTS) > _MOST_SHORTCUTS:
+                    _SHORTCUTS.clear()
+                _SHORTCUTS[key] = cudnn_shortcut(x, levels, *geometry)
+            shortcut = _SHORTCUTS.get(key)
+        return torch.convolution(x, levels, None, *geometry) if shortcut is None else shortcut(x, levels)
 
     def _extend(self, chain: _Open, site: Site, call: Call) -> Tensor | None:
         """Note the call in the open chain. None if it is not the call that was planned after all."""

@@ -25,6 +25,10 @@ class Geometry(NamedTuple):
     groups: int
 
 
+_POINTWISE = Geometry((1, 1), (0, 0), (1, 1), False, (0, 0), 1)
+_MOST_PIXELS = 1 << 18
+
+
 class Recipe(NamedTuple):
     """What a chain's backward needs, apart from its large tensors."""
 
@@ -126,10 +130,33 @@ def _through_layer(grad: Tensor, codes: Tensor, levels: Tensor, recipe: Recipe, 
         if for_levels
         else torch.empty_like(codes, dtype=grad.dtype)
     )
+    if recipe.geometry == _POINTWISE and not recipe.tracing and _is_small_matrix_product(grad, x, levels):
+        matrix, rows = levels.view(levels.shape[:2]), _pixels(grad)
+        grad_levels = torch.mm(rows.t(), _pixels(x)).view(levels.shape) if for_levels else None
+        if for_x:
+            torch.mm(rows, matrix, out=_pixels(x))  # the decoded input has served
+        return x, grad_levels
     if recipe.geometry is not None:
         return convolution_backward(grad, x, levels, None, *recipe.geometry, (for_x, for_levels, False))[:2]
     grad_levels = grad.reshape(-1, levels.shape[0]).T @ x.reshape(-1, levels.shape[1]) if for_levels else None
     return grad @ levels if for_x else None, grad_levels
+
+
+def _is_small_matrix_product(grad: Tensor, x: Tensor, levels: Tensor) -> bool:
+    """A 1x1 convolution whose backward takes longer to launch than to run. cuBLAS launches in half of cuDNN's time.
+
+    Float32 stays with cuDNN, since torch allows TF32 for convolutions but not for products.
+    """
+    if levels.shape[2:] != (1, 1) or not grad.is_cuda or grad.dtype == torch.float32:
+        return False
+    layout = torch.channels_last
+    dense = grad.is_contiguous(memory_format=layout) and x.is_contiguous(memory_format=layout)
+    return dense and 0 < x.numel() <= _MOST_PIXELS * levels.shape[1]
+
+
+def _pixels(x: Tensor) -> Tensor:
+    channels = x.shape[1]
+    return x.as_strided((x.numel() // channels, channels), (channels, 1))
 
 
 class MaxPool(torch.autograd.Function):
