@@ -1,78 +1,101 @@
-"""How close ResNet-18 stays to float under NNIE arithmetic. Run: python -m benchmarks.accuracy TRAIN VAL
+"""What each stage of `bitwright convert` wins back. Run: python -m benchmarks.accuracy DATA
 
-TRAIN and VAL are folders of photos. No labels are used.
+DATA holds photos/, coco128/ (each with train/ and val/) and weights/. Only train/ is converted with, and without its
+labels. The exported files are scored on val/ in the simulator, against the original float model.
 """
 
 import argparse
-import copy
+import contextlib
+import io
 import tempfile
+import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 
-import bitwright as bw
+from bitwright.cli.convert import convert
 from bitwright.cli.models import load_model
-from bitwright.images import Framing, evenly, find_images
-from bitwright.nnie.opencv import run_in_opencv
-from bitwright.nnie.preprocess import chip_step
+from bitwright.images import Framing, find_images
+from bitwright.nnie import Preprocess, Simulator
 
+from .detection import detections, map50, on_host, truth
 from .timing import default_device, describe, print_row
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    weights: str | None
+    preprocess: Preprocess
+    images: str = "photos"
+    size: int = 224
+
+
+CASES = {
+    "resnet18": Case("timm:resnet18.a1_in1k", None, Preprocess((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))),
+    "squeezenet": Case(
+        "torchvision:squeezenet1_1",
+        "squeezenet1_1.caffe_fp16.safetensors",
+        Preprocess((104, 117, 123), scale=1, order="BGR"),
+    ),
+    "efficientnet-lite0": Case(
+        "timm:tf_efficientnet_lite0", "tf_efficientnet_lite0.fp16.safetensors", Preprocess(0.5, 0.5)
+    ),
+    "fastestdet": Case("FastestDet.onnx", None, Preprocess(order="BGR"), "coco128", 352),
+}
+# One step is taken at a tenth of the rate, and moves no weight to another level.
+STAGES = {"calibrated": {"steps": 0}, "rounded": {"steps": 1}, "distilled": {}}
 
 
 def divergence(logits, exact):
     return F.kl_div(logits.log_softmax(1), exact.log_softmax(1), reduction="batchmean", log_target=True)
 
 
+def scores(outputs, exact, paths):
+    if outputs.dim() > 2:
+        return "", "", f"{map50(map(detections, outputs), [truth(path) for path in paths]):.3f}"
+    return f"{divergence(outputs, exact):.4f}", f"{(outputs.argmax(1) == exact.argmax(1)).float().mean():.1%}", ""
+
+
+@torch.no_grad()
+def measure(name, stages, data, device):
+    case, step = CASES[name], CASES[name].preprocess
+    model = str(data / "weights" / case.model) if case.model.endswith(".onnx") else case.model
+    weights = data / "weights" / (case.weights or f"{name}.safetensors")
+    weights = weights if case.weights or weights.exists() else None  # otherwise, from the hub
+    paths = find_images(data / case.images / "val")
+    pixels = Framing(3, case.size, case.size).load_all(paths).to(device).split(16)
+    original = load_model(model, weights, None).model.to(device)
+    exact = torch.cat([original(step(batch)) for batch in pixels]).cpu()
+    if exact.dim() > 2:
+        print_row(name, "float", *scores(exact, exact, paths), "")
+    numbers = {key: ",".join(map(str, getattr(step, key))) for key in ("mean", "std")}
+    for stage in stages:
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
+            options = {"scale": step.scale, "bgr": step.order == "BGR", "device": str(device), **numbers}
+            start = time.perf_counter()
+            convert(model, data / case.images / "train", Path(folder), weights, **options, **STAGES[stage])
+            seconds = time.perf_counter() - start
+            simulator = Simulator(Path(folder) / "model.cfg")
+            results = [list(simulator.run(simulator.from_pixels(batch)).values()) for batch in pixels]
+        outputs = torch.cat([on_host(*each) if len(each) > 1 else each[0].flatten(1) for each in results]).cpu()
+        print_row(name, stage, *scores(outputs, exact, paths), f"{seconds:.0f}")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("train", type=Path)
-    parser.add_argument("val", type=Path)
-    parser.add_argument("--weights", type=Path, help="a local copy of timm's resnet18.a1_in1k")
-    parser.add_argument("--steps", type=int, default=300)
-    parser.add_argument("--batch", type=int, default=32)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--models", nargs="+", choices=list(CASES), default=list(CASES))
+    parser.add_argument("--stages", nargs="+", choices=list(STAGES), default=list(STAGES))
     parser.add_argument("--device", type=torch.device, default=default_device())
     args = parser.parse_args()
-    torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False
-    source = load_model("timm:resnet18.a1_in1k", args.weights, None)
-    teacher, preprocess = source.model.to(args.device), source.preprocess
-    framing = Framing(3, 224, 224, source.crop)
-    train, val = (torch.stack([framing.load(path) for path in find_images(each)]) for each in (args.train, args.val))
-
-    @torch.no_grad()
-    def logits(function, pixels):
-        return torch.cat([function(preprocess(batch.to(args.device))) for batch in pixels.split(16)])
-
-    def score(name, function):
-        found = logits(function, val)
-        print_row(name, f"{divergence(found, exact):.4f}", f"{(found.argmax(1) == exact.argmax(1)).float().mean():.1%}")
-
-    exact, taught = logits(teacher, val), logits(teacher, train)
-    calibration = preprocess(train[evenly(list(range(len(train))), 50)]).to(args.device)
-    model = bw.prepare(copy.deepcopy(teacher), calibration[:1], preprocess=preprocess)
-    bw.calibrate(model, calibration.split(10))
-    print(f"{describe(args.device)}; {len(val)} photos\n")
-    print_row("Model", "KL from float", "Same top class as float", header=True)
-    score("Calibrated", model)
-
-    with tempfile.TemporaryDirectory() as folder:
-        export = bw.export_nnie(model, calibration[:1], folder, calibration=calibration)
-        gains = torch.tensor(chip_step(preprocess)[1], device=args.device).reshape(-1, 1, 1)
-        simulator = bw.nnie.Simulator(export.cfg)
-        score("Its exported files, simulated", lambda x: simulator.run(x / gains)["fc"])
-
-        optimizer = torch.optim.Adam(model.train().parameters(), 3e-6)
-        for batch in torch.randint(len(train), (args.steps, args.batch)):
-            optimizer.zero_grad()
-            divergence(model(preprocess(train[batch].to(args.device))), taught[batch]).backward()
-            optimizer.step()
-        score(f"After {args.steps} steps of Adam toward the float outputs", model.eval())
-        try:
-            in_opencv = run_in_opencv(export, preprocess(val[:16].to(args.device)) / gains)[0]
-        except bw.BitwrightError as error:
-            raise SystemExit(f"\nThe export was not run in OpenCV. {error}") from None
-        print(f"\nOpenCV is within {(in_opencv - exact[:16].cpu()).abs().max():.1e} of the float logits.")
+    print(describe(args.device) + "\n")
+    print_row("Model", "Stage", "KL from float", "Same top class", "mAP50", "Seconds", header=True)
+    for name in args.models:
+        measure(name, args.stages, args.data, args.device)
 
 
 if __name__ == "__main__":

@@ -1,20 +1,7 @@
-"""FastestDet's mAP50 in float and under NNIE arithmetic. Run: python -m benchmarks.detection MODEL.onnx TRAIN VAL
-
-Each image in VAL has a .txt beside it, with `class cx cy w h` in 0..1 for each box. TRAIN only calibrates.
-"""
-
-import argparse
-import tempfile
-from pathlib import Path
+"""FastestDet's decoding, and mAP50. Each image has a .txt beside it, with `class cx cy w h` in 0..1 for each box."""
 
 import torch
 from torchvision.ops import batched_nms, box_convert, box_iou
-
-from bitwright.cli.convert import convert
-from bitwright.images import find_images
-from bitwright.nnie import Simulator
-
-from .timing import print_row
 
 
 def on_host(presence, boxes, classes):
@@ -58,24 +45,3 @@ def map50(predicted, expected):
         precision, recall = hits / torch.arange(1, len(hits) + 1), hits / count
         averages.append(((recall >= torch.linspace(0, 1, 101)[:, None]) * precision).amax(1).mean())
     return float(torch.stack(averages).mean())
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("model", "train", "val"):
-        parser.add_argument(name, type=Path)
-    args = parser.parse_args()
-    paths = find_images(args.val)
-    with tempfile.TemporaryDirectory() as folder:
-        convert(str(args.model), args.train, Path(folder), bgr=True, device="cpu")
-        simulator = Simulator(Path(folder) / "model.cfg")
-        batches = torch.cat([simulator.load(path) for path in paths]).split(16)
-        print()
-        print_row("The exported files", f"mAP50 on {len(paths)} images", header=True)
-        for name, quantized in [("In float", False), ("Under NNIE arithmetic, calibrated", True)]:
-            outputs = torch.cat([on_host(*simulator.run(x, quantized=quantized).values()) for x in batches])
-            print_row(name, f"{map50(map(detections, outputs), [truth(path) for path in paths]):.3f}")
-
-
-if __name__ == "__main__":
-    main()

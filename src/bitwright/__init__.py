@@ -7,7 +7,8 @@ from .nnie.export import export_nnie
 from .nnie.target import NNIE
 from .qat.calibration import calibrate
 from .qat.folded_copy import fold_batchnorm
-from .reporting.figures import report
+from .reporting.measure import report
+from .tuning.finetune import finetune
 from .workflow import float_mode, freeze, prepare
 
 __version__ = "0.1.0"
@@ -20,6 +21,7 @@ __all__ = [
     "calibrate",
     "export_nnie",
     "fake_quantize",
+    "finetune",
     "float_mode",
     "fold_batchnorm",
     "freeze",

@@ -59,6 +59,16 @@ def staged(folder: Path) -> Iterator[Path]:
                 each.rmdir()
 
 
+def check_writable(folder: Path) -> None:
+    """Raises what `staged` would, and leaves nothing behind."""
+    with suppress(_Undo), staged(folder):
+        raise _Undo
+
+
+class _Undo(Exception):
+    pass
+
+
 def _swap_in(new: Path, folder: Path, old: Path) -> None:
     old.mkdir()
     moves: list[tuple[Path, Path]] = []

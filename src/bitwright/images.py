@@ -2,6 +2,8 @@
 
 import os
 import warnings
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -69,6 +71,12 @@ class Framing:
         elif image.size != size and self.crop is not None:
             image = ImageOps.fit(image, size, Image.Resampling.BICUBIC, bleed=(1 - self.crop) / 2)
         return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1).contiguous()
+
+    def load_all(self, paths: Sequence[Path]) -> Tensor:
+        """uint8 (N, C, H, W), decoded in parallel."""
+        # Each thread swaps the warning filters, so they are put right here.
+        with warnings.catch_warnings(), ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            return torch.stack(list(pool.map(self.load, paths)))
 
 
 def _open(path: Path, mode: str) -> Image.Image:

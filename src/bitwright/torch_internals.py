@@ -15,6 +15,8 @@ from torch.utils import _pytree
 BatchNormBase = nn.modules.batchnorm._BatchNorm
 ConvBase = nn.modules.conv._ConvNd
 convolution_backward = torch.ops.aten.convolution_backward.default
+tree_flatten = _pytree.tree_flatten
+tree_map = _pytree.tree_map
 tree_leaves = _pytree.tree_leaves
 tree_map_only = _pytree.tree_map_only
 

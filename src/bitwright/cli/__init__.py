@@ -5,8 +5,8 @@ import warnings
 import typer
 
 from ..errors import BitwrightError, BitwrightWarning
+from ..progress import remark
 from .compare import compare
-from .console import errors
 from .convert import convert
 from .demo import demo
 from .simulate import simulate
@@ -24,9 +24,9 @@ for _command in (demo, convert, simulate, compare):
 def main(arguments: list[str] | None = None) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("default", BitwrightWarning)
-        warnings.showwarning = lambda message, *_, **__: errors.print(f"Warning: {message}")
+        warnings.showwarning = lambda message, *_, **__: remark(f"Warning: {message}")
         try:
             app(arguments, prog_name="bitwright")
         except BitwrightError as error:
-            errors.print(f"Error: {error}")
+            remark(f"Error: {error}")
             raise SystemExit(2) from None

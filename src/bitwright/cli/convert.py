@@ -1,27 +1,39 @@
 """`bitwright convert`: a float model and a folder of images in, the mapper's files out."""
 
 import re
+import tempfile
+import warnings
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
+from torch import Tensor, nn
 
-from ..errors import ArgumentError
-from ..images import Framing, evenly, find_images
-from ..nnie import Preprocess, Simulator
+from ..capture.record import tensors_in
+from ..errors import ArgumentError, BitwrightWarning
+from ..files import check_writable, staged
+from ..images import Framing, find_images
+from ..nnie import Export, Preprocess, Simulator
 from ..nnie.export import export_nnie
-from ..nnie.handoff import CALIBRATION_SIZES
 from ..nnie.target import NNIE
-from ..qat.calibration import calibrate
-from ..reporting.figures import report
+from ..progress import remark
+from ..qat.batches import Batches, example_count
+from ..reporting.measure import DETAILED_EXAMPLES, measured_report
+from ..reporting.outputs import gives_classes
+from ..reporting.terminal import as_text
+from ..tuning import ranks
+from ..tuning.finetune import Finetuning, finetune
 from ..workflow import prepare
-from .console import Device, choose_device, progress
+from .devices import Device, joined_job
+from .folders import ImageBatches
+from .labels import read_labels
 from .models import Source, load_model
+from .promotion import promotions
 from .simulate import print_similarity
 
-_BATCH = 8
+_BATCH, _VERIFIED = 32, 8
 _OWN = "the model's own"
 
 
@@ -42,11 +54,19 @@ def convert(
     bgr: Annotated[bool, typer.Option("--bgr", help="The model takes BGR. So do --mean and --std.")] = False,
     bits: Annotated[int, typer.Option(help="Of the activations: 8 or 16.")] = 8,
     output: Annotated[list[str] | None, typer.Option(help="End the network at this module. May be repeated.")] = None,
+    steps: Annotated[
+        int | None,
+        typer.Option(min=0, help="Of fine-tuning; 0 only calibrates.", show_default="400, or fewer on a CPU"),
+    ] = None,
+    high_precision: Annotated[int, typer.Option(min=0, help="Give 16 bits to this many layers that gain most.")] = 0,
+    labels: Annotated[Path | None, typer.Option(help="A CSV file or class folders, to report accuracy.")] = None,
     device: Device = None,
 ) -> None:
-    """Calibrate a float model for NNIE, write the mapper's files, and verify them."""
-    where, target = choose_device(device), NNIE(bits)
-    paths = evenly(find_images(images), CALIBRATION_SIZES[-1])
+    """Fine-tune a float model for NNIE without labels, write the mapper's files and a report, and verify them."""
+    target, paths = NNIE(bits), find_images(images)
+    if high_precision and bits == 16:
+        raise ArgumentError("With --bits 16 every layer has high precision. Leave out --high-precision.")
+    answers = None if labels is None else read_labels(labels, images)
     source = load_model(model, weights, classes)
     source = replace(source, size=_size(size) if size else source.size, channels=1 if grey else source.channels)
     preprocess = Preprocess(
@@ -56,19 +76,74 @@ def convert(
         order="BGR" if bgr else "RGB",
     )
     framing = _framing(source)
-    print(f"Input: {framing.channels} x {framing.height} x {framing.width}, {preprocess}")
-    pixels = torch.stack([framing.load(path) for path in progress(paths, "Loading")])
-    batches = preprocess(pixels).split(_BATCH if source.batches else 1)
-    example = batches[0][:1].to(where)
+    with joined_job(device) as where:
+        leads, network = ranks.rank() == 0, source.model.to(where, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if leads:
+            print(f"Input: {framing.channels} x {framing.height} x {framing.width}, {preprocess}")
+        photos = ImageBatches(framing, preprocess, _BATCH if source.batches else 1)
+        batches = photos.shuffled(paths[ranks.rank() :: ranks.world_size()] or paths)
+        example = photos.load(paths[:1]).to(where)
+        _rehearse(network, example, out, name=name, preprocess=preprocess, outputs=output)
+        scored = None if answers is None else photos.labelled(answers.numbered(_outputs(network, example)))
 
-    network = prepare(source.model.to(where), example, target, preprocess=preprocess)
-    calibrate(network, progress(batches, "Calibrating"))
-    export = export_nnie(network, example, out, name=name, preprocess=preprocess, calibration=batches, outputs=output)
-    print(report(network), end="\n\n")
+        overrides = {}
+        if high_precision:
+            overrides = ranks.from_first(promotions(network, example, batches, preprocess, high_precision))
+            promoted = [path or "(model)" for path, each in overrides.items() if each != target]
+            if leads:
+                print(f"16 bits for {len(promoted)} layers: {', '.join(promoted)}")
+        prepare(network, example, target, overrides=overrides, preprocess=preprocess)
+        tuned = _finetune(network, batches, steps, out / f"{name}.resume")
+    if not leads:
+        return
+    held_out = sum(map(example_count, tuned.held_out))
+    remark("Measuring and exporting.")
+    report = measured_report(network, scored or tuned.held_out, min(max(held_out // 4, 2), DETAILED_EXAMPLES))
+    with staged(out) as stage:
+        export = export_nnie(network, example, stage, name=name, calibration=tuned.calibration, outputs=output)
+        report.save(stage / f"{name}.report.html")
+        report.save(stage / f"{name}.report.json")
+    print(as_text(report, by_layer=False), end="\n\n")
+    if steps != 0:
+        print(f"{tuned.steps} steps took the held-out error from {tuned.calibrated_error:.2g} to {tuned.error:.2g}.")
+    _verify(replace(export, cfg=out / export.cfg.name), where)
+    print(f"\nWrote {out / export.cfg.name}. Run the mapper in that folder: nnie_mapper {export.cfg.name}")
+    print(f"Each layer's figures are in {out / f'{name}.report.html'}.")
+
+
+def _rehearse(network: nn.Module, example: Tensor, out: Path, **options: Any) -> None:
+    """Whatever would stop the export must do so before the long work."""
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore", category=BitwrightWarning):
+        export_nnie(network, example, folder, **options)
+    if ranks.rank() == 0:
+        check_writable(out)
+
+
+@torch.no_grad()
+def _outputs(network: nn.Module, example: Tensor) -> int:
+    outputs = tensors_in(network(example))
+    if not gives_classes(outputs, 1):
+        shapes = [list(y.shape) for y in outputs]
+        raise ArgumentError(f"--labels needs a classifier, and this model's outputs are {shapes}. Leave it out.")
+    return outputs[0].shape[1]
+
+
+def _finetune(network: nn.Module, batches: Batches, steps: int | None, checkpoint: Path) -> Finetuning:
+    try:
+        return finetune(network, batches, steps=steps, checkpoint=checkpoint)
+    except KeyboardInterrupt:
+        if ranks.rank() == 0 and checkpoint.exists():
+            remark(f"Stopped. The same command goes on from {checkpoint}.")
+        raise
+
+
+def _verify(export: Export, device: torch.device) -> None:
     print(f"In float, the files match the model to a relative {export.float_error:.1e}.")
     simulator = Simulator(export.cfg)
-    print_similarity(simulator, list(simulator.calibration_inputs())[:_BATCH], where)
-    print(f"\nWrote {export.cfg}. Run the mapper in that folder: nnie_mapper {export.cfg.name}")
+    listed = list(simulator.calibration_inputs())
+    gaps = ", ".join(f"{name} by {gap:+} steps" for name, gap in export.range_gaps.items())
+    print(f"The {len(listed)} listed images give the ranges of training" + (f", except {gaps}." if gaps else "."))
+    print_similarity(simulator, listed[:_VERIFIED], device)
 
 
 def _framing(source: Source) -> Framing:

@@ -12,10 +12,10 @@ from ..errors import ExportError
 from ..nnie import Preprocess, Simulator
 from ..nnie.export import export_nnie
 from ..nnie.opencv import run_in_opencv
+from ..progress import track
 from ..qat.calibration import calibrate
 from ..reporting.terminal import table
 from ..workflow import float_mode, freeze, prepare
-from .console import progress
 from .models import require
 
 _PREPROCESS = Preprocess(mean=0.3, std=0.4)  # with one std, the cfg gives the network exactly this
@@ -35,7 +35,7 @@ def demo(out: Annotated[Path, typer.Option(help="The folder for the mapper's fil
     results = {"Float": exact}
 
     prepare(model, train[:1], preprocess=_PREPROCESS)
-    calibrate(model, progress(train.split(_BATCH), "Calibrating"))
+    calibrate(model, track(train.split(_BATCH), "Calibrating"))
     results["Calibrated"] = _predict(model, test)
     _fit(model, train, taught, epochs=8, rate=1e-4, title="Fine-tuning")
     freeze(model)
@@ -74,7 +74,7 @@ def _fit(model: nn.Module, inputs: Tensor, targets: Tensor, epochs: int, rate: f
     batches = [each for _ in range(epochs) for each in torch.randperm(len(inputs)).split(_BATCH)]
     optimizer = torch.optim.Adam(model.train().parameters(), rate)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, len(batches))
-    for batch in progress(batches, title):
+    for batch in track(batches, title):
         optimizer.zero_grad()
         F.cross_entropy(model(inputs[batch]), targets[batch]).backward()
         optimizer.step()

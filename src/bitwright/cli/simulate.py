@@ -14,8 +14,9 @@ from ..files import staged
 from ..images import find_images
 from ..nnie import Simulator
 from ..nnie.compare import cosine
+from ..progress import track
 from ..reporting.terminal import table
-from .console import Device, choose_device, progress
+from .devices import Device, choose_device
 
 
 def simulate(
@@ -50,7 +51,7 @@ def print_similarity(
     """Prints a row for each output. Returns the outputs themselves if asked to `keep` them."""
     figures: dict[str, list[tuple[float, ...]]] = {}
     kept: dict[str, list[Tensor]] = {}
-    for sample in progress(samples, "Simulating"):
+    for sample in track(samples, "Simulating"):
         inputs = [x.to(device) for x in ([simulator.load(sample)] if isinstance(sample, Path) else sample)]
         exact = simulator.run(*inputs, quantized=False)
         results = exact if in_float else simulator.run(*inputs)

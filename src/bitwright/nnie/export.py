@@ -16,13 +16,14 @@ from ..capture.record import as_arguments, record, tensors_in
 from ..errors import ArgumentError, BitwrightWarning, ExportError
 from ..files import PathLike, staged
 from ..qat.layout import Layout, lay_out
+from ..qat.representatives import COUNTS
 from ..qat.simulation import simulation_of, unwrapped
 from ..torch_internals import tree_map_only
 from . import limits
 from .caffe import write
 from .config import Config
 from .emit import Emitter, boundary
-from .handoff import CALIBRATION_SIZES, Calibration, calibration_samples, write_input
+from .handoff import Calibration, calibration_samples, write_input
 from .preprocess import Preprocess, for_each_input, input_gains
 from .simulator import Simulator
 from .target import NNIE
@@ -30,6 +31,8 @@ from .target import NNIE
 # Room for TF32 and half precision in the model. A wrong layer is off by far more.
 _MOST_ERROR = {torch.float16: 0.1, torch.bfloat16: 0.2}
 _MOST_FLOAT_ERROR = 0.02
+# A window that moves keeps its levels, so a small gap only changes which extremes are clipped or flushed.
+_MOST_GAP = 8
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,8 @@ class Export:
     inputs: dict[str, tuple[int, ...]]  # tensor names and shapes, in the model's order
     outputs: dict[str, tuple[int, ...]]
     float_error: float  # of the files against the float model on the example, relative
+    # Each range that the calibration inputs do not reproduce: the mapper's less the model's, in 1/16 octaves.
+    range_gaps: dict[str, int]
 
 
 @torch.no_grad()
@@ -61,7 +66,8 @@ def export_nnie(
         example_inputs: A tensor, or a tuple of arguments, of the size that the chip will run.
         preprocess: Makes the chip take 8-bit images. None means what `prepare` was given; failing that, the network
             takes the model's own input tensor.
-        calibration: For the mapper: batches as for `calibrate`, image paths, or a folder of images. Up to 50 are used.
+        calibration: For the mapper: batches as for `calibrate`, image paths, or a folder of images. From more than
+            50, those are picked that best reproduce the model's ranges.
         outputs: Paths of the modules whose results are the outputs. By default the network ends where the model
             does, or before post-processing that the chip cannot run.
     """
@@ -86,12 +92,18 @@ def export_nnie(
     _check(emitter, sources, results, step_of, exact=outputs is not None)
     notices += _host_work(layout, sources, results)
 
-    samples = []
+    samples: list[list[Tensor]] = []
+    gaps: dict[str, int] = {}
     if calibration is not None:
-        calls = calibration_samples(calibration, graph, len(as_arguments(example_inputs)), steps)
+        calls, gaps = calibration_samples(model, calibration, graph, len(as_arguments(example_inputs)), steps)
         samples = [_network_inputs(model, call, graph, sources, tensors_in(example_inputs)) for call in calls]
-        if len(samples) not in CALIBRATION_SIZES:
+        if len(samples) not in COUNTS:
             notices.append(f"The mapper gets {len(samples)} calibration inputs. Its vendor advises 20 to 50.")
+        if far := [f"{name} ({gap:+} steps)" for name, gap in gaps.items() if abs(gap) > _MOST_GAP]:
+            notices.append(
+                f"The mapper will find other ranges than the model has, at {_some(far)}. "
+                "Give more images like those of training, or calibrate() on these."
+            )
 
     network, mode = emitter.network, _mark_widths(emitter)
     with staged(Path(folder)) as stage:
@@ -110,7 +122,7 @@ def export_nnie(
         for notice in notices:
             warnings.warn(notice, BitwrightWarning, stacklevel=3)
     shapes = {each: emitter.shapes[each] for each in (*names, *network.outputs())}
-    return Export(Path(folder) / f"{name}.cfg", network.inputs, shapes, error)
+    return Export(Path(folder) / f"{name}.cfg", network.inputs, shapes, error, gaps)
 
 
 def _results(graph: Graph, paths: Sequence[str]) -> list[Value]:

@@ -1,47 +1,51 @@
 """The calibration data that goes to the mapper, which picks its own ranges from it."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..capture.graph import Graph
 from ..capture.record import tensors_in
 from ..errors import ArgumentError
 from ..files import PathLike
 from ..images import Framing, evenly, find_images, save_image
-from ..qat.calibration import model_inputs
-from ..torch_internals import tree_map_only
+from ..qat.batches import Batches, Inputs, cut, model_inputs, moved, owned
+from ..qat.representatives import COUNTS, MOST_CANDIDATES, representatives
+from ..qat.simulation import simulation_of
 from .config import IMAGE, InputConfig
 from .preprocess import Preprocess, chip_step, to_pixels
 
-CALIBRATION_SIZES = range(20, 51)  # what the vendor advises
-Calibration = PathLike | Iterable[Any] | Tensor
+Calibration = PathLike | Batches
 
 
 def calibration_samples(
-    calibration: Calibration, graph: Graph, arity: int, steps: Sequence[Preprocess | None]
-) -> list[tuple[Any, ...]]:
-    """Up to 50 calls of the model, each on one image."""
-    most = CALIBRATION_SIZES[-1]
+    model: nn.Module, calibration: Calibration, graph: Graph, arity: int, steps: Sequence[Preprocess | None]
+) -> tuple[list[Inputs], dict[str, int]]:
+    """Up to 50 calls of the model, each on one image; and the ranges that will differ from the model's with those."""
+    simulation = simulation_of(model)
+    has_ranges = simulation is not None and simulation.ranges.known()
     if isinstance(calibration, str | os.PathLike):
-        calibration = evenly(find_images(Path(calibration)), most)
+        calibration = evenly(find_images(Path(calibration)), MOST_CANDIDATES if has_ranges else COUNTS[-1])
     batches = (
         [calibration] if isinstance(calibration, Tensor) else (_loaded(each, graph, steps) for each in calibration)
     )
-    samples = list(islice(_singly(model_inputs(batches, arity, torch.device("cpu"))), most))
-    wanted = [value.shape[1:] for value in graph.inputs]
-    for sample in samples:
-        if (found := [tuple(x.shape[1:]) for x in tensors_in(sample)]) != wanted:
-            raise ArgumentError(f"A calibration input has shape {found}, and the example {wanted}. Make them equal.")
+    examples = (_checked(each, graph) for batch in model_inputs(batches, arity) for each in cut(batch, 1))
+    samples, gaps = representatives(model, examples) if has_ranges else (list(islice(examples, COUNTS[-1])), {})
     if not samples:
         raise ArgumentError("calibration is empty. Give 20 to 50 images, or None to list them yourself.")
-    return samples
+    return samples, gaps
+
+
+def _checked(example: Inputs, graph: Graph) -> Inputs:
+    wanted, found = [value.shape[1:] for value in graph.inputs], [tuple(x.shape[1:]) for x in tensors_in(example)]
+    if found != wanted:
+        raise ArgumentError(f"A calibration input has shape {found}, and the example {wanted}. Make them equal.")
+    return owned(moved(example, "cpu"))
 
 
 def _loaded(item: Any, graph: Graph, steps: Sequence[Preprocess | None]) -> Any:
@@ -51,16 +55,6 @@ def _loaded(item: Any, graph: Graph, steps: Sequence[Preprocess | None]) -> Any:
         raise ArgumentError("Image files as calibration need a model with one input, and preprocess=. Or give tensors.")
     _, channels, height, width = graph.inputs[0].shape
     return steps[0](Framing(channels, height, width).load(Path(item))[None])
-
-
-def _singly(batches: Iterable[tuple[Any, ...]]) -> Iterator[tuple[Any, ...]]:
-    for batch in batches:
-        for index in range(len(tensors_in(batch)[0])):
-            yield tree_map_only(Tensor, partial(_row, index), batch)
-
-
-def _row(index: int, x: Tensor) -> Tensor:
-    return x[index : index + 1].detach().clone()
 
 
 def write_input(folder: Path, stem: str, channels: int, step: Preprocess | None, samples: list[Tensor]) -> InputConfig:

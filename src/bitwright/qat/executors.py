@@ -11,7 +11,6 @@ from ..capture.ops import Call
 from ..formats import substitute
 from ..formats.straight_through import own_window
 from ..kernels.folding import round_bias
-from ..kernels.rounding import observe
 from ..store import Coded
 from ..torch_internals import version
 from .fold import effective_weights, norm_vectors, wide
@@ -56,15 +55,15 @@ class Executor:
         """The forward is over."""
 
 
-class Calibrator(Executor):
-    """Measures each tensor of the float model, as the mapper does."""
+class Observer(Executor):
+    """Runs the float model, and shows `see` each tensor that the chip would round, once for each reader."""
 
-    def __init__(self, seen: Tensor) -> None:
+    def __init__(self, see: Callable[[Tensor, Quantizer], None]) -> None:
         super().__init__(live=False)
-        self.seen = seen
+        self.see = see
 
     def rounded(self, x: Tensor, quantizer: Quantizer) -> Tensor:
-        observe(self.seen, quantizer.row, x)
+        self.see(x, quantizer)
         return x
 
     def run(self, site: Site, call: Call) -> Any:
@@ -186,7 +185,7 @@ class Reference(Executor):
         if site.rule.rewrite is None:
             result = self.invoke(call, operands, forms)
         else:
-            result = self._rewritten(site, call, operands, forms)
+            result = self.rewritten(site, call, operands, forms)
         return call.operands()[0].copy_(result) if call.in_place else result
 
     def invoke(self, call: Call, operands: Sequence[Any], forms: Forms) -> Any:
@@ -210,7 +209,7 @@ class Reference(Executor):
         owner.guard.allow(x if shown is None else shown)
         return x
 
-    def _rewritten(self, site: Site, call: Call, operands: list[Any], forms: Forms) -> Tensor:
+    def rewritten(self, site: Site, call: Call, operands: list[Any], forms: Forms) -> Tensor:
         """The values of the chip's layers, with the gradient of the op that they stand for."""
         rewrite, arguments, x = site.rule.rewrite, call.arguments(), operands[0]
         assert rewrite is not None
@@ -235,16 +234,21 @@ class Reference(Executor):
             y = (y + (bias if site.kind == "linear" else bias.reshape(-1, *[1] * (weight.dim() - 2)))).to(y.dtype)
         return y if self.is_live(site.weights) else self.until_normalized(site, y)
 
-    def rounded_weights(self, site: Site, call: Call, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The weight, in its own type, and the bias, with gradients that lead to the parameters."""
+    def folded_weights(self, site: Site, call: Call, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The weight and bias before rounding. A live BatchNorm is left out."""
         spec, arguments = site.weights, call.arguments()
         assert spec is not None
-        weight, bias = arguments["weight"], arguments["bias"]
         gain = None if spec.gain is None else channel_factors(spec.gain, x)
+        norm = None if self.is_live(spec) else spec.norm
+        return effective_weights(arguments["weight"], arguments["bias"], spec.channels, norm, gain)
+
+    def rounded_weights(self, site: Site, call: Call, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The weight, in its own type, and the bias, with gradients that lead to the parameters."""
+        spec, weight = site.weights, call.arguments()["weight"]
+        assert spec is not None
+        folded, folded_bias = self.folded_weights(site, call, x)
         if self.is_live(spec):
-            plain, bias = effective_weights(weight, bias, spec.channels, None, gain)
-            return substitute(plain, self._live_levels(site, spec, plain.detach())).to(weight.dtype), bias
-        folded, folded_bias = effective_weights(weight, bias, spec.channels, spec.norm, gain)
+            return substitute(folded, self._live_levels(site, spec, folded.detach())).to(weight.dtype), folded_bias
         z = own_window(folded, spec.format)
         levels = spec.format.round(folded, z)
         if folded_bias is not None:

@@ -25,6 +25,7 @@ class ForwardPass(Interceptor):
         super().__init__(owner)
         self.plan, self.executor, self.guard = plan, executor, executor.guard
         self.expects_all = False  # whether the model itself was called, and in eval mode, as when it was planned
+        self.ends: list[Tensor] | None = None  # if set, it receives the results of the last layers
         self.counts = [0] * len(plan.slots)
         self.past_weights = False
         self.may_replay = not self.tracing and (torch.is_grad_enabled() or bool(enclosing_checkpoints()))
@@ -97,10 +98,13 @@ class ForwardPass(Interceptor):
             self.past_weights = True
         if site.folded_into is None:
             self.guard.check(call.args[: call.op.operands])
-        if not isolated:
-            return self.executor.run(site, call)
-        self.executor.settle()
-        return self.executor.isolated().run(site, call)
+        if isolated:
+            self.executor.settle()
+        result = (self.executor.isolated() if isolated else self.executor).run(site, call)
+        if site.is_end and self.ends is not None:
+            self.executor.settle()
+            self.ends += [y.clone() for y in tensors_in(result)]  # post-processing often works in place
+        return result
 
     def _check_surplus(self, slot: Slot) -> None:
         """More calls than planned are harmless only where they cannot have shifted a site: in decoding or a loss."""

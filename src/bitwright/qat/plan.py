@@ -50,7 +50,8 @@ class Stage(IntEnum):
 class Site:
     """One call that the plan changes, keyed on its module's path, its kind and its number among such calls."""
 
-    label: str
+    label: str  # for people
+    name: str  # unique, and the same in a copy of the model
     kind: str
     module: str
     rule: Rule
@@ -59,11 +60,15 @@ class Site:
     arguments: dict[str, Any] = field(default_factory=dict)  # the plain numbers among them, for the rewrite
     weights: Weights | None = None
     folded_into: "Site | None" = None  # for a BatchNorm
+    is_end: bool = False  # whether its result leads to the model's outputs without passing another site
     # Fusion.
     stage: Stage | None = None
     then: "Site | None" = None  # the next call, if it alone reads this one's result and can join its kernel
     output: Quantizer | None = None  # set if every reader of the result rounds it with this
     table: tuple[int, int] | None = None  # a pointwise rewrite's group, and its row there
+
+    def input_label(self, position: int) -> str:
+        return self.label + (f", input {position}" if len(self.inputs) > 1 else "")
 
 
 @dataclass(eq=False)

@@ -23,6 +23,7 @@ def place_sites(plan: Plan, layout: Layout, gains: Mapping[int, tuple[float, ...
         planner.add_gain(index, factors)
     for node in layout.graph.nodes:
         planner.visit(node)
+    planner.mark_ends()
     planner.fill_slots()
     planner.find_single_calls()
     planner.list_unused_weights()
@@ -75,10 +76,10 @@ class _Planner:
         if node.call in self.by_call:  # two joined patterns that begin with one call
             self.sites[node] = self.by_call[node.call]
             return
-        site = self.sites[node] = self.by_call[node.call] = Site(str(node), node.kind, node.module, rule)
+        name = f"{node.module.replace('.', '/')}:{node.kind}{node.call.number}"
+        site = self.sites[node] = self.by_call[node.call] = Site(str(node), name, node.kind, node.module, rule)
         site.arguments = {name: each for name, each in node.arguments.items() if type(each) in (int, float)}
         self.plan.sites.append(site)
-        name = f"{node.module.replace('.', '/')}:{node.kind}{node.call.number}"
         if rule.rounds:
             for position, value in zip(node.positions, node.inputs, strict=True):
                 if value.dtype.is_floating_point:
@@ -129,6 +130,17 @@ class _Planner:
             gain=self.folded_gains.get(node.inputs[0]),
             module=module if own else None,
         )
+
+    def mark_ends(self) -> None:
+        graph = self.layout.graph
+        reached = {value.producer for value in graph.outputs}
+        if not reached & graph.descendants(self.sites):  # the outputs come from code outside torch
+            reached = {node for node in graph.nodes if not node.consumers}
+        for node in reversed(graph.nodes):
+            if node in reached and node in self.sites:
+                self.sites[node].is_end = True
+            elif node in reached:
+                reached.update(node.producers)
 
     def fill_slots(self) -> None:
         trailing = False

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 from ..capture.intercept import Forward, attach, owner_of
 from ..errors import ArgumentError, BitwrightWarning, PlanError
 from ..torch_internals import compiled_original, in_backward
-from .executors import Calibrator, Context, Executor, Reference, channel_factors
+from .executors import Context, Executor, Reference, channel_factors
 from .forward_pass import ForwardPass
 from .fused.chains import Chaining
 from .fused.coding import Coding, every_code
 from .fused.planning import BYTE
 from .fused.tables import group_rows
 from .fused.weights import WeightLayout
+from .origin import Origin
 from .plan import Plan
 from .ranges import DATA_PARALLEL, RANGES, Ranges, has_data
 from .windows import Windows
@@ -33,7 +34,9 @@ class Simulation:
             self.ranges.constants.update({name: each.to(device) for name, each in constants.items()})
         self.enabled = True
         self.rehearsed = False
-        self.calibration: Tensor | None = None  # while calibrating, the reach seen so far
+        self.probe: Executor | None = None  # runs the forward in place of the usual executor, to measure it
+        self.ends: list[Tensor] | None = None
+        self.origin: Origin | None = None  # set by `finetune`
         self.last_windows: Windows | None = None
 
     def install(self, model: nn.Module) -> None:
@@ -50,14 +53,36 @@ class Simulation:
         finally:
             self.enabled = before
 
+    @contextmanager
+    def probing(self, executor: Executor) -> Iterator[None]:
+        """Inside, `executor` runs the forwards."""
+        before, self.probe = self.probe, executor
+        try:
+            yield
+        finally:
+            self.probe = before
+
+    @contextmanager
+    def collecting_ends(self) -> Iterator[list[Tensor]]:
+        """Gives a list that receives the results of the network's last layers, whatever the model makes of them."""
+        self.ends = []
+        try:
+            yield self.ends
+        finally:
+            self.ends = None
+
+    def fixed_context(self) -> Context:
+        """For an executor that rounds with the present ranges and moves none."""
+        return Context(Windows(self.plan, self.ranges, False, not self.ranges.complete()), live=False, whole=True)
+
     def run_outermost(self, module: nn.Module, path: str, forward: Forward, args: Any, kwargs: Any) -> Any:
         live, whole, windows = self.plan.live_batchnorm and not self.ranges.frozen, not path, None
         # Checkpointing other than torch's own replays a module from inside backward.
         replays = not torch.compiler.is_compiling() and in_backward()
         learns = module.training and not self.ranges.frozen and not replays
         executor: Executor
-        if self.calibration is not None:
-            executor = Calibrator(self.calibration)
+        if self.probe is not None:
+            executor = self.probe
         elif not self.enabled:
             executor = Executor(live)
         elif replays and self.last_windows is not None:
@@ -67,7 +92,7 @@ class Simulation:
             executor = self._quantizing(Context(windows, live, whole), module.training)
 
         run = ForwardPass(self, self.plan, executor)
-        run.expects_all = whole and not module.training
+        run.expects_all, run.ends = whole and not module.training, self.ends
         if whole and self.plan.gains:
             args = self._apply_gains(executor, args)
         result = run.run(run.run_module, module, path, forward, args, kwargs)

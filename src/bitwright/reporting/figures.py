@@ -1,19 +1,13 @@
-"""The report's content."""
+"""The report's content. Its fields are those of the JSON format."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from pathlib import Path
 
-import torch
-from torch import Tensor, nn
-
-from ..capture.record import evaluating, tensors_in
 from ..errors import ArgumentError
-from ..kernels.backends import backend_name
-from ..qat.calibration import model_inputs
-from ..qat.plan import Site
-from ..qat.simulation import Simulation, required_simulation, unwrapped
-from .terminal import as_text
+from ..files import PathLike, staged
+
+# A histogram counts magnitudes in half octaves, from this far below the window's top to this far above it.
+OCTAVES_BELOW, OCTAVES_ABOVE, BINS = 14, 2, 32
 
 
 @dataclass(frozen=True)
@@ -29,8 +23,48 @@ class Row:
 
 
 @dataclass(frozen=True)
+class Stage:
+    """The outputs of one version of the model, against those of the float one."""
+
+    name: str
+    sqnr: float | None  # in dB, at the last layers; None for the float model itself
+    divergence: float | None  # KL. This and the rest are None unless the model gives class scores
+    agreement: float | None  # how often the top class is the float model's
+    accuracy: float | None
+
+
+@dataclass(frozen=True)
+class Similarity:
+    """One tensor against the float model's, with all the error that has built up before it."""
+
+    site: str
+    cosine: list[float]  # for each stage after the float one
+    sqnr: list[float]
+
+
+@dataclass(frozen=True)
+class Histogram:
+    site: str
+    kind: str  # "activation" or "weight"
+    octaves: float  # the window's width
+    shares: list[float]  # of all values, by bin; the outer bins also hold what lies beyond them
+    zero: float  # the share that is zero before rounding, and in no bin
+    flushed: float
+    clipped: float  # by more than one level
+
+
+@dataclass(frozen=True)
+class Blame:
+    """What one op's rounding adds to the calibrated model's squared error, relative to the outputs' variance."""
+
+    site: str
+    activations: float
+    weights: float
+
+
+@dataclass(frozen=True)
 class Report:
-    """`print` it for a table."""
+    """`print` it for tables. The fields from `examples` on are empty unless it was made with batches."""
 
     target: str
     backend: str
@@ -39,54 +73,34 @@ class Report:
     rows: list[Row]
     rewrites: list[tuple[str, str]]  # each op that the chip runs in another form, and how
     floats: list[tuple[str, str]]  # each op or module that stayed float, and why
-    output_cosines: list[float]  # against the float model, if there were batches
+    examples: int = 0
+    output_cosines: list[float] = field(default_factory=list)  # against the float model
+    stages: list[Stage] = field(default_factory=list)
+    detailed_examples: int = 0  # how many of the examples the rest is measured on
+    layers: list[Similarity] = field(default_factory=list)
+    histograms: list[Histogram] = field(default_factory=list)
+    sensitivity: list[Blame] = field(default_factory=list)  # largest first
 
     def __str__(self) -> str:
+        from .terminal import as_text
+
         return as_text(self)
 
+    def save(self, path: PathLike) -> None:
+        """As one self-contained page if the name ends in .html, or as data if in .json."""
+        from .page import as_html
+        from .stored import as_json
 
-def report(model: nn.Module, batches: Iterable[Any] | Tensor | None = None) -> Report:
-    """Each site with its format and range, what is rewritten, and what stayed float. The model is not changed.
+        path = Path(path)
+        write = {".html": as_html, ".htm": as_html, ".json": as_json}.get(path.suffix.lower())
+        if write is None or path.is_dir():
+            raise ArgumentError(f"A report cannot be saved as {path}. Give a file name that ends in .html or .json.")
+        with staged(path.parent) as stage:
+            (stage / path.name).write_text(write(self), "utf-8", "replace")
 
-    With `batches`, as for `calibrate`, it also measures how close each output stays to the float model's.
-    """
-    simulation = required_simulation(model)
-    plan, ranges = simulation.plan, simulation.ranges
-    reach = ranges.reach().cpu() if ranges.known() else None
-    rows = [row for site in plan.sites for row in _rows(site, reach)]
-    cosines = [] if batches is None else _output_cosines(unwrapped(model), simulation, batches)
-    device = ranges.bounds.device
-    backend = backend_name(device.type)
-    return Report(repr(plan.target), backend, str(device), ranges.frozen, rows, [*plan.notes], [*plan.floats], cosines)
+    @staticmethod
+    def load(path: PathLike) -> "Report":
+        """A report that this or an earlier release saved as JSON."""
+        from .stored import from_json
 
-
-def _rows(site: Site, reach: Tensor | None) -> Iterable[Row]:
-    weights = ""
-    if site.weights is not None:
-        weights = str(site.weights.format) + (f" with {site.weights.norm_path}" if site.weights.norm_path else "")
-    for position, quantizer in site.inputs:
-        label = site.label + (f", input {position}" if len(site.inputs) > 1 else "")
-        if reach is None:
-            yield Row(label, str(quantizer.format), None, None, None, weights)
-        else:
-            below, above = reach[quantizer.row]
-            z = int(quantizer.format.window(below, above))
-            yield Row(label, str(quantizer.format), 0.0 - float(below), float(above), z, weights)
-
-
-@torch.no_grad()
-def _output_cosines(model: nn.Module, simulation: Simulation, batches: Iterable[Any] | Tensor) -> list[float]:
-    sums: dict[int, Tensor] = {}
-    with evaluating(model):
-        for arguments in model_inputs(batches, simulation.plan.arity, simulation.ranges.bounds.device):
-            with simulation.switched(False):
-                exact = tensors_in(model(*arguments))
-            with simulation.switched(True):
-                rounded = tensors_in(model(*arguments))
-            for index, (a, b) in enumerate(zip(exact, rounded, strict=False)):
-                if a.is_floating_point() and a.shape == b.shape:  # a detector's boxes can differ in number
-                    a, b = a.cpu().double().flatten(), b.cpu().double().flatten()
-                    sums[index] = sums.get(index, 0) + torch.stack([a @ b, a @ a, b @ b])
-    if not sums:
-        raise ArgumentError("The batches gave no outputs to compare. Pass at least one batch, or None.")
-    return [float(dot / (aa * bb).sqrt().clamp(min=1e-300)) for dot, aa, bb in sums.values()]
+        return from_json(Path(path))

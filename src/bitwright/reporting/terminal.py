@@ -3,10 +3,17 @@
 import io
 import shutil
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from .figures import Report
+from .figures import Report
+
+_MOST_BLAMED = 5
+
+
+class Content(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
+    numeric: Sequence[str] = ()
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]], numeric: Sequence[str] = ()) -> str:
@@ -27,32 +34,81 @@ def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]], nume
     return "\n".join([title, *(line.rstrip() for line in text.getvalue().splitlines())])
 
 
-def grouped(title: str, entries: list[tuple[str, str]]) -> str:
-    """One row for each reason."""
+def by_reason(entries: list[tuple[str, str]]) -> Content:
     places: dict[str, list[str]] = {}
     for place, reason in entries:
         places.setdefault(reason, []).append(place)
-    return table(
-        title, ["What", "Where"], [(reason, "; ".join(dict.fromkeys(where))) for reason, where in places.items()]
-    )
+    return Content(["What", "Where"], [[reason, "; ".join(dict.fromkeys(where))] for reason, where in places.items()])
 
 
-def as_text(report: "Report") -> str:
+def site_table(report: Report) -> Content:
     rows = [
-        (
+        [
             row.site,
             row.format,
             "not calibrated" if row.z is None else f"{row.low:.4g} to {row.high:.4g}",
             "" if row.z is None else str(row.z),
             row.weights,
-        )
+        ]
         for row in report.rows
     ]
+    return Content(["Site", "Input", "Range", "z", "Weights"], rows, ["Range", "z"])
+
+
+def stage_table(report: Report) -> Content:
+    """A figure that no stage has gets no column."""
+    columns = {
+        "SQNR, dB": [(stage.sqnr, ".1f") for stage in report.stages],
+        "KL from float": [(stage.divergence, ".4f") for stage in report.stages],
+        "Same top class": [(stage.agreement, ".1%") for stage in report.stages],
+        "Accuracy": [(stage.accuracy, ".1%") for stage in report.stages],
+    }
+    shown = {name: cells for name, cells in columns.items() if any(value is not None for value, _ in cells)}
+    rows = [
+        [stage.name, *("" if value is None else format(value, style) for value, style in cells)]
+        for stage, *cells in zip(report.stages, *shown.values(), strict=True)
+    ]
+    return Content(["Model", *shown], rows, list(shown))
+
+
+def _layer_table(report: Report) -> Content:
+    header = [f"{stage.name}: {figure}" for stage in report.stages[1:] for figure in ("cosine", "dB")]
+    inputs = {each.site: each for each in report.histograms if each.kind == "activation"}
+    rows = []
+    for layer in report.layers:
+        figures = [
+            text for pair in zip(layer.cosine, layer.sqnr, strict=True) for text in (f"{pair[0]:.5f}", f"{pair[1]:.1f}")
+        ]
+        filled = inputs.get(layer.site)
+        rows.append(
+            [layer.site, *figures, *([f"{filled.flushed:.2%}", f"{filled.clipped:.2%}"] if filled else ["", ""])]
+        )
+    return Content(["Tensor", *header, "Flushed", "Clipped"], rows, [*header, "Flushed", "Clipped"])
+
+
+def _blame_table(report: Report) -> Content:
+    total = sum(each.activations + each.weights for each in report.sensitivity) or 1.0
+    rows = [
+        [each.site, f"{each.activations / total:.1%}", f"{each.weights / total:.1%}"]
+        for each in report.sensitivity[:_MOST_BLAMED]
+    ]
+    return Content(["Op", "Activations", "Weights"], rows, ["Activations", "Weights"])
+
+
+def as_text(report: Report, by_layer: bool = True) -> str:
     title = f"{report.target} on {report.device}, {report.backend} kernels" + (", frozen" if report.frozen else "")
-    parts = [table(title, ["Site", "Input", "Range", "z", "Weights"], rows, numeric=["Range", "z"])]
+    parts = [table(title, *site_table(report)) if by_layer else title]
     if report.rewrites:
-        parts.append(grouped("Rewritten for the chip", report.rewrites))
-    parts.append(grouped("Stayed float", report.floats) if report.floats else "Nothing stayed float.")
-    if report.output_cosines:
+        parts.append(table("Rewritten for the chip", *by_reason(report.rewrites)))
+    parts.append(table("Stayed float", *by_reason(report.floats)) if report.floats else "Nothing stayed float.")
+    if report.stages:
+        if by_layer:
+            parts.append(
+                table(f"Against the float model, on {report.detailed_examples} examples", *_layer_table(report))
+            )
+        when = ", before fine-tuning" if len(report.stages) > 2 else ""
+        parts.append(table(f"The largest shares of the error{when}", *_blame_table(report)))
+        parts.append(table(f"The outputs, on {report.examples} examples", *stage_table(report)))
+    if report.output_cosines and by_layer:
         parts.append("Cosine to the float outputs: " + ", ".join(f"{each:.5f}" for each in report.output_cosines))
     return "\n\n".join(parts)

@@ -1,0 +1,111 @@
+"""The user's data: a part that is held out, and an endless shuffled stream of the rest, in bounded memory."""
+
+import random
+import time
+import zlib
+from collections.abc import Iterator
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from ..capture.record import tensors_in
+from ..errors import ArgumentError
+from ..qat.batches import Batches, Inputs, byte_count, cut, example_count, joined, model_inputs, moved, owned
+from ..torch_internals import tree_map_only
+
+# What is kept in memory. More than this is read again on each pass.
+MOST_EXAMPLES = 1024
+MOST_BYTES = 1 << 30
+_MOST_READING_SECONDS = 30.0
+_LEAST_EXAMPLES = 64  # are read however long that takes
+_HELD_OUT_SHARE = 8  # one in so many
+_MOST_SHIFT = 1 / 7  # of an image's side
+
+
+class Examples:
+    def __init__(self, batches: Batches, arity: int, seed: int) -> None:
+        self.batches, self.arity, self.random = batches, arity, random.Random(seed)
+        self.largest_batch = 1  # no batch is made larger than the user's, which the model is known to take
+        self.rest: Iterator[Inputs] | None = self._read()
+        first = self._fill()
+        keys = [_key(each) for each in first]
+        distinct = sorted(set(keys))
+        if len(distinct) < 2:
+            raise ArgumentError(
+                f"Fine-tuning holds some examples out, so it needs at least 2 different ones, and got {len(distinct)}. "
+                "Give it a few hundred real inputs."
+            )
+        # An example's content decides its side, so that neither shuffling nor a duplicate can leak it into training.
+        self.boundary = distinct[max(len(distinct) // _HELD_OUT_SHARE, 1)]
+        by_key = sorted(zip(keys, first, strict=True), key=lambda pair: pair[0])
+        self.held_out = [each for key, each in by_key if key < self.boundary]
+        self.pool = [each for key, each in by_key if key >= self.boundary]
+
+    def training_batches(self, size: int, device: torch.device) -> Iterator[Inputs]:
+        return (self._varied(moved(batch, device)) for batch in joined(self._endless(), size))
+
+    def _varied(self, batch: Inputs) -> Inputs:
+        """Images are mirrored and shifted, so that a few of them are not learned by heart."""
+        mirrored, shares = self.random.random() < 0.5, [self.random.uniform(-_MOST_SHIFT, _MOST_SHIFT) for _ in "hw"]
+
+        def vary(x: Tensor) -> Tensor:
+            if x.dim() != 4 or not x.is_floating_point():
+                return x
+            shifts = [round(share * side) for share, side in zip(shares, x.shape[2:], strict=True)]
+            return (x.flip(3) if mirrored else x).roll(shifts, (2, 3))
+
+        return tree_map_only(Tensor, vary, batch)
+
+    def _endless(self) -> Iterator[Inputs]:
+        while True:
+            for place in self.random.sample(range(len(self.pool)), len(self.pool)):
+                yield self.pool[place]
+                if (fresh := self._next_unread()) is not None:
+                    self.pool[place] = fresh
+
+    def _next_unread(self) -> Inputs | None:
+        if self.rest is None:
+            return None
+        for _ in range(2):
+            for example in self.rest:
+                if _key(example) >= self.boundary:
+                    return owned(example)
+            self.rest = self._read()
+        self.rest = None  # an iterator that cannot start again
+        return None
+
+    def _fill(self) -> list[Inputs]:
+        assert self.rest is not None
+        found: list[Inputs] = []
+        size, deadline = 0, time.monotonic() + _MOST_READING_SECONDS
+        for example in islice(self.rest, MOST_EXAMPLES):
+            found.append(owned(example))
+            size += byte_count(example)
+            if (size > MOST_BYTES and len(found) > 1) or (
+                len(found) >= _LEAST_EXAMPLES and time.monotonic() > deadline
+            ):
+                return found
+        if len(found) < MOST_EXAMPLES:
+            self.rest = None
+        return found
+
+    def _read(self) -> Iterator[Inputs]:
+        examples = (each for batch in model_inputs(self.batches, self.arity) for each in self._cut(batch))
+        if not isinstance(self.batches, Tensor | list | tuple):
+            return examples
+        views = list(examples)  # data in memory is often sorted by class
+        return iter(self.random.sample(views, len(views)))
+
+    def _cut(self, batch: Inputs) -> list[Inputs]:
+        self.largest_batch = max(self.largest_batch, example_count(batch))
+        return cut(batch, 1)
+
+
+def _key(example: Inputs) -> int:
+    key = 0
+    for x in tensors_in(example):
+        values = x.detach().flatten()
+        sample = values[:: len(values) // 8192 | 1].cpu().contiguous()
+        key = zlib.crc32(sample.view(torch.uint8).numpy().data, key)
+    return key
