@@ -91,6 +91,11 @@ def images(count=4, size=16, device="cpu"):
     return torch.randn(count, 3, size, size).to(device)
 
 
+def photos(count, size=16):
+    """Neighbouring pixels are alike, as in real images."""
+    return F.interpolate(torch.randn(count, 3, 3, 3), size, mode="bilinear") + 0.05 * images(count, size)
+
+
 def calibrated(model, x, **options):
     """A prepared and calibrated copy."""
     model = bw.prepare(copy.deepcopy(model), x, **options)

@@ -1,6 +1,9 @@
 import argparse
 import os
 import shutil
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +15,10 @@ import bitwright as bw
 from bitwright.cli import main
 from bitwright.cli.models import load_model
 from bitwright.cli.weights import load_weights
+from bitwright.reporting import Report
 from tests.models import TinyResNet, assert_same_state, calibrated, images
+
+ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
@@ -52,6 +58,7 @@ def test_convert_then_simulate_gives_the_models_outputs(run, tmp_path, photos, d
     model, out = TinyResNet().eval(), tmp_path / "out"
     save_file(model.state_dict(), tmp_path / "weights")
     given = ["--weights", tmp_path / "weights", "--size", 16, "--mean", "0.4,0.5,0.6", "--std", "0.2,0.3,0.4", "--bgr"]
+    given += ["--steps", 0]
     code, text = run("convert", "tests.models:TinyResNet", "--images", photos, "--out", out, "--device", device, *given)
     assert (code, "Nothing stayed float" in text) == (0, True)
     mean, std = torch.tensor([[0.4, 0.5, 0.6], [0.2, 0.3, 0.4]])[..., None, None]
@@ -65,15 +72,52 @@ def test_convert_then_simulate_gives_the_models_outputs(run, tmp_path, photos, d
     assert torch.equal(load_file(saved)["fc"] * 4096, (load_file(saved)["fc"] * 4096).round())
 
 
+def test_convert_fine_tunes_promotes_and_reports(run, tmp_path, photos, device):
+    model, out = TinyResNet().eval(), tmp_path / "out"
+    save_file(model.state_dict(), tmp_path / "weights")
+    labels = model(pixels_of(photos) / 255).argmax(1)
+    labels[:5] = (labels[:5] + 1) % 5
+    (tmp_path / "labels.csv").write_text("".join(f"{n:02}.PNG;{label}\n" for n, label in enumerate(labels)))
+    given = ["--weights", tmp_path / "weights", "--size", 16, "--labels", tmp_path / "labels.csv", "--device", device]
+    given += ["--steps", 4, "--high-precision", 2]
+    code, text = run("convert", "tests.models:TinyResNet", "--images", photos, "--out", out, *given)
+    assert (code, "give the ranges of training." in text) == (0, True), text
+    exact, calibrated, tuned = Report.load(out / "model.report.json").stages
+    assert (exact.accuracy, tuned.sqnr > calibrated.sqnr) == (0.75, True)
+    assert (
+        (out / "model.prototxt").read_text().count('_hp"'),
+        "[compile_mode] 2" in (out / "model.cfg").read_text(),
+    ) == (2, True)
+    assert ((out / "model.report.html").exists(), (out / "model.resume").exists()) == (True, False)
+
+
+def test_convert_under_torchrun(tmp_path, photos):
+    command = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    command += ["-m", "bitwright", "convert", "tests.models:TinyResNet", "--size=16", "--steps=4", "--device=cpu"]
+    done = subprocess.run(
+        [*command, "--images", photos, "--out", tmp_path], capture_output=True, text=True, timeout=240, cwd=ROOT
+    )
+    assert (done.returncode, done.stdout.count("give the ranges of training.")) == (0, 1), done.stderr
+    _, calibrated, tuned = Report.load(tmp_path / "model.report.json").stages
+    assert tuned.sqnr > calibrated.sqnr
+
+
 def test_onnx_input_against_onnxruntime(run, tmp_path, outside_data):
     pytest.importorskip("onnx2torch")
     runtime = pytest.importorskip("onnxruntime")
     path, folder = outside_data("weights/FastestDet.onnx"), tmp_path / "photos"
     folder.mkdir()
-    for photo in sorted(outside_data("coco128/train").glob("*.jpg"))[:2]:
+    for photo in sorted(outside_data("coco128/train").glob("*.jpg"))[:3]:
         shutil.copyfile(photo, folder / photo.name)
     assert load_model(str(path), None, None).batches
-    code, text = run("convert", path, "--bgr", "--images", folder, "--out", tmp_path / "out", "--device", "cpu")
+    code, text = run("convert", path, "--bgr", "--images", folder, "--out", tmp_path / "out", "--steps", 0)
     assert (code, "The network ends after Conv_253" in text) == (0, True)
     simulator, session = bw.nnie.Simulator(tmp_path / "out/model.cfg"), runtime.InferenceSession(path)
     x = simulator.load(photo)
@@ -107,6 +151,8 @@ def test_compare_names_the_first_wrong_layer(run, tmp_path, outside_data):
         (["tests.models:TinyResNet", "--size", "16", "--std", "0"], "above 0"),
         (["tests.models:TinyResNet", "--size", "16", "--bits", "4"], "bits=8"),
         (["tests.models:TinyResNet", "--size", "16", "--grey"], "failed on the example"),
+        (["tests.models:TinyResNet", "--size", "16", "--labels", "missing.csv"], "missing"),
+        (["tests.models:TinyResNet", "--bits", "16", "--high-precision", "1"], "every layer"),
         (["tests.models:TinyResNet", "--size", "16", "--output", "block"], "'blocks'"),
     ],
 )

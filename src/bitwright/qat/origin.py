@@ -8,18 +8,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from .ranges import RANGES
+from .ranges import Ranges
 
 State = dict[str, Tensor]
 
 
 def tensors_of(model: nn.Module) -> State:
-    """The parameters and buffers themselves, the ranges among them."""
-    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+    """The parameters and the ranges themselves, which are all that fine-tuning changes."""
+    ranges = {name: module.bounds for name, module in model.named_modules() if isinstance(module, Ranges)}
+    return {**dict(model.named_parameters()), **ranges}
 
 
-def snapshot(model: nn.Module, device: str | None = None) -> State:
-    return {name: x.detach().to(device or x.device, copy=True) for name, x in tensors_of(model).items()}
+def snapshot(model: nn.Module) -> State:
+    return {name: x.detach().clone() for name, x in tensors_of(model).items()}
 
 
 @torch.no_grad()
@@ -41,13 +42,19 @@ def restored(model: nn.Module, state: Mapping[str, Tensor]) -> Iterator[None]:
             x.data = data
 
 
-def digest(state: Mapping[str, Tensor]) -> str:
-    """Of the weights alone. Ranges may be measured anew without making it another model."""
+def raw_bytes(x: Tensor) -> memoryview:
+    return (
+        torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x.detach()).reshape(-1).view(torch.uint8).numpy().data
+    )
+
+
+def digest(model: nn.Module) -> str:
+    """Of the parameters and buffers. The ranges may be measured anew without making it another model."""
     found = hashlib.sha256()
-    for name, x in state.items():
-        if name.split(".")[-2:-1] != [RANGES]:
-            found.update(name.encode())
-            found.update(x.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    for module in model.modules():
+        if not isinstance(module, Ranges):
+            for x in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                found.update(raw_bytes(x))
     return found.hexdigest()
 
 
@@ -58,4 +65,4 @@ class Origin:
 
     def still_describes(self, model: nn.Module) -> bool:
         """False once the model has been trained further, or has loaded other weights."""
-        return digest(tensors_of(model)) == self.result
+        return digest(model) == self.result

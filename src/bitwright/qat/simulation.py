@@ -1,8 +1,10 @@
 """A prepared model's plan and state, and what happens around each of its forwards."""
 
+import copy
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -44,6 +46,9 @@ class Simulation:
         # A container's children are its data: one more would change len(model) and model[-1].
         containers = (nn.Sequential, nn.ModuleList, nn.ModuleDict, torch.jit.ScriptModule)
         next(module for module in model.modules() if not isinstance(module, containers)).add_module(RANGES, self.ranges)
+        for module in model.modules():
+            if isinstance(module, torch.fx.GraphModule):
+                vars(module)["__deepcopy__"] = partial(_copy_graph_module, module)
 
     @contextmanager
     def switched(self, enabled: bool) -> Iterator[None]:
@@ -140,6 +145,17 @@ class Simulation:
             factors = channel_factors(gain.factors, args[gain.argument])
             changed[gain.argument] = executor.rounded(args[gain.argument] / factors, gain.quantizer) * factors
         return tuple(changed)
+
+
+def _copy_graph_module(module: torch.fx.GraphModule, memo: dict[int, Any]) -> nn.Module:
+    """Its own way of copying keeps only what its graph names, so the copy would be only partly prepared."""
+    twin = type(module).__deepcopy__(module, memo)
+    vars(twin).update(
+        forward=copy.deepcopy(vars(module)["forward"], memo), __deepcopy__=partial(_copy_graph_module, twin)
+    )
+    if hasattr(module, RANGES):
+        twin.add_module(RANGES, copy.deepcopy(getattr(module, RANGES), memo))
+    return twin
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

@@ -16,8 +16,7 @@ class Budget:
     steps: int
     batch: int
     held_out: int  # examples
-    calibration: int
-    moments: int
+    survey: int  # examples on which ranges and moments are measured
     seconds: float  # for everything; infinite unless it is the default on a CPU
     start: float
 
@@ -29,10 +28,10 @@ def choose_budget(steps: int | None, device: torch.device, seconds_an_example: f
     """Only the default on a CPU depends on the clock. Any other run does the same work on every machine."""
     batch = 8 if device.type == "cpu" else 32
     if steps is not None or device.type != "cpu":
-        return Budget(DEFAULT_STEPS if steps is None else steps, batch, 128, COUNTS[-1], 256, float("inf"), start)
+        return Budget(DEFAULT_STEPS if steps is None else steps, batch, 128, 256, float("inf"), start)
 
     def within(seconds: float, least: int, most: int) -> int:
         return int(min(max(seconds / seconds_an_example, least), most))
 
-    counts = within(5, 4, 128), within(8, COUNTS[0], COUNTS[-1]), within(15, 8, 256)
+    counts = within(5, 4, 128), within(10, COUNTS[0], 256)
     return Budget(DEFAULT_STEPS, within(2, 1, batch), *counts, CPU_SECONDS, start)

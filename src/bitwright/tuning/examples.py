@@ -12,6 +12,7 @@ from torch import Tensor
 from ..capture.record import tensors_in
 from ..errors import ArgumentError
 from ..qat.batches import Batches, Inputs, byte_count, cut, example_count, joined, model_inputs, moved, owned
+from ..qat.origin import raw_bytes
 from ..torch_internals import tree_map_only
 
 # What is kept in memory. More than this is read again on each pass.
@@ -106,6 +107,5 @@ def _key(example: Inputs) -> int:
     key = 0
     for x in tensors_in(example):
         values = x.detach().flatten()
-        sample = values[:: len(values) // 8192 | 1].cpu().contiguous()
-        key = zlib.crc32(sample.view(torch.uint8).numpy().data, key)
+        key = zlib.crc32(raw_bytes(values[:: len(values) // 8192 | 1]), key)
     return key

@@ -14,8 +14,8 @@ from ..errors import ArgumentError
 from ..files import PathLike
 from ..progress import bar, remark
 from ..qat.batches import Batches, Inputs, example_count, joined
-from ..qat.calibration import calibrate, explaining_bad_batches
-from ..qat.origin import Origin, State, digest, restore, restored, snapshot, tensors_of
+from ..qat.calibration import calibrate
+from ..qat.origin import Origin, State, digest, restore, restored, snapshot
 from ..qat.plan import Site
 from ..qat.representatives import representatives
 from ..qat.simulation import required_simulation, unwrapped
@@ -72,9 +72,8 @@ def finetune(
     with torch.inference_mode(False), torch.no_grad(), evaluating(model), simulation.switched(True):
         before, origin, run = snapshot(model), simulation.origin, None
         try:
-            with explaining_bad_batches():
-                run = _Run(model, batches, steps, None if checkpoint is None else Path(checkpoint), progress)
-                return run.finish() if steps == 0 else run.improve().finish()
+            run = _Run(model, batches, steps, None if checkpoint is None else Path(checkpoint), progress)
+            return run.finish() if steps == 0 else run.improve().finish()
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) and run is not None:
                 run.stop()
@@ -89,7 +88,7 @@ class _Run:
     def __init__(self, model: nn.Module, batches: Batches, steps: int | None, path: Path | None, shown: bool) -> None:
         start, self.simulation = time.monotonic(), required_simulation(model)
         self.model, self.path, self.shown = model, path, shown and ranks.rank() == 0
-        ranks.copy_from_first(tensors_of(model).values())
+        ranks.copy_from_first([*model.parameters(), *model.buffers()])
         own, origin = snapshot(model), self.simulation.origin
         earlier = origin.state if origin is not None and origin.still_describes(model) else None
         self.teacher = Teacher(
@@ -147,12 +146,13 @@ class _Run:
     def _keep_best(self) -> None:
         restore(self.model, self.best)
         original = {name: x.cpu() for name, x in self.teacher.state.items()}
-        self.simulation.origin = None if self.best is self.teacher.state else Origin(original, digest(self.best))
+        self.simulation.origin = None if self.best is self.teacher.state else Origin(original, digest(self.model))
 
     def _identity(self) -> str:
         plan = self.simulation.plan
         formats = [(each.name, each.format.bits) for each in plan.quantizers]
-        return hashlib.sha256(repr((digest(self.teacher.state), formats, plan.preprocess)).encode()).hexdigest()
+        with restored(self.model, self.teacher.state):
+            return hashlib.sha256(repr((digest(self.model), formats, plan.preprocess)).encode()).hexdigest()
 
     def _pace(self) -> float:
         """Seconds of a float forward for each example."""
@@ -164,11 +164,12 @@ class _Run:
 
     def _calibration(self) -> list[Inputs]:
         """The chip's ranges will come from these examples alone, so the model's do too."""
-        pool = self.examples.pool
+        count = self.budget.survey
         if self.simulation.ranges.known():
-            pool = representatives(self.model, pool[: 4 * self.budget.moments], self.batch)[0]
-            return list(joined(pool, self.batch))
-        return list(joined(pool[: self.budget.calibration], self.batch))
+            count *= 4  # the user's ranges may come from anywhere in the data
+        else:
+            calibrate(self.model, joined(self.examples.pool[:count], self.batch))
+        return list(joined(representatives(self.model, self.examples.pool[:count], self.batch)[0], self.batch))
 
     def _calibrate(self) -> None:
         calibrate(self.model, self.calibration)
@@ -180,7 +181,7 @@ class _Run:
             self.best, self.best_error = snapshot(self.model), error
 
     def _round(self, layers: dict[Site, Layer], show: Callable[[float], None]) -> None:
-        batches = list(joined(self.examples.pool[: self.budget.moments], self.batch))
+        batches = list(joined(self.examples.pool[: self.budget.survey], self.batch))
         for count, (layer, moments) in enumerate(measured_layers(self.teacher, layers, batches), 1):
             if ranks.from_first(self.budget.seconds_left() < 0):
                 self._say(f"Time ran out after rounding {count - 1} of {len(layers)} layers with care.")

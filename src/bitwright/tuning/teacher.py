@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ..errors import ArgumentError
 from ..qat.batches import Inputs, moved
+from ..qat.calibration import explaining_bad_batches
 from ..qat.executors import Executor
 from ..qat.origin import State, restored
 from ..qat.simulation import required_simulation
@@ -21,7 +22,7 @@ from . import ranks
 def ends_of(model: nn.Module, inputs: Inputs) -> list[Tensor]:
     """The results of the last layers in one forward."""
     simulation = required_simulation(model)
-    with simulation.collecting_ends() as ends:
+    with explaining_bad_batches(), simulation.collecting_ends() as ends:
         model(*moved(inputs, simulation.ranges.bounds.device))
     return ends
 

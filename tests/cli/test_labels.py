@@ -1,0 +1,81 @@
+import pytest
+
+import bitwright as bw
+from bitwright.cli.labels import read_labels
+
+NAMES = ["a/one.jpg", "a/my 照片.PNG", "b/one.jpg", "b/two.jpg"]
+
+
+@pytest.fixture
+def folder(tmp_path):
+    for name in NAMES:
+        (tmp_path / "photos" / name).parent.mkdir(exist_ok=True, parents=True)
+        (tmp_path / "photos" / name).touch()
+    return tmp_path / "photos"
+
+
+def read(folder, content, classes=4):
+    path = folder.parent / "labels.csv"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return {each.relative_to(folder).as_posix(): n for each, n in read_labels(path, folder).numbered(classes).items()}
+
+
+def rows(form):
+    return "".join(form.format(name=name, n=n) + "\n" for n, name in enumerate(NAMES))
+
+
+PLAIN = "file,label\n" + rows("{name},{n}")
+TABLES = {
+    "plain": PLAIN,
+    "no header": rows("{name},{n}"),
+    "excel": ("\ufeffsep=;\nfile;label\n" + rows("{name};{n},0") + ";\n").replace("\n", "\r\n"),
+    "utf-16 tabs": PLAIN.replace(",", "\t").encode("utf-16"),
+    "gbk": PLAIN.encode("gbk"),
+    "spaces": rows('"{name}"   {n}'),
+    "pipes": rows("{name} | {n}"),
+    "title and empty rows": "Labels, second batch\n\n" + PLAIN.replace("\n", "\n,\n\n") + "# the end",
+    "label first": rows('"{n}","{name}"'),
+    "pandas index": ",path,class_id,note\n" + rows("7{n},{name},{n}.0,ok"),
+    "windows paths": rows("D:/data/{name},{n}").replace("/", "\\"),
+    "no suffix": "id,label\n" + rows("{name},{n}").replace(".jpg", "").replace(".PNG", ""),
+    "names": "file,class\n" + rows("{name},kind{n}"),
+    "repeated row": PLAIN + "b/two.jpg,3",
+}
+
+
+@pytest.mark.parametrize("form", TABLES)
+def test_tables_as_people_save_them(folder, form):
+    assert read(folder, TABLES[form]) == {name: n for n, name in enumerate(NAMES)}
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("", "names no images"),
+        ("a/one.jpg\nb/two.jpg", "names no images"),
+        (PLAIN + "gone.jpg,1", "line 6: 'gone.jpg' is no single image"),
+        ("one.jpg,1", "no single image"),
+        (PLAIN + "b/two.jpg,1", "line 6.*exactly one label"),
+        (PLAIN.replace(",2", ","), "line 4.*exactly one label"),
+        (PLAIN.replace(",2", ",two"), "'two' among them"),
+        (PLAIN.replace(",2", ",-1"), "'-1' among them"),
+        (PLAIN.replace(",2", ",4"), "from 0"),
+        (rows("{name},{n},5"), "head the right one"),
+        (b"PK\x03\x04\0\0", "not text"),
+    ],
+)
+def test_a_doubtful_table_is_refused_with_its_cause(folder, content, message):
+    with pytest.raises(bw.BitwrightError, match=message):
+        read(folder, content)
+
+
+def test_class_folders(folder):
+    assert list(read_labels(folder, folder).numbered(2).values()) == [0, 0, 1, 1]
+    with pytest.raises(bw.BitwrightError, match="a name for every class"):
+        read_labels(folder, folder).numbered(3)
+    (folder / "a").rename(folder / "10")
+    (folder / "b").rename(folder / "2")
+    assert list(read_labels(folder, folder).numbered(11).values()) == [10, 10, 2, 2]
+    (folder / "stray.jpg").touch()
+    with pytest.raises(bw.BitwrightError, match="no class folder"):
+        read_labels(folder, folder)
