@@ -22,6 +22,7 @@ BLOCKS = (
     torchvision.models.resnet.BasicBlock,
     torchvision.models.resnet.Bottleneck,
     torchvision.models.mobilenetv2.InvertedResidual,
+    torchvision.models.vision_transformer.EncoderBlock,
     CrossStage,
 )
 
@@ -33,9 +34,11 @@ class Case:
     dtype: str = "bfloat16"
     size: int = 224
     compiled: bool = False
+    channels_last: bool = True
 
     def __str__(self):
         mode = ", compiled with CUDA graphs" if self.compiled else ""
+        mode += "" if self.channels_last else ", contiguous"
         return f"{self.model}, batch {self.batch}, {self.size} px, {self.dtype}{mode}"
 
 
@@ -122,8 +125,9 @@ class Trainer:
 
 def build(case, device):
     model = yolov5s_style() if case.model == "yolov5s_style" else torchvision.models.get_model(case.model)
-    model = model.to(device, memory_format=torch.channels_last)
-    x = torch.randn(case.batch, 3, case.size, case.size, device=device).contiguous(memory_format=torch.channels_last)
+    layout = torch.channels_last if case.channels_last else torch.contiguous_format
+    model = model.to(device, memory_format=layout)
+    x = torch.randn(case.batch, 3, case.size, case.size, device=device).contiguous(memory_format=layout)
     with torch.no_grad():
         for _ in range(30):  # so that the running statistics fit, as a pretrained model's do
             model(x[:4])
@@ -131,11 +135,12 @@ def build(case, device):
 
 
 def measure(case, methods, device):
+    """`methods` maps a name to a function that sets a copy of the model up."""
     model, x = build(case, device)
     trainers, rows = {}, {}
-    for name in methods:
+    for name, method in methods.items():
         try:
-            trainer = Trainer(METHODS[name](copy.deepcopy(model), x), x, case)
+            trainer = Trainer(method(copy.deepcopy(model), x), x, case)
             for _ in range(4 if x.is_cuda else 1):
                 trainer.step()
         except (ImportError, RuntimeError) as error:
@@ -184,7 +189,7 @@ def main():
     for name in args.cases or [name for name in CASES if (name == "cpu") == (args.device.type == "cpu")]:
         case = CASES[name]
         methods = [each for each in args.methods if not case.compiled or each not in ("checkpointing", "torchao QAT")]
-        results[str(case)] = measure(case, dict.fromkeys(["float", *methods]), args.device)
+        results[str(case)] = measure(case, {each: METHODS[each] for each in ["float", *methods]}, args.device)
         print_case(case, results[str(case)])
         gc.collect()
         torch.cuda.empty_cache()

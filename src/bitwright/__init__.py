@@ -1,6 +1,7 @@
 """Quantized training for PyTorch that matches the chip."""
 
-from . import nnie
+from . import nnie, reporting, tuning
+from .compress import compress_activations
 from .errors import BitwrightError, BitwrightWarning
 from .formats import GFPQ, fake_quantize
 from .nnie.export import export_nnie
@@ -19,6 +20,7 @@ __all__ = [
     "BitwrightError",
     "BitwrightWarning",
     "calibrate",
+    "compress_activations",
     "export_nnie",
     "fake_quantize",
     "finetune",
@@ -28,4 +30,6 @@ __all__ = [
     "nnie",
     "prepare",
     "report",
+    "reporting",
+    "tuning",
 ]

@@ -1,12 +1,11 @@
 """What autograd keeps in place of an activation.
 
 A codec packs a tensor into something smaller that can `restore` it. Quantized activations are packed without loss,
-since they already lie on 256 levels.
+since they already lie on 256 levels. The lossy codecs are in `compress`.
 """
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -18,7 +17,7 @@ from .torch_internals import saved_tensor_hooks, version
 
 class Packed(Protocol):
     def restore(self, dtype: torch.dtype) -> Tensor:
-        """The tensor again, with its shape and strides."""
+        """A dense tensor with the saved one's values, in the order that they had in memory."""
 
 
 class Coded(NamedTuple):
@@ -32,32 +31,69 @@ class Coded(NamedTuple):
         return lookup(self.codes, self.tables, self.row, dtype)
 
 
+class Saved:
+    """One tensor that autograd saved. It is kept as it is, until it is given a packed form."""
+
+    __slots__ = ("__weakref__", "dtype", "form", "shape", "strides", "tensor", "version")
+
+    def __init__(self, x: Tensor) -> None:
+        self.tensor: Tensor | None = x.detach()
+        self.version = version(x)
+        self.form: Packed | None = None
+
+    def replace(self, form: Packed, strides: Sequence[int] | None) -> None:
+        """Without `strides`, the form's result is taken as it comes."""
+        assert self.tensor is not None
+        self.dtype, self.shape, self.strides = self.tensor.dtype, self.tensor.shape, strides
+        self.tensor, self.form = None, form
+
+    def is_intact(self) -> bool:
+        return self.tensor is not None and version(self.tensor) == self.version
+
+    def restore(self) -> Tensor:
+        if self.form is not None:
+            x = self.form.restore(self.dtype)
+            return x if self.strides is None else x.as_strided(self.shape, self.strides)
+        if self.tensor is None or not self.is_intact():  # hooks switch off autograd's own check
+            raise RuntimeError(
+                "One of the variables needed for gradient computation has been modified by an inplace operation."
+            )
+        return self.tensor
+
+
+class Packer:
+    """A pack hook of this library's. It never runs code again in backward, and it gives way to lossless forms."""
+
+    def __call__(self, x: Tensor) -> Saved:
+        raise NotImplementedError
+
+    def installed(self) -> AbstractContextManager[Any]:
+        return torch.autograd.graph.saved_tensors_hooks(self, Saved.restore)
+
+
+def foreign_hooks() -> Any:
+    """The innermost saved-tensor hooks if they are someone else's, such as a checkpoint's; or None."""
+    hooks = saved_tensor_hooks()
+    return None if hooks is None or isinstance(hooks[0], Packer) else hooks
+
+
 def keeping(packed: Sequence[tuple[Tensor, Packed]]) -> AbstractContextManager[Any]:
     """Inside, an op that saves one of these dense tensors, or a view of it, saves its packed form instead.
 
     Only the innermost saved-tensor hooks apply, so the caller's own, such as offloading, are left in charge.
     """
-    if not packed or torch.compiler.is_compiling() or saved_tensor_hooks() is not None:
+    if not packed or torch.compiler.is_compiling() or foreign_hooks() is not None:
         return nullcontext()
-    # A saved tensor holds on to its hooks, so they must not hold the floats.
-    by_address = {(x.data_ptr(), x.dtype): (x.numel(), form) for x, form in packed}
-    return torch.autograd.graph.saved_tensors_hooks(partial(_pack, by_address), _unpack)
+    return _Known(packed).installed()
 
 
-def _pack(by_address: dict[Any, tuple[int, Packed]], x: Tensor) -> tuple[Any, ...]:
-    count, form = by_address.get((x.data_ptr(), x.dtype), (None, None))
-    if count == x.numel():
-        return form, x.dtype, x.shape, x.stride()
-    return x.detach(), version(x)
+class _Known(Packer):
+    def __init__(self, packed: Sequence[tuple[Tensor, Packed]]) -> None:
+        # A saved tensor holds on to its hooks, so they must not hold the floats.
+        self.by_address = {(x.data_ptr(), x.dtype): (x.numel(), form) for x, form in packed}
 
-
-def _unpack(saved: tuple[Any, ...]) -> Tensor:
-    if not isinstance(saved[0], Tensor):
-        form, dtype, shape, strides = saved
-        return form.restore(dtype).as_strided(shape, strides)
-    x, expected = saved
-    if version(x) != expected:  # hooks switch off autograd's own check
-        raise RuntimeError(
-            "One of the variables needed for gradient computation has been modified by an inplace operation."
-        )
-    return x
+    def __call__(self, x: Tensor) -> Saved:
+        saved, (count, form) = Saved(x), self.by_address.get((x.data_ptr(), x.dtype), (None, None))
+        if form is not None and count == x.numel():
+            saved.replace(form, x.stride())
+        return saved

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -86,6 +86,52 @@ def has_hooks(module: nn.Module) -> bool:
     """Whether other code gets to see the module's inputs or outputs."""
     own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     return bool(own or _module._global_forward_hooks or _module._global_forward_pre_hooks)
+
+
+def next_node_number() -> int:
+    """Autograd numbers the nodes that this thread makes."""
+    return torch._C._autograd._get_sequence_nr()
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+@cache
+def saved_slots(node_type: type) -> list[str]:
+    """The names under which this kind of autograd node saves tensors."""
+    return [name.removeprefix("_raw_saved_") for name in dir(node_type) if name.startswith("_raw_saved_")]
+
+
+def packed_in(node: Any, slot: str) -> list[Any]:
+    """What the pack hook returned for the tensors in a slot."""
+    try:
+        found = getattr(node, f"_raw_saved_{slot}")
+    except RuntimeError:  # a backward has freed them
+        return []
+    return [each.data for each in (found if isinstance(found, tuple) else [found]) if each is not None]
+
+
+def saved_value(node: Any, name: str) -> Any:
+    """A number or tensor that the node saved."""
+    return getattr(node, f"_saved_{name}")
+
+
+def fused_attention(variant: str) -> Callable[..., tuple[Any, ...]]:
+    """One of the kernels behind `scaled_dot_product_attention`. It returns the output, then the log-sum-exp."""
+    return getattr(torch.ops.aten, f"_scaled_dot_product_{variant}")
+
+
+def saver_is_compiled() -> bool:
+    """In a pack hook: whether the tensor comes from a graph of `torch.compile`'s."""
+    caller = sys._getframe(2)  # `Function.apply`, or what called it
+    frames = (caller, caller.f_back or caller)
+    return any(each.f_globals.get("__name__", "").startswith("torch._functorch._aot_autograd") for each in frames)
+
+
+def use_expandable_segments() -> None:
+    """For the rest of the process, CUDA's allocator joins its free blocks."""
+    torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
 def in_backward() -> bool:

@@ -10,13 +10,14 @@ import pytest
 import torch
 from PIL import Image
 from safetensors.torch import load_file, save_file
+from torch import nn
 
 import bitwright as bw
 from bitwright.cli import main
 from bitwright.cli.models import load_model
 from bitwright.cli.weights import load_weights
 from bitwright.reporting import Report
-from tests.models import TinyResNet, assert_same_state, calibrated, images
+from tests.models import Net, TinyResNet, assert_same_state, calibrated, conv, images, unit
 
 ROOT = Path(__file__).parents[2]
 
@@ -91,6 +92,37 @@ def test_convert_fine_tunes_promotes_and_reports(run, tmp_path, photos, device):
     assert ((out / "model.report.html").exists(), (out / "model.resume").exists()) == (True, False)
 
 
+def viewing():
+    return Net(lambda m, x: m.fc(m.b(m.a(x)).view(len(x), -1)), a=conv(3), b=unit(), fc=nn.Linear(8 * 16 * 16, 5))
+
+
+@pytest.mark.parametrize("end", ["b", "b.0"])
+def test_a_cut_network_is_tuned_for_where_it_ends(run, tmp_path, photos, end):
+    given = ["--size", 16, "--steps", 2, "--output", end, "--images", photos, "--out", tmp_path]
+    assert run("convert", f"{__name__}:viewing", *given)[0] == 0
+    report = Report.load(tmp_path / "model.report.json")
+    assert {each.site for each in report.sensitivity if each.weights} == {"a: conv", "b.0: conv"}
+    assert report.stages[2].sqnr > report.stages[1].sqnr > 25
+
+
+def test_images_in_the_output_are_not_replaced(run, tmp_path, photos):
+    folder = photos.rename(tmp_path / "model.calibration")
+    code, text = run("convert", "tests.models:TinyResNet", "--size", 16, "--images", folder, "--out", tmp_path)
+    assert (code, "another --out" in text) == (2, True)
+
+
+def test_a_late_failure_keeps_the_training(run, tmp_path, photos):
+    (tmp_path / "val/0").mkdir(parents=True)
+    (tmp_path / "val/0/broken.png").write_text("no")
+    given = ["--size", 16, "--steps", 2, "--labels", tmp_path / "val", "--images", photos, "--out", tmp_path / "out"]
+    code, text = run("convert", "tests.models:TinyResNet", *given)
+    assert (code, "broken.png" in text, [each.name for each in (tmp_path / "out").iterdir()]) == (
+        2,
+        True,
+        ["model.resume"],
+    )
+
+
 def test_convert_under_torchrun(tmp_path, photos):
     command = [
         sys.executable,
@@ -150,7 +182,7 @@ def test_compare_names_the_first_wrong_layer(run, tmp_path, outside_data):
         (["tests.models:TinyResNet", "--size", "big"], "--size is 'big'"),
         (["tests.models:TinyResNet", "--size", "16", "--std", "0"], "above 0"),
         (["tests.models:TinyResNet", "--size", "16", "--bits", "4"], "bits=8"),
-        (["tests.models:TinyResNet", "--size", "16", "--grey"], "failed on the example"),
+        (["tests.models:TinyResNet", "--size", "16", "--grey"], "--grey for one"),
         (["tests.models:TinyResNet", "--size", "16", "--labels", "missing.csv"], "missing"),
         (["tests.models:TinyResNet", "--bits", "16", "--high-precision", "1"], "every layer"),
         (["tests.models:TinyResNet", "--size", "16", "--output", "block"], "'blocks'"),

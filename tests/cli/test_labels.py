@@ -75,7 +75,15 @@ def test_class_folders(folder):
         read_labels(folder, folder).numbered(3)
     (folder / "a").rename(folder / "10")
     (folder / "b").rename(folder / "2")
-    assert list(read_labels(folder, folder).numbered(11).values()) == [10, 10, 2, 2]
+    with pytest.warns(bw.BitwrightWarning, match="ImageFolder"):
+        assert list(read_labels(folder, folder).numbered(11).values()) == [10, 10, 2, 2]
     (folder / "stray.jpg").touch()
     with pytest.raises(bw.BitwrightError, match="no class folder"):
         read_labels(folder, folder)
+
+
+def test_a_path_that_leads_from_the_table_wins_over_a_name_in_the_images(folder):
+    (folder.parent / "val").mkdir()
+    (folder.parent / "val/two.jpg").touch()
+    (folder.parent / "labels.csv").write_text("val/two.jpg,1")
+    assert read_labels(folder.parent / "labels.csv", folder).numbered(2) == {folder.parent / "val/two.jpg": 1}

@@ -37,8 +37,9 @@ def test_the_figures_are_those_of_plain_torch(device):
     cosine = F.cosine_similarity(outputs[0][:32].flatten(), outputs[2][:32].flatten(), 0)
     assert report.layers[-1].sqnr[1] == pytest.approx(float(sqnr), abs=0.3)
     assert report.layers[-1].cosine[1] == pytest.approx(float(cosine), abs=2e-5)
-    with pytest.raises(bw.BitwrightError, match="5 classes"):
-        bw.report(model, [(x, labels + 1)])
+    with pytest.warns(bw.BitwrightWarning, match="no accuracy"):
+        few = bw.report(model, [(x[:4], labels[:4] + 5)])
+    assert (few.stages[2].accuracy, few.stages[2].sqnr) == (None, pytest.approx(few.layers[-1].sqnr[1]))
 
 
 def test_histograms_count_what_is_flushed_and_clipped():
@@ -72,7 +73,8 @@ def test_json_keeps_everything(hostile, tmp_path):
 
 def test_outputs_that_are_not_finite_still_give_a_report(tmp_path):
     model = calibrated(TinyResNet().eval(), photos(4))
-    report = bw.report(model, photos(4).index_fill(3, torch.tensor(0), torch.inf))
+    with pytest.warns(bw.BitwrightWarning, match="NaN or infinity"):
+        report = bw.report(model, photos(4).index_fill(3, torch.tensor(0), torch.inf))
     for name in ("r.json", "r.html"):
         report.save(tmp_path / name)
     assert Report.load(tmp_path / "r.json").stages[1].sqnr == -120

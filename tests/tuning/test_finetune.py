@@ -1,9 +1,13 @@
+import contextlib
 import copy
 import itertools
+from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import bitwright as bw
@@ -101,18 +105,53 @@ def test_tied_computed_transposed_and_frozen_weights():
     assert_same_state(model.f.state_dict(), before)
 
 
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_in_eval_mode(reentrant):
+    parts = {"a": unit(3, 8, nn.Identity), "b": nn.Sequential(nn.ReLU(), conv()), "c": conv()}
+    model = bw.prepare(Net(lambda m, x: m.c(checkpoint(m.b, m.a(x), use_reentrant=reentrant)), **parts), photos(1))
+    with pytest.warns(bw.BitwrightWarning, match="No gradient") if reentrant else contextlib.nullcontext():
+        assert tune(model, photos(48)).steps == (0 if reentrant else 4)
+
+
+def test_the_error_does_not_depend_on_the_batch_size():
+    model, data = nn.Sequential(conv(3), nn.Flatten(), nn.Linear(8 * 16 * 16, 1)), photos(48)
+    single, whole = (tune(bw.prepare(copy.deepcopy(model), data), data.split(size), steps=0) for size in (1, 48))
+    assert single.error == pytest.approx(whole.error, rel=0.05)
+
+
+def one_rank(rank, folder):
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    torch.manual_seed(rank)  # other weights and other data
+    model = bw.prepare(TinyResNet(), photos(1), **WIDE)
+    ends = []
+    real = distillation.Distillation.step
+    distillation.Distillation.step = lambda self, *rest: (real(self, *rest), ends.append(self.values.clone()))[0]
+    result = tune(model, photos(24 + 16 * rank))
+    torch.save((model.state_dict(), ends[-1], result.error, result.calibration), folder / f"{rank}.pt")
+    dist.destroy_process_group()
+
+
+def test_two_ranks_stay_equal(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2])
+    torch.multiprocessing.spawn(one_rank, (tmp_path,), 2)
+    torch.testing.assert_close(*(torch.load(tmp_path / f"{rank}.pt") for rank in range(2)), rtol=0, atol=0)
+
+
 def test_training_that_does_harm_is_thrown_away(pair, monkeypatch):
     data, (exact, model) = photos(48), pair
     monkeypatch.setattr(distillation, "WEIGHT_RATE", 10.0)
-    monkeypatch.setattr("bitwright.tuning.finetune.round_layer", lambda layer, moments: layer.weight.mul_(2))
+    monkeypatch.setattr("bitwright.tuning.run.round_layer", lambda layer, moments: layer.weight.mul_(2))
     result = tune(model, data)
     assert result.error == result.calibrated_error
     assert_same_state({key: model.state_dict()[key] for key in exact.state_dict()}, exact.state_dict())
 
 
-def test_no_steps_only_calibrates(pair):
+@pytest.mark.parametrize("count", [1, 20, 80])
+def test_no_steps_only_calibrates(pair, count):
     exact, model = pair
-    result = tune(model.requires_grad_(False), photos(80), steps=0)
+    result = tune(model.requires_grad_(False), photos(count), steps=0)
+    assert sum(len(x) for (x,) in result.calibration) >= min(count, 20)
     expected = bw.prepare(exact, photos(1), **WIDE)
     bw.calibrate(expected, result.calibration)
     assert_same_state(model.state_dict(), expected.state_dict())
@@ -137,7 +176,7 @@ def fail_at(monkeypatch, step, error):
             monkeypatch.undo()
             raise error
         seen.append(number)
-        real(self, inputs, number, done)
+        return real(self, inputs, number, done)
 
     seen = []
     monkeypatch.setattr(distillation.Distillation, "step", failing)
@@ -146,6 +185,7 @@ def fail_at(monkeypatch, step, error):
 
 def test_ctrl_c_keeps_the_best_state_and_a_new_process_goes_on(pair, tmp_path, monkeypatch):
     (exact, model), data, path = pair, photos(64), tmp_path / "run" / "state"
+    spare = copy.deepcopy(exact)
     fail_at(monkeypatch, 6, KeyboardInterrupt)
     with pytest.raises(KeyboardInterrupt):
         tune(model, data, steps=8, checkpoint=path)
@@ -154,7 +194,8 @@ def test_ctrl_c_keeps_the_best_state_and_a_new_process_goes_on(pair, tmp_path, m
         tune(bw.prepare(TinyResNet(), data), data, checkpoint=path)
     seen = fail_at(monkeypatch, None, None)
     result = tune(bw.prepare(exact, data, **WIDE), data, steps=8, checkpoint=path)
-    assert (seen, result.error < 0.5 * result.calibrated_error, path.exists()) == ([6, 7, 8], True, False)
+    assert (seen, result.error < 0.5 * result.calibrated_error) == ([6, 7, 8], True)
+    assert (tune(bw.prepare(spare, data, **WIDE), data, steps=9, checkpoint=path).steps, seen) == (9, [6, 7, 8, 9])
 
 
 def test_an_error_leaves_the_model_as_it_was(pair, monkeypatch):
@@ -171,7 +212,8 @@ def test_an_error_leaves_the_model_as_it_was(pair, monkeypatch):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"batches": []}, "at least 2"),
+        ({"batches": []}, "empty"),
+        ({"batches": torch.rand(9, 3, 16, 16).numpy()}, "no tensor"),
         ({"batches": torch.ones(9, 3, 16, 16)}, "at least 2"),
         ({"batches": "photos/"}, "must be tensors"),
         ({"batches": [torch.rand(4, 5, 16, 16)]}, "failed on a batch"),
@@ -189,7 +231,7 @@ def test_bad_input(pair, arguments, message):
 
 
 def test_the_default_on_a_cpu_ends_by_the_clock_and_says_so(pair, monkeypatch, capsys):
-    monkeypatch.setattr("time.monotonic", lambda ticks=itertools.count(step=3.0): next(ticks))
+    monkeypatch.setattr("time.monotonic", itertools.count(step=3.0).__next__)
     monkeypatch.setattr(examples, "_MOST_READING_SECONDS", 1e9)
     result = bw.finetune(pair[1], photos(32))
     assert 0 < result.steps < budget.DEFAULT_STEPS / 4
@@ -203,7 +245,11 @@ def test_data_past_the_limit_is_streamed_and_no_held_out_example_is_trained_on(m
     loader = DataLoader(values, 7, shuffle=True)
     found = Examples(loader if again else iter(loader), 1, 0)
     held = {float(x) for (x,) in found.held_out}
-    seen = {x for (batch,) in itertools.islice(found.training_batches(5, "cpu"), 200) for x in batch.flatten().tolist()}
+    seen = {
+        x
+        for (batch,) in itertools.islice(found.training_batches(5, "cpu", True), 200)
+        for x in batch.flatten().tolist()
+    }
     assert (len(found.pool) < 32, len(held), len(seen) > 120, seen & held) == (True, 3, True, set())
 
 

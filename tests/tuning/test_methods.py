@@ -100,7 +100,7 @@ def test_blame_matches_rounding_one_layer_at_a_time(device):
 
 
 def promoted(model, x, count):
-    overrides = promotions(model, x[:1], [x], None, count)
+    overrides = promotions(bw.prepare(copy.deepcopy(model), x), x[:1], [x], count)
     rows = bw.report(bw.prepare(copy.deepcopy(model), x, overrides=overrides)).rows
     return {row.site.split(",")[0] for row in rows if row.format == "GFPQ-16"}
 

@@ -1,10 +1,13 @@
 """One eval forward as a flat graph of the tensors that derive from the model's inputs."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 import torch
+
+from ..errors import ArgumentError
 
 
 @dataclass(eq=False, repr=False)
@@ -85,8 +88,16 @@ class Graph:
                 found.update(node.consumers)
         return found
 
-    def end_at(self, outputs: list[Value]) -> None:
-        """Make these the outputs, and drop what they do not need."""
+    def end_at(self, paths: Sequence[str]) -> None:
+        """Make these modules' results the outputs, and drop what they do not need."""
+        if not paths:
+            raise ArgumentError("outputs= is empty. Name a module, or leave it out.")
+        for path in paths:
+            if not self.results.get(path):
+                near = get_close_matches(str(path), self.results)
+                hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+                raise ArgumentError(f"outputs= names {path!r}, which is no module that returned a tensor.{hint}")
+        outputs = [value for path in paths for value in self.results[path]]
         needed = self.ancestors(value.producer for value in outputs if value.producer is not None)
         self.nodes = [node for node in self.nodes if node in needed]
         self.outputs = outputs

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ..nnie.compare import compare_dumps
-from ..reporting.terminal import table
+from ..tables import table
 
 _HEADER = ["Layer", "Equal weight codes", "Bias error", "Input cosine", "Output cosine", "Largest error", "Verdict"]
 

@@ -1,8 +1,11 @@
 """`bitwright convert`: a float model and a folder of images in, the mapper's files out."""
 
+import copy
 import re
 import tempfile
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
@@ -11,7 +14,7 @@ import torch
 import typer
 from torch import Tensor, nn
 
-from ..capture.record import tensors_in
+from ..capture.record import record, tensors_in
 from ..errors import ArgumentError, BitwrightWarning
 from ..files import check_writable, staged
 from ..images import Framing, find_images
@@ -19,12 +22,14 @@ from ..nnie import Export, Preprocess, Simulator
 from ..nnie.export import export_nnie
 from ..nnie.target import NNIE
 from ..progress import remark
-from ..qat.batches import Batches, example_count
+from ..qat.batches import example_count
+from ..qat.planner import mark_ends
+from ..qat.simulation import required_simulation
 from ..reporting.measure import DETAILED_EXAMPLES, measured_report
 from ..reporting.outputs import gives_classes
 from ..reporting.terminal import as_text
 from ..tuning import ranks
-from ..tuning.finetune import Finetuning, finetune
+from ..tuning.finetune import finetune
 from ..workflow import prepare
 from .devices import Device, joined_job
 from .folders import ImageBatches
@@ -33,7 +38,7 @@ from .models import Source, load_model
 from .promotion import promotions
 from .simulate import print_similarity
 
-_BATCH, _VERIFIED = 32, 8
+_VERIFIED = 8
 _OWN = "the model's own"
 
 
@@ -58,12 +63,14 @@ def convert(
         int | None,
         typer.Option(min=0, help="Of fine-tuning; 0 only calibrates.", show_default="400, or fewer on a CPU"),
     ] = None,
+    batch: Annotated[int, typer.Option(min=1, help="The most images at a time.")] = 32,
+    augment: Annotated[bool, typer.Option(help="Mirror and shift the images in fine-tuning.")] = True,
     high_precision: Annotated[int, typer.Option(min=0, help="Give 16 bits to this many layers that gain most.")] = 0,
     labels: Annotated[Path | None, typer.Option(help="A CSV file or class folders, to report accuracy.")] = None,
     device: Device = None,
 ) -> None:
     """Fine-tune a float model for NNIE without labels, write the mapper's files and a report, and verify them."""
-    target, paths = NNIE(bits), find_images(images)
+    target, paths = NNIE(bits), _own_images(images, out, name)
     if high_precision and bits == 16:
         raise ArgumentError("With --bits 16 every layer has high precision. Leave out --high-precision.")
     answers = None if labels is None else read_labels(labels, images)
@@ -77,32 +84,38 @@ def convert(
     )
     framing = _framing(source)
     with joined_job(device) as where:
-        leads, network = ranks.rank() == 0, source.model.to(where, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        leads = ranks.rank() == 0
         if leads:
             print(f"Input: {framing.channels} x {framing.height} x {framing.width}, {preprocess}")
-        photos = ImageBatches(framing, preprocess, _BATCH if source.batches else 1)
+        photos = ImageBatches(framing, preprocess, batch if source.batches else 1)
         batches = photos.shuffled(paths[ranks.rank() :: ranks.world_size()] or paths)
         example = photos.load(paths[:1]).to(where)
+        network = _in_fastest_layout(source.model.to(where), example.repeat(min(photos.size, 2), 1, 1, 1))
         _rehearse(network, example, out, name=name, preprocess=preprocess, outputs=output)
         scored = None if answers is None else photos.labelled(answers.numbered(_outputs(network, example)))
 
         overrides = {}
         if high_precision:
-            overrides = ranks.from_first(promotions(network, example, batches, preprocess, high_precision))
+            trial = _prepared(copy.deepcopy(network), example, output, preprocess=preprocess)
+            overrides = ranks.from_first(promotions(trial, example, batches, high_precision))
             promoted = [path or "(model)" for path, each in overrides.items() if each != target]
             if leads:
-                print(f"16 bits for {len(promoted)} layers: {', '.join(promoted)}")
-        prepare(network, example, target, overrides=overrides, preprocess=preprocess)
-        tuned = _finetune(network, batches, steps, out / f"{name}.resume")
+                print(f"16 bits for: {', '.join(promoted) or 'nothing'}")
+        _prepared(network, example, output, target=target, overrides=overrides, preprocess=preprocess)
+        checkpoint = out / f"{name}.resume"
+        with _resumable(checkpoint):
+            tuned = finetune(network, batches, steps=steps, augment=augment, checkpoint=checkpoint)
     if not leads:
         return
     held_out = sum(map(example_count, tuned.held_out))
     remark("Measuring and exporting.")
-    report = measured_report(network, scored or tuned.held_out, min(max(held_out // 4, 2), DETAILED_EXAMPLES))
-    with staged(out) as stage:
+    with _resumable(checkpoint), staged(out) as stage:
         export = export_nnie(network, example, stage, name=name, calibration=tuned.calibration, outputs=output)
+        report = measured_report(network, scored or tuned.held_out, min(max(held_out // 4, 2), DETAILED_EXAMPLES))
         report.save(stage / f"{name}.report.html")
         report.save(stage / f"{name}.report.json")
+    if steps != 0:
+        checkpoint.unlink(missing_ok=True)
     print(as_text(report, by_layer=False), end="\n\n")
     if steps != 0:
         print(f"{tuned.steps} steps took the held-out error from {tuned.calibrated_error:.2g} to {tuned.error:.2g}.")
@@ -111,10 +124,27 @@ def convert(
     print(f"Each layer's figures are in {out / f'{name}.report.html'}.")
 
 
+def _own_images(images: Path, out: Path, name: str) -> list[Path]:
+    """Without those that an earlier run wrote."""
+    written = out.resolve() / f"{name}.calibration"
+    paths, root = find_images(images), images.resolve()
+    paths = [path for path in paths if not (root / path.relative_to(images)).is_relative_to(written)]
+    if not paths:
+        raise ArgumentError(f"The images are in {written}, which this command replaces. Choose another --out.")
+    return paths
+
+
 def _rehearse(network: nn.Module, example: Tensor, out: Path, **options: Any) -> None:
     """Whatever would stop the export must do so before the long work."""
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore", category=BitwrightWarning):
-        export_nnie(network, example, folder, **options)
+        try:
+            export_nnie(network, example, folder, **options)
+        except ArgumentError as error:
+            if error.__cause__ is None:
+                raise
+            raise ArgumentError(
+                f"{str(error).splitlines()[0]}\nCheck --size, and give --grey for one channel."
+            ) from error
     if ranks.rank() == 0:
         check_writable(out)
 
@@ -128,9 +158,29 @@ def _outputs(network: nn.Module, example: Tensor) -> int:
     return outputs[0].shape[1]
 
 
-def _finetune(network: nn.Module, batches: Batches, steps: int | None, checkpoint: Path) -> Finetuning:
+@torch.no_grad()
+def _in_fastest_layout(network: Any, batch: Tensor) -> nn.Module:
     try:
-        return finetune(network, batches, steps=steps, checkpoint=checkpoint)
+        network.to(memory_format=torch.channels_last)(batch)
+    except (RuntimeError, TypeError, ValueError, AssertionError, IndexError):  # as with x.view(len(x), -1)
+        network.to(memory_format=torch.contiguous_format)
+    return network
+
+
+def _prepared(network: nn.Module, example: Tensor, outputs: list[str] | None, **options: Any) -> nn.Module:
+    """Its error is measured where the exported network will end."""
+    prepare(network, example, **options)
+    if outputs:
+        graph = record(network, example)
+        graph.end_at(outputs)
+        mark_ends(required_simulation(network).plan, graph)
+    return network
+
+
+@contextmanager
+def _resumable(checkpoint: Path) -> Iterator[None]:
+    try:
+        yield
     except KeyboardInterrupt:
         if ranks.rank() == 0 and checkpoint.exists():
             remark(f"Stopped. The same command goes on from {checkpoint}.")

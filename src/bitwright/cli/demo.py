@@ -14,7 +14,7 @@ from ..nnie.export import export_nnie
 from ..nnie.opencv import run_in_opencv
 from ..progress import track
 from ..qat.calibration import calibrate
-from ..reporting.terminal import table
+from ..tables import table
 from ..workflow import float_mode, freeze, prepare
 from .models import require
 

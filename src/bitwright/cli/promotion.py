@@ -1,23 +1,21 @@
 """`--high-precision`: chooses the layers that gain most from 16-bit inputs."""
 
-import copy
 import glob
 from collections import defaultdict
 from itertools import islice
 
 from torch import Tensor, nn
 
-from ..capture.graph import CallKey, Graph, Node
+from ..capture.graph import Graph, Node
 from ..capture.ops import VIEWS
 from ..capture.record import evaluating, record
-from ..nnie import Preprocess
 from ..nnie.target import NNIE
 from ..qat.batches import Batches, cut, model_inputs
 from ..qat.calibration import calibrate
 from ..qat.plan import Plan
+from ..qat.ranges import RANGES
 from ..qat.simulation import required_simulation
 from ..tuning.sensitivity import blame
-from ..workflow import prepare
 
 _EXAMPLES, _BATCH = 48, 4
 # These pass values on unchanged, so their precision is lost again unless all their readers have it too.
@@ -25,11 +23,8 @@ _COPYING = VIEWS | {"relu", "relu6", "max_pool", "adaptive_max_pool", "amax", "c
 _COPYING |= {"pick_channels", "channel_shuffle", "pixel_shuffle", "pixel_unshuffle"}
 
 
-def promotions(
-    model: nn.Module, example: Tensor, batches: Batches, preprocess: Preprocess, count: int
-) -> dict[str, NNIE]:
-    """Overrides for the float `model` that give 16 bits to at most `count` modules."""
-    trial = prepare(copy.deepcopy(model), example, preprocess=preprocess)
+def promotions(trial: nn.Module, example: Tensor, batches: Batches, count: int) -> dict[str, NNIE]:
+    """Overrides that give 16 bits to at most `count` modules. `trial` is a prepared copy, to measure on."""
     inputs = (part for batch in model_inputs(batches, 1) for part in cut(batch, _BATCH))
     few = list(islice(inputs, _EXAMPLES // _BATCH))
     calibrate(trial, few)
@@ -38,17 +33,12 @@ def promotions(
     gains: dict[frozenset[str], float] = defaultdict(float)
     for name, group in _groups(record(trial, example), required_simulation(trial).plan).items():
         gains[group] += errors.get(name, 0.0)
-    return _overrides(model, _choose(gains, count))
+    return _overrides(trial, _choose(gains, count))
 
 
 def _groups(graph: Graph, plan: Plan) -> dict[str, frozenset[str]]:
     """For each site, the modules that must all have 16 bits for its error to go."""
-    sites = {
-        CallKey(slot.module, slot.kind, number): site
-        for slot in plan.slots
-        for number, site in enumerate(slot.sites)
-        if site is not None and site.inputs
-    }
+    sites = {node.call: site for node in graph.nodes if (site := plan.site_of(node.call)) and site.inputs}
     needs: dict[Node, frozenset[str]] = {}
     for node in reversed(graph.nodes):
         copies = node.kind in _COPYING or (node.kind == "resize" and node.arguments["mode"].startswith("nearest"))
@@ -77,5 +67,6 @@ def _overrides(model: nn.Module, chosen: frozenset[str]) -> dict[str, NNIE]:
     bits = dict.fromkeys(chosen, 16)
     for path in chosen - {""}:
         for name, _ in model.get_submodule(path).named_children():
-            bits.setdefault(f"{path}.{name}", 8)
+            if name != RANGES:
+                bits.setdefault(f"{path}.{name}", 8)
     return {glob.escape(path): NNIE(bits[path]) for path in sorted(bits, key=lambda path: (-path.count("."), path))}

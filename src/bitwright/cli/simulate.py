@@ -15,7 +15,7 @@ from ..images import find_images
 from ..nnie import Simulator
 from ..nnie.compare import cosine
 from ..progress import track
-from ..reporting.terminal import table
+from ..tables import table
 from .devices import Device, choose_device
 
 

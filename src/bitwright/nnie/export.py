@@ -4,7 +4,6 @@ import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +76,7 @@ def export_nnie(
     plan = None if simulation is None else simulation.plan
     graph = record(model, example_inputs, samples=True)
     if outputs is not None:
-        graph.end_at(_results(graph, [outputs] if isinstance(outputs, str) else outputs))
+        graph.end_at([outputs] if isinstance(outputs, str) else outputs)
     preprocess = plan.preprocess if plan and preprocess is None else preprocess
     steps, gains = for_each_input(preprocess, graph), input_gains(preprocess, graph)
     notices = []
@@ -123,17 +122,6 @@ def export_nnie(
             warnings.warn(notice, BitwrightWarning, stacklevel=3)
     shapes = {each: emitter.shapes[each] for each in (*names, *network.outputs())}
     return Export(Path(folder) / f"{name}.cfg", network.inputs, shapes, error, gaps)
-
-
-def _results(graph: Graph, paths: Sequence[str]) -> list[Value]:
-    if not paths:
-        raise ArgumentError("outputs= is empty. Name a module, or leave it out.")
-    for path in paths:
-        if not graph.results.get(path):
-            near = get_close_matches(str(path), graph.results)
-            hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
-            raise ArgumentError(f"outputs= names {path!r}, which is no module that returned a tensor.{hint}")
-    return [value for path in paths for value in graph.results[path]]
 
 
 def _check(

@@ -24,12 +24,16 @@ def labelled_inputs(batches: Batches, arity: int) -> Iterator[tuple[Inputs, Any]
     if len({batch.dim() for batch in listed if isinstance(batch, Tensor)}) > 1:
         raise ArgumentError("The batches differ in rank. If they are one input and its labels, pass [(input, labels)].")
     for batch in [batches] if isinstance(batches, Tensor) else batches:
-        if not isinstance(batch, tuple | list):
+        if not isinstance(batch, tuple | list) or not batch:
             inputs, rest = (batch,), ()
         elif arity > 1 and isinstance(batch[0], tuple | list) and len(batch[0]) == arity:
             inputs, rest = tuple(batch[0]), tuple(batch[1:])
         else:
             inputs, rest = tuple(batch[:arity]), tuple(batch[arity:])
+        if not tensors_in(inputs):
+            raise ArgumentError(
+                f"A batch holds {type(inputs[0]).__name__} and no tensor. Convert it with torch.as_tensor()."
+            )
         yield inputs, rest[0] if rest else None
 
 

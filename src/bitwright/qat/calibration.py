@@ -23,8 +23,9 @@ def explaining_bad_batches() -> Iterator[None]:
         raise
     except (RuntimeError, TypeError) as error:
         raise ArgumentError(
-            f"The model failed on a batch: {str(error).splitlines()[0]}\n"
-            "Each batch must be like the example inputs, with a batch axis, or be a pair of that and its labels."
+            f"The model failed on a batch: {str(error).splitlines()[0].removesuffix(', but expected one of:')}\n"
+            "Each batch must be like the example inputs, with a batch axis, or be a pair of that and its labels. "
+            "Unpack other kinds, such as a dict with labels in it, in the DataLoader's collate_fn."
         ) from error
 
 

@@ -11,7 +11,8 @@ from ..capture.intercept import Forward, Interceptor, Owner
 from ..capture.ops import METADATA, MODULE_CALLS, OPS, OPS_BY_NAME, WEIGHTED, Call
 from ..capture.record import tensors_in
 from ..errors import PlanError
-from ..torch_internals import BatchNormBase, enclosing_checkpoints, has_hooks, saved_tensor_hooks, unintercepted
+from ..store import foreign_hooks
+from ..torch_internals import BatchNormBase, enclosing_checkpoints, has_hooks, unintercepted
 from .executors import Executor
 from .plan import Plan, Slot
 
@@ -34,7 +35,7 @@ class ForwardPass(Interceptor):
         self.abridges = executor.folds and not self.tracing
 
     def run_module(self, module: nn.Module, path: str, forward: Forward, args: Any, kwargs: Any) -> Any:
-        isolated = self.may_replay and (not torch.is_grad_enabled() or saved_tensor_hooks()) and self._is_isolated()
+        isolated = self.may_replay and (not torch.is_grad_enabled() or foreign_hooks()) and self._is_isolated()
         hooked, outer = has_hooks(module), self.path
         # Most modules make one known call, which is quicker to hand over than to intercept.
         describe = MODULE_CALLS.get(forward) if self.abridges and path in self.plan.single_calls else None
@@ -121,7 +122,7 @@ class ForwardPass(Interceptor):
     def _is_isolated(self) -> bool:
         """Whether this code may run again in backward. If so, arranges for it to resume at this place in the plan."""
         grad = torch.is_grad_enabled()
-        if grad and saved_tensor_hooks() is None:
+        if grad and foreign_hooks() is None:
             return False
         enclosing = enclosing_checkpoints()
         for checkpoint in enclosing:

@@ -24,9 +24,13 @@ def snapshot(model: nn.Module) -> State:
 
 
 @torch.no_grad()
-def restore(model: nn.Module, state: Mapping[str, Tensor]) -> None:
+def restore(model: nn.Module, state: Mapping[str, Tensor], anew: bool = False) -> None:
+    """`anew` takes new memory. After Ctrl-C, a tensor may still be the one that `restored` lent it."""
     for name, x in tensors_of(model).items():
-        x.copy_(state[name])
+        if anew:
+            x.data = state[name].clone()
+        else:
+            x.copy_(state[name])
 
 
 @contextmanager
@@ -63,6 +67,9 @@ class Origin:
     state: State  # the float weights, with their calibrated ranges
     result: str  # the digest of what they became
 
-    def still_describes(self, model: nn.Module) -> bool:
-        """False once the model has been trained further, or has loaded other weights."""
-        return digest(model) == self.result
+
+def original_state(model: nn.Module, origin: Origin | None) -> State | None:
+    """On the model's device. None once the model has been trained further, or has loaded other weights."""
+    if origin is None or digest(model) != origin.result:
+        return None
+    return {name: origin.state[name].to(x) for name, x in tensors_of(model).items()}

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from ..capture.graph import CallKey
 from ..formats import GFPQ
 from ..torch_internals import BatchNormBase
 from .fold import Channels
@@ -111,3 +112,7 @@ class Plan:
     notes: list[tuple[str, str]] = field(default_factory=list)  # what the chip runs in another form
     table_groups: list[list[Site]] = field(default_factory=list)  # pointwise rewrites that are the same function
     batched: list[Site] = field(default_factory=list)  # the layers whose weights are rounded together
+
+    def site_of(self, call: CallKey) -> Site | None:
+        slot = self.slots_by_module.get(call.module, {}).get(call.kind)
+        return slot.sites[call.number] if slot is not None and call.number < len(slot.sites) else None

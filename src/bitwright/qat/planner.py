@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import cast
 
-from ..capture.graph import CallKey, Node, Value
+from ..capture.graph import CallKey, Graph, Node, Value
 from ..capture.ops import MODULE_CALLS, VIEWS, WEIGHTED
 from ..formats import GFPQ
 from ..torch_internals import BatchNormBase, own_tensor
@@ -23,11 +23,27 @@ def place_sites(plan: Plan, layout: Layout, gains: Mapping[int, tuple[float, ...
         planner.add_gain(index, factors)
     for node in layout.graph.nodes:
         planner.visit(node)
-    planner.mark_ends()
     planner.fill_slots()
+    mark_ends(plan, layout.graph)
     planner.find_single_calls()
     planner.list_unused_weights()
     return planner.sites
+
+
+def mark_ends(plan: Plan, graph: Graph) -> None:
+    """Mark the last sites before the graph's outputs."""
+    sites = {node: site for node in graph.nodes if node.kind not in VIEWS and (site := plan.site_of(node.call))}
+    reached = {value.producer for value in graph.outputs}
+    if not reached & graph.descendants(sites):  # the outputs come from code outside torch
+        reached = {node for node in graph.nodes if not node.consumers}
+    ends = set()
+    for node in reversed(graph.nodes):
+        if node in reached and node in sites:
+            ends.add(sites[node])
+        elif node in reached:
+            reached.update(node.producers)
+    for site in plan.sites:  # a layer's result only exists with its BatchNorm folded in
+        site.is_end = site.folded_into in ends or (site in ends and not (site.weights and site.weights.norm))
 
 
 class _Planner:
@@ -130,17 +146,6 @@ class _Planner:
             gain=self.folded_gains.get(node.inputs[0]),
             module=module if own else None,
         )
-
-    def mark_ends(self) -> None:
-        graph = self.layout.graph
-        reached = {value.producer for value in graph.outputs}
-        if not reached & graph.descendants(self.sites):  # the outputs come from code outside torch
-            reached = {node for node in graph.nodes if not node.consumers}
-        for node in reversed(graph.nodes):
-            if node in reached and node in self.sites:
-                self.sites[node].is_end = True
-            elif node in reached:
-                reached.update(node.producers)
 
     def fill_slots(self) -> None:
         trailing = False

@@ -35,7 +35,7 @@ class Simulation:
             constants.update(self.weight_layout.constants, every_code=every_code(len(plan.quantizers)))
             self.ranges.constants.update({name: each.to(device) for name, each in constants.items()})
         self.enabled = True
-        self.rehearsed = False
+        self.rehearsed: set[bool] = set()  # the values of `training` that have had a rehearsal
         self.probe: Executor | None = None  # runs the forward in place of the usual executor, to measure it
         self.ends: list[Tensor] | None = None
         self.origin: Origin | None = None  # set by `finetune`
@@ -105,7 +105,7 @@ class Simulation:
         run.check_counts(whole)
         executor.guard.check_survivors(result)
         if isinstance(executor, Chaining) and executor.rehearsal:
-            self.rehearsed = True
+            self.rehearsed.add(module.training)
         if learns and windows is not None and windows.seen is not None:
             if self.ranges.known():
                 self.ranges.follow(windows.seen)
@@ -120,7 +120,7 @@ class Simulation:
             return Reference(context)
         if context.windows.from_data or not context.whole:  # chains need their windows ahead, and the whole plan
             return Coding(context, self.ranges.constants)
-        rehearsal = not torch.compiler.is_compiling() and training and torch.is_grad_enabled() and not self.rehearsed
+        rehearsal = not torch.compiler.is_compiling() and torch.is_grad_enabled() and training not in self.rehearsed
         return Chaining(context, self.ranges.constants, self.weight_layout, rehearsal)
 
     def _windows(self, learns: bool, whole: bool, training: bool) -> Windows:

@@ -10,7 +10,7 @@ from ..errors import ArgumentError
 from ..kernels.backends import backend_name
 from ..qat.batches import Batches, Inputs, cut, example_count, labelled_inputs, moved, owned
 from ..qat.calibration import explaining_bad_batches
-from ..qat.origin import State, restored, tensors_of
+from ..qat.origin import State, original_state, restored, tensors_of
 from ..qat.plan import Site
 from ..qat.simulation import required_simulation, unwrapped
 from ..tuning.sensitivity import blame
@@ -63,10 +63,9 @@ def _rows(site: Site, reach: Tensor | None) -> Iterable[Row]:
 
 def _versions(model: nn.Module) -> dict[str, State]:
     """The first has the float weights."""
-    origin, own = required_simulation(model).origin, {name: x.detach() for name, x in tensors_of(model).items()}
-    if origin is None or not origin.still_describes(model):
-        return {"Quantized": own}
-    return {"Calibrated": {name: origin.state[name].to(x) for name, x in own.items()}, "Fine-tuned": own}
+    original = original_state(model, required_simulation(model).origin)
+    own = {name: x.detach() for name, x in tensors_of(model).items()}
+    return {"Quantized": own} if original is None else {"Calibrated": original, "Fine-tuned": own}
 
 
 def _with_errors(plain: Report, model: nn.Module, batches: Batches, detailed: int) -> Report:

@@ -1,6 +1,7 @@
 """Compares the outputs of each version of a model with the float ones."""
 
 import math
+import warnings
 from collections import defaultdict
 from typing import Any
 
@@ -8,10 +9,11 @@ import torch
 from torch import Tensor
 
 from ..capture.record import tensors_in
-from ..errors import ArgumentError
+from ..errors import BitwrightWarning
 from ..qat.batches import Inputs, example_count
 from ..qat.origin import State, restored
-from ..tuning.teacher import Teacher, error_terms, relative
+from ..tuning.judge import squared_errors
+from ..tuning.teacher import Teacher
 from .figures import Stage
 
 MOST_DECIBELS = 120.0  # float32 holds little more
@@ -37,7 +39,7 @@ def cosine(sums: Tensor) -> float:
 class OutputTally:
     def __init__(self, teacher: Teacher, versions: dict[str, State]) -> None:
         self.teacher, self.versions = teacher, versions
-        self.count = 0
+        self.count, self.labels_fit = 0, True
         self.sums: dict[tuple[str, str | int], Any] = defaultdict(int)  # by version and figure
 
     @torch.no_grad()
@@ -46,11 +48,12 @@ class OutputTally:
         self.count += count
         with self.teacher.in_charge(), simulation.collecting_ends() as wanted:
             exact = tensors_in(model(*inputs))
+        self.sums["Float", "energy"] += torch.stack([y.float().square().sum() for y in wanted]).cpu().double()
         self._add_classes("Float", exact, exact, labels, count)
         for name, state in self.versions.items():
             with restored(model, state), simulation.collecting_ends() as ends:
                 outputs = tensors_in(model(*inputs))
-            self.sums[name, "error"] += error_terms(ends, wanted).double()
+            self.sums[name, "error"] += squared_errors(ends, wanted).cpu().double()
             self._add_classes(name, outputs, exact, labels, count)
             for index, (a, b) in enumerate(zip(exact, outputs, strict=False)):
                 if a.is_floating_point() and a.shape == b.shape:  # a detector's boxes can differ in number
@@ -60,28 +63,34 @@ class OutputTally:
         if not gives_classes(exact, count):
             return
         got, wanted = (_log_probabilities(each[0]) for each in (outputs, exact))
-        self.sums[name, "divergence"] += float((wanted.exp() * (wanted - got)).nan_to_num(0.0).sum())
+        self.sums[name, "divergence"] += max(float((wanted.exp() * (wanted - got)).nan_to_num(0.0).sum()), 0.0)
         self.sums[name, "agreement"] += int((got.argmax(1) == wanted.argmax(1)).sum())
-        if isinstance(labels, Tensor) and labels.shape == (count,) and not labels.is_floating_point():
-            if not 0 <= int(labels.min()) <= int(labels.max()) < got.shape[1]:
-                raise ArgumentError(
-                    f"The labels run from {int(labels.min())} to {int(labels.max())}, and the model has "
-                    f"{got.shape[1]} classes. Number them from 0."
-                )
+        if isinstance(labels, Tensor) and labels.numel() == count and not labels.is_floating_point():
+            self.labels_fit &= 0 <= int(labels.min()) <= int(labels.max()) < got.shape[1]
             self.sums[name, "labelled"] += count
-            self.sums[name, "accuracy"] += int((got.argmax(1) == labels.to(got.device)).sum())
+            self.sums[name, "accuracy"] += int((got.argmax(1) == labels.flatten().to(got.device)).sum())
 
     def stages(self) -> list[Stage]:
+        if not self.labels_fit:
+            message = "Some labels are no index into the model's outputs, so there is no accuracy. Number them from 0."
+            warnings.warn(message, BitwrightWarning, stacklevel=5)
+        if not self.sums["Float", "energy"].isfinite().all():
+            message = (
+                "The float model gives NaN or infinity on some batches, so the figures mean little. Check the data."
+            )
+            warnings.warn(message, BitwrightWarning, stacklevel=5)
+        energy = self.sums["Float", "energy"].clamp(min=1e-300)
+
         def mean(name: str, figure: str, count: int) -> float | None:
             return self.sums[name, figure] / count if (name, figure) in self.sums else None
 
         return [
             Stage(
                 name,
-                decibels(float(relative(self.sums[name, "error"]))) if name in self.versions else None,
+                decibels(float((self.sums[name, "error"] / energy).mean())) if name in self.versions else None,
                 mean(name, "divergence", self.count),
                 mean(name, "agreement", self.count),
-                mean(name, "accuracy", self.sums[name, "labelled"]),
+                mean(name, "accuracy", self.sums[name, "labelled"]) if self.labels_fit else None,
             )
             for name in ("Float", *self.versions)
         ]

@@ -1,7 +1,7 @@
 """The report as JSON."""
 
 import json
-from dataclasses import asdict, fields, is_dataclass
+from dataclasses import MISSING, asdict, fields, is_dataclass
 from pathlib import Path
 from types import UnionType
 from typing import Any, get_args, get_origin
@@ -34,7 +34,9 @@ def from_json(path: Path) -> Report:
 
 def _built(kind: Any, data: Any) -> Any:
     if is_dataclass(kind) and isinstance(kind, type):
-        return kind(**{each.name: _built(each.type, data[each.name]) for each in fields(kind)})
+        # A field that is added later has a default, for the files from before it.
+        needed = [each for each in fields(kind) if each.name in data or each.default is each.default_factory is MISSING]
+        return kind(**{each.name: _built(each.type, data[each.name]) for each in needed})
     parts = get_args(kind)
     if isinstance(kind, UnionType):
         return None if data is None else _built(parts[0], data)

@@ -17,6 +17,7 @@ VERSION = 1
 @dataclass
 class Progress:
     identity: str  # of the float weights and the plan
+    boundary: int = 0  # between the held-out examples and the rest
     rounded: bool = False  # whether that stage is over
     steps: int = 0
     done: float = 0.0  # the share of the schedule
@@ -44,5 +45,7 @@ def load_checkpoint(path: Path, identity: str) -> tuple[Progress, dict[str, Stat
     except ArgumentError:
         raise
     except (OSError, SafetensorError, KeyError, TypeError, ValueError, AttributeError) as error:
-        raise ArgumentError(f"{path} is not a checkpoint of finetune(). Delete it, or name another file.") from error
+        raise ArgumentError(
+            f"{path} is not a checkpoint of finetune(). Name a file that does not exist yet."
+        ) from error
     return progress, groups

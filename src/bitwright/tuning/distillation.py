@@ -15,8 +15,9 @@ from ..qat.batches import Inputs
 from ..qat.executors import Executor
 from ..qat.plan import Site
 from . import ranks
+from .judge import Judge, gradients, squared_errors
 from .layers import Layer
-from .teacher import Teacher, ends_of, error_terms, relative
+from .teacher import Teacher, ends_of
 
 # The most that a step moves a bias, in deviations of its layer's output; and another parameter, in its own size.
 BIAS_RATE, WEIGHT_RATE = 3e-4, 6e-4
@@ -56,9 +57,9 @@ def _rates(teacher: Teacher, layers: Mapping[Site, Layer], inputs: Inputs) -> di
 class Distillation:
     """All that it trains is one float32 vector, so a half-precision model learns too, and ranks share one gradient."""
 
-    def __init__(self, teacher: Teacher, layers: Mapping[Site, Layer], sample: Inputs) -> None:
-        self.teacher, self.model = teacher, teacher.model
-        rates = _rates(teacher, layers, sample)
+    def __init__(self, teacher: Teacher, judge: Judge, layers: Mapping[Site, Layer]) -> None:
+        self.teacher, self.model, self.error_weights = teacher, teacher.model, judge.weights
+        rates = _rates(teacher, layers, judge.cases[0][0])
         self.parameters = list(rates)
         empty = [teacher.simulation.ranges.bounds.new_zeros(0)]
         self.values = torch.cat(empty + [each.detach().float().flatten() for each in rates])
@@ -67,26 +68,31 @@ class Distillation:
         self.mean, self.square = torch.zeros_like(self.values), torch.zeros_like(self.values)
 
     def tensors(self) -> dict[str, Tensor]:
-        """What a later run needs to go on, after `write`."""
+        """What a later run needs to go on."""
         return {"values": self.values, "mean": self.mean, "square": self.square}
 
-    def step(self, inputs: Inputs, number: int, done: float) -> None:
-        """`number` counts from 1, and `done` is the share of the schedule that is over."""
+    def load(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, x in self.tensors().items():
+            x.copy_(tensors[name])
+        self._write()
+
+    def step(self, inputs: Inputs, number: int, done: float) -> bool:
+        """`number` counts from 1, and `done` is the share of the schedule that is over. False if nothing can learn."""
         wanted = self.teacher(inputs)
         with torch.enable_grad():
-            loss = relative(error_terms(ends_of(self.model, inputs), wanted))
-        gradient = torch.zeros_like(self.values)
-        if loss.requires_grad:
-            parts = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
-            gradient = torch.cat([each.flatten() for each in parts]).float()
-        gradient = ranks.summed(gradient.where(gradient.isfinite().all() & loss.isfinite(), 0.0))
+            errors = squared_errors(ends_of(self.model, inputs), wanted)
+        if (parts := gradients([errors], self.parameters, [self.error_weights])) is None:
+            return False
+        gradient = torch.cat([each.flatten() for each in parts]).float()
+        gradient = ranks.summed(gradient.where(gradient.isfinite().all() & errors.isfinite().all(), 0.0))
         self.mean.lerp_(gradient, 1 - _MOMENTUM)
         self.square.lerp_(gradient.square(), 1 - _MEMORY)
         direction = self.mean / (self.square / (1 - _MEMORY**number)).sqrt().clamp(min=1e-18)
         self.values.addcmul_(direction, self.rates, value=-min(number / _WARM_UP, 1 - done) / (1 - _MOMENTUM**number))
-        self.write()
+        self._write()
+        return True
 
     @torch.no_grad()
-    def write(self) -> None:
+    def _write(self) -> None:
         for each, values in zip(self.parameters, self.values.split([x.numel() for x in self.parameters]), strict=True):
             each.copy_(values.view(each.shape))

@@ -25,26 +25,26 @@ _MOST_SHIFT = 1 / 7  # of an image's side
 
 
 class Examples:
-    def __init__(self, batches: Batches, arity: int, seed: int) -> None:
+    def __init__(self, batches: Batches, arity: int, seed: int, boundary: int = 0) -> None:
+        """`boundary` is that of an earlier run, whose training examples must not be held out now."""
         self.batches, self.arity, self.random = batches, arity, random.Random(seed)
         self.largest_batch = 1  # no batch is made larger than the user's, which the model is known to take
         self.rest: Iterator[Inputs] | None = self._read()
         first = self._fill()
         keys = [_key(each) for each in first]
         distinct = sorted(set(keys))
-        if len(distinct) < 2:
-            raise ArgumentError(
-                f"Fine-tuning holds some examples out, so it needs at least 2 different ones, and got {len(distinct)}. "
-                "Give it a few hundred real inputs."
-            )
+        if not distinct:
+            raise ArgumentError("The batches are empty. Give a few hundred real inputs.")
         # An example's content decides its side, so that neither shuffling nor a duplicate can leak it into training.
-        self.boundary = distinct[max(len(distinct) // _HELD_OUT_SHARE, 1)]
+        own = [*distinct, distinct[-1] + 1][max(len(distinct) // _HELD_OUT_SHARE, 1)]
+        self.boundary = boundary if distinct[0] < boundary <= distinct[-1] else own
         by_key = sorted(zip(keys, first, strict=True), key=lambda pair: pair[0])
         self.held_out = [each for key, each in by_key if key < self.boundary]
         self.pool = [each for key, each in by_key if key >= self.boundary]
 
-    def training_batches(self, size: int, device: torch.device) -> Iterator[Inputs]:
-        return (self._varied(moved(batch, device)) for batch in joined(self._endless(), size))
+    def training_batches(self, size: int, device: torch.device, augment: bool) -> Iterator[Inputs]:
+        batches = (moved(batch, device) for batch in joined(self._endless(), size))
+        return map(self._varied, batches) if augment else batches
 
     def _varied(self, batch: Inputs) -> Inputs:
         """Images are mirrored and shifted, so that a few of them are not learned by heart."""

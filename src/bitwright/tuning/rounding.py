@@ -34,7 +34,7 @@ def _best_window(rows: Tensor, variances: Tensor, fmt: GFPQ) -> Tensor:
     own = own_window(rows, fmt)
     windows = torch.stack([own - slide for slide in (-1, 0, *range(2, _MOST_SLIDE, 4))])
     errors = [((fmt.round(rows, z) - rows).square().sum(1) * variances).sum() for z in windows]
-    return windows[torch.stack(errors).argmin()]
+    return windows[torch.stack(errors).argmin()].clone()  # kernels launch faster on aligned tensors
 
 
 def compensated(rows: Tensor, moments: Tensor, fmt: GFPQ, z: Tensor) -> Tensor:

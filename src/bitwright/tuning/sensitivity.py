@@ -17,7 +17,8 @@ from ..qat.executors import Context, Forms, Reference
 from ..qat.plan import Quantizer, Site
 from ..qat.simulation import required_simulation
 from ..store import Coded
-from .teacher import ends_of, spread
+from .judge import error_weights, gradients, power_sums
+from .teacher import ends_of
 
 _PROJECTIONS = 3
 _ACTIVATIONS, _WEIGHTS = range(2)
@@ -28,21 +29,25 @@ def blame(model: nn.Module, batches: Sequence[Inputs]) -> dict[Site, tuple[float
     simulation = required_simulation(model)
     totals: dict[Site, list[float]] = defaultdict(lambda: [0.0, 0.0])
     rng = torch.Generator().manual_seed(0)
+    with torch.no_grad():
+        scales = (
+            error_weights(torch.stack([power_sums(ends_of(model, each)) for each in batches]).sum(0)).sqrt().tolist()
+        )
     for inputs in batches:
         with torch.inference_mode(False), torch.enable_grad():
             probe = _Marking(simulation.fixed_context())
             with simulation.probing(probe):
-                ends = [y.float() for y in ends_of(model, owned(inputs)) if y.requires_grad]
-            scales = [(len(ends) * spread(y.detach())).rsqrt().nan_to_num(0.0, 0.0) for y in ends]
-            for _ in range(_PROJECTIONS if ends else 0):
+                ends = [y.float() for y in ends_of(model, owned(inputs))]
+            for _ in range(_PROJECTIONS):
                 signs = [
                     torch.randn(y.shape, generator=rng).sign().to(y) * scale
                     for y, scale in zip(ends, scales, strict=True)
                 ]
-                effects = torch.autograd.grad(ends, probe.factors, signs, retain_graph=True, materialize_grads=True)
+                if (effects := gradients(ends, probe.factors, signs, keep=True)) is None:
+                    return {}
                 squares = torch.stack([each.float().square().sum() for each in effects]).nan_to_num(0.0, 0.0).tolist()
                 for (site, part), square in zip(probe.causes, squares, strict=True):
-                    totals[site][part] += square / (_PROJECTIONS * len(batches))
+                    totals[site][part] += square / _PROJECTIONS
     return {site: (parts[_ACTIVATIONS], parts[_WEIGHTS]) for site, parts in totals.items()}
 
 

@@ -1,6 +1,17 @@
 """The Numba back end."""
 
 from .epilogue import epilogue_into, gate_gradient
+from .packing import pack_into, unpack_into
 from .rounding import decode_into, encode_into, lookup_into, observe, round_into
 
-__all__ = ["decode_into", "encode_into", "epilogue_into", "gate_gradient", "lookup_into", "observe", "round_into"]
+__all__ = [
+    "decode_into",
+    "encode_into",
+    "epilogue_into",
+    "gate_gradient",
+    "lookup_into",
+    "observe",
+    "pack_into",
+    "round_into",
+    "unpack_into",
+]

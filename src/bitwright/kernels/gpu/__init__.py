@@ -2,6 +2,7 @@
 
 from .epilogue import epilogue_into, lookup_into
 from .gradients import gate_gradient, partial_sums
+from .packing import pack_into, unpack_into
 from .pooling import max_pool_into, spread_gradient_into
 from .rounding import decode_into, encode_into, observe, round_into, window
 from .weights import round_weights_into, unfold_into
@@ -14,10 +15,12 @@ __all__ = [
     "lookup_into",
     "max_pool_into",
     "observe",
+    "pack_into",
     "partial_sums",
     "round_into",
     "round_weights_into",
     "spread_gradient_into",
     "unfold_into",
+    "unpack_into",
     "window",
 ]

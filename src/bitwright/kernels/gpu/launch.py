@@ -41,17 +41,18 @@ class Launch:
         self.device = -1
         self.direct: Any = None
 
-    def __call__(self, first: Tensor, *rest: Tensor | None) -> None:
+    def __call__(self, first: Tensor, *rest: Tensor | None, varying: tuple[int, ...] = ()) -> None:
+        """`varying` holds the kernel's first sizes, if those change from call to call."""
         pointers = [first.data_ptr(), *[0 if x is None else x.data_ptr() for x in rest]]
         aligned = not math.gcd(*pointers) & 15
         if aligned and self.direct is not None and self.device == current_device():
             run, handles = self.direct
-            run(self.programs, 1, 1, current_stream(self.device), *handles, *pointers, *self.numbers)
+            run(self.programs, 1, 1, current_stream(self.device), *handles, *pointers, *varying, *self.numbers)
             return
         self.device = first.get_device()
         with torch.cuda.device(self.device):
             options = {"num_warps": self.warps, "enable_fp_fusion": False}  # products must round as they do in torch
-            compiled = self.function[(self.programs,)](first, *rest, *self.numbers, **options)
+            compiled = self.function[(self.programs,)](first, *rest, *varying, *self.numbers, **options)
         if aligned and not INTERPRETED:
             self.direct = triton_launcher(compiled)
 

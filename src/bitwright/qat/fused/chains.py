@@ -15,8 +15,8 @@ from ...capture.ops import Call, per_axis
 from ...errors import PlanError
 from ...kernels.epilogue import epilogue_into
 from ...kernels.layout import dense, is_dense, laid_out_like, same_order
-from ...store import Coded
-from ...torch_internals import cudnn_settings, cudnn_shortcut, saved_tensor_hooks, version, view_base
+from ...store import Coded, foreign_hooks
+from ...torch_internals import cudnn_settings, cudnn_shortcut, version, view_base
 from ..executors import Context, Held, inputs_of
 from ..plan import Quantizer, Site, Stage
 from .coding import KERNEL_TYPES, Coding
@@ -49,8 +49,8 @@ class _Open:
 
 class Chaining(Coding):
     """An unfinished tensor has no place in the autograd graph yet, so it must not enter a checkpoint or a custom
-    autograd function. Only training shows where those begin. So the first training forward is a `rehearsal`, which
-    finishes every call at once, and cuts the chains that would have been open there."""
+    autograd function. Only a forward with gradients shows where those begin. So the first one in each mode is a
+    `rehearsal`, which finishes every call at once, and cuts the chains that would have been open there."""
 
     def __init__(self, context: Context, constants: dict[str, Tensor], layout: WeightLayout, rehearsal: bool) -> None:
         super().__init__(context, constants)
@@ -60,7 +60,7 @@ class Chaining(Coding):
         self.batch: WeightBatch | None = None
         self.tables: dict[tuple[int, torch.dtype], Tables] = {}
         self.grad = torch.is_grad_enabled()
-        self.hooks = None if self.tracing else saved_tensor_hooks()
+        self.hooks = None if self.tracing else foreign_hooks()
         self.cudnn = None if self.tracing else cudnn_settings()
 
     def settle(self) -> None:
@@ -68,7 +68,7 @@ class Chaining(Coding):
         site, self.would_be_open = self.would_be_open if chain is None else chain.site, None
         if site is None:
             return
-        if self.grad and not self.tracing and (not torch.is_grad_enabled() or saved_tensor_hooks() != self.hooks):
+        if self.grad and not self.tracing and (not torch.is_grad_enabled() or foreign_hooks() != self.hooks):
             site.then = None
             if chain is not None:
                 raise PlanError(

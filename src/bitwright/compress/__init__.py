@@ -1,0 +1,5 @@
+"""Shrinks what autograd saves, and leaves the forward exact."""
+
+from .compressor import compress_activations
+
+__all__ = ["compress_activations"]

@@ -1,0 +1,186 @@
+"""What a rule can do with the tensors that one autograd node saved."""
+
+import math
+import random
+import weakref
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..kernels.layout import dense, is_dense
+from ..kernels.packing import MOST_PERIOD, Scheme
+from ..store import Packed, Saved
+from ..torch_internals import node_number
+from .allocation import Account, Allocator
+from .codecs import Codes, Keep, Positions, Unread, Whole, Window, coded, mask_scheme
+from .derivatives import LEAST_BITS, derivative_scheme
+from .offload import Fetch
+from .summary import Ledger, stretch
+
+_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+_SAMPLE = 1 << 20
+_NORM_FAN = 1000.0  # far more than for its gain alone, since its error reaches every earlier layer
+
+
+# For a dense tensor: the `centres`, `factors` and `inner` of its scheme.
+Standard = Callable[[Tensor], tuple[Tensor, Tensor, int] | None]
+
+
+@dataclass(eq=False)
+class Means:
+    """What the claims of one forward share."""
+
+    bits: float | None
+    allocator: Allocator | None
+    keep: Keep
+    offloads: bool
+    seeds: random.Random
+    ledger: Ledger = field(default_factory=Ledger)
+    # By storage. The forms are held weakly too, so that autograd decides when they go.
+    forms: "weakref.WeakKeyDictionary[Any, weakref.WeakValueDictionary[Hashable, Any]]" = field(
+        default_factory=weakref.WeakKeyDictionary
+    )
+    accounts: "weakref.WeakKeyDictionary[Codes, Account]" = field(default_factory=weakref.WeakKeyDictionary)
+    # By node number: the summed variance of the inputs behind each output of a layer.
+    strengths: dict[int, Tensor] = field(default_factory=dict)
+
+
+class Claim:
+    def __init__(self, node: Any, saved: dict[str, Saved], open_: Collection[Saved], means: Means, within: str) -> None:
+        """Only the `open_` tensors may be changed. `within` names the torch function that made the node."""
+        self.node, self.saved, self.means, self.within = node, saved, means, within
+        self.name = "other" if node is None else type(node).__name__.rstrip("0123456789").removesuffix("Backward")
+        self.open = {slot for slot, each in saved.items() if each in open_ and each.is_intact()}
+        self.is_lossy = means.bits is not None
+        self.added = 0  # bytes, since the last entry in the ledger
+
+    def is_open(self, slot: str) -> bool:
+        return slot in self.open and self._open_tensor(slot).dtype in _FLOATS
+
+    def tensor(self, slot: str) -> Tensor | None:
+        return self.saved[slot].tensor if slot in self.saved else None
+
+    def source(self, position: int) -> Any:
+        """The node that made an input, if that needs a gradient."""
+        return self.node.next_functions[position][0]
+
+    def drop(self, slot: str) -> None:
+        if slot in self.open:
+            x = self._open_tensor(slot)
+            self._give(slot, Unread(x.numel(), x.device), "shape only", torch.empty_like(x, device="meta").stride())
+
+    def mask(self, slot: str, low: float, high: float, on: float, off: float, marks_zeros: bool = False) -> None:
+        if self.is_open(slot):
+            self._code_as(
+                slot,
+                mask_scheme(low, high, on, off, self._open_tensor(slot).device),
+                "mask",
+                "zeros" if marks_zeros else None,
+            )
+
+    def mask_of_two_values(self, slot: str, other: Tensor) -> None:
+        """For a tensor that holds only 0 and the positive `other`."""
+        if self.is_open(slot):
+            levels = torch.stack([torch.zeros_like(other), other]).float()
+            self._code_as(slot, Scheme(1, levels=levels, passes=(0.0, math.nan)), "mask")
+
+    def derivative(self, slot: str, function: str) -> None:
+        if self.means.bits is not None and self.is_open(slot):
+            x, bits = self._open_tensor(slot), max(math.ceil(self.means.bits), LEAST_BITS)
+            scheme = derivative_scheme(function, bits, x.dtype, x.device)._replace(seed=self._seed())
+            self._code_as(slot, scheme, f"derivative, {bits} bits")
+
+    def positions(self, slot: str, window: Window) -> None:
+        if slot in self.open:
+            self._give(slot, Positions.of(self._open_tensor(slot), window, self._keep), "positions", None)
+
+    def recompute(self, slot: str, form: Packed) -> None:
+        self._give(slot, form, "computed again", None)
+
+    def code(
+        self, slot: str, fan: float = 0, standard: Standard | None = None, least_bits: int = 0, is_norm: bool = False
+    ) -> None:
+        """`fan` is as for `Account.watch`. A tensor with `least_bits` takes no part in the allocation."""
+        means = self.means
+        if means.bits is None or not self.is_open(slot):
+            return
+        x, bits = dense(self._open_tensor(slot)), max(math.ceil(means.bits), least_bits)
+        allocator = None if least_bits else means.allocator
+        form = self._known(x, "values")
+        if form is None or (least_bits and (form.scheme.widths is not None or form.scheme.bits < bits)):
+            flat, scheme, planes, account = _flat(x), Scheme(bits, self._seed()), None, None
+            if standard is not None and (found := standard(x)) and found[0].numel() * found[2] < MOST_PERIOD:
+                centres, factors = (each.float().reshape(-1) for each in found[:2])
+                scheme = scheme._replace(centres=centres, factors=factors, inner=found[2])
+            if allocator is not None:
+                scheme, planes, account = allocator.plan(self.name, flat, len(x), scheme)
+            form = self._remember(x, "values", coded(flat, scheme, self._keep, planes))
+            form.zeros = self._known(x, "zeros")
+            if account is not None:
+                means.accounts[form] = account
+        if means.allocator is not None and (fan or is_norm):
+            self._account(form, x, fan, is_norm)
+        self._give(slot, form, "adaptive" if form.scheme.widths is not None else f"{form.scheme.bits} bits", x.stride())
+
+    def _account(self, form: Codes, x: Tensor, fan: float, is_norm: bool) -> None:
+        account, strengths = self.means.accounts.get(form), self.means.strengths
+        if not is_norm:
+            strengths[node_number(self.node)] = fan * _flat(x)[:_SAMPLE].float().var()
+            factors = form.scheme.factors
+            if account is not None:
+                account.watch(self.node, fan if factors is None else fan * factors.pow(-2).mean())
+        elif account is not None:
+            account.watch(self.node, _NORM_FAN)
+            # Its error also goes into the weights before it, through what their input shares with its own.
+            if (layer := self.source(0)) is not None and node_number(layer) in strengths:
+                account.watch(layer, strengths[node_number(layer)])
+
+    def finish(self) -> None:
+        """What no rule has taken stays exact. Booleans need only a bit for that."""
+        for slot in list(self.open):
+            x = self._open_tensor(slot)
+            if x.dtype == torch.bool and is_dense(x):
+                self._code_as(slot, mask_scheme(0.0, math.nan, 1.0, 0.0, x.device), "mask", "bits")
+            elif self.means.offloads and x.is_cuda and is_dense(x):
+                form = self._known(x, "whole") or self._remember(x, "whole", Whole(self._keep(_flat(x))))
+                self._give(slot, form, "exact", x.stride())
+            else:
+                self.means.ledger.enter(self.name, "exact", x, None)
+
+    def _code_as(self, slot: str, scheme: Scheme, kind: str, role: str | None = None) -> None:
+        x = dense(self._open_tensor(slot))
+        form = (role and self._known(x, role)) or coded(_flat(x), scheme, self._keep)
+        self._give(slot, self._remember(x, role, form) if role else form, kind, x.stride())
+
+    def _give(self, slot: str, form: Packed, kind: str, strides: tuple[int, ...] | None) -> None:
+        self.means.ledger.enter(self.name, kind, self._open_tensor(slot), self.added)
+        self.saved[slot].replace(form, strides)
+        self.open.discard(slot)
+        self.added = 0
+
+    def _keep(self, data: Tensor) -> Fetch:
+        self.added += data.nbytes
+        return self.means.keep(data)
+
+    def _known(self, x: Tensor, role: str) -> Any:
+        forms = self.means.forms.get(x.untyped_storage())
+        return None if forms is None else forms.get((role, *stretch(x)))
+
+    def _remember(self, x: Tensor, role: str, form: Any) -> Any:
+        self.means.forms.setdefault(x.untyped_storage(), weakref.WeakValueDictionary())[role, *stretch(x)] = form
+        return form
+
+    def _open_tensor(self, slot: str) -> Tensor:
+        x = self.saved[slot].tensor
+        assert x is not None
+        return x
+
+    def _seed(self) -> int:
+        return self.means.seeds.getrandbits(31)
+
+
+def _flat(x: Tensor) -> Tensor:
+    return x.as_strided((x.numel(),), (1,))

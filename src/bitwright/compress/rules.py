@@ -1,0 +1,185 @@
+"""The rule table: for each kind of autograd node, what its backward needs of the tensors that it saved.
+
+A node or a slot that is not here stays exact.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..capture.ops import per_axis
+from ..kernels.layout import channel_stride
+from ..torch_internals import saved_value
+from .attention import VARIANTS, Recomputed, Rerun
+from .claim import Claim, Standard
+from .codecs import Window
+
+Rule = Callable[[Claim], None]
+
+_NONE = math.nan  # as a bound of a mask
+_LEAST_ATTENTION_BITS = 4
+_MOST_IMAGE_CHANNELS = 4
+_LEAST_ROWS = 1024  # with fewer, the scales would take a noticeable share of the memory
+_SAMPLED_ROWS, _DAMPING = 2048, 0.1  # a channel that is quiet in the sample may not be so elsewhere
+# A tensor that comes from a Parameter through these alone is still a weight.
+_LIGHT = {"T", "Transpose", "Permute", "View", "UnsafeView", "Reshape", "Expand", "Clone", "ToCopy", "Split", "Slice"}
+_LIGHT |= {"Select", "Unbind", "Squeeze", "Unsqueeze", "Cat", "Mul", "Div", "Add", "Sub", "WeightNormInterface"}
+_MOST_LIGHT_STEPS = 8
+
+
+def _is_weight(node: Any) -> bool:
+    for _ in range(_MOST_LIGHT_STEPS):
+        if node is None or hasattr(node, "variable"):
+            return isinstance(getattr(node, "variable", None), nn.Parameter)
+        if type(node).__name__.split("Backward")[0].removesuffix("WithSizes") not in _LIGHT:
+            return False
+        node = next((each for each, _ in node.next_functions if each is not None), None)
+    return False
+
+
+def _by_channel(axis: int) -> Standard:
+    """Where a group runs across channels, the widest would set the step for all. So each is scaled by its own range."""
+
+    def standard(x: Tensor) -> tuple[Tensor, Tensor, int] | None:
+        if x.stride(axis) != 1 or not 1 < x.shape[axis] <= x.numel() // _LEAST_ROWS:
+            return None
+        rows = x.as_strided((x.numel() // x.shape[axis], x.shape[axis]), (x.shape[axis], 1))
+        low, high = rows[:: len(rows) // _SAMPLED_ROWS | 1].float().aminmax(dim=0)
+        widths = high - low
+        return low, (widths + (widths.mean() * _DAMPING + 1e-30)).reciprocal(), 1
+
+    return standard
+
+
+def _convolution(claim: Claim, names: tuple[str, str] = ("input", "weight")) -> None:
+    if claim.source(1) is None:
+        claim.drop(names[0])
+    elif (weight := claim.tensor(names[1])) is not None:
+        # The first layer's gradient is often the largest, and an image is small.
+        is_image = claim.source(0) is None and weight.shape[1] <= _MOST_IMAGE_CHANNELS
+        claim.code(names[0], fan=weight.numel() / max(len(weight), 1), least_bits=8 * is_image, standard=_by_channel(1))
+
+
+def _product(left: str, right: str, first: int, claim: Claim) -> None:
+    """Data that needs no gradient looks like a frozen weight. It is told apart by standing left of a trained one."""
+    sources = claim.source(first), claim.source(first + 1)
+    for slot, source, axis in zip((left, right), sources, (-1, -2), strict=True):
+        is_data = not _is_weight(source) if source is not None else slot == left and _is_weight(sources[1])
+        if is_data and (x := claim.tensor(slot)) is not None:
+            claim.code(slot, fan=x.shape[axis], standard=_by_channel(-1) if x.dim() == 2 else None)
+
+
+def _elementwise_product(claim: Claim) -> None:
+    if claim.within.startswith("dropout") and (noise := claim.tensor("other")) is not None:
+        claim.mask_of_two_values("other", noise.amax())
+    for position, slot in enumerate(("self", "other")):
+        if claim.source(position) is not None and not _is_weight(claim.source(position)):
+            claim.code(slot, fan=1)
+
+
+def _batch_norm(claim: Claim) -> None:
+    x, centres, factors = (claim.tensor(slot) for slot in ("input", "result1", "result2"))
+    if x is None or centres is None or factors is None:
+        return
+    if not saved_value(claim.node, "training"):
+        centres, variances = claim.tensor("running_mean"), claim.tensor("running_var")
+        assert centres is not None
+        assert variances is not None
+        centres, factors = centres.clone(), (variances.float() + 1e-5).rsqrt()
+    claim.code("input", is_norm=True, standard=lambda x: (centres, factors, channel_stride(x.shape, x.stride(), 1)))
+
+
+def _row_norm(claim: Claim) -> None:
+    """LayerNorm and GroupNorm have statistics for each stretch of a contiguous input."""
+    x, centres, factors = (claim.tensor(slot) for slot in ("input", "result1", "result2"))
+    if x is not None and centres is not None and factors is not None:
+        found = (centres, factors, x.numel() // centres.numel())
+        claim.code("input", is_norm=True, standard=lambda x: found if x.is_contiguous() else None)
+
+
+def _relu(claim: Claim) -> None:
+    claim.mask("result", 0.0, _NONE, on=1.0, off=0.0, marks_zeros=True)
+
+
+def _step(slot: str, low: str | float, high: str | float, claim: Claim) -> None:
+    """The gradient is one thing strictly between two bounds, and another elsewhere."""
+    low, high = (float(saved_value(claim.node, each)) if isinstance(each, str) else each for each in (low, high))
+    x = claim.tensor(slot)
+    if x is not None and math.isfinite(low) and _holds(x.dtype, low) and _holds(x.dtype, high):
+        on = (low + high) / 2 if math.isfinite(high) else low + abs(low) + 1
+        claim.mask(slot, low, high, on=on, off=low)
+
+
+def _holds(dtype: torch.dtype, bound: float) -> bool:
+    """Back ends differ in how they compare with a bound that the tensor's type would round."""
+    return math.isnan(bound) or float(torch.tensor(bound, dtype=torch.float64, device="cpu").to(dtype)) == bound
+
+
+def _smooth(name: str, claim: Claim) -> None:
+    if name == "gelu" and saved_value(claim.node, "approximate") == "tanh":
+        name = "gelu_tanh"
+    claim.derivative("self", name)
+
+
+def _max_pool(axes: int, claim: Claim) -> None:
+    if (x := claim.tensor("self")) is not None:
+        kernel, stride, padding, dilation = (
+            saved_value(claim.node, name) for name in ("kernel_size", "stride", "padding", "dilation")
+        )
+        sides = (per_axis(each, axes) for each in (kernel, stride or kernel, padding, dilation))
+        claim.positions("result1", Window(tuple(x.shape[-axes:]), *sides))
+        claim.drop("self")
+
+
+def _softmax(claim: Claim) -> None:
+    """A matrix is more likely a loss's than attention's, and a logarithm would magnify its errors."""
+    if (y := claim.tensor("result")) is not None and y.dim() > 2:
+        claim.code("result", least_bits=8)
+
+
+def _attention(claim: Claim) -> None:
+    variant = VARIANTS[type(claim.node).__name__]
+    inputs = [claim.saved.get(slot) for slot in ("query", "key", "value")]
+    if saved_value(claim.node, "dropout_p") or not claim.is_lossy or not claim.is_open("query"):
+        return  # with dropout, a second run would give another output
+    options = {name: saved_value(claim.node, name) for name in ("is_causal", "scale")}
+    rerun = Rerun(variant, list(filter(None, inputs)), claim.saved.get(variant.mask or ""), options)
+    for slot in ("query", "key", "value"):
+        claim.code(slot, least_bits=_LEAST_ATTENTION_BITS)
+    for index, slot in enumerate(("output", variant.logsumexp)):
+        claim.recompute(slot, Recomputed(rerun, index))
+
+
+def _shape_only(claim: Claim) -> None:
+    claim.drop("self")
+
+
+RULES: dict[str, Rule] = {
+    "ConvolutionBackward0": _convolution,
+    "ChunkedConvolutionBackward": partial(_convolution, names=("tensors0", "tensors1")),
+    "MmBackward0": partial(_product, "self", "mat2", 0),
+    "BmmBackward0": partial(_product, "self", "mat2", 0),
+    "AddmmBackward0": partial(_product, "mat1", "mat2", 1),
+    "BaddbmmBackward0": partial(_product, "batch1", "batch2", 1),
+    "MulBackward0": _elementwise_product,
+    **dict.fromkeys(["NativeBatchNormBackward0", "CudnnBatchNormBackward0", "MiopenBatchNormBackward0"], _batch_norm),
+    **dict.fromkeys(["NativeLayerNormBackward0", "NativeGroupNormBackward0"], _row_norm),
+    "FusedRmsNormBackward0": lambda claim: claim.code("input", is_norm=True),
+    "ReluBackward0": _relu,
+    "LeakyReluBackward0": partial(_step, "self", 0.0, _NONE),
+    "LeakyReluBackward1": partial(_step, "result", 0.0, _NONE),
+    "ThresholdBackward0": partial(_step, "self", "threshold", _NONE),
+    "HardtanhBackward0": partial(_step, "self", "min_val", "max_val"),
+    "HardsigmoidBackward0": partial(_step, "self", -3.0, 3.0),
+    **{f"{name.capitalize()}Backward0": partial(_smooth, name) for name in ("gelu", "silu", "mish", "hardswish")},
+    "MaxPool2DWithIndicesBackward0": partial(_max_pool, 2),
+    "MaxPool3DWithIndicesBackward0": partial(_max_pool, 3),
+    **{f"{kind}Pool{axes}DBackward0": _shape_only for kind in ("Avg", "AdaptiveAvg", "AdaptiveMax") for axes in (2, 3)},
+    **{f"{kind}Pad{axes}DBackward0": _shape_only for kind in ("Reflection", "Replication") for axes in (1, 2, 3)},
+    **dict.fromkeys(["SoftmaxBackward0", "SafeSoftmaxBackward0"], _softmax),
+    **dict.fromkeys(VARIANTS, _attention),
+}

@@ -1,0 +1,94 @@
+"""Finds out which autograd node saved each tensor. A pack hook is not told, and the right codec depends on it."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ..capture.record import tensors_in
+from ..errors import PlanError
+from ..store import Packer, Saved
+from ..torch_internals import next_node_number, node_number, packed_in, saved_slots, saver_is_compiled, view_base
+from .chunking import chunked
+from .claim import Claim, Means
+from .rules import RULES
+
+LEAST_ELEMENTS = 4096  # statistics, losses and the like stay as they are
+
+
+class Boxes(Packer):
+    """A saved tensor keeps its pack hook alive, so this holds nothing else."""
+
+    def __init__(self) -> None:
+        self.unclaimed: dict[Saved, None] = {}
+
+    def __call__(self, x: Tensor) -> Saved:
+        saved = Saved(x)
+        if saver_is_compiled():
+            raise PlanError(
+                "compress_activations cannot see into a graph of torch.compile's, and would only raise its memory. "
+                "Run the compiled part outside the `with` block, or do not compile it."
+            )
+        plain = type(x) is Tensor and x.layout == torch.strided and not x.is_nested and not x.is_meta
+        if plain and x.numel() >= LEAST_ELEMENTS and not isinstance(view_base(x), nn.Parameter):
+            self.unclaimed[saved] = None
+        return saved
+
+
+class Watch(TorchFunctionMode):
+    """After each torch call, walks back from its results through the nodes that are new."""
+
+    def __init__(self, boxes: Boxes, means: Means, chunk_bytes: int | None) -> None:
+        super().__init__()
+        self.unclaimed, self.means, self.chunk_bytes = boxes.unclaimed, means, chunk_bytes
+        self.first_new = next_node_number()
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+            return func(*args, **(kwargs or {}))
+        result = None if self.chunk_bytes is None else chunked(func, args, kwargs or {}, self.chunk_bytes)
+        if result is None:
+            result = func(*args, **(kwargs or {}))
+        if self.unclaimed and (results := [result] if isinstance(result, Tensor) else tensors_in(result)):
+            self.settle(results, getattr(func, "__name__", ""))
+        return result
+
+    def settle(self, results: list[Tensor], within: str) -> None:
+        claims = [Claim(node, _saved_by(node), self.unclaimed, self.means, within) for node in self._new_nodes(results)]
+        for claim in claims:
+            for slot in claim.open:
+                del self.unclaimed[claim.saved[slot]]
+        rest = {str(index): each for index, each in enumerate(self.unclaimed)}
+        claims.append(Claim(None, rest, self.unclaimed, self.means, within))
+        self.unclaimed.clear()
+        self.first_new = next_node_number()
+        with torch.no_grad():
+            for claim in claims:
+                if claim.open and (rule := RULES.get(type(claim.node).__name__)):
+                    rule(claim)
+                claim.finish()
+
+    def _new_nodes(self, results: list[Tensor]) -> list[Any]:
+        """Oldest first, so that a ReLU's mask is there for the next layer."""
+        found, waiting = set(), [x.grad_fn for x in results]
+        while waiting:
+            node: Any = waiting.pop()
+            if node is not None and node not in found and node_number(node) >= self.first_new:
+                found.add(node)
+                waiting += [each for each, _ in node.next_functions]
+        return sorted(found, key=node_number)
+
+
+def _saved_by(node: Any) -> dict[str, Saved]:
+    return {
+        name: each
+        for slot in saved_slots(node.__class__)
+        for name, each in _named(slot, packed_in(node, slot))
+        if isinstance(each, Saved)
+    }
+
+
+def _named(slot: str, packed: list[Any]) -> Iterator[tuple[str, Any]]:
+    return ((f"{slot}{index}" if len(packed) > 1 else slot, each) for index, each in enumerate(packed))

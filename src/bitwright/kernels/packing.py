@@ -1,0 +1,161 @@
+"""Codes of 1 to 8 bits for the tensors that autograd saves. Each direction is one pass over a flat tensor.
+
+The values are cut into groups of 256. A group of b-bit codes takes 32 b bytes: each run of 8 codes is one little-endian
+number, and the group holds the first bytes of its 32 numbers, then their second bytes, and so on.
+
+With u a uniform number that depends on the seed and the position alone, there are three kinds of code:
+
+    dithered   code = floor((x - low) / step + u)      x' = low + (code + 1/2 - u) step
+    curve      code = floor(curve[bin of x] + u)       x' = levels[code]
+    mask       code = not (x <= low or x >= high)      x' = levels[code]
+
+Taking u off again makes the error uniform within half a step, whatever x is, and so halves its variance.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .backends import backend_for
+
+GROUP, RUN = 256, 8
+RUNS = GROUP // RUN
+MOST_PERIOD = 1 << 31
+CURVE_BINS, CURVE_REACH = 4096, 16.0  # a curve covers -16 to 16
+# The odd factors that mix a run's number with the seed, and that spread the result over the run.
+MIXERS = (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35)
+LANES = (0x2545F491, 0x27D4EB2F, 0x165667B1, 0x7FEB352D, 0x446CA68B, 0x21F0AAAD, 0x735A2D97, 0x1B873593)
+
+
+class Scheme(NamedTuple):
+    """How a tensor is coded. It is dithered unless it has `levels`."""
+
+    bits: int  # of each code; with `widths`, unused
+    seed: int = 0
+    # Rows of `row_groups` groups can each have a width of their own. `starts` sums the widths before a row.
+    widths: Tensor | None = None
+    starts: Tensor | None = None
+    row_groups: int = 1
+    # Element i is coded as (x - centres[c]) * factors[c], where c = i // inner % len(centres). Both are float32,
+    # and inner * len(centres) is under MOST_PERIOD.
+    centres: Tensor | None = None
+    factors: Tensor | None = None
+    inner: int = 1
+    levels: Tensor | None = None
+    curve: Tensor | None = None
+    passes: tuple[float, float] = (0.0, 0.0)  # a mask's low and high; NaN for none
+
+
+def group_count(count: int) -> int:
+    return -(-count // GROUP)
+
+
+def pack(x: Tensor, scheme: Scheme, planes: int) -> tuple[Tensor, Tensor | None]:
+    """The codes of a flat tensor, and for dithered ones each group's bounds. `planes` sums the groups' widths.
+
+    The bounds are rounded outward to bfloat16 before they are used. A group that is not finite comes back so.
+    """
+    codes = x.new_empty(planes * RUNS, dtype=torch.uint8)
+    bounds = x.new_empty((group_count(len(x)), 2), dtype=torch.bfloat16) if scheme.levels is None else None
+    getattr(backend_for(x), "pack_into", _pack_into)(codes, bounds, x, scheme)
+    return codes, bounds
+
+
+def group_bounds(x: Tensor, scheme: Scheme) -> Tensor:
+    """What `pack` would give, without the codes."""
+    bounds = x.new_empty((group_count(len(x)), 2), dtype=torch.bfloat16)
+    getattr(backend_for(x), "pack_into", _pack_into)(None, bounds, x, scheme)
+    return bounds
+
+
+def unpack_into(
+    out: Tensor, first: int, codes: Tensor, bounds: Tensor | None, mask: Tensor | None, scheme: Scheme
+) -> None:
+    """Fill the flat `out` from group `first` on. Where the codes of `mask` are 0, the result is 0."""
+    getattr(backend_for(out), "unpack_into", _unpack_into)(out, first, codes, bounds, mask, scheme)
+
+
+def _pack_into(codes: Tensor | None, bounds: Tensor | None, x: Tensor, scheme: Scheme) -> None:
+    for groups in torch.arange(group_count(len(x)), device=x.device).split(1 << 13):
+        index = _index(groups).clamp(max=len(x) - 1)
+        values, widths = x[index].float(), _widths(groups, scheme)
+        if bounds is not None:
+            if scheme.centres is not None and scheme.factors is not None:
+                channel = index // scheme.inner % len(scheme.centres)
+                values = (values - scheme.centres[channel]) * scheme.factors[channel]
+            values = values.where(values == values, torch.inf)
+            low, high = -_up(-values.amin(1, keepdim=True)), _up(values.amax(1, keepdim=True))
+            bounds[groups] = torch.cat([low, high], 1).bfloat16()
+            top = (2**widths - 1).float()
+            place = ((values - low) * (top / (high - low))).nan_to_num(0.0, 0.0, 0.0)
+            made = (place + _dither(groups, scheme.seed)).minimum(top).long()
+        elif scheme.curve is not None:
+            bins = ((values.nan_to_num(0.0) + CURVE_REACH) * (CURVE_BINS / CURVE_REACH / 2)).clamp(0, CURVE_BINS - 1)
+            made = (scheme.curve[bins.long()] + _dither(groups, scheme.seed)).long().minimum(2**widths - 1)
+        else:
+            made = (~((values <= scheme.passes[0]) | (values >= scheme.passes[1]))).long()
+        if codes is not None:
+            lanes = torch.arange(RUN, device=x.device)
+            words = (made.view(-1, RUNS, RUN) << widths[..., None] * lanes).sum(2)
+            places, used = _places(groups, widths, scheme)
+            codes[places[used]] = (words[..., None] >> 8 * lanes & 0xFF)[used].to(torch.uint8)
+
+
+def _unpack_into(
+    out: Tensor, first: int, codes: Tensor, bounds: Tensor | None, mask: Tensor | None, scheme: Scheme
+) -> None:
+    lanes = torch.arange(RUN, device=out.device)
+    for piece, part in enumerate(out.split(GROUP << 13)):
+        groups = first + (piece << 13) + torch.arange(group_count(len(part)), device=out.device)
+        index, widths = _index(groups), _widths(groups, scheme)
+        places, used = _places(groups, widths, scheme)
+        words = (codes[places * used].long() * used << 8 * lanes).sum(2, keepdim=True)
+        made = (words >> widths[..., None] * lanes).flatten(1) & 2**widths - 1
+        if bounds is None:
+            assert scheme.levels is not None
+            values = scheme.levels[made]
+        else:
+            low, high = bounds[groups].float().split(1, 1)
+            values = low + (made + (0.5 - _dither(groups, scheme.seed))) * ((high - low) / (2**widths - 1))
+            if scheme.centres is not None and scheme.factors is not None:
+                channel = index // scheme.inner % len(scheme.centres)
+                values = values / scheme.factors[channel] + scheme.centres[channel]
+        if mask is not None:
+            values = values.where(mask[index // RUN] >> index % RUN & 1 == 1, 0.0)
+        part.copy_(values.flatten()[: len(part)])
+
+
+def _index(groups: Tensor) -> Tensor:
+    return groups[:, None] * GROUP + torch.arange(GROUP, device=groups.device)
+
+
+def _widths(groups: Tensor, scheme: Scheme) -> Tensor:
+    rows = groups[:, None] // scheme.row_groups
+    return torch.full_like(rows, scheme.bits) if scheme.widths is None else scheme.widths[rows].long()
+
+
+def _places(groups: Tensor, widths: Tensor, scheme: Scheme) -> tuple[Tensor, Tensor]:
+    """Where each of the 8 bytes of each run's number lies, and whether it is stored."""
+    first = groups[:, None] * widths
+    if scheme.starts is not None:
+        rows = groups[:, None] // scheme.row_groups
+        first = first + (scheme.starts[rows] - rows * widths) * scheme.row_groups
+    byte, run = torch.arange(RUN, device=groups.device), torch.arange(RUNS, device=groups.device)[:, None]
+    return (first[..., None] + byte) * RUNS + run, (byte < widths[..., None]).expand(-1, RUNS, -1)
+
+
+def _up(x: Tensor) -> Tensor:
+    """The least bfloat16 that is not below x, as float32."""
+    bits = x.contiguous().view(torch.int32)
+    return (torch.where(bits > 0, bits + 0xFFFF, bits) & -0x10000).view(torch.float32)
+
+
+def _dither(groups: Tensor, seed: int) -> Tensor:
+    word = 0xFFFFFFFF
+    mixed = (groups[:, None] * RUNS + torch.arange(RUNS, device=groups.device)) * MIXERS[0] + seed & word
+    mixed = (mixed ^ mixed >> 16) * MIXERS[1] & word
+    mixed = (mixed ^ mixed >> 13) * MIXERS[2] & word
+    mixed = mixed ^ mixed >> 16
+    spread = torch.stack([mixed * factor & word for factor in LANES], 2).flatten(1)
+    return (spread >> 9).float() * 2.0**-23
