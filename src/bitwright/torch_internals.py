@@ -1,8 +1,10 @@
 """Every private PyTorch API that the library uses. Check this file first when a new torch breaks something."""
 
 import sys
+import traceback
 from collections.abc import Callable, Iterable
 from functools import cache, partial
+from itertools import islice
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -124,9 +126,9 @@ def fused_attention(variant: str) -> Callable[..., tuple[Any, ...]]:
 
 def saver_is_compiled() -> bool:
     """In a pack hook: whether the tensor comes from a graph of `torch.compile`'s."""
-    caller = sys._getframe(2)  # `Function.apply`, or what called it
-    frames = (caller, caller.f_back or caller)
-    return any(each.f_globals.get("__name__", "").startswith("torch._functorch._aot_autograd") for each in frames)
+    # `Function.apply`, and what called it. On autograd's own threads there may be neither.
+    callers = islice(traceback.walk_stack(sys._getframe()), 2, 4)
+    return any(frame.f_globals.get("__name__", "").startswith("torch._functorch._aot_autograd") for frame, _ in callers)
 
 
 def use_expandable_segments() -> None:

@@ -55,7 +55,7 @@ EXACT = {
     "where": lambda x: torch.where(x > 1, x, 0.0),
     "average": lambda x: F.avg_pool2d(x, 3, 2, 1),
     "adaptive": lambda x: F.adaptive_avg_pool2d(x, 5),
-    "reflect": lambda x: F.pad(x, (1, 1, 1, 1), "reflect"),
+    "reflect": lambda x: F.pad(x, (1, 1, 0, 0), "reflect"),  # CUDA adds in any order, so no more than two
     "slice": lambda x: x[:, 1:].relu(),
     **{f"dropout {p}": lambda x, p=p: F.dropout(x, p).relu() for p in (0.0, 0.3, 0.999, 1.0)},
 }

@@ -4,6 +4,7 @@ import inspect
 import math
 import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, lru_cache
 from typing import Any
 
@@ -70,5 +71,6 @@ def vector(count: int, most: int = 8) -> int:
 def octave_on(device: torch.device, steps: int) -> Tensor:
     """`ladder.octave`, with each entry lowered so that adding rung * 2^23 / steps gives it for any rung."""
     lowered = octave(steps) - np.arange(steps, dtype=np.int32) * ((1 << 23) // steps)
-    with torch.inference_mode(False):
-        return torch.from_numpy(lowered).to(device)
+    # Made in another thread, which is in no inference mode, and whose memory is not that of a CUDA graph's pool.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(lambda: torch.from_numpy(lowered).to(device)).result()
