@@ -160,7 +160,14 @@ def test_copies_and_bad_arguments():
     for twin in (copy.deepcopy(bw.compress_activations(3)), pickle.loads(pickle.dumps(bw.compress_activations(3)))):
         step(conv(), [torch.randn(4, 8, 16, 16)], twin)
         assert kinds(twin) == {"3 bits"}
-    for options in ({"bits": 0}, {"bits": 9}, {"bits": "4"}, {"bits": 1.5, "adaptive": False}, {"chunk_bytes": 0}):
+    for options in (
+        {"bits": 0},
+        {"bits": 9},
+        {"bits": "4"},
+        {"bits": 1.5, "adaptive": False},
+        {"chunk_bytes": 0},
+        {"exact": ["Batchnorm"]},
+    ):
         with pytest.raises(bw.BitwrightError, match=next(iter(options))):
             bw.compress_activations(**options)
 

@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import bitwright as bw
 from bitwright.compress.rules import RULES
-from tests.models import loss_of, relative_error
+from tests.models import Net, loss_of, relative_error
 
 
 def step(function, inputs, compressor=None):
@@ -173,3 +173,13 @@ def test_weights_stay_exact_when_frozen_cast_or_computed(device):
     with torch.autocast(device, torch.bfloat16, cache_enabled=False):
         x = torch.randn(64, 128).to(device)
         assert torch.equal(step(model, [x], bw.compress_activations(1))[1][0], step(model, [x])[1][0])
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("bias", [False, True])
+def test_the_first_norms_input_is_made_again_from_the_image(device, layout, bias):
+    layers = nn.Sequential(nn.Conv2d(3, 8, 5, 2, 1, bias=bias), nn.BatchNorm2d(8)).to(device, memory_format=layout)
+    image, compressor = torch.randn(4, 3, 32, 32).to(device), bw.compress_activations(2)
+    model = Net(lambda m: m.layers(image), layers=layers)
+    error = relative_error(step(model, [], compressor)[1][-2], step(model, [])[1][-2])
+    assert ("computed again" in kinds(compressor), error < 0.03) == (not bias, not bias)

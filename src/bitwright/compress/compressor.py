@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import threading
+from collections.abc import Collection
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
@@ -15,6 +16,7 @@ from ..torch_internals import use_expandable_segments
 from .allocation import MOST_BITS, Allocator
 from .claim import Means
 from .offload import Offloader, on_device
+from .rules import RULES
 from .summary import Ledger, Summary
 from .watch import Boxes, Watch
 
@@ -36,6 +38,7 @@ class compress_activations:
         bits: For each value, from 1 to 8. None keeps to what is exact: masks and positions.
         adaptive: Whether `bits` is an average, with more for the tensors and samples that matter. By default it is
             if `bits` is a fraction.
+        exact: Ops to leave alone, by any part of their names in `summary`, such as "BatchNorm".
         offload: Whether to keep a GPU's saved data in pinned host memory.
         chunk_bytes: A convolution restores a larger input than this in parts. None never does.
         defragment: Whether to switch CUDA's allocator to expandable segments, for the whole process.
@@ -46,6 +49,7 @@ class compress_activations:
         bits: float | None = 4,
         *,
         adaptive: bool | None = None,
+        exact: Collection[str] = (),
         offload: bool = False,
         chunk_bytes: int | None = 1 << 30,
         defragment: bool = False,
@@ -57,6 +61,12 @@ class compress_activations:
             raise ArgumentError(f"bits={bits} does not go with adaptive={adaptive}. Leave adaptive out.")
         if chunk_bytes is not None and not (isinstance(chunk_bytes, int) and chunk_bytes > 0):
             raise ArgumentError(f"chunk_bytes must be a whole number above 0, or None. Got {chunk_bytes!r}.")
+        self._exact = (exact,) if isinstance(exact, str) else tuple(exact)
+        if unknown := [part for part in self._exact if not any(str(part) in name for name in RULES)]:
+            raise ArgumentError(
+                f"exact has {unknown[0]!r}, which is no op that gets compressed. See summary() for those."
+            )
+        self._rules = {name: rule for name, rule in RULES.items() if not any(part in name for part in self._exact)}
         self._bits, self._offload, self._chunk_bytes = bits, offload, None if bits is None else chunk_bytes
         self._allocator = Allocator(bits) if bits is not None and (adaptive or is_fraction) else None
         self._ledger = Ledger()
@@ -72,7 +82,7 @@ class compress_activations:
             self._ledger = means.ledger
             if self._allocator is not None:
                 self._allocator.begin_step()
-        watch = Watch(boxes, means, self._chunk_bytes)
+        watch = Watch(boxes, means, self._rules, self._chunk_bytes)
         with ExitStack() as block:
             block.callback(offloader.release)
             block.callback(watch.settle, [], "")
@@ -92,6 +102,7 @@ class compress_activations:
         """A copy has the settings, and learns anew."""
         settings: dict[str, Any] = {
             "adaptive": self._allocator is not None,
+            "exact": self._exact,
             "offload": self._offload,
             "chunk_bytes": self._chunk_bytes,
         }

@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from ..capture.ops import per_axis
 from ..kernels.layout import channel_stride
-from ..torch_internals import saved_value
-from .attention import VARIANTS, Recomputed, Rerun
+from ..store import Saved
+from ..torch_internals import packed_in, saved_value, version
 from .claim import Claim, Standard
 from .codecs import Window
+from .recompute import VARIANTS, Recomputed, Reconvolved, Rerun
 
 Rule = Callable[[Claim], None]
 
@@ -55,12 +56,30 @@ def _by_channel(axis: int) -> Standard:
     return standard
 
 
+def _reads_image(convolution: Any, weight: Tensor) -> bool:
+    return convolution.next_functions[0][0] is None and weight.shape[1] <= _MOST_IMAGE_CHANNELS
+
+
+def _reconvolved(claim: Claim, x: Tensor) -> Reconvolved | None:
+    """For a norm's input x, if it comes straight from an image."""
+    layer = claim.source(0)
+    if type(layer).__name__ != "ConvolutionBackward0" or any(saved_value(layer, "bias_sym_sizes_opt") or ()):
+        return None
+    kept = [each for slot in ("input", "weight") for each in packed_in(layer, slot) if isinstance(each, Saved)]
+    if len(kept) < 2 or kept[1].tensor is None or not _reads_image(layer, kept[1].tensor) or version(x):
+        return None
+    if layer.next_functions[1][0] is None or saved_value(layer, "groups") > 1:
+        return None
+    names = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
+    return Reconvolved(kept[0], kept[1], [saved_value(layer, name) for name in names], x.stride())
+
+
 def _convolution(claim: Claim, names: tuple[str, str] = ("input", "weight")) -> None:
     if claim.source(1) is None:
         claim.drop(names[0])
     elif (weight := claim.tensor(names[1])) is not None:
         # The first layer's gradient is often the largest, and an image is small.
-        is_image = claim.source(0) is None and weight.shape[1] <= _MOST_IMAGE_CHANNELS
+        is_image = _reads_image(claim.node, weight)
         claim.code(names[0], fan=weight.numel() / max(len(weight), 1), least_bits=8 * is_image, standard=_by_channel(1))
 
 
@@ -84,6 +103,9 @@ def _elementwise_product(claim: Claim) -> None:
 def _batch_norm(claim: Claim) -> None:
     x, centres, factors = (claim.tensor(slot) for slot in ("input", "result1", "result2"))
     if x is None or centres is None or factors is None:
+        return
+    if claim.is_lossy and claim.is_open("input") and (form := _reconvolved(claim, x)) is not None:
+        claim.recompute("input", form)
         return
     if not saved_value(claim.node, "training"):
         centres, variances = claim.tensor("running_mean"), claim.tensor("running_var")

@@ -1,6 +1,6 @@
 """Finds out which autograd node saved each tensor. A pack hook is not told, and the right codec depends on it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from ..store import Packer, Saved
 from ..torch_internals import next_node_number, node_number, packed_in, saved_slots, saver_is_compiled, view_base
 from .chunking import chunked
 from .claim import Claim, Means
-from .rules import RULES
+from .rules import Rule
 
 LEAST_ELEMENTS = 4096  # statistics, losses and the like stay as they are
 
@@ -40,10 +40,10 @@ class Boxes(Packer):
 class Watch(TorchFunctionMode):
     """After each torch call, walks back from its results through the nodes that are new."""
 
-    def __init__(self, boxes: Boxes, means: Means, chunk_bytes: int | None) -> None:
+    def __init__(self, boxes: Boxes, means: Means, rules: Mapping[str, Rule], chunk_bytes: int | None) -> None:
         super().__init__()
         self.unclaimed, self.means, self.chunk_bytes = boxes.unclaimed, means, chunk_bytes
-        self.first_new = next_node_number()
+        self.rules, self.first_new = rules, next_node_number()
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
@@ -66,7 +66,7 @@ class Watch(TorchFunctionMode):
         self.first_new = next_node_number()
         with torch.no_grad():
             for claim in claims:
-                if claim.open and (rule := RULES.get(type(claim.node).__name__)):
+                if claim.open and (rule := self.rules.get(type(claim.node).__name__)):
                     rule(claim)
                 claim.finish()
 

@@ -1,7 +1,4 @@
-"""Fused attention's output and log-sum-exp, computed again from its restored inputs.
-
-Its backward takes exp(q·k - logsumexp) for a softmax. With noisy q and k and the forward's logsumexp, that is none.
-"""
+"""Forms that hold nothing, and run an op again on its restored inputs."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -34,6 +31,8 @@ VARIANTS = {
 
 @dataclass(eq=False)
 class Rerun:
+    """Fused attention. Its backward takes exp(q·k - logsumexp) for a softmax, so the three must belong together."""
+
     variant: Variant
     inputs: list[Saved]  # query, key and value
     mask: Saved | None
@@ -59,3 +58,19 @@ class Recomputed:
 
     def restore(self, dtype: torch.dtype) -> Tensor:
         return self.rerun.result(self.index)
+
+
+@dataclass(eq=False)
+class Reconvolved:
+    """A convolution of an image. Its result is a network's largest tensor, its most sensitive, and cheap to make."""
+
+    image: Saved
+    weight: Saved
+    geometry: list[Any]
+    strides: tuple[int, ...]
+
+    def restore(self, dtype: torch.dtype) -> Tensor:
+        image = self.image.restore()
+        with torch.no_grad(), torch.autocast(image.device.type, enabled=False):
+            y = torch.convolution(image, self.weight.restore(), None, *self.geometry)
+            return y if y.stride() == self.strides else y.new_empty_strided(y.shape, self.strides).copy_(y)

@@ -1,0 +1,38 @@
+"""The wrapper for a whole model."""
+
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from ._compression import run_compressed
+
+
+class QModule(nn.Module):
+    """Compresses what `model` saves in train mode. The model, its weights and its state_dict stay as they are."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+        self.register_load_state_dict_pre_hook(_add_prefix)
+
+    @staticmethod
+    def convert_layers(module: nn.Module) -> None:
+        """The same in place, with no wrapper."""
+        own = vars(module).get("forward") or partial(type(module).forward, module)
+        vars(module)["forward"] = partial(run_compressed, module, 0, own)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return run_compressed(self.model, 0, self.model, *args, **kwargs)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.model.load_state_dict(*args, **kwargs)
+
+
+def _add_prefix(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """For loading through a parent, such as DistributedDataParallel, which does not call `load_state_dict` here."""
+    own = {key: state.pop(key) for key in list(state) if key.startswith(prefix)}
+    state.update({f"{prefix}model.{key.removeprefix(prefix)}": value for key, value in own.items()})
