@@ -30,24 +30,33 @@ def fold_batchnorm(model: nn.Module, example_inputs: Any) -> nn.Module:
     if simulation_of(model) is not None:
         raise ArgumentError("A prepared model already folds BatchNorm as it runs. Pass the float model.")
     folded = copy.deepcopy(unwrapped(model))
-    graph, modules = record(folded, example_inputs), dict(folded.named_modules())
+    pairs, reasons = foldable_modules(folded, example_inputs)
+    for pair in pairs:
+        _fold(*pair)
+    _remove(folded, {norm for _, _, norm in pairs})
+    if reasons:
+        listed = "".join(f"\n  {path}: {why}" for path, why in reasons.items())
+        warnings.warn(f"These BatchNorms were not folded:{listed}", BitwrightWarning, stacklevel=2)
+    return folded
+
+
+def foldable_modules(
+    model: nn.Module, example_inputs: Any
+) -> tuple[list[tuple[nn.Module, Channels, BatchNormBase]], dict[str, str]]:
+    """Each layer that can take its BatchNorm in for good; and by path, why each other BatchNorm cannot fold."""
+    graph, modules = record(model, example_inputs), dict(model.named_modules())
     pairs, reasons = find_pairs(graph, modules)
     layers: dict[str, list[Node]] = defaultdict(list)
     for layer in pairs:
         layers[layer.module].append(layer)
-    gone = set()
+    found = []
     for path, calls in layers.items():
         norms = [pairs[call] for call in calls]
         if reason := _obstacle(graph, modules[path], calls, norms):
             reasons.update(dict.fromkeys(norms, reason))
         else:
-            _fold(modules[path], Channels.of(calls[0]), cast(BatchNormBase, modules[norms[0].module]))
-            gone.add(modules[norms[0].module])
-    _remove(folded, gone)
-    if reasons:
-        listed = "".join(f"\n  {path}: {why}" for path, why in {n.module: why for n, why in reasons.items()}.items())
-        warnings.warn(f"These BatchNorms were not folded:{listed}", BitwrightWarning, stacklevel=2)
-    return folded
+            found.append((modules[path], Channels.of(calls[0]), cast(BatchNormBase, modules[norms[0].module])))
+    return found, {node.module: why for node, why in reasons.items()}
 
 
 def _obstacle(graph: Graph, layer: nn.Module, calls: list[Node], norms: list[Node]) -> str:

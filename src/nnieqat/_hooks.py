@@ -1,0 +1,116 @@
+"""Places quantizers where nnieqat does: on weights, after activation modules, and if asked, on layers' inputs."""
+
+import copy
+import warnings
+from collections.abc import Mapping
+from contextlib import ExitStack
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
+from torch.nn.utils.parametrize import is_parametrized
+
+from bitwright import GFPQ, BitwrightWarning, fake_quantize
+from bitwright.errors import ArgumentError
+from bitwright.qat.simulation import simulation_of
+from bitwright.torch_internals import BatchNormBase
+
+from ._weights import has_weight, hide_rounded, load_master, save_master, show_rounded, thread
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_ACTIVATIONS = (nn.ReLU, nn.ELU, nn.LeakyReLU, nn.PReLU)
+_PEAK = "activation_max_value"
+
+
+def register_quantization_hook(
+    model: Model, quant_weight: bool = True, quant_activation: bool = True, quant_data: bool = False
+) -> Model:
+    """Make the model round its tensors, in place, and return it. A second call adds only what the first left out."""
+    if not isinstance(model, nn.DataParallel) and simulation_of(model) is not None:
+        raise ArgumentError("bitwright.prepare has already made this model round. Use one of the two.")
+    device = next(model.parameters(), torch.empty(0)).device
+    for module in model.modules():
+        if has_weight(module) and _is_new(module, "loading"):
+            module.register_load_state_dict_pre_hook(load_master)
+        if has_weight(module) and quant_weight and _is_new(module, "weight"):
+            module.register_forward_pre_hook(show_rounded)
+            module.register_forward_hook(hide_rounded, always_call=True, prepend=True)
+            module.register_state_dict_post_hook(save_master)
+        if has_weight(module) and quant_data and _is_new(module, "data"):
+            module.register_forward_pre_hook(_round_input)
+        if isinstance(module, _ACTIVATIONS) and quant_activation and _is_new(module, "activation"):
+            module.register_buffer(_PEAK, torch.zeros((), device=device))
+            module.register_forward_hook(_round_output)
+            module.register_load_state_dict_pre_hook(_load_peak)
+        if isinstance(module, BatchNormBase) and _is_new(module, "loading"):
+            module.register_load_state_dict_pre_hook(_load_identity)
+    unseen = [
+        path
+        for path, each in model.named_modules()
+        if is_parametrized(each) or isinstance(each, nn.MultiheadAttention | nn.RNNBase)
+    ]
+    if unseen and quant_weight:
+        message = f"These keep float weights: {', '.join(unseen)}. bitwright.prepare covers more, and reports the rest."
+        warnings.warn(message, BitwrightWarning, stacklevel=2)
+    return model
+
+
+def load_checkpoint(model: nn.Module, state_dict: Mapping[str, Any]) -> None:
+    """Load nnieqat's checkpoint into a float model that has no hooks, for `bitwright.prepare` or `export_nnie`.
+
+    The weights are the float masters. This function is bitwright's own.
+    """
+    state = {key: x for key, x in state_dict.items() if key.rpartition(".")[2] != _PEAK}
+    consume_prefix_in_state_dict_if_present(state, "module." * (not hasattr(model, "module")))
+    for target in (copy.deepcopy(model), model):  # so that a checkpoint which does not fit changes nothing
+        with ExitStack() as hooks:
+            for module in target.modules():
+                if has_weight(module) or isinstance(module, BatchNormBase):
+                    hook = load_master if has_weight(module) else _load_identity
+                    hooks.enter_context(module.register_load_state_dict_pre_hook(hook))
+            try:
+                target.load_state_dict(state)
+            except RuntimeError as error:
+                raise ArgumentError(
+                    f"The checkpoint does not fit the model. Build it as for training.\n{error}"
+                ) from error
+
+
+def _is_new(module: nn.Module, hook: str) -> bool:
+    done = vars(module).setdefault("_nnieqat_hooks", set())
+    new = hook not in done
+    done.add(hook)
+    return new
+
+
+def _round_input(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    if thread.paused:
+        return args
+    return tuple(fake_quantize(x, GFPQ()) if isinstance(x, Tensor) and x.is_floating_point() else x for x in args)
+
+
+def _round_output(module: nn.Module, args: Any, y: Tensor) -> Tensor:
+    """The window covers the largest value of training, and of this batch. Only training keeps it."""
+    if thread.paused or not y.numel():
+        return y
+    kept = getattr(module, _PEAK)
+    peak = y.detach().abs().nan_to_num_(0.0, 0.0, 0.0).amax().to(kept).maximum(kept)
+    if module.training:
+        kept.copy_(peak)
+    return fake_quantize(y, GFPQ(), (peak, peak))
+
+
+def _load_peak(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """A float checkpoint has none, and starts the maximum anew."""
+    state[prefix + _PEAK] = state.get(prefix + _PEAK, torch.zeros(())).reshape(())
+
+
+def _load_identity(norm: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """nnieqat leaves a folded BatchNorm with a variance of 1, and an eps of 0 that it does not store."""
+    mean, variance, count = (
+        state.get(prefix + name) for name in ("running_mean", "running_var", "num_batches_tracked")
+    )
+    if mean is not None and variance is not None and count and not mean.any() and (variance == 1).all():
+        state[prefix + "running_var"] = variance - norm.eps

@@ -1,0 +1,99 @@
+"""A layer's float weight, which is the master, and its rounded form.
+
+`weight` holds the master, except between `quant_dequant_weight` and `unquant_weight`.
+"""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bitwright import GFPQ, fake_quantize
+from bitwright.formats import substitute
+from bitwright.torch_internals import BatchNormBase
+
+_MASTER, _SHOWN = "_nnieqat_master", "_nnieqat_shown"
+
+
+class _Thread(threading.local):
+    paused = False
+
+
+thread = _Thread()
+
+
+@contextmanager
+def rounding_paused() -> Iterator[None]:
+    thread.paused = True
+    try:
+        yield
+    finally:
+        thread.paused = False
+
+
+def has_weight(module: nn.Module) -> bool:
+    is_leaf = next(module.children(), None) is None
+    return is_leaf and not isinstance(module, BatchNormBase) and isinstance(getattr(module, "weight", None), Tensor)
+
+
+def _master(module: Any) -> Tensor:
+    aside = vars(module).get(_MASTER)
+    return module.weight.detach() if aside is None else aside.to(module.weight)
+
+
+def quant_dequant_weight(m: Any) -> None:
+    """Put the rounded weight into `m.weight`, as for saving it. Use it with `model.apply`."""
+    hide_rounded(m)
+    if has_weight(m):
+        vars(m)[_MASTER] = master = _master(m).clone()
+        m.weight.data.copy_(fake_quantize(master, GFPQ()))
+
+
+def unquant_weight(m: Any) -> None:
+    """Undo `quant_dequant_weight`. Training needs no such call here, and is not harmed by it."""
+    hide_rounded(m)
+    if (master := vars(m).pop(_MASTER, None)) is not None:
+        m.weight.data.copy_(master)
+
+
+def show_rounded(module: Any, args: Any) -> None:
+    """For one forward, an attribute hides the Parameter. That works in DataParallel's replicas too."""
+    hide_rounded(module)  # in case Ctrl-C cut the last forward short
+    if thread.paused:
+        return
+    rounded = substitute(module.weight, fake_quantize(_master(module), GFPQ()))
+    vars(module).update({_SHOWN: (rounded, vars(module).get("weight")), "weight": rounded})
+
+
+def hide_rounded(module: nn.Module, *_: Any) -> None:
+    attributes = vars(module)
+    shown, hidden = attributes.pop(_SHOWN, (None, None))
+    if shown is not None and attributes.get("weight") is shown:
+        del attributes["weight"]
+        if hidden is not None:
+            attributes["weight"] = hidden
+
+
+def save_master(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    if f"{prefix}weight" in state:
+        state[f"{prefix}weight_origin"] = (
+            _master(module) if _MASTER in vars(module) else state[f"{prefix}weight"].clone()
+        )
+
+
+def load_master(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """nnieqat's `weight_origin` is the master only if `weight` is its rounded form. Otherwise it is a step old."""
+    origin, weight = state.pop(f"{prefix}weight_origin", None), state.get(f"{prefix}weight")
+    if weight is None:
+        return
+    unquant_weight(module)
+    if origin is not None and origin.shape == weight.shape:
+        # nnieqat's own kernel is not exact in the last bits.
+        rounded = fake_quantize(origin.detach().float(), GFPQ())
+        if torch.isclose(rounded, weight.float(), rtol=1e-5, atol=0).float().mean() > 0.99:
+            state[f"{prefix}weight"] = origin
+    if f"{prefix}bias" in state and getattr(module, "bias", False) is None:  # nnieqat's folding added it
+        module.bias = nn.Parameter(module.weight.new_zeros(state[f"{prefix}bias"].shape), module.weight.requires_grad)

@@ -1,0 +1,134 @@
+import copy
+import io
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import bitwright as bw
+import nnieqat
+import quant_impl
+from nnieqat import merge_freeze_bn, quant_dequant_weight, register_quantization_hook, unquant_weight
+from nnieqat.quantize import QuantAndDeQuantGPU
+from tests.kernels.test_rounding import CASES, VECTORS
+from tests.models import Net, TinyResNet, assert_same_state, conv, images, randomize_norms, relative_error
+
+STORED = Path(__file__).parent / "data/nnieqat"  # written by nnieqat itself, over the vendor's library
+
+
+def stored_architecture():
+    def forward(m, x):
+        return m.fc(m.block(m.relu1(m.bn1(m.conv1(x)))).mean((2, 3)))
+
+    block = nn.Sequential(conv(stride=2), nn.BatchNorm2d(8), nn.ReLU())
+    return Net(
+        forward, conv1=conv(3, bias=False), bn1=nn.BatchNorm2d(8), relu1=nn.ReLU(), block=block, fc=nn.Linear(8, 4)
+    )
+
+
+def test_the_documented_loop_trains_and_saves(device):
+    model = nn.DataParallel(TinyResNet().to(device), [0] if device == "cuda" else None)
+    parameters, x, labels = list(model.parameters()), images(20, device=device), (torch.arange(20) % 5).to(device)
+    optimizer, losses = torch.optim.Adam(parameters, 3e-3), []
+    register_quantization_hook(model)
+    for _ in range(3):
+        model.train()
+        model = merge_freeze_bn(model)
+        for _ in range(20):
+            optimizer.zero_grad()
+            losses.append(F.cross_entropy(model(x), labels))
+            losses[-1].backward()
+            model.apply(unquant_weight)
+            optimizer.step()
+    assert losses[-1] < losses[0] / 2
+    assert all(a is b and a.grad.any() for a, b in zip(parameters, model.parameters(), strict=True))
+
+    masters, expected, file = copy.deepcopy(model.state_dict()), model.eval()(x), io.BytesIO()
+    model.apply(quant_dequant_weight).apply(quant_dequant_weight)
+    assert torch.equal(model.module.fc.weight, quant_impl.fake_quantize(masters["module.fc.weight"], 8))
+    assert torch.equal(model(x), expected)
+    torch.save(model.module.state_dict(), file)
+    model.apply(unquant_weight)
+    model(100 * x)
+    assert_same_state(model.state_dict(), masters)
+    file.seek(0)
+    fresh = register_quantization_hook(TinyResNet().to(device)).eval()
+    fresh.load_state_dict(torch.load(file))
+    assert torch.equal(fresh(x), expected)
+
+
+@pytest.mark.parametrize("merged", ["before", "after", "never"])
+@pytest.mark.parametrize("name", ["plain", "quant_dequant"])
+def test_its_checkpoints_give_the_recorded_outputs(name, merged):
+    model, recorded = register_quantization_hook(stored_architecture()), torch.load(STORED / "io.pt")
+    if merged == "before":
+        merge_freeze_bn(model)
+    model.load_state_dict(torch.load(STORED / f"{name}.pth"))
+    if merged == "after":
+        merge_freeze_bn(model)
+    torch.testing.assert_close(model.eval()(recorded["input"]), recorded[f"{name}_output"])
+
+
+def test_from_a_checkpoint_to_the_mapper(tmp_path):
+    model, recorded = stored_architecture().eval(), torch.load(STORED / "io.pt")
+    nnieqat.load_checkpoint(model, torch.load(STORED / "quant_dequant.pth"))
+    export = bw.export_nnie(model, recorded["input"], tmp_path)
+    (got,) = bw.nnie.Simulator(export.cfg).run(recorded["input"], quantized=False).values()
+    torch.testing.assert_close(got, recorded["plain_output_no_hooks"])
+
+
+def test_vendor_vectors_and_modes(device):
+    for case in (each for each in CASES if each.startswith("init")):
+        x, y = (torch.tensor(VECTORS[f"{case}/{name}"]).to(device) for name in "xy")
+        assert (QuantAndDeQuantGPU(bit_width=int(case.split("/")[1]))(x) is x, torch.equal(x, y)) == (True, True)
+    handle = QuantAndDeQuantGPU()
+    steps = [(0, 4.0, [4.0, 0]), (1, 1.0, [1.0, 0]), (2, 16.0, [4.0, 0]), (1, 16.0, [16.0, 0]), (0, 0.5, [0.5, 2**-8])]
+    for mode, peak, expected in steps:
+        assert handle((torch.tensor([peak, 2**-8]).to(device),), mode)[0].tolist() == expected
+    with pytest.raises(bw.BitwrightError, match="mode 0 first"):
+        QuantAndDeQuantGPU()(x, 2)
+    nnieqat.test()
+
+
+def test_quantizers_stand_where_nnieqat_puts_them():
+    def rounded(x):
+        return bw.fake_quantize(x, bw.GFPQ())
+
+    plain, x = nn.Sequential(conv(3), nn.ELU(), nn.Sigmoid(), conv()), images()
+    model = register_quantization_hook(register_quantization_hook(copy.deepcopy(plain)), quant_data=True)
+    y = rounded(F.elu(F.conv2d(rounded(x), rounded(plain[0].weight), plain[0].bias, padding=1)))
+    assert torch.equal(model(x), F.conv2d(rounded(y.sigmoid()), rounded(plain[3].weight), plain[3].bias, padding=1))
+    peak = float(model[1].activation_max_value)
+    model(x / 10)
+    assert float(model[1].activation_max_value) == peak == pytest.approx(y.max().item(), rel=0.05)
+
+
+def test_ctrl_c_and_copies_keep_the_master():
+    model = register_quantization_hook(conv(3))
+    master = model.weight
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with model.register_forward_pre_hook(interrupt), pytest.raises(KeyboardInterrupt):
+        model(images())
+    model(images()).sum().backward()
+    torch.save(copy.deepcopy(model), io.BytesIO())
+    assert (model.weight is master, master.grad is not None) == (True, True)
+
+
+def test_folding_follows_data_flow_and_waits_for_inputs_that_it_cannot_guess():
+    def forward(m, x, y):
+        return m.late(m.b(m.c(y)).relu()) + m.first(m.a(x))
+
+    norms = {"first": nn.BatchNorm2d(8, affine=False), "late": nn.BatchNorm2d(8)}
+    model = randomize_norms(Net(forward, a=conv(3, bias=False), b=conv(), c=conv(3), **norms)).eval()
+    inputs, weight = (images(), images()), model.a.weight.clone()
+    expected = model(*inputs)
+    merge_freeze_bn(model.train())
+    with pytest.warns(bw.BitwrightWarning, match="late: it does not directly follow"):
+        assert relative_error(model(*inputs), expected) < 1e-6
+    assert relative_error(merge_freeze_bn(model.train())(*inputs), expected) < 1e-6
+    assert (relative_error(model.a.weight, weight) > 0.1, model.a.bias) == (True, None)
