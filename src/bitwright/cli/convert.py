@@ -1,7 +1,6 @@
 """`bitwright convert`: a float model and a folder of images in, the mapper's files out."""
 
 import copy
-import re
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -17,8 +16,8 @@ from torch import Tensor, nn
 from ..capture.record import record, tensors_in
 from ..errors import ArgumentError, BitwrightWarning
 from ..files import check_writable, staged
-from ..images import Framing, find_images
-from ..nnie import Export, Preprocess, Simulator
+from ..images import find_images
+from ..nnie import Export, Simulator
 from ..nnie.export import export_nnie
 from ..nnie.target import NNIE
 from ..progress import remark
@@ -33,8 +32,9 @@ from ..tuning.finetune import finetune
 from ..workflow import prepare
 from .devices import Device, joined_job
 from .folders import ImageBatches
+from .input_flags import framing_of, preprocess_of
 from .labels import read_labels
-from .models import Source, load_model
+from .models import load_model
 from .promotion import promotions
 from .simulate import print_similarity
 
@@ -75,14 +75,7 @@ def convert(
         raise ArgumentError("With --bits 16 every layer has high precision. Leave out --high-precision.")
     answers = None if labels is None else read_labels(labels, images)
     source = load_model(model, weights, classes)
-    source = replace(source, size=_size(size) if size else source.size, channels=1 if grey else source.channels)
-    preprocess = Preprocess(
-        source.preprocess.mean if mean is None else _numbers("--mean", mean),
-        source.preprocess.std if std is None else _numbers("--std", std),
-        scale=scale,
-        order="BGR" if bgr else "RGB",
-    )
-    framing = _framing(source)
+    framing, preprocess = framing_of(source, size, grey), preprocess_of(source, mean, std, scale, bgr)
     with joined_job(device) as where:
         leads = ranks.rank() == 0
         if leads:
@@ -194,23 +187,3 @@ def _verify(export: Export, device: torch.device) -> None:
     gaps = ", ".join(f"{name} by {gap:+} steps" for name, gap in export.range_gaps.items())
     print(f"The {len(listed)} listed images give the ranges of training" + (f", except {gaps}." if gaps else "."))
     print_similarity(simulator, listed[:_VERIFIED], device)
-
-
-def _framing(source: Source) -> Framing:
-    if source.size is None:
-        raise ArgumentError("The model does not state its input size. Give it with --size.")
-    return Framing(source.channels, *source.size, crop=source.crop)
-
-
-def _size(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"(\d{1,4})(?:\s*[xX,]\s*(\d{1,4}))?", text.strip())
-    if not match or not all(int(side) for side in match.groups(match[1])):
-        raise ArgumentError(f"--size is {text!r}. Give one number, or height and width as 360x640.")
-    return int(match[1]), int(match[2] or match[1])
-
-
-def _numbers(flag: str, text: str) -> list[float]:
-    try:
-        return [float(each) for each in text.strip("()[] ").replace(",", " ").split()]
-    except ValueError as error:
-        raise ArgumentError(f"{flag} is {text!r}. Give one number, or three with commas between.") from error

@@ -48,7 +48,10 @@ def load_weights(model: nn.Module, path: Path) -> None:
             "Name the architecture that it was trained with, with --classes or as module:factory if need be."
         )
     if len(found) < len(candidates[place]):
-        message = f"{path} is from a prepared model. Give the --mean, --std, --scale, --bgr and --bits of its training."
+        message = (
+            f"{path} is from a prepared model. Give the --mean, --std, --scale, --bgr and --bits of its training, "
+            "and --steps 0 to keep its weights."
+        )
         warnings.warn(message, BitwrightWarning, stacklevel=1)
     if len(fitting) > 1:
         print(f"Using {place!r} of the {len(fitting)} models in {path}.")
