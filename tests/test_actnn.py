@@ -89,12 +89,15 @@ def test_converted_in_place_and_copied():
     twin = copy.deepcopy(model)
     torch.save(twin, io.BytesIO())
     twin(images(8, 32)).sum().backward()
+    replica = model._replicate_for_data_parallel()
+    replica.fc = nn.Identity()
+    assert replica(images()).shape == (4, 16)
     assert (bool(kept_as(twin)), model.fc.weight.grad) == (True, None)
 
 
 @pytest.mark.filterwarnings("ignore:.*(deprecated|legacy|[Ee]xport)")
 def test_a_wrapped_model_exports_as_the_plain_one():
-    plain, x = TinyResNet().eval(), images(2)
+    plain, x = TinyResNet(), images(8, 32)
     graphs = [torch.export.export(each, (x,)).graph for each in (plain, actnn.QModule(plain))]
     first, second = ([node.target for node in graph.nodes if node.op == "call_function"] for graph in graphs)
     assert first == second

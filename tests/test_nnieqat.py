@@ -13,7 +13,7 @@ import quant_impl
 from nnieqat import merge_freeze_bn, quant_dequant_weight, register_quantization_hook, unquant_weight
 from nnieqat.quantize import QuantAndDeQuantGPU
 from tests.kernels.test_rounding import CASES, VECTORS
-from tests.models import Net, TinyResNet, assert_same_state, conv, images, randomize_norms, relative_error
+from tests.models import Net, TinyResNet, assert_same_state, conv, images, norms_of, randomize_norms, relative_error
 
 STORED = Path(__file__).parent / "data/nnieqat"  # written by nnieqat itself, over the vendor's library
 
@@ -43,7 +43,9 @@ def test_the_documented_loop_trains_and_saves(device):
             model.apply(unquant_weight)
             optimizer.step()
     assert losses[-1] < losses[0] / 2
-    assert all(a is b and a.grad.any() for a, b in zip(parameters, model.parameters(), strict=True))
+    gains = {norm.weight for norm in norms_of(model)}
+    assert all(a is b and (a in gains or a.grad.any()) for a, b in zip(parameters, model.parameters(), strict=True))
+    assert all((gain == 1).all() and gain.grad is not None for gain in gains)
 
     masters, expected, file = copy.deepcopy(model.state_dict()), model.eval()(x), io.BytesIO()
     model.apply(quant_dequant_weight).apply(quant_dequant_weight)
@@ -132,3 +134,11 @@ def test_folding_follows_data_flow_and_waits_for_inputs_that_it_cannot_guess():
         assert relative_error(model(*inputs), expected) < 1e-6
     assert relative_error(merge_freeze_bn(model.train())(*inputs), expected) < 1e-6
     assert (relative_error(model.a.weight, weight) > 0.1, model.a.bias) == (True, None)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_traced_or_exported_graph_is_the_float_model():
+    plain, x, other = TinyResNet().eval(), images(), images()
+    model = merge_freeze_bn(register_quantization_hook(copy.deepcopy(plain)))
+    for graph in (torch.jit.trace(model, x, check_trace=False), torch.export.export(model, (x,)).module()):
+        torch.testing.assert_close(graph(other), plain(other))

@@ -55,7 +55,7 @@ def _compressor(module: nn.Module, group: int) -> compress_activations:
     settings: dict[str, Any] = {
         "bits": bits,
         "adaptive": bits is not None and (config.adaptive_conv_scheme or bits % 1 != 0),
-        "exact": () if config.enable_quantized_bn else ("BatchNorm",),
+        "exact": () if config.enable_quantized_bn else ("batch_norm",),
         "offload": config.swap,
         "defragment": config.defragment,
         **({"chunk_bytes": int(config.pipeline_threshold)} if config.pipeline_threshold else {}),

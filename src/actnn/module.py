@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from bitwright.torch_internals import on_replicas
+
 from ._compression import run_compressed
 
 
@@ -19,8 +21,10 @@ class QModule(nn.Module):
     @staticmethod
     def convert_layers(module: nn.Module) -> None:
         """The same in place, with no wrapper."""
-        own = vars(module).get("forward") or partial(type(module).forward, module)
-        vars(module)["forward"] = partial(run_compressed, module, 0, own)
+        own = vars(module).get("forward")
+        vars(module)["forward"] = partial(run_compressed, module, 0, own or partial(type(module).forward, module))
+        if own is None:
+            on_replicas(module, _convert_replica)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return run_compressed(self.model, 0, self.model, *args, **kwargs)
@@ -30,6 +34,11 @@ class QModule(nn.Module):
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.model.load_state_dict(*args, **kwargs)
+
+
+def _convert_replica(replica: nn.Module) -> None:
+    """Its `forward` is still bound to the original."""
+    vars(replica)["forward"] = partial(run_compressed, replica, 0, partial(type(replica).forward, replica))
 
 
 def _add_prefix(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:

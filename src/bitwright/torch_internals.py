@@ -84,6 +84,17 @@ def own_tensors(places: Iterable[tuple[nn.Module, str, bool]]) -> list[Any]:
     return [(module._parameters if learned else module._buffers).get(name) for module, name, learned in places]
 
 
+def on_replicas(module: nn.Module, adjust: Callable[[nn.Module], None]) -> None:
+    """Call `adjust` on each replica that `nn.DataParallel` makes of the module."""
+    vars(module)["_replicate_for_data_parallel"] = partial(_adjusted_replica, module, adjust)
+
+
+def _adjusted_replica(module: nn.Module, adjust: Callable[[nn.Module], None]) -> nn.Module:
+    replica = type(module)._replicate_for_data_parallel(module)
+    adjust(replica)
+    return replica
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether other code gets to see the module's inputs or outputs."""
     own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks

@@ -1,5 +1,6 @@
 """Folds BatchNorm into the model's own Parameters, which keep their identity."""
 
+import inspect
 import warnings
 from collections import Counter
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from bitwright.qat.fold import Channels, effective_weights
 from bitwright.qat.folded_copy import foldable_modules
 from bitwright.torch_internals import BatchNormBase, ConvBase
 
-from ._weights import rounding_paused, unquant_weight
+from ._weights import hide_shown, is_paused, rounding_paused, show, unquant_weight
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -47,7 +48,7 @@ def merge_freeze_bn(model: Model) -> Model:
         if _PAIRS in vars(inner):
             _merge(inner)
         elif _WAITING not in vars(inner):
-            vars(inner)[_WAITING] = inner.register_forward_pre_hook(_merge_at_forward)
+            vars(inner)[_WAITING] = inner.register_forward_pre_hook(_merge_at_forward, with_kwargs=True)
     return model
 
 
@@ -57,11 +58,13 @@ def _blank_images(model: nn.Module) -> Iterator[Tensor]:
         yield from (first.weight.new_zeros(1, first.in_channels, side, side) for side in _USUAL_SIDES)
 
 
-def _merge_at_forward(model: nn.Module, args: tuple[Any, ...]) -> None:
+def _merge_at_forward(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if not any(True for _ in model.parameters()):  # a replica has none of its own
         raise PlanError("Folding needs one forward of this model outside nn.DataParallel. Call model.module(x) once.")
     vars(model).pop(_WAITING).remove()
-    _find_pairs(model, args)
+    call = inspect.signature(model.forward).bind(*args, **kwargs)
+    call.apply_defaults()
+    _find_pairs(model, call.args)
     _merge(model)
 
 
@@ -73,6 +76,10 @@ def _find_pairs(model: nn.Module, inputs: Any) -> None:
     for layer, _, norm in pairs:
         if any(owners[id(each)] > 1 for each in layer.parameters()):
             reasons[paths[norm]] = "the weights before it are tied to another layer's"
+    paired = {norm for _, _, norm in pairs}
+    for norm, path in paths.items():
+        if isinstance(norm, BatchNormBase) and norm not in paired:
+            reasons.setdefault(path, "it does not run in eval mode")
     vars(model)[_PAIRS] = [pair for pair in pairs if paths[pair[2]] not in reasons]
     if reasons:
         listed = "".join(f"\n  {path}: {why}" for path, why in reasons.items())
@@ -90,6 +97,8 @@ def _fold(layer: Any, channels: Channels, norm: Any) -> None:
     if "_nnieqat_folded" not in vars(norm):
         vars(norm)["_nnieqat_folded"] = True
         norm.register_forward_pre_hook(_keep_identity)
+        norm.register_forward_hook(hide_shown, always_call=True)
+    hide_shown(norm)
     unquant_weight(layer)
     weight, bias = effective_weights(layer.weight, layer.bias, channels, norm)
     assert bias is not None
@@ -105,5 +114,9 @@ def _fold(layer: Any, channels: Channels, norm: Any) -> None:
         (norm.bias if layer.bias is None else layer.bias).copy_(bias)
 
 
-def _keep_identity(norm: nn.Module, args: Any) -> None:
+def _keep_identity(norm: Any, args: Any) -> None:
+    """A gain that trained would move the weights off their levels at the next fold. DDP still expects its gradient."""
     norm.eval()  # whatever `model.train()` has done since
+    hide_shown(norm)
+    if norm.affine and not is_paused():
+        show(norm, norm.weight.detach() + 0 * norm.weight)

@@ -16,7 +16,7 @@ from bitwright.errors import ArgumentError
 from bitwright.qat.simulation import simulation_of
 from bitwright.torch_internals import BatchNormBase
 
-from ._weights import has_weight, hide_rounded, load_master, save_master, show_rounded, thread
+from ._weights import has_weight, hide_shown, is_paused, load_master, save_master, show_rounded
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -36,7 +36,7 @@ def register_quantization_hook(
             module.register_load_state_dict_pre_hook(load_master)
         if has_weight(module) and quant_weight and _is_new(module, "weight"):
             module.register_forward_pre_hook(show_rounded)
-            module.register_forward_hook(hide_rounded, always_call=True, prepend=True)
+            module.register_forward_hook(hide_shown, always_call=True, prepend=True)
             module.register_state_dict_post_hook(save_master)
         if has_weight(module) and quant_data and _is_new(module, "data"):
             module.register_forward_pre_hook(_round_input)
@@ -86,14 +86,14 @@ def _is_new(module: nn.Module, hook: str) -> bool:
 
 
 def _round_input(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    if thread.paused:
+    if is_paused():
         return args
     return tuple(fake_quantize(x, GFPQ()) if isinstance(x, Tensor) and x.is_floating_point() else x for x in args)
 
 
 def _round_output(module: nn.Module, args: Any, y: Tensor) -> Tensor:
     """The window covers the largest value of training, and of this batch. Only training keeps it."""
-    if thread.paused or not y.numel():
+    if is_paused() or not y.numel():
         return y
     kept = getattr(module, _PEAK)
     peak = y.detach().abs().nan_to_num_(0.0, 0.0, 0.0).amax().to(kept).maximum(kept)

@@ -22,16 +22,21 @@ class _Thread(threading.local):
     paused = False
 
 
-thread = _Thread()
+_thread = _Thread()
 
 
 @contextmanager
 def rounding_paused() -> Iterator[None]:
-    thread.paused = True
+    _thread.paused = True
     try:
         yield
     finally:
-        thread.paused = False
+        _thread.paused = False
+
+
+def is_paused() -> bool:
+    """An exported graph has no rounding in it, since the mapper does that."""
+    return _thread.paused or torch.jit.is_tracing() or torch.compiler.is_exporting()
 
 
 def has_weight(module: nn.Module) -> bool:
@@ -46,7 +51,7 @@ def _master(module: Any) -> Tensor:
 
 def quant_dequant_weight(m: Any) -> None:
     """Put the rounded weight into `m.weight`, as for saving it. Use it with `model.apply`."""
-    hide_rounded(m)
+    hide_shown(m)
     if has_weight(m):
         vars(m)[_MASTER] = master = _master(m).clone()
         m.weight.data.copy_(fake_quantize(master, GFPQ()))
@@ -54,21 +59,23 @@ def quant_dequant_weight(m: Any) -> None:
 
 def unquant_weight(m: Any) -> None:
     """Undo `quant_dequant_weight`. Training needs no such call here, and is not harmed by it."""
-    hide_rounded(m)
+    hide_shown(m)
     if (master := vars(m).pop(_MASTER, None)) is not None:
         m.weight.data.copy_(master)
 
 
 def show_rounded(module: Any, args: Any) -> None:
+    hide_shown(module)  # in case Ctrl-C cut the last forward short
+    if not is_paused():
+        show(module, substitute(module.weight, fake_quantize(_master(module), GFPQ())))
+
+
+def show(module: nn.Module, weight: Tensor) -> None:
     """For one forward, an attribute hides the Parameter. That works in DataParallel's replicas too."""
-    hide_rounded(module)  # in case Ctrl-C cut the last forward short
-    if thread.paused:
-        return
-    rounded = substitute(module.weight, fake_quantize(_master(module), GFPQ()))
-    vars(module).update({_SHOWN: (rounded, vars(module).get("weight")), "weight": rounded})
+    vars(module).update({_SHOWN: (weight, vars(module).get("weight")), "weight": weight})
 
 
-def hide_rounded(module: nn.Module, *_: Any) -> None:
+def hide_shown(module: nn.Module, *_: Any) -> None:
     attributes = vars(module)
     shown, hidden = attributes.pop(_SHOWN, (None, None))
     if shown is not None and attributes.get("weight") is shown:

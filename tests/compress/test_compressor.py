@@ -219,3 +219,30 @@ print(torch.cuda.max_memory_reserved() / torch.cuda.max_memory_allocated())
 def test_reserved_memory_stays_bounded_as_the_batch_changes():
     done = subprocess.run([sys.executable, "-c", CHANGING_BATCHES], capture_output=True, text=True, check=True)
     assert float(done.stdout) < 1.6
+
+
+def test_a_whole_loop_in_one_block_learns_and_holds_nothing_back():
+    layers, alive, inputs = [conv() for _ in range(5)], [], []
+    compressor = bw.compress_activations(1.5)
+
+    def segment(layer, x):
+        alive.append(sum(each() is not None for each in inputs))
+        y = x + 1
+        inputs.append(weakref.ref(y.untyped_storage()))
+        return layer(y)
+
+    with compressor:
+        for _ in range(3):
+            x = torch.randn(4, 8, 16, 16, requires_grad=True)
+            for layer in layers:
+                x = checkpoint(segment, layer, x, use_reentrant=True)
+            loss_of(layers[0](x)).backward()
+    assert (max(alive), len(compressor._allocator.accounts), len(compressor._allocator.widths)) == (0, 1, 1)
+
+
+def test_a_seed_repeats_the_noise():
+    layer, x = conv(), torch.randn(4, 8, 16, 16)
+    first, second, third, fourth = (
+        step(layer, [x], bw.compress_activations(2, seed=seed))[1][1] for seed in (1, 1, None, None)
+    )
+    assert (torch.equal(first, second), torch.equal(third, fourth)) == (True, False)

@@ -4,10 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributions import Categorical
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import bitwright as bw
-from bitwright.compress.rules import RULES
+from bitwright.compress.rules import rules_without
 from tests.models import Net, loss_of, relative_error
 
 
@@ -41,7 +42,9 @@ def assert_unbiased(function, inputs, bits=2, draws=48):
 
 
 def test_every_rule_names_a_node_of_this_torch():
-    assert {name for name in RULES if not hasattr(torch._C._functions, name)} == {"ChunkedConvolutionBackward"}
+    assert {name for name in rules_without(()) if not hasattr(torch._C._functions, name)} == {
+        "ChunkedConvolutionBackward"
+    }
 
 
 EXACT = {
@@ -123,7 +126,40 @@ def test_derivatives(device, function):
 def test_products(device):
     inputs = [torch.randn(4, 32, 32).to(device) for _ in range(2)]
     assert_unbiased(torch.bmm, inputs)
-    assert_unbiased(torch.mul, inputs)
+    assert_unbiased(lambda a, b: F.leaky_relu(a) * F.leaky_relu(b), inputs)
+
+
+LOSSES = {
+    "log of softmax": lambda z: (z.softmax(1) + 1e-8).log(),
+    "cross entropy": lambda z: F.binary_cross_entropy(z.softmax(1), (z > 0).float()),
+    "masked entropy": lambda z: Categorical(logits=z.masked_fill(z < -1, -torch.inf)).entropy(),
+    "divergence": lambda z: F.kl_div(z.log_softmax(1), z.flip(0).softmax(1), reduction="sum"),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_losses_stay_exact(name):
+    z = 3 * torch.randn(4, 10, 16, 16)
+    torch.testing.assert_close(step(LOSSES[name], [z], bw.compress_activations(2)), step(LOSSES[name], [z]))
+
+
+def test_attention_that_is_written_out_and_a_gain_on_the_left():
+    class Block(nn.TransformerEncoderLayer):
+        def forward(self, x):
+            return super().forward(self.norm1.weight * x)
+
+    block, x, compressor = Block(64, 4, 128, batch_first=True), torch.randn(4, 32, 64), bw.compress_activations(8)
+    got, exact = step(block, [x], compressor)[1], step(block, [x])[1]
+    assert max(map(relative_error, got, exact)) < 0.03
+    assert [line[:3] for line in compressor.summary().lines if line.kept_as == "exact"] == [("Mul", "exact", 1)]
+
+
+def test_second_derivatives_of_smooth_activations_warn():
+    x = torch.randn(8192, requires_grad=True)
+    with bw.compress_activations(8):
+        y = F.gelu(x).sum()
+    with pytest.warns(bw.BitwrightWarning, match="Second derivatives"):
+        torch.autograd.grad(y, x, create_graph=True)
 
 
 NORMS = {

@@ -35,12 +35,14 @@ class Account:
     size: int
     noise: Tensor  # the mean squared range of its groups
     exposure: Tensor  # how strongly that noise reaches the gradients; known after backward
+    is_settled: bool = False
 
     def watch(self, node: Any, fan: float | Tensor) -> None:
         """A squared error of 1 in the tensor adds `fan` times the squared gradient of the node's output."""
         node.register_prehook(partial(self._note, fan))
 
     def _note(self, fan: float | Tensor, grads: tuple[Tensor | None, ...]) -> None:
+        self.is_settled = True
         if (grad := grads[0]) is not None and grad.numel():
             some = grad.detach()[: -(-len(grad) // 8)]
             energy = torch.linalg.vector_norm(some, dtype=torch.float32).double().square()
@@ -53,12 +55,13 @@ class Allocator:
     def __init__(self, bits: float) -> None:
         self.bits = bits
         self.accounts: dict[Hashable, Account] = {}
+        self.strengths: dict[int, Tensor] = {}  # by node number: the summed variance of the inputs behind an output
         self.costs: dict[Hashable, float] = {}
         self.widths: dict[Hashable, float] = {}
         self.in_flight: tuple[dict[Hashable, int], Tensor, Any] | None = None
 
     def begin_step(self) -> None:
-        accounts, self.accounts = self.accounts, {}
+        accounts, self.accounts, self.strengths = self.accounts, {}, {}
         if accounts and self.in_flight is None:
             device = next(iter(accounts.values())).noise.device
             costs = torch.stack([(each.noise * each.exposure).to(device) for each in accounts.values()])
@@ -85,8 +88,10 @@ class Allocator:
             zip(sizes, allocate(smoothed, counts, self.bits * float(counts.sum())).tolist(), strict=True)
         )
 
-    def plan(self, name: str, flat: Tensor, samples: int, scheme: Scheme) -> tuple[Scheme, int, Account]:
+    def plan(self, name: Hashable, flat: Tensor, samples: int, scheme: Scheme) -> tuple[Scheme, int, Account]:
         """The scheme with a width for each sample, and the sum of the groups' widths."""
+        if self.accounts and next(reversed(self.accounts.values())).is_settled:  # one block holds several steps
+            self.begin_step()
         key, groups = (len(self.accounts), name), group_count(len(flat))
         row_groups = -(-groups // max(samples, 8))
         rows = -(-groups // row_groups)

@@ -3,7 +3,7 @@
 import math
 import random
 import weakref
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,10 +13,11 @@ from torch import Tensor
 from ..kernels.layout import dense, is_dense
 from ..kernels.packing import MOST_PERIOD, Scheme
 from ..store import Packed, Saved
-from ..torch_internals import node_number
+from ..torch_internals import node_number, packed_in, saved_slots
 from .allocation import Account, Allocator
 from .codecs import Codes, Keep, Positions, Unread, Whole, Window, coded, mask_scheme
 from .derivatives import LEAST_BITS, derivative_scheme
+from .lineage import op_name
 from .offload import Fetch
 from .summary import Ledger, stretch
 
@@ -44,15 +45,13 @@ class Means:
         default_factory=weakref.WeakKeyDictionary
     )
     accounts: "weakref.WeakKeyDictionary[Codes, Account]" = field(default_factory=weakref.WeakKeyDictionary)
-    # By node number: the summed variance of the inputs behind each output of a layer.
-    strengths: dict[int, Tensor] = field(default_factory=dict)
 
 
 class Claim:
     def __init__(self, node: Any, saved: dict[str, Saved], open_: Collection[Saved], means: Means, within: str) -> None:
         """Only the `open_` tensors may be changed. `within` names the torch function that made the node."""
         self.node, self.saved, self.means, self.within = node, saved, means, within
-        self.name = "other" if node is None else type(node).__name__.rstrip("0123456789").removesuffix("Backward")
+        self.name = "other" if node is None else op_name(node)
         self.open = {slot for slot, each in saved.items() if each in open_ and each.is_intact()}
         self.is_lossy = means.bits is not None
         self.added = 0  # bytes, since the last entry in the ledger
@@ -66,6 +65,13 @@ class Claim:
     def source(self, position: int) -> Any:
         """The node that made an input, if that needs a gradient."""
         return self.node.next_functions[position][0]
+
+    def reopened(self, node: Any) -> "Claim":
+        """A claim on the large tensors that an earlier node has kept exact."""
+        saved = saved_by(node)
+        exact = {each: each.tensor for each in saved.values() if each.tensor is not None}
+        large = [each for each, x in exact.items() if self.means.ledger.withdraw(op_name(node), x)]
+        return Claim(node, saved, large, self.means, self.within)
 
     def drop(self, slot: str) -> None:
         if slot in self.open:
@@ -105,7 +111,7 @@ class Claim:
     ) -> None:
         """`fan` is as for `Account.watch`. A tensor with `least_bits` takes no part in the allocation."""
         means = self.means
-        if means.bits is None or not self.is_open(slot):
+        if means.bits is None or not self.is_open(slot) or means.ledger.is_kept_exact(self._open_tensor(slot)):
             return
         x, bits = dense(self._open_tensor(slot)), max(math.ceil(means.bits), least_bits)
         allocator = None if least_bits else means.allocator
@@ -116,7 +122,7 @@ class Claim:
                 centres, factors = (each.float().reshape(-1) for each in found[:2])
                 scheme = scheme._replace(centres=centres, factors=factors, inner=found[2])
             if allocator is not None:
-                scheme, planes, account = allocator.plan(self.name, flat, len(x), scheme)
+                scheme, planes, account = allocator.plan((self.name, x.shape[1:2]), flat, len(x), scheme)
             form = self._remember(x, "values", coded(flat, scheme, self._keep, planes))
             form.zeros = self._known(x, "zeros")
             if account is not None:
@@ -126,7 +132,8 @@ class Claim:
         self._give(slot, form, "adaptive" if form.scheme.widths is not None else f"{form.scheme.bits} bits", x.stride())
 
     def _account(self, form: Codes, x: Tensor, fan: float, is_norm: bool) -> None:
-        account, strengths = self.means.accounts.get(form), self.means.strengths
+        assert self.means.allocator is not None
+        account, strengths = self.means.accounts.get(form), self.means.allocator.strengths
         if not is_norm:
             strengths[node_number(self.node)] = fan * _flat(x)[:_SAMPLE].float().var()
             factors = form.scheme.factors
@@ -184,3 +191,16 @@ class Claim:
 
 def _flat(x: Tensor) -> Tensor:
     return x.as_strided((x.numel(),), (1,))
+
+
+def saved_by(node: Any) -> dict[str, Saved]:
+    return {
+        name: each
+        for slot in saved_slots(node.__class__)
+        for name, each in _named(slot, packed_in(node, slot))
+        if isinstance(each, Saved)
+    }
+
+
+def _named(slot: str, packed: list[Any]) -> Iterator[tuple[str, Any]]:
+    return ((f"{slot}{index}" if len(packed) > 1 else slot, each) for index, each in enumerate(packed))

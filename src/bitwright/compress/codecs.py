@@ -1,6 +1,7 @@
 """The forms in which a saved tensor can be kept."""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -8,6 +9,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from ..errors import BitwrightWarning
 from ..kernels.packing import GROUP, Scheme, group_count, pack, unpack_into
 from .offload import Fetch
 
@@ -25,6 +27,11 @@ class Codes:
     zeros: "Codes | None" = None  # a mask that is off just where the tensor is zero
 
     def restore(self, dtype: torch.dtype) -> Tensor:
+        if self.scheme.curve is not None and torch.is_grad_enabled():
+            message = (
+                'Second derivatives through compressed GELU, SiLU and the like are biased. Pass exact=["activation"].'
+            )
+            warnings.warn(message, BitwrightWarning, stacklevel=1)
         return self.part(0, self.count, dtype)
 
     def part(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:

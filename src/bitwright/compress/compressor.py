@@ -16,7 +16,7 @@ from ..torch_internals import use_expandable_segments
 from .allocation import MOST_BITS, Allocator
 from .claim import Means
 from .offload import Offloader, on_device
-from .rules import RULES
+from .rules import LOSSY, rules_without
 from .summary import Ledger, Summary
 from .watch import Boxes, Watch
 
@@ -27,6 +27,7 @@ class _Blocks(threading.local):
 
 
 _blocks = _Blocks()
+_all_blocks = itertools.count()  # so that a compressor which is made anew for each step gets new noise
 
 
 class compress_activations:
@@ -38,10 +39,12 @@ class compress_activations:
         bits: For each value, from 1 to 8. None keeps to what is exact: masks and positions.
         adaptive: Whether `bits` is an average, with more for the tensors and samples that matter. By default it is
             if `bits` is a fraction.
-        exact: Ops to leave alone, by any part of their names in `summary`, such as "BatchNorm".
+        exact: Which ops to leave alone, of "convolution", "matmul", "multiply", "batch_norm", "layer_norm",
+            "activation" and "attention".
         offload: Whether to keep a GPU's saved data in pinned host memory.
         chunk_bytes: A convolution restores a larger input than this in parts. None never does.
         defragment: Whether to switch CUDA's allocator to expandable segments, for the whole process.
+        seed: Of the rounding noise. By default it follows torch's seed and the number of blocks so far in the process.
     """
 
     def __init__(
@@ -53,6 +56,7 @@ class compress_activations:
         offload: bool = False,
         chunk_bytes: int | None = 1 << 30,
         defragment: bool = False,
+        seed: int | None = None,
     ) -> None:
         if bits is not None and (type(bits) not in (int, float) or not 1 <= bits <= MOST_BITS):
             raise ArgumentError(f"bits must be a number from 1 to 8, or None. Got {bits!r}.")
@@ -62,11 +66,9 @@ class compress_activations:
         if chunk_bytes is not None and not (isinstance(chunk_bytes, int) and chunk_bytes > 0):
             raise ArgumentError(f"chunk_bytes must be a whole number above 0, or None. Got {chunk_bytes!r}.")
         self._exact = (exact,) if isinstance(exact, str) else tuple(exact)
-        if unknown := [part for part in self._exact if not any(str(part) in name for name in RULES)]:
-            raise ArgumentError(
-                f"exact has {unknown[0]!r}, which is no op that gets compressed. See summary() for those."
-            )
-        self._rules = {name: rule for name, rule in RULES.items() if not any(part in name for part in self._exact)}
+        if unknown := [each for each in self._exact if each not in LOSSY]:
+            raise ArgumentError(f"exact cannot hold {unknown[0]!r}. Choose from {', '.join(LOSSY)}.")
+        self._rules, self._seed, self._blocks = rules_without(self._exact), seed, itertools.count()
         self._bits, self._offload, self._chunk_bytes = bits, offload, None if bits is None else chunk_bytes
         self._allocator = Allocator(bits) if bits is not None and (adaptive or is_fraction) else None
         self._ledger = Ledger()
@@ -74,9 +76,12 @@ class compress_activations:
             use_expandable_segments()
 
     def __enter__(self) -> Self:
+        if torch.jit.is_tracing() or torch.compiler.is_exporting():  # the graph must be the plain model's
+            _blocks.open.append(ExitStack())
+            return self
         offloader, boxes = Offloader(), Boxes()
         means = Means(
-            self._bits, self._allocator, offloader.keep if self._offload else on_device, self._offload, _seeds()
+            self._bits, self._allocator, offloader.keep if self._offload else on_device, self._offload, self._seeds()
         )
         if torch.is_grad_enabled():
             self._ledger = means.ledger
@@ -103,15 +108,13 @@ class compress_activations:
         settings: dict[str, Any] = {
             "adaptive": self._allocator is not None,
             "exact": self._exact,
+            "seed": self._seed,
             "offload": self._offload,
             "chunk_bytes": self._chunk_bytes,
         }
         return partial(compress_activations, self._bits, **settings), ()
 
-
-_counter = itertools.count()
-
-
-def _seeds() -> random.Random:
-    """A stream that draws nothing from torch's, so dropout and checkpoint replay are as without compression."""
-    return random.Random(f"{torch.initial_seed()} {os.environ.get('RANK')} {next(_counter)}")
+    def _seeds(self) -> random.Random:
+        """A stream that draws nothing from torch's, so dropout and checkpoint replay are as without compression."""
+        start = (torch.initial_seed(), next(_all_blocks)) if self._seed is None else (self._seed, next(self._blocks))
+        return random.Random(f"{start} {os.environ.get('RANK')}")

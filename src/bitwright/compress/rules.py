@@ -4,12 +4,12 @@ A node or a slot that is not here stays exact.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..capture.ops import per_axis
 from ..kernels.layout import channel_stride
@@ -17,29 +17,17 @@ from ..store import Saved
 from ..torch_internals import packed_in, saved_value, version
 from .claim import Claim, Standard
 from .codecs import Window
+from .lineage import is_feature, is_weight, softmax_behind
 from .recompute import VARIANTS, Recomputed, Reconvolved, Rerun
 
 Rule = Callable[[Claim], None]
 
 _NONE = math.nan  # as a bound of a mask
-_LEAST_ATTENTION_BITS = 4
+_LEAST_ATTENTION_BITS, _SOFTMAX_BITS = 4, 8
 _MOST_IMAGE_CHANNELS = 4
 _LEAST_ROWS = 1024  # with fewer, the scales would take a noticeable share of the memory
 _SAMPLED_ROWS, _DAMPING = 2048, 0.1  # a channel that is quiet in the sample may not be so elsewhere
-# A tensor that comes from a Parameter through these alone is still a weight.
-_LIGHT = {"T", "Transpose", "Permute", "View", "UnsafeView", "Reshape", "Expand", "Clone", "ToCopy", "Split", "Slice"}
-_LIGHT |= {"Select", "Unbind", "Squeeze", "Unsqueeze", "Cat", "Mul", "Div", "Add", "Sub", "WeightNormInterface"}
-_MOST_LIGHT_STEPS = 8
-
-
-def _is_weight(node: Any) -> bool:
-    for _ in range(_MOST_LIGHT_STEPS):
-        if node is None or hasattr(node, "variable"):
-            return isinstance(getattr(node, "variable", None), nn.Parameter)
-        if type(node).__name__.split("Backward")[0].removesuffix("WithSizes") not in _LIGHT:
-            return False
-        node = next((each for each, _ in node.next_functions if each is not None), None)
-    return False
+_ATTENTION_CALLS = ("scaled_dot_product_attention", "multi_head_attention_forward")
 
 
 def _by_channel(axis: int) -> Standard:
@@ -87,16 +75,22 @@ def _product(left: str, right: str, first: int, claim: Claim) -> None:
     """Data that needs no gradient looks like a frozen weight. It is told apart by standing left of a trained one."""
     sources = claim.source(first), claim.source(first + 1)
     for slot, source, axis in zip((left, right), sources, (-1, -2), strict=True):
-        is_data = not _is_weight(source) if source is not None else slot == left and _is_weight(sources[1])
-        if is_data and (x := claim.tensor(slot)) is not None:
+        is_data = not is_weight(source) if source is not None else slot == left and is_weight(sources[1])
+        if (softmax := softmax_behind(source)) is not None and claim.is_lossy:
+            # Only here is it known to be attention's. A loss's logarithm would magnify its errors.
+            claim.reopened(softmax).code("result", least_bits=_SOFTMAX_BITS)
+            claim.code(slot, least_bits=_SOFTMAX_BITS)
+        elif is_data and (x := claim.tensor(slot)) is not None:
             claim.code(slot, fan=x.shape[axis], standard=_by_channel(-1) if x.dim() == 2 else None)
 
 
 def _elementwise_product(claim: Claim) -> None:
-    if claim.within.startswith("dropout") and (noise := claim.tensor("other")) is not None:
+    """On the CPU, dropout is one too."""
+    in_attention = claim.within in _ATTENTION_CALLS and softmax_behind(claim.source(0)) is not None
+    if (in_attention or claim.within.startswith("dropout")) and (noise := claim.tensor("other")) is not None:
         claim.mask_of_two_values("other", noise.amax())
     for position, slot in enumerate(("self", "other")):
-        if claim.source(position) is not None and not _is_weight(claim.source(position)):
+        if is_feature(claim.source(position)):
             claim.code(slot, fan=1)
 
 
@@ -157,12 +151,6 @@ def _max_pool(axes: int, claim: Claim) -> None:
         claim.drop("self")
 
 
-def _softmax(claim: Claim) -> None:
-    """A matrix is more likely a loss's than attention's, and a logarithm would magnify its errors."""
-    if (y := claim.tensor("result")) is not None and y.dim() > 2:
-        claim.code("result", least_bits=8)
-
-
 def _attention(claim: Claim) -> None:
     variant = VARIANTS[type(claim.node).__name__]
     inputs = [claim.saved.get(slot) for slot in ("query", "key", "value")]
@@ -180,28 +168,42 @@ def _shape_only(claim: Claim) -> None:
     claim.drop("self")
 
 
-RULES: dict[str, Rule] = {
-    "ConvolutionBackward0": _convolution,
-    "ChunkedConvolutionBackward": partial(_convolution, names=("tensors0", "tensors1")),
-    "MmBackward0": partial(_product, "self", "mat2", 0),
-    "BmmBackward0": partial(_product, "self", "mat2", 0),
-    "AddmmBackward0": partial(_product, "mat1", "mat2", 1),
-    "BaddbmmBackward0": partial(_product, "batch1", "batch2", 1),
-    "MulBackward0": _elementwise_product,
-    **dict.fromkeys(["NativeBatchNormBackward0", "CudnnBatchNormBackward0", "MiopenBatchNormBackward0"], _batch_norm),
-    **dict.fromkeys(["NativeLayerNormBackward0", "NativeGroupNormBackward0"], _row_norm),
-    "FusedRmsNormBackward0": lambda claim: claim.code("input", is_norm=True),
+# By the name under which a user can switch them off.
+LOSSY: dict[str, dict[str, Rule]] = {
+    "convolution": {
+        "ConvolutionBackward0": _convolution,
+        "ChunkedConvolutionBackward": partial(_convolution, names=("tensors0", "tensors1")),
+    },
+    "matmul": {
+        **dict.fromkeys(["MmBackward0", "BmmBackward0"], partial(_product, "self", "mat2", 0)),
+        "AddmmBackward0": partial(_product, "mat1", "mat2", 1),
+        "BaddbmmBackward0": partial(_product, "batch1", "batch2", 1),
+    },
+    "multiply": {"MulBackward0": _elementwise_product},
+    "batch_norm": {f"{maker}BatchNormBackward0": _batch_norm for maker in ("Native", "Cudnn", "Miopen")},
+    "layer_norm": {
+        **dict.fromkeys(["NativeLayerNormBackward0", "NativeGroupNormBackward0"], _row_norm),
+        "FusedRmsNormBackward0": lambda claim: claim.code("input", is_norm=True),
+    },
+    "activation": {
+        f"{name.capitalize()}Backward0": partial(_smooth, name) for name in ("gelu", "silu", "mish", "hardswish")
+    },
+    "attention": dict.fromkeys(VARIANTS, _attention),
+}
+LOSSLESS: dict[str, Rule] = {
     "ReluBackward0": _relu,
     "LeakyReluBackward0": partial(_step, "self", 0.0, _NONE),
     "LeakyReluBackward1": partial(_step, "result", 0.0, _NONE),
     "ThresholdBackward0": partial(_step, "self", "threshold", _NONE),
     "HardtanhBackward0": partial(_step, "self", "min_val", "max_val"),
     "HardsigmoidBackward0": partial(_step, "self", -3.0, 3.0),
-    **{f"{name.capitalize()}Backward0": partial(_smooth, name) for name in ("gelu", "silu", "mish", "hardswish")},
     "MaxPool2DWithIndicesBackward0": partial(_max_pool, 2),
     "MaxPool3DWithIndicesBackward0": partial(_max_pool, 3),
     **{f"{kind}Pool{axes}DBackward0": _shape_only for kind in ("Avg", "AdaptiveAvg", "AdaptiveMax") for axes in (2, 3)},
     **{f"{kind}Pad{axes}DBackward0": _shape_only for kind in ("Reflection", "Replication") for axes in (1, 2, 3)},
-    **dict.fromkeys(["SoftmaxBackward0", "SafeSoftmaxBackward0"], _softmax),
-    **dict.fromkeys(VARIANTS, _attention),
 }
+
+
+def rules_without(families: Collection[str]) -> dict[str, Rule]:
+    kept = (rules for family, rules in LOSSY.items() if family not in families)
+    return LOSSLESS | {name: rule for rules in kept for name, rule in rules.items()}

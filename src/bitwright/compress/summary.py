@@ -60,6 +60,18 @@ class Ledger:
         sums[2] += size * (("exact", place) not in counted) if after is None else after
         counted.update([place] if after is not None else [place, ("exact", place)])
 
+    def is_kept_exact(self, x: Tensor) -> bool:
+        """If so, codes for it would only add to the memory."""
+        return ("exact", stretch(x)) in self.counted.get(x.untyped_storage(), ())
+
+    def withdraw(self, op: str, x: Tensor) -> bool:
+        """Take back an op's entry for an exact tensor, if there is one."""
+        if not self.is_kept_exact(x) or (op, "exact") not in self.sums:
+            return False
+        self.counted[x.untyped_storage()] -= {stretch(x), ("exact", stretch(x))}
+        self.sums[op, "exact"] = [a - b for a, b in zip(self.sums[op, "exact"], (1, x.nbytes, x.nbytes), strict=True)]
+        return True
+
     def summary(self) -> Summary:
-        lines = [Line(*key, *sums) for key, sums in self.sums.items()]
+        lines = [Line(*key, *sums) for key, sums in self.sums.items() if sums[0]]
         return Summary(sorted(lines, key=lambda line: -line.after))

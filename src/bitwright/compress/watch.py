@@ -1,6 +1,7 @@
 """Finds out which autograd node saved each tensor. A pack hook is not told, and the right codec depends on it."""
 
-from collections.abc import Callable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,9 +11,9 @@ from torch.overrides import TorchFunctionMode
 from ..capture.record import tensors_in
 from ..errors import PlanError
 from ..store import Packer, Saved
-from ..torch_internals import next_node_number, node_number, packed_in, saved_slots, saver_is_compiled, view_base
+from ..torch_internals import next_node_number, node_number, saver_is_compiled, view_base
 from .chunking import chunked
-from .claim import Claim, Means
+from .claim import Claim, Means, saved_by
 from .rules import Rule
 
 LEAST_ELEMENTS = 4096  # statistics, losses and the like stay as they are
@@ -22,7 +23,7 @@ class Boxes(Packer):
     """A saved tensor keeps its pack hook alive, so this holds nothing else."""
 
     def __init__(self) -> None:
-        self.unclaimed: dict[Saved, None] = {}
+        self.unclaimed: weakref.WeakKeyDictionary[Saved, None] = weakref.WeakKeyDictionary()
 
     def __call__(self, x: Tensor) -> Saved:
         saved = Saved(x)
@@ -56,7 +57,7 @@ class Watch(TorchFunctionMode):
         return result
 
     def settle(self, results: list[Tensor], within: str) -> None:
-        claims = [Claim(node, _saved_by(node), self.unclaimed, self.means, within) for node in self._new_nodes(results)]
+        claims = [Claim(node, saved_by(node), self.unclaimed, self.means, within) for node in self._new_nodes(results)]
         for claim in claims:
             for slot in claim.open:
                 del self.unclaimed[claim.saved[slot]]
@@ -79,16 +80,3 @@ class Watch(TorchFunctionMode):
                 found.add(node)
                 waiting += [each for each, _ in node.next_functions]
         return sorted(found, key=node_number)
-
-
-def _saved_by(node: Any) -> dict[str, Saved]:
-    return {
-        name: each
-        for slot in saved_slots(node.__class__)
-        for name, each in _named(slot, packed_in(node, slot))
-        if isinstance(each, Saved)
-    }
-
-
-def _named(slot: str, packed: list[Any]) -> Iterator[tuple[str, Any]]:
-    return ((f"{slot}{index}" if len(packed) > 1 else slot, each) for index, each in enumerate(packed))
