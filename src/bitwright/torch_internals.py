@@ -147,6 +147,11 @@ def use_expandable_segments() -> None:
     torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
+def is_exporting() -> bool:
+    """Whether `torch.export` or `torch.jit.trace` is writing down a graph, as for ONNX."""
+    return torch.compiler.is_exporting() or torch._C._is_tracing()
+
+
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 

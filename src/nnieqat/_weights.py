@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from bitwright import GFPQ, fake_quantize
 from bitwright.formats import substitute
-from bitwright.torch_internals import BatchNormBase
+from bitwright.torch_internals import BatchNormBase, is_exporting
 
 _MASTER, _SHOWN = "_nnieqat_master", "_nnieqat_shown"
 
@@ -36,7 +36,7 @@ def rounding_paused() -> Iterator[None]:
 
 def is_paused() -> bool:
     """An exported graph has no rounding in it, since the mapper does that."""
-    return _thread.paused or torch.jit.is_tracing() or torch.compiler.is_exporting()
+    return _thread.paused or is_exporting()
 
 
 def has_weight(module: nn.Module) -> bool:

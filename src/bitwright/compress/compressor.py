@@ -12,7 +12,7 @@ from typing import Any, Self
 import torch
 
 from ..errors import ArgumentError
-from ..torch_internals import use_expandable_segments
+from ..torch_internals import is_exporting, use_expandable_segments
 from .allocation import MOST_BITS, Allocator
 from .claim import Means
 from .offload import Offloader, on_device
@@ -76,7 +76,7 @@ class compress_activations:
             use_expandable_segments()
 
     def __enter__(self) -> Self:
-        if torch.jit.is_tracing() or torch.compiler.is_exporting():  # the graph must be the plain model's
+        if is_exporting():  # the graph must be the plain model's
             _blocks.open.append(ExitStack())
             return self
         offloader, boxes = Offloader(), Boxes()
