@@ -6,8 +6,9 @@ BIN := .venv/bin
 demo: .venv/.installed
 	$(BIN)/bitwright demo
 
+# Some tests start processes, and each would compile torch's source anew if no bytecode were kept.
 test: lint
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import bitwright as bw
 from bitwright.compress.allocation import allocate
+from bitwright.torch_internals import unintercepted
 from tests.compress.test_rules import kinds, step
 from tests.models import Net, TinyResNet, assert_same_gradients, calibrated, conv, images, loss_of, relative_error, unit
 
@@ -246,3 +247,14 @@ def test_a_seed_repeats_the_noise():
         step(layer, [x], bw.compress_activations(2, seed=seed))[1][1] for seed in (1, 1, None, None)
     )
     assert (torch.equal(first, second), torch.equal(third, fourth)) == (True, False)
+
+
+def test_an_unseen_product_is_not_taken_for_the_dropout_after_it():
+    x, factors = torch.randn(2, 8192)
+
+    def function(x):
+        with unintercepted():  # as inside a prepared model
+            y = x * factors
+        return F.dropout(y)
+
+    torch.testing.assert_close(step(function, [x], bw.compress_activations(2)), step(function, [x]))

@@ -109,6 +109,9 @@ def test_changing_batch_size():
 def test_compiled_with_cuda_graphs():
     from torch._dynamo.utils import counters
 
+    from bitwright.kernels.gpu.launch import octave_on
+
+    octave_on.cache_clear()  # the compiled step must be able to be the first that rounds
     x = images(device="cuda")
     counters.clear()
     assert_trains_like_eager(

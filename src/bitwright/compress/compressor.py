@@ -90,7 +90,7 @@ class compress_activations:
         watch = Watch(boxes, means, self._rules, self._chunk_bytes)
         with ExitStack() as block:
             block.callback(offloader.release)
-            block.callback(watch.settle, [], "")
+            block.callback(watch.settle, [])
             block.enter_context(boxes.installed())
             block.enter_context(watch)
             _blocks.open.append(block.pop_all())

@@ -49,20 +49,25 @@ class Watch(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return func(*args, **(kwargs or {}))
+        first_own = next_node_number()
         result = None if self.chunk_bytes is None else chunked(func, args, kwargs or {}, self.chunk_bytes)
         if result is None:
             result = func(*args, **(kwargs or {}))
         if self.unclaimed and (results := [result] if isinstance(result, Tensor) else tensors_in(result)):
-            self.settle(results, getattr(func, "__name__", ""))
+            self.settle(results, getattr(func, "__name__", ""), first_own)
         return result
 
-    def settle(self, results: list[Tensor], within: str) -> None:
-        claims = [Claim(node, saved_by(node), self.unclaimed, self.means, within) for node in self._new_nodes(results)]
+    def settle(self, results: list[Tensor], call: str = "", first_own: int = 0) -> None:
+        """Nodes before `first_own` come from code that no function mode sees, and not from this call."""
+        claims = [
+            Claim(node, saved_by(node), self.unclaimed, self.means, call if node_number(node) >= first_own else "")
+            for node in self._new_nodes(results)
+        ]
         for claim in claims:
             for slot in claim.open:
                 del self.unclaimed[claim.saved[slot]]
         rest = {str(index): each for index, each in enumerate(self.unclaimed)}
-        claims.append(Claim(None, rest, self.unclaimed, self.means, within))
+        claims.append(Claim(None, rest, self.unclaimed, self.means, ""))
         self.unclaimed.clear()
         self.first_new = next_node_number()
         with torch.no_grad():
