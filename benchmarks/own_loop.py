@@ -34,7 +34,7 @@ def main():
     source = load_model("timm:resnet18.a1_in1k", args.weights, None)
     teacher, preprocess = source.model.to(args.device), source.preprocess
     framing = Framing(3, 224, 224, source.crop)
-    train, val = (torch.stack([framing.load(path) for path in find_images(each)]) for each in (args.train, args.val))
+    train, val = (framing.load_all(find_images(each)) for each in (args.train, args.val))
 
     @torch.no_grad()
     def logits(function, pixels):

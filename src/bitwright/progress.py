@@ -28,8 +28,8 @@ def bar(title: str, shown: bool = True) -> Iterator[Callable[[float], None]]:
         yield lambda done: progress.update(task, completed=done)
 
 
-def track(items: Sequence[T], title: str, shown: bool = True) -> Iterator[T]:
-    with bar(title, shown) as show:
+def track(items: Sequence[T], title: str) -> Iterator[T]:
+    with bar(title) as show:
         for count, item in enumerate(items, 1):
             yield item
             show(count / len(items))

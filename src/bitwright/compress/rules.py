@@ -13,9 +13,8 @@ from torch import Tensor
 
 from ..capture.ops import per_axis
 from ..kernels.layout import channel_stride
-from ..store import Saved
-from ..torch_internals import packed_in, saved_value, version
-from .claim import Claim, Standard
+from ..torch_internals import saved_value, version
+from .claim import Claim, Standard, saved_by
 from .codecs import Window
 from .lineage import is_feature, is_weight, softmax_behind
 from .recompute import VARIANTS, Recomputed, Reconvolved, Rerun
@@ -53,13 +52,13 @@ def _reconvolved(claim: Claim, x: Tensor) -> Reconvolved | None:
     layer = claim.source(0)
     if type(layer).__name__ != "ConvolutionBackward0" or any(saved_value(layer, "bias_sym_sizes_opt") or ()):
         return None
-    kept = [each for slot in ("input", "weight") for each in packed_in(layer, slot) if isinstance(each, Saved)]
-    if len(kept) < 2 or kept[1].tensor is None or not _reads_image(layer, kept[1].tensor) or version(x):
+    image, weight = map(saved_by(layer).get, ("input", "weight"))
+    if image is None or weight is None or weight.tensor is None or not _reads_image(layer, weight.tensor) or version(x):
         return None
     if layer.next_functions[1][0] is None or saved_value(layer, "groups") > 1:
         return None
     names = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
-    return Reconvolved(kept[0], kept[1], [saved_value(layer, name) for name in names], x.stride())
+    return Reconvolved(image, weight, [saved_value(layer, name) for name in names], x.stride())
 
 
 def _convolution(claim: Claim, names: tuple[str, str] = ("input", "weight")) -> None:
