@@ -124,6 +124,7 @@ def test_a_late_failure_keeps_the_training(run, tmp_path, photos):
 
 
 def test_convert_under_torchrun(tmp_path, photos):
+    save_file(TinyResNet().state_dict(), tmp_path / "weights")  # the ranks' own generators are not seeded
     command = [
         sys.executable,
         "-m",
@@ -133,6 +134,7 @@ def test_convert_under_torchrun(tmp_path, photos):
         "--nproc-per-node=2",
     ]
     command += ["-m", "bitwright", "convert", "tests.models:TinyResNet", "--size=16", "--steps=4", "--device=cpu"]
+    command += ["--weights", tmp_path / "weights"]
     done = subprocess.run(
         [*command, "--images", photos, "--out", tmp_path], capture_output=True, text=True, timeout=240, cwd=ROOT
     )
