@@ -14,11 +14,12 @@ import torch
 from ..errors import ArgumentError
 from ..torch_internals import is_exporting, use_expandable_segments
 from .allocation import MOST_BITS, Allocator
+from .boxes import Boxes
 from .claim import Means
 from .offload import Offloader, on_device
 from .rules import LOSSY, rules_without
 from .summary import Ledger, Summary
-from .watch import Boxes, Watch
+from .watch import Watch
 
 
 class _Blocks(threading.local):
