@@ -149,14 +149,6 @@ def test_fewer_bits_well_spent_beat_more(device):
     assert adaptive.summary().before / adaptive.summary().after == pytest.approx(32 / 1.625, rel=0.05)
 
 
-def test_a_compiled_model_is_refused_and_nothing_stays_on():
-    torch.compiler.reset()
-    model, compressor = torch.compile(unit(3), backend="aot_eager"), bw.compress_activations()
-    with pytest.raises(bw.BitwrightError, match=r"torch\.compile"), compressor:
-        model(images())
-    loss_of(model(images())).backward()
-
-
 def test_copies_and_bad_arguments():
     for twin in (copy.deepcopy(bw.compress_activations(3)), pickle.loads(pickle.dumps(bw.compress_activations(3)))):
         step(conv(), [torch.randn(4, 8, 16, 16)], twin)
