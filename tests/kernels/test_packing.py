@@ -69,3 +69,11 @@ def test_special_groups_and_masked_zeros(backend_device):
     assert torch.equal(out[: 2 * GROUP], x[: 2 * GROUP])
     assert torch.equal(out == 0, x == 0)
     assert out.isfinite().view(5, -1).all(1).tolist() == [True, True, False, False, True]
+
+
+def test_a_relus_result_can_keep_its_sign_without_bias(backend_device):
+    x = torch.randn(GROUP).relu().half().to(backend_device).repeat(256)
+    mask, _ = pack(x, on(backend_device, SCHEMES["mask"]()), 256)
+    out = round_trip(x, Scheme(2, 1, keeps_sign=True), mask)
+    assert torch.equal(out > 0, x > 0)
+    assert (out - x).float().view(-1, GROUP).mean(0).abs().max() < 4 * x.max() / 3 / 2 / 16

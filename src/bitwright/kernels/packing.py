@@ -1,7 +1,8 @@
 """Codes of 1 to 8 bits for the tensors that autograd saves. Each direction is one pass over a flat tensor.
 
 The values are cut into groups of 256. A group of b-bit codes takes 32 b bytes: each run of 8 codes is one little-endian
-number, and the group holds the first bytes of its 32 numbers, then their second bytes, and so on.
+number, and the group holds the first bytes of its 32 numbers, then their second bytes, and so on. The numbers come in the
+order 0, 8, 16, 24, 1, 9 and so on, so that a GPU thread's four bytes make a word.
 
 With u a uniform number that depends on the seed and the position alone, there are three kinds of code:
 
@@ -12,7 +13,7 @@ With u a uniform number that depends on the seed and the position alone, there a
 Taking u off again makes the error uniform within half a step, whatever x is, and so halves its variance.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +22,9 @@ from .backends import backend_for
 
 GROUP, RUN = 256, 8
 RUNS = GROUP // RUN
+PIECES = 4  # of a group
+SLACK = 2.0**-12  # a group's range spans this much under 2^b - 1 steps, so no rounding error can overflow a code
+LEAST_POSITIVE = 2.0**-24  # in float16
 MOST_PERIOD = 1 << 31
 CURVE_BINS, CURVE_REACH = 4096, 16.0  # a curve covers -16 to 16
 # The odd factors that mix a run's number with the seed, and that spread the result over the run.
@@ -45,10 +49,17 @@ class Scheme(NamedTuple):
     levels: Tensor | None = None
     curve: Tensor | None = None
     passes: tuple[float, float] = (0.0, 0.0)  # a mask's low and high; NaN for none
+    # With a mask, u is not taken off, and a value is positive just where the mask is on. For a ReLU's result.
+    keeps_sign: bool = False
 
 
 def group_count(count: int) -> int:
     return -(-count // GROUP)
+
+
+def run_byte(run: Any) -> Any:
+    """Where a run's byte lies among the group's 32."""
+    return run % (RUNS // PIECES) * PIECES + run // (RUNS // PIECES)
 
 
 def pack(x: Tensor, scheme: Scheme, planes: int) -> tuple[Tensor, Tensor | None]:
@@ -88,8 +99,8 @@ def _pack_into(codes: Tensor | None, bounds: Tensor | None, x: Tensor, scheme: S
             low, high = -_up(-values.amin(1, keepdim=True)), _up(values.amax(1, keepdim=True))
             bounds[groups] = torch.cat([low, high], 1).bfloat16()
             top = (2**widths - 1).float()
-            place = ((values - low) * (top / (high - low))).nan_to_num(0.0, 0.0, 0.0)
-            made = (place + _dither(groups, scheme.seed)).minimum(top).long()
+            place = ((values - low) * ((top - SLACK) / (high - low))).nan_to_num(0.0, 0.0, 0.0)
+            made = (place + _dither(groups, scheme.seed)).long()
         elif scheme.curve is not None:
             bins = ((values.nan_to_num(0.0) + CURVE_REACH) * (CURVE_BINS / CURVE_REACH / 2)).clamp(0, CURVE_BINS - 1)
             made = (scheme.curve[bins.long()] + _dither(groups, scheme.seed)).long().minimum(2**widths - 1)
@@ -117,12 +128,14 @@ def _unpack_into(
             values = scheme.levels[made]
         else:
             low, high = bounds[groups].float().split(1, 1)
-            values = low + (made + (0.5 - _dither(groups, scheme.seed))) * ((high - low) / (2**widths - 1))
+            place = made if scheme.keeps_sign else made + (0.5 - _dither(groups, scheme.seed))
+            values = low + place * ((high - low) / (2**widths - 1 - SLACK))
             if scheme.centres is not None and scheme.factors is not None:
                 channel = index // scheme.inner % len(scheme.centres)
                 values = values / scheme.factors[channel] + scheme.centres[channel]
         if mask is not None:
-            values = values.where(mask[index // RUN] >> index % RUN & 1 == 1, 0.0)
+            values = values.clamp(min=LEAST_POSITIVE) if scheme.keeps_sign else values
+            values = values.where(mask[index // GROUP * RUNS + run_byte(index // RUN % RUNS)] >> index % RUN & 1 == 1, 0.0)
         part.copy_(values.flatten()[: len(part)])
 
 
@@ -142,7 +155,7 @@ def _places(groups: Tensor, widths: Tensor, scheme: Scheme) -> tuple[Tensor, Ten
         rows = groups[:, None] // scheme.row_groups
         first = first + (scheme.starts[rows] - rows * widths) * scheme.row_groups
     byte, run = torch.arange(RUN, device=groups.device), torch.arange(RUNS, device=groups.device)[:, None]
-    return (first[..., None] + byte) * RUNS + run, (byte < widths[..., None]).expand(-1, RUNS, -1)
+    return (first[..., None] + byte) * RUNS + run_byte(run), (byte < widths[..., None]).expand(-1, RUNS, -1)
 
 
 def _up(x: Tensor) -> Tensor:

@@ -7,10 +7,11 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from ..packing import CURVE_BINS, CURVE_REACH, GROUP, LANES, MIXERS, RUN, RUNS, Scheme
+from ..packing import CURVE_BINS, CURVE_REACH, GROUP, LANES, LEAST_POSITIVE, MIXERS, RUN, RUNS, SLACK, Scheme, run_byte
 from .threads import inline, parallel, serial, spread
 
 _LANES = np.array(LANES, np.uint32)
+_BYTES = run_byte(np.arange(RUNS))
 _f32, _u32, _u64 = np.float32, np.uint32, np.uint64
 
 
@@ -60,7 +61,7 @@ def _widened(half: Any) -> Any:
 
 @serial
 def _pack_span(first: int, last: int, codes: Any, bounds: Any, x: Any, scheme: Any) -> None:
-    bits, seed, widths, starts, row_groups, centres, factors, inner, _, curve, below, above = scheme
+    bits, seed, widths, starts, row_groups, centres, factors, inner, _, curve, below, above, _ = scheme
     values, dither, made = np.empty(GROUP, _f32), np.empty(GROUP, _f32), np.empty(GROUP, np.int32)
     for group in range(first, last):
         source = x[group * GROUP : (group + 1) * GROUP]
@@ -80,11 +81,11 @@ def _pack_span(first: int, last: int, codes: Any, bounds: Any, x: Any, scheme: A
             if not codes.size:
                 continue
             low = _widened(bounds[group, 0])
-            scale = top / (_widened(bounds[group, 1]) - low)
+            scale = (top - _f32(SLACK)) / (_widened(bounds[group, 1]) - low)
             _fill_dither(dither, group, seed)
             for i in range(GROUP):
                 place = (values[i] - low) * scale
-                made[i] = min((place if place < np.inf else _f32(0)) + dither[i], top)
+                made[i] = (place if place < np.inf else _f32(0)) + dither[i]
         elif curve.size:
             _fill_dither(dither, group, seed)
             for i in range(GROUP):
@@ -99,12 +100,12 @@ def _pack_span(first: int, last: int, codes: Any, bounds: Any, x: Any, scheme: A
             for lane in range(RUN):
                 word |= _u64(made[run * RUN + lane]) << _u64(lane * width)
             for plane in range(width):
-                codes[byte + plane * RUNS + run] = word >> _u64(8 * plane)
+                codes[byte + plane * RUNS + _BYTES[run]] = word >> _u64(8 * plane)
 
 
 @serial
 def _unpack_span(first: int, last: int, out: Any, offset: int, codes: Any, bounds: Any, mask: Any, scheme: Any) -> None:
-    bits, seed, widths, starts, row_groups, centres, factors, inner, levels, _, _, _ = scheme
+    bits, seed, widths, starts, row_groups, centres, factors, inner, levels, _, _, _, keeps_sign = scheme
     dither, made = np.empty(GROUP, _f32), np.empty(GROUP, np.int32)
     for group in range(first + offset, last + offset):
         values = out[(group - offset) * GROUP : (group - offset + 1) * GROUP]
@@ -113,13 +114,16 @@ def _unpack_span(first: int, last: int, out: Any, offset: int, codes: Any, bound
         for run in range(RUNS):
             word = _u64(0)
             for plane in range(width):
-                word |= _u64(codes[byte + plane * RUNS + run]) << _u64(8 * plane)
+                word |= _u64(codes[byte + plane * RUNS + _BYTES[run]]) << _u64(8 * plane)
             for lane in range(RUN):
                 made[run * RUN + lane] = word >> _u64(lane * width) & _u64(top)
         if bounds.size:
             low = _widened(bounds[group, 0])
-            step = (_widened(bounds[group, 1]) - low) / _f32(top)
-            _fill_dither(dither, group, seed)
+            step = (_widened(bounds[group, 1]) - low) / _f32(top - SLACK)
+            if keeps_sign:
+                dither[:] = 0.5
+            else:
+                _fill_dither(dither, group, seed)
             for i in range(values.size):
                 values[i] = low + (_f32(made[i]) + (_f32(0.5) - dither[i])) * step
             if centres.size:
@@ -129,7 +133,8 @@ def _unpack_span(first: int, last: int, out: Any, offset: int, codes: Any, bound
                 values[i] = levels[made[i]]
         if mask.size:
             for i in range(values.size):
-                values[i] = values[i] if mask[group * RUNS + (i >> 3)] >> (i & 7) & 1 else _f32(0)
+                value = _f32(LEAST_POSITIVE) if keeps_sign and values[i] < LEAST_POSITIVE else values[i]
+                values[i] = value if mask[group * RUNS + _BYTES[i >> 3]] >> (i & 7) & 1 else _f32(0)
 
 
 @parallel
@@ -165,7 +170,7 @@ def _plain(scheme: Scheme) -> Any:
     rows = _array(scheme.widths, np.int32), _array(scheme.starts, np.int64), scheme.row_groups
     channels = _array(scheme.centres, _f32), _array(scheme.factors, _f32), scheme.inner
     tables = _array(scheme.levels, _f32), _array(scheme.curve, _f32), *map(_f32, scheme.passes)
-    return (scheme.bits, scheme.seed, *rows, *channels, *tables)
+    return (scheme.bits, scheme.seed, *rows, *channels, *tables, scheme.keeps_sign)
 
 
 def pack_into(codes: Tensor | None, bounds: Tensor | None, x: Tensor, scheme: Scheme) -> None:

@@ -1,4 +1,8 @@
-"""`kernels.packing` on the GPU. A block is (groups, runs, 8), so a thread holds whole runs and packs them alone."""
+"""`kernels.packing` on the GPU.
+
+A block is (pieces, groups, runs, 8). Triton then gives a thread the same run of all four pieces, so it packs whole words
+alone, and a group's bounds are found within one warp. With half types, the count of instructions sets the speed.
+"""
 
 import triton
 import triton.language as tl
@@ -7,40 +11,79 @@ from torch import Tensor
 from .. import packing as spec
 from ..packing import Scheme, group_count
 from .launch import INTERPRETED, Kernel, Launch, blocks, remembered
-from .scalar import INFINITY, narrow
+from .scalar import HAS_PTX, INFINITY, narrow
 
-_GROUPS = 64 if INTERPRETED else 32  # that a program takes
-GROUP, RUN, RUNS, BINS, REACH = (
-    tl.constexpr(each) for each in (spec.GROUP, spec.RUN, spec.RUNS, spec.CURVE_BINS, spec.CURVE_REACH)
-)
+_GROUPS = 64 if INTERPRETED else 16  # that a program takes
+GROUP, RUN, RUNS, PIECES = (tl.constexpr(each) for each in (spec.GROUP, spec.RUN, spec.RUNS, spec.PIECES))
+WORDS = tl.constexpr(spec.RUNS // spec.PIECES)  # for each bit of a group's width
+BINS, REACH = tl.constexpr(spec.CURVE_BINS), tl.constexpr(spec.CURVE_REACH)
+SLACK, LEAST_POSITIVE = tl.constexpr(spec.SLACK), tl.constexpr(spec.LEAST_POSITIVE)
 MIXERS, LANES = tl.constexpr(spec.MIXERS), tl.constexpr(spec.LANES)
-# How a run's elements fall into channels: 8 neighbouring ones, at most two, or in any way.
-ACROSS, ALONG, ANYHOW = (tl.constexpr(each) for each in range(3))
+# How a run's elements fall into channels: 8 neighbouring ones, one, at most two, or in any way.
+ACROSS, WITHIN, ALONG, ANYHOW = (tl.constexpr(each) for each in range(4))
+# From here on a float32's low bits count whole numbers, which spares the slow conversions.
+WHOLE, WHOLE_BITS = tl.constexpr(2.0**23), tl.constexpr(0x4B000000)
+
+
+@triton.jit
+def _axes(GROUPS: tl.constexpr):
+    piece, group = tl.arange(0, PIECES)[:, None, None, None], tl.arange(0, GROUPS)[None, :, None, None]
+    return piece, group, tl.arange(0, WORDS)[None, None, :, None], tl.arange(0, RUN)[None, None, None, :]
 
 
 @triton.jit
 def _dither(runs, lane, seed):
+    """1 + u."""
     mixed = runs.to(tl.uint32) * MIXERS[0] + seed.to(tl.uint32)
     mixed = (mixed ^ mixed >> 16) * MIXERS[1]
     mixed = (mixed ^ mixed >> 13) * MIXERS[2]
     factor = tl.zeros_like(lane).to(tl.uint32)
     for each in tl.static_range(RUN):
         factor = tl.where(lane == each, LANES[each], factor)
-    spread = (mixed ^ mixed >> 16) * factor
-    return (spread >> 9 | 0x3F800000).to(tl.float32, bitcast=True) - 1.0
+    return (((mixed ^ mixed >> 16) * factor >> 9) + 0x3F800000).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def _place(group, last, widths, starts, row_groups, BITS: tl.constexpr):
-    """The group's width, and its first byte."""
+def _floor_less_one(x):
+    """As WHOLE_BITS plus the result."""
+    if HAS_PTX:
+        return tl.inline_asm_elementwise("add.rm.f32 $0, $1, 0f4AFFFFFE;", "=r,r", [x], tl.uint32, True, 1)
+    return (tl.floor(x) + (WHOLE - 1)).to(tl.uint32, bitcast=True)
+
+
+@triton.jit
+def _reciprocal(x):
+    if HAS_PTX:
+        return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+    return 1 / x
+
+
+@triton.jit
+def _greater(a, b):
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def _most(x):
+    """Of each group. Infinity if it has a NaN."""
+    if HAS_PTX:
+        x = tl.reduce(tl.reduce(tl.reduce(x, 0, _greater, True), 3, _greater, True), 2, _greater, True)
+        return tl.where(x == x, x, INFINITY)
+    x = tl.where(x == x, x, INFINITY)
+    return tl.max(tl.max(tl.max(x, 0, keep_dims=True), 3, keep_dims=True), 2, keep_dims=True)
+
+
+@triton.jit
+def _place(group, widths, starts, row_groups, BITS: tl.constexpr):
+    """The group's width, and its first word."""
     if widths is None:
         width = tl.full(group.shape, BITS, tl.int32)
-        byte = group * (BITS * RUNS)
+        word = group * (BITS * WORDS)
     else:
-        row = (tl.minimum(group, last).to(tl.uint32) // row_groups.to(tl.uint32)).to(tl.int64)
+        row = (group.to(tl.uint32) // row_groups.to(tl.uint32)).to(tl.int64)
         width = tl.load(widths + row)
-        byte = (tl.load(starts + row) * row_groups + (group - row * row_groups) * width) * RUNS
-    return width, byte
+        word = (tl.load(starts + row) * row_groups + (group - row * row_groups) * width) * WORDS
+    return width, word
 
 
 @triton.jit
@@ -50,18 +93,30 @@ def _standard(centres, factors, start, local, lane, channels, inner, ORDER: tl.c
     within = (start % (inner * channels)).to(tl.uint32) + local.to(tl.uint32)
     if ORDER == ACROSS:
         channel = (within // RUN % (count // RUN)).to(tl.int32) * RUN + lane
-    elif ORDER == ALONG:
-        channel = (within // width % count).to(tl.int32)
-    else:
+    elif ORDER == ANYHOW:
         channel = ((within + lane.to(tl.uint32)) // width % count).to(tl.int32)
-    centre, factor = tl.load(centres + channel), tl.load(factors + channel)
-    factor = 1 / factor if INVERT else factor
+    else:
+        channel = (within // width % count).to(tl.int32)
+    centre, factor = _gather(centres, channel, ORDER), _gather(factors, channel, ORDER)
+    factor = _reciprocal(factor) if INVERT else factor
     if ORDER == ALONG:
         after = tl.where(channel + 1 == count.to(tl.int32), 0, channel + 1)
-        stays, other = within % width + lane.to(tl.uint32) < width, tl.load(factors + after)
-        centre = tl.where(stays, centre, tl.load(centres + after))
-        factor = tl.where(stays, factor, 1 / other if INVERT else other)
+        stays, other = lane.to(tl.uint32) < width - within % width, _gather(factors, after, ORDER)
+        centre = tl.where(stays, centre, _gather(centres, after, ORDER))
+        factor = tl.where(stays, factor, _reciprocal(other) if INVERT else other)
     return centre, factor
+
+
+@triton.jit
+def _gather(table, index, ORDER: tl.constexpr = ANYHOW):
+    """`tl.load` picks a layout of its own, and would send the values through shared memory."""
+    if not HAS_PTX:
+        return tl.load(table + index)
+    elif ORDER == ACROSS:
+        text: tl.constexpr = "ld.global.nc.v4.f32 {$0, $1, $2, $3}, [$4];"
+        return tl.inline_asm_elementwise(text, "=r,=r,=r,=r,l,l,l,l", [table + index], tl.float32, True, 4)
+    else:
+        return tl.inline_asm_elementwise("ld.global.nc.f32 $0, [$1];", "=r,l", [table + index], tl.float32, True, 1)
 
 
 @triton.jit
@@ -82,7 +137,7 @@ def _pack(
     factors,
     curve,
     seed: tl.int64,
-    units: tl.int64,
+    count: tl.int64,
     row_groups: tl.int64,
     channels: tl.int64,
     inner: tl.int64,
@@ -90,44 +145,51 @@ def _pack(
     above,
     BITS: tl.constexpr,
     ORDER: tl.constexpr,
-    V: tl.constexpr,
+    WHOLE_RUNS: tl.constexpr,
     GROUPS: tl.constexpr,
 ):
-    """The tensor has `units` times V elements."""
     first = tl.program_id(0).to(tl.int64) * GROUPS
-    count = units * V
-    group = first + tl.arange(0, GROUPS)[:, None, None]
-    run, lane = tl.arange(0, RUNS)[None, :, None], tl.arange(0, RUN)[None, None, :]
-    local = tl.arange(0, GROUPS)[:, None, None] * GROUP + run * RUN
-    inside = first * GROUP + local + lane < count
-    exists = group * GROUP < count
-    values = tl.load(x + first * GROUP + (local + lane), inside, other=0).to(tl.float32)
-    width, byte = _place(group, (count - 1) // GROUP, widths, starts, row_groups, BITS)
+    last = tl.minimum(count - first * GROUP, GROUPS * GROUP).to(tl.int32) - 1
+    piece, group, word, lane = _axes(GROUPS)
+    exists, runs = group * GROUP <= last, group * RUNS + piece * WORDS + word
+    # Past the end, the last values are read again. They leave the bounds as they are.
+    if WHOLE_RUNS:
+        local = tl.minimum(runs, last // RUN) * RUN
+        within = lane
+    else:
+        local = tl.minimum(runs * RUN + lane, last)
+        within = tl.zeros_like(lane)
+    values = tl.load(x + first * GROUP + (local + within)).to(tl.float32)
+    width, start = _place(first + tl.minimum(group, last // GROUP), widths, starts, row_groups, BITS)
     top = ((1 << width) - 1).to(tl.float32)
     if bounds is not None:
         if centres is not None:
-            centre, factor = _standard(centres, factors, first * GROUP, local, lane, channels, inner, ORDER, False)
+            centre, factor = _standard(centres, factors, first * GROUP, local, within, channels, inner, ORDER, False)
             values = (values - centre) * factor
-        values = tl.where(values == values, values, INFINITY)
-        least = tl.min(tl.min(tl.where(inside, values, INFINITY), 2, keep_dims=True), 1, keep_dims=True)
-        most = tl.max(tl.max(tl.where(inside, values, -INFINITY), 2, keep_dims=True), 1, keep_dims=True)
-        low, high = _up(least * -1.0) * -1.0, _up(most)
+        low, high = _up(_most(values * -1.0)) * -1.0, _up(_most(values))
         pair = low.to(tl.uint32, bitcast=True) >> 16 | high.to(tl.uint32, bitcast=True)
-        tl.store(bounds.to(tl.pointer_type(tl.uint32)) + group, pair, exists)
-        place = (values - low) * tl.math.div_rn(top, high - low)
-        place = tl.where(inside & (place < INFINITY), place, 0.0)
-        made = tl.minimum(place + _dither(group * RUNS + run, lane, seed), top).to(tl.uint32)
+        tl.store(bounds.to(tl.pointer_type(tl.uint32)) + first + group, pair, exists)
+        # If the range is 0 or not finite, the codes do not matter.
+        scale = tl.math.div_rn(top - SLACK, high - low)
+        made = _floor_less_one(tl.fma(values - low, scale, _dither(first * RUNS + runs, lane, seed))) - WHOLE_BITS
     elif curve is not None:
         place = (tl.where(values == values, values, 0.0) + REACH) * (BINS / REACH / 2)
-        place = tl.load(curve + tl.minimum(tl.maximum(place, 0.0), BINS - 1.0).to(tl.int32))
-        made = tl.minimum(place + _dither(group * RUNS + run, lane, seed), top).to(tl.uint32)
+        place = _gather(curve, _floor_less_one(tl.minimum(tl.maximum(place, 0.0), BINS - 1.0) + 1) - WHOLE_BITS)
+        made = _floor_less_one(tl.minimum(place + _dither(first * RUNS + runs, lane, seed), top + 1)) - WHOLE_BITS
     else:
         made = tl.where((values <= below) | (values >= above), 0, 1).to(tl.uint32)
     if codes is not None:
-        word_type: tl.constexpr = tl.uint32 if BITS <= 4 else tl.uint64
-        word = tl.sum(made.to(word_type) << (lane * width).to(word_type), 2, keep_dims=True)
+        kind: tl.constexpr = tl.uint32 if BITS <= 4 else tl.uint64
+        number = tl.sum(made.to(kind) << (lane * width).to(kind), 3, keep_dims=True)
+        words = codes.to(tl.pointer_type(tl.uint32)) + start + word
         for plane in tl.static_range(BITS):
-            tl.store(codes + byte + (plane * RUNS + run), (word >> 8 * plane).to(tl.uint8), exists & (plane < width))
+            joined = tl.sum(((number >> 8 * plane).to(tl.uint32) & 0xFF) << 8 * piece, 0, keep_dims=True)
+            tl.store(words + plane * WORDS, joined, exists & (plane < width))
+
+
+@triton.jit
+def _byte_of(words, piece):
+    return _gather(words.to(tl.pointer_type(tl.float32)), 0).to(tl.uint32, bitcast=True) >> 8 * piece & 0xFF
 
 
 @Kernel
@@ -143,80 +205,89 @@ def _unpack(
     levels,
     seed: tl.int64,
     offset: tl.int64,
-    units: tl.int64,
+    count: tl.int64,
     row_groups: tl.int64,
     channels: tl.int64,
     inner: tl.int64,
+    KEEPS_SIGN: tl.constexpr,
     BITS: tl.constexpr,
     ORDER: tl.constexpr,
-    V: tl.constexpr,
+    WHOLE_RUNS: tl.constexpr,
     GROUPS: tl.constexpr,
 ):
     first = tl.program_id(0).to(tl.int64) * GROUPS
-    count = units * V
-    group = offset + first + tl.arange(0, GROUPS)[:, None, None]
-    run, lane = tl.arange(0, RUNS)[None, :, None], tl.arange(0, RUN)[None, None, :]
-    local = tl.arange(0, GROUPS)[:, None, None] * GROUP + run * RUN
-    exists = (group - offset) * GROUP < count
-    width, byte = _place(group, offset + (count - 1) // GROUP, widths, starts, row_groups, BITS)
-    word_type: tl.constexpr = tl.uint32 if BITS <= 4 else tl.uint64
-    word = tl.zeros((GROUPS, RUNS, 1), word_type)
-    for plane in tl.static_range(BITS):
-        word |= (
-            tl.load(codes + byte + (plane * RUNS + run), exists & (plane < width), other=0).to(word_type) << 8 * plane
-        )
+    last = tl.minimum(count - first * GROUP, GROUPS * GROUP).to(tl.int32) - 1
+    piece, group, word, lane = _axes(GROUPS)
+    runs, source = group * RUNS + piece * WORDS + word, offset + first + tl.minimum(group, last // GROUP)
+    width, start = _place(source, widths, starts, row_groups, BITS)
+    kind: tl.constexpr = tl.uint32 if BITS <= 4 else tl.uint64
+    number = tl.zeros(runs.shape, kind)
+    for plane in tl.static_range(BITS):  # bytes beyond the width end up in no code
+        words = codes.to(tl.pointer_type(tl.uint32)) + start + word + tl.minimum(plane, width - 1) * WORDS
+        number |= _byte_of(words, piece).to(kind) << 8 * plane
     top = (1 << width) - 1
-    made = (word >> (lane * width).to(word_type)).to(tl.int32) & top
+    made = (number >> (lane * width).to(kind)).to(tl.int32) & top
     if bounds is not None:
-        pair = tl.load(bounds.to(tl.pointer_type(tl.uint32)) + group, exists, other=0)
+        pair = _gather(bounds.to(tl.pointer_type(tl.float32)), source).to(tl.uint32, bitcast=True)
         low, high = (pair << 16).to(tl.float32, bitcast=True), (pair >> 16 << 16).to(tl.float32, bitcast=True)
-        step = tl.math.div_rn(high - low, top.to(tl.float32))
-        values = low + (made.to(tl.float32) + (0.5 - _dither(group * RUNS + run, lane, seed))) * step
+        step = tl.math.div_rn(high - low, top.to(tl.float32) - SLACK)
+        place = (made | WHOLE_BITS).to(tl.float32, bitcast=True)
+        if KEEPS_SIGN:
+            place -= WHOLE
+        else:
+            place = place - (WHOLE - 1.5) - _dither((offset + first) * RUNS + runs, lane, seed)
+        values = tl.fma(place, step, low)
         if centres is not None:
-            start = (offset + first) * GROUP
-            centre, spread = _standard(centres, factors, start, local, lane, channels, inner, ORDER, True)
-            values = values * spread + centre
+            begin = (offset + first) * GROUP
+            centre, spread = _standard(centres, factors, begin, runs * RUN, lane, channels, inner, ORDER, True)
+            values = tl.fma(values, spread, centre)
+    elif BITS == 1:
+        values = tl.where(made != 0, tl.load(levels + 1), tl.load(levels))
     else:
-        values = tl.load(levels + made)
+        values = _gather(levels, made)
     if mask is not None:
-        passed = tl.load(mask + group * RUNS + run, exists, other=0).to(tl.int32)
-        values = tl.where(passed >> lane & 1 != 0, values, 0.0)
-    inside = first * GROUP + local + lane < count
-    tl.store(out + first * GROUP + (local + lane), narrow(values, out.dtype.element_ty), inside)
+        passed = _byte_of(mask.to(tl.pointer_type(tl.uint32)) + source * WORDS + word, piece)
+        values = _greater(values, LEAST_POSITIVE) if KEEPS_SIGN else values
+        values = tl.where(passed & (1 << lane) != 0, values, 0.0)
+    inside = runs * RUN + (0 if WHOLE_RUNS else lane) <= last
+    tl.store(out + first * GROUP + (runs * RUN + lane), narrow(values, out.dtype.element_ty), inside)
 
 
 @remembered
 def _launch(
-    kernel: Kernel, count: int, numbers: tuple[int, int, int, int], passes: tuple[str, ...], *variant: object
+    kernel: Kernel, count: int, numbers: tuple[int, int, int, int], own: tuple[str | bool, ...], *variant: object
 ) -> Launch:
-    """`passes` comes as text, since NaN does not equal itself."""
+    """`own` holds the arguments that only this kernel has. Floats come as text, since NaN does not equal itself."""
     bits, row_groups, channels, inner = numbers
-    order = 0 if inner == 1 and channels % spec.RUN == 0 else 1 if inner >= spec.RUN else 2
-    v = 1 if count % spec.RUN else spec.RUN
-    sizes = (count // v, row_groups, channels, inner, *map(float, passes))
-    return Launch(kernel, blocks(group_count(count), _GROUPS), *sizes, bits, order, v, _GROUPS)
+    whole_runs = count % spec.RUN == 0
+    if not whole_runs:
+        order = ANYHOW
+    elif inner == 1 and channels % spec.RUN == 0:
+        order = ACROSS
+    else:
+        order = WITHIN if inner % spec.RUN == 0 else ALONG if inner > spec.RUN else ANYHOW
+    sizes = (count, row_groups, channels, inner, *(float(each) if isinstance(each, str) else each for each in own))
+    return Launch(kernel, blocks(group_count(count), _GROUPS), *sizes, bits, order.value, whole_runs, _GROUPS)
 
 
 def _run(
-    kernel: Kernel, scheme: Scheme, tensors: tuple[Tensor | None, ...], varying: tuple[int, ...], *passes: float
+    kernel: Kernel, scheme: Scheme, tensors: tuple[Tensor | None, ...], varying: tuple[int, ...], *own: str | bool
 ) -> None:
     x = tensors[0]
     assert x is not None
-    channels = spec.RUN if scheme.centres is None else len(scheme.centres)
+    channels = spec.RUN if scheme.centres is None else scheme.centres.numel()
     numbers = (scheme.bits if scheme.widths is None else 8, scheme.row_groups, channels, scheme.inner)
     absent = [each is None for each in tensors]
-    _launch(kernel, len(x), numbers, tuple(map(repr, passes)), x.dtype, x.device, *absent)(
-        x, *tensors[1:], varying=varying
-    )
+    _launch(kernel, x.numel(), numbers, own, x.dtype, x.device, *absent)(x, *tensors[1:], varying=varying)
 
 
 def pack_into(codes: Tensor | None, bounds: Tensor | None, x: Tensor, scheme: Scheme) -> None:
     tables = (scheme.widths, scheme.starts, scheme.centres, scheme.factors, scheme.curve)
-    _run(_pack, scheme, (x, codes, bounds, *tables), (scheme.seed,), *scheme.passes)
+    _run(_pack, scheme, (x, codes, bounds, *tables), (scheme.seed,), *map(repr, scheme.passes))
 
 
 def unpack_into(
     out: Tensor, first: int, codes: Tensor, bounds: Tensor | None, mask: Tensor | None, scheme: Scheme
 ) -> None:
     tables = (scheme.widths, scheme.starts, scheme.centres, scheme.factors, scheme.levels)
-    _run(_unpack, scheme, (out, codes, bounds, mask, *tables), (scheme.seed, first))
+    _run(_unpack, scheme, (out, codes, bounds, mask, *tables), (scheme.seed, first), scheme.keeps_sign)

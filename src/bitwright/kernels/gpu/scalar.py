@@ -11,7 +11,7 @@ THRESHOLD, LEVEL, FLOOR = (tl.constexpr(row) for row in (ladder.THRESHOLD, ladde
 BLOCKED, FLUSHED, PASSED = (tl.constexpr(code) for code in (ladder.BLOCKED, ladder.FLUSHED, ladder.PASSED))
 INFINITY = tl.constexpr(float("inf"))
 _INTERPRETED = tl.constexpr(INTERPRETED)
-_HAS_PTX = tl.constexpr(not INTERPRETED and torch.version.hip is None)
+HAS_PTX = tl.constexpr(not INTERPRETED and torch.version.hip is None)
 # Adding this leaves a float's nearest integer in the low bits of the sum, at the cost of one addition.
 _ROUNDER, _ROUNDER_BITS = tl.constexpr(12582912.0), tl.constexpr(0x4B400000)
 
@@ -45,7 +45,7 @@ def rung_value(octave, ROW: tl.constexpr, rung, STEPS: tl.constexpr):
 
 @triton.jit
 def rough_log2(x):
-    if _HAS_PTX:
+    if HAS_PTX:
         return tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
     return tl.log2(x)
 
