@@ -219,3 +219,19 @@ def test_the_first_norms_input_is_made_again_from_the_image(device, layout, bias
     model = Net(lambda m: m.layers(image), layers=layers)
     error = relative_error(step(model, [], compressor)[1][-2], step(model, [])[1][-2])
     assert ("computed again" in kinds(compressor), error < 0.03) == (not bias, not bias)
+
+
+@pytest.mark.parametrize("between", ["nothing", "a change in place", "an activation", "exact"])
+def test_a_norms_input_is_made_again_from_a_narrower_one(device, between):
+    def widened(m, x):
+        y = m.conv(x)
+        return m.norm(y.mul_(2) if between == "a change in place" else y.tanh() if between == "an activation" else y)
+
+    model = Net(widened, conv=nn.Conv2d(8, 32, 1, bias=False), norm=nn.BatchNorm2d(32)).to(device)
+    compressor = bw.compress_activations(2, exact=["batch_norm"] * (between == "exact"))
+    x = torch.randn(4, 8, 16, 16).to(device)
+    error = max(map(relative_error, step(model, [x], compressor)[1], step(model, [x])[1]))
+    expected = {"8 bits", "computed again"} if between == "nothing" else {"2 bits"}
+    assert (kinds(compressor) - {"exact"}, error < 0.02) == (expected, between == "nothing")
+    step(model.conv, [x], compressor)  # with nothing after it
+    assert kinds(compressor) == {"2 bits"}

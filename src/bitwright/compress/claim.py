@@ -45,6 +45,12 @@ class Means:
         default_factory=weakref.WeakKeyDictionary
     )
     accounts: "weakref.WeakKeyDictionary[Codes, Account]" = field(default_factory=weakref.WeakKeyDictionary)
+    postponed: Callable[["Claim | None"], None] | None = None
+
+    def resume(self, following: "Claim | None") -> None:
+        waiting, self.postponed = self.postponed, None
+        if waiting is not None:
+            waiting(following)
 
 
 class Claim:
@@ -72,6 +78,18 @@ class Claim:
         exact = {each: each.tensor for each in saved.values() if each.tensor is not None}
         large = [each for each, x in exact.items() if self.means.ledger.withdraw(op_name(node), x)]
         return Claim(node, saved, large, self.means, self.within)
+
+    def postpone(self, slot: str, decide: Callable[["Claim", "Claim | None"], None]) -> None:
+        """`decide` gets a claim on the slot, and that of the next node to save anything, if that node has a rule."""
+
+        def resume(following: Claim | None) -> None:
+            claim = Claim(self.node, saved_by(self.node), [self.saved[slot]], self.means, self.within)
+            if claim.open:
+                decide(claim, following)
+                claim.finish()
+
+        self.open.discard(slot)
+        self.means.postponed = resume
 
     def drop(self, slot: str) -> None:
         if slot in self.open:

@@ -95,7 +95,7 @@ class Window:
 
     def corners(self, indices: Tensor) -> Tensor:
         """The index of each window's first element."""
-        found = indices.new_zeros(())
+        found = indices.new_zeros((), dtype=torch.int64)
         counts = indices.shape[-len(self.size) :]
         for count, stride, padding, pitch in zip(counts, self.stride, self.padding, self.pitches(), strict=True):
             first = -padding * pitch
@@ -124,5 +124,5 @@ class Positions:
         return Positions(keep(torch.sub(indices, window.corners(indices), out=offsets)), window)
 
     def restore(self, dtype: torch.dtype) -> Tensor:
-        indices = self.offsets().to(dtype)
-        return indices.add_(self.window.corners(indices))
+        offsets = self.offsets()
+        return torch.add(offsets, self.window.corners(offsets), out=torch.empty_like(offsets, dtype=dtype))

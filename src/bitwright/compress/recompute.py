@@ -62,15 +62,15 @@ class Recomputed:
 
 @dataclass(eq=False)
 class Reconvolved:
-    """A convolution of an image. Its result is a network's largest tensor, its most sensitive, and cheap to make."""
+    """The result of a convolution without a bias."""
 
-    image: Saved
+    source: Saved
     weight: Saved
     geometry: list[Any]
     strides: tuple[int, ...]
 
     def restore(self, dtype: torch.dtype) -> Tensor:
-        image = self.image.restore()
-        with torch.no_grad(), torch.autocast(image.device.type, enabled=False):
-            y = torch.convolution(image, self.weight.restore(), None, *self.geometry)
+        x = self.source.restore()
+        with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+            y = torch.convolution(x, self.weight.restore(), None, *self.geometry)
             return y if y.stride() == self.strides else y.new_empty_strided(y.shape, self.strides).copy_(y)

@@ -14,7 +14,8 @@ from torch import Tensor
 from ..capture.ops import per_axis
 from ..kernels.layout import channel_stride
 from ..torch_internals import saved_value, version
-from .claim import Claim, Standard, saved_by
+from .allocation import MOST_BITS
+from .claim import Claim, Standard
 from .codecs import Window
 from .lineage import is_feature, is_weight, softmax_behind
 from .recompute import VARIANTS, Recomputed, Reconvolved, Rerun
@@ -23,7 +24,8 @@ Rule = Callable[[Claim], None]
 
 _NONE = math.nan  # as a bound of a mask
 _LEAST_ATTENTION_BITS, _SOFTMAX_BITS = 4, 8
-_MOST_IMAGE_CHANNELS = 4
+_MOST_IMAGE_CHANNELS, _LEAST_WIDENING = 4, 3
+_GEOMETRY = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 _LEAST_ROWS = 1024  # with fewer, the scales would take a noticeable share of the memory
 _SAMPLED_ROWS, _DAMPING = 2048, 0.1  # a channel that is quiet in the sample may not be so elsewhere
 _ATTENTION_CALLS = ("scaled_dot_product_attention", "multi_head_attention_forward")
@@ -43,31 +45,44 @@ def _by_channel(axis: int) -> Standard:
     return standard
 
 
-def _reads_image(convolution: Any, weight: Tensor) -> bool:
-    return convolution.next_functions[0][0] is None and weight.shape[1] <= _MOST_IMAGE_CHANNELS
-
-
-def _reconvolved(claim: Claim, x: Tensor) -> Reconvolved | None:
-    """For a norm's input x, if it comes straight from an image."""
-    layer = claim.source(0)
-    if type(layer).__name__ != "ConvolutionBackward0" or any(saved_value(layer, "bias_sym_sizes_opt") or ()):
-        return None
-    image, weight = map(saved_by(layer).get, ("input", "weight"))
-    if image is None or weight is None or weight.tensor is None or not _reads_image(layer, weight.tensor) or version(x):
-        return None
-    if layer.next_functions[1][0] is None or saved_value(layer, "groups") > 1:
-        return None
-    names = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
-    return Reconvolved(image, weight, [saved_value(layer, name) for name in names], x.stride())
-
-
 def _convolution(claim: Claim, names: tuple[str, str] = ("input", "weight")) -> None:
     if claim.source(1) is None:
         claim.drop(names[0])
-    elif (weight := claim.tensor(names[1])) is not None:
+    elif claim.is_open(names[0]) and (weight := claim.tensor(names[1])) is not None:
         # The first layer's gradient is often the largest, and an image is small.
-        is_image = _reads_image(claim.node, weight)
-        claim.code(names[0], fan=weight.numel() / max(len(weight), 1), least_bits=8 * is_image, standard=_by_channel(1))
+        is_image = claim.source(0) is None and weight.shape[1] <= _MOST_IMAGE_CHANNELS
+        fan = weight.numel() / max(len(weight), 1)
+        code = partial(Claim.code, slot=names[0], fan=fan, least_bits=MOST_BITS * is_image, standard=_by_channel(1))
+        widens = fan == weight.shape[1] and len(weight) >= _LEAST_WIDENING * fan
+        if (
+            claim.is_lossy
+            and claim.name == "Convolution"
+            and (is_image or widens)
+            and _can_repeat(claim.node, is_image)
+        ):
+            claim.postpone("input", partial(_convolution_and_norm, code, is_image))
+        else:
+            code(claim)
+
+
+def _can_repeat(convolution: Any, any_stride: bool) -> bool:
+    has_bias = any(saved_value(convolution, "bias_sym_sizes_opt") or ())  # which the node does not keep
+    is_plain = saved_value(convolution, "groups") == 1 and not saved_value(convolution, "transposed")
+    return is_plain and not has_bias and (any_stride or max(saved_value(convolution, "stride")) == 1)
+
+
+def _convolution_and_norm(code: Callable[..., None], is_image: bool, claim: Claim, norm: Claim | None) -> None:
+    """Noise in a BatchNorm's input does the most harm. After a cheap convolution of a smaller tensor, that input is made
+    again, and the smaller tensor gets the bits of both."""
+    x, y = claim.tensor("input"), None if norm is None else norm.tensor("input")
+    follows = norm is not None and norm.name.endswith("BatchNorm") and norm.source(0) is claim.node
+    if norm is None or x is None or y is None or not follows or not norm.is_open("input") or version(y):
+        code(claim)
+        return
+    pooled = int((claim.means.bits or 0) * (1 + y.numel() / x.numel()))
+    code(claim, least_bits=MOST_BITS if is_image else min(pooled, MOST_BITS))
+    geometry = [saved_value(claim.node, name) for name in _GEOMETRY]
+    norm.recompute("input", Reconvolved(claim.saved["input"], claim.saved["weight"], geometry, y.stride()))
 
 
 def _product(left: str, right: str, first: int, claim: Claim) -> None:
@@ -96,9 +111,6 @@ def _elementwise_product(claim: Claim) -> None:
 def _batch_norm(claim: Claim) -> None:
     x, centres, factors = (claim.tensor(slot) for slot in ("input", "result1", "result2"))
     if x is None or centres is None or factors is None:
-        return
-    if claim.is_lossy and claim.is_open("input") and (form := _reconvolved(claim, x)) is not None:
-        claim.recompute("input", form)
         return
     if not saved_value(claim.node, "training"):
         centres, variances = claim.tensor("running_mean"), claim.tensor("running_var")

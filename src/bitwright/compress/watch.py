@@ -49,9 +49,14 @@ class Watch(TorchFunctionMode):
         self.first_new = next_node_number()
         with torch.no_grad():
             for claim in claims:
-                if claim.open and (rule := self.rules.get(type(claim.node).__name__)):
-                    rule(claim)
-                claim.finish()
+                if claim.open:
+                    rule = self.rules.get(type(claim.node).__name__)
+                    self.means.resume(claim if rule else None)
+                    if rule:
+                        rule(claim)
+                    claim.finish()
+            if not results:
+                self.means.resume(None)
 
     def _new_nodes(self, results: list[Tensor]) -> list[Any]:
         """Oldest first, so that a ReLU's mask is there for the next layer."""

@@ -135,7 +135,9 @@ def _unpack_into(
                 values = values / scheme.factors[channel] + scheme.centres[channel]
         if mask is not None:
             values = values.clamp(min=LEAST_POSITIVE) if scheme.keeps_sign else values
-            values = values.where(mask[index // GROUP * RUNS + run_byte(index // RUN % RUNS)] >> index % RUN & 1 == 1, 0.0)
+            values = values.where(
+                mask[index // GROUP * RUNS + run_byte(index // RUN % RUNS)] >> index % RUN & 1 == 1, 0.0
+            )
         part.copy_(values.flatten()[: len(part)])
 
 

@@ -69,8 +69,9 @@ def _most(x):
     if HAS_PTX:
         x = tl.reduce(tl.reduce(tl.reduce(x, 0, _greater, True), 3, _greater, True), 2, _greater, True)
         return tl.where(x == x, x, INFINITY)
-    x = tl.where(x == x, x, INFINITY)
-    return tl.max(tl.max(tl.max(x, 0, keep_dims=True), 3, keep_dims=True), 2, keep_dims=True)
+    else:
+        x = tl.where(x == x, x, INFINITY)
+        return tl.max(tl.max(tl.max(x, 0, keep_dims=True), 3, keep_dims=True), 2, keep_dims=True)
 
 
 @triton.jit
@@ -109,14 +110,11 @@ def _standard(centres, factors, start, local, lane, channels, inner, ORDER: tl.c
 
 @triton.jit
 def _gather(table, index, ORDER: tl.constexpr = ANYHOW):
-    """`tl.load` picks a layout of its own, and would send the values through shared memory."""
-    if not HAS_PTX:
-        return tl.load(table + index)
-    elif ORDER == ACROSS:
-        text: tl.constexpr = "ld.global.nc.v4.f32 {$0, $1, $2, $3}, [$4];"
-        return tl.inline_asm_elementwise(text, "=r,=r,=r,=r,l,l,l,l", [table + index], tl.float32, True, 4)
-    else:
+    """Unless it reads neighbours, `tl.load` picks a layout of its own, and sends the values through shared memory."""
+    if HAS_PTX and ORDER != ACROSS:
         return tl.inline_asm_elementwise("ld.global.nc.f32 $0, [$1];", "=r,l", [table + index], tl.float32, True, 1)
+    else:
+        return tl.load(table + index)
 
 
 @triton.jit
