@@ -1,35 +1,27 @@
-"""Time and memory of a training step with compressed activations. Run: python -m benchmarks.compression
-
-With --photos CSV, it measures the cosine to the exact gradient instead, on pretrained weights. That needs no GPU.
-"""
+"""Time and memory of a training step with compressed activations, on a GPU. Run: python -m benchmarks.compression"""
 
 import argparse
-import contextlib
-import statistics
+import gc
 from functools import partial
-from pathlib import Path
 
-import timm
 import torch
-import torch.nn.functional as F
 
 import bitwright as bw
-from bitwright.cli.labels import read_labels
-from bitwright.images import Framing, evenly
-from bitwright.nnie import Preprocess
 
-from .timing import default_device, describe, print_row
-from .training import Case, checkpointed, measure, print_case
+from .timing import describe, print_row
+from .training import Case, Trainer, build, checkpointed, measure
 
+GIB = 1 << 30
+FP32 = Case("resnet50", 256, "float32", channels_last=False)
 CASES = {
-    "resnet50-fp32": (Case("resnet50", 256, "float32", channels_last=False), (2, 4)),
-    "resnet50": (Case("resnet50", 256), (2,)),
-    "vit": (Case("vit_b_16", 256), (4,)),
+    "resnet50-fp32": (FP32, ["2 bits", "4 bits", "2 bits, adaptive", "2 bits, offloaded"]),
+    "resnet50": (Case("resnet50", 256), ["2 bits"]),
+    "vit": (Case("vit_b_16", 256), ["4 bits"]),
 }
 
 
-def compressed(bits, model, x):
-    model.forward = partial(forward_inside, bw.compress_activations(bits), model.forward)
+def compressed(model, x, **options):
+    model.forward = partial(forward_inside, bw.compress_activations(**options), model.forward)
     return model
 
 
@@ -38,51 +30,75 @@ def forward_inside(context, forward, x):
         return forward(x)
 
 
-def gradient(model, x, labels, context):
-    with context:
-        loss = F.cross_entropy(model(x), labels)
-    return torch.cat([each.flatten() for each in torch.autograd.grad(loss, list(model.parameters()))]).double()
+METHODS = {
+    "float": lambda model, x: model,
+    "checkpointing": checkpointed,
+    "2 bits": partial(compressed, bits=2),
+    "4 bits": partial(compressed, bits=4),
+    "2 bits, adaptive": partial(compressed, bits=2, adaptive=True),
+    "2 bits, offloaded": partial(compressed, bits=2, offload=True),
+}
 
 
-def print_cosines(table, batch, draws, device):
-    answers = read_labels(table, table.parent).numbered(1000)
-    paths = evenly(sorted(answers), batch)
-    x = Preprocess((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))(Framing(3, 224, 224, 0.875).load_all(paths)).to(device)
-    labels = torch.tensor([answers[path] for path in paths], device=device)
-    print_row("Layout", "Bits", "Saved, times less", "Cosine: median", "Lowest", "Highest", header=True)
-    for name, layout in [("Contiguous", torch.contiguous_format), ("Channels-last", torch.channels_last)]:
-        model = timm.create_model("resnet50.a1_in1k", pretrained=True).train().to(device, memory_format=layout)
-        exact = gradient(model, x, labels, contextlib.nullcontext())
-        for bits, adaptive in [(4, False), (2, False), (2, True)]:
-            compressor = bw.compress_activations(bits, adaptive=adaptive)
-            runs = (gradient(model, x, labels, compressor) for _ in range(adaptive + draws))
-            cosines = [float(F.cosine_similarity(each, exact, 0)) for each in runs][adaptive:]  # it learns in the first
-            figures = (f"{each(cosines):.3f}" for each in (statistics.median, min, max))
-            summary = compressor.summary()
-            print_row(name, f"{bits}" + ", adaptive" * adaptive, f"{summary.before / summary.after:.1f}", *figures)
+def release():
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def print_steps(names, device):
+    print_row("Case", "Method", "Time (ms)", "Saved, times less (MiB)", "Peak, times less (MiB)", header=True)
+    for case, methods in map(CASES.get, names):
+        rows = measure(case, {name: METHODS[name] for name in ["float", "checkpointing", *methods]}, device)
+        plain = rows["float"]
+        for name, row in rows.items():
+            time = f"{row['seconds'] / plain['seconds']:.2f} ({row['seconds'] * 1e3:.1f})"
+            sizes = (f"{plain[key] / row[key]:.1f} ({row[key] >> 20})" for key in ("saved", "peak"))
+            print_row(case if row is plain else "", name, time, *sizes)
+        release()
+
+
+def fits(trainer, batch):
+    """Whether two steps in a row run."""
+    try:
+        trainer.x = torch.randn(batch, *trainer.x.shape[1:], device=trainer.x.device)
+        trainer.step()
+        trainer.step()
+    except torch.OutOfMemoryError:
+        return False
+    return True
+
+
+def print_largest_batches(cap, device):
+    bw.compress_activations(defragment=True)  # for every method alike
+    torch.cuda.set_per_process_memory_fraction(cap * GIB / torch.cuda.get_device_properties(device).total_memory)
+    print_row("Method", f"Largest batch in {cap} GiB", "Times float's", header=True)
+    largest = {}
+    for name in ("float", "checkpointing", "2 bits", "2 bits, offloaded"):
+        model, x = build(Case("resnet50", 4, "float32", channels_last=False), device)
+        trainer, low, high = Trainer(METHODS[name](model, x), x, FP32), 8 * cap, 128 * cap
+        while high > 1.015 * low + 1:
+            batch = int((low * high) ** 0.5)
+            low, high = (batch, high) if fits(trainer, batch) else (low, batch)
+            trainer.x = x
+            trainer.optimizer.zero_grad()
+            release()
+        largest[name] = low
+        print_row(name, low, f"{low / largest['float']:.1f}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; by default, all")
-    parser.add_argument("--photos", type=Path, help="a table of photos and their ImageNet classes")
-    parser.add_argument("--batch", type=int, default=8, help="of photos")
-    parser.add_argument("--draws", type=int, default=5)
-    parser.add_argument("--device", type=torch.device, default=default_device())
-    args = parser.parse_args()
-    print(describe(args.device) + "\n")
-    if args.photos:
-        print_cosines(args.photos, args.batch, args.draws, args.device)
-        return
-    if args.device.type != "cuda":
-        parser.error("Time and memory are measured on a GPU. Without one, give --photos.")
-    print_row("Case", "Method", "Time (ms)", "", "Saved (MiB)", "Peak (MiB)", header=True)
-    for name in args.cases or CASES:
-        case, widths = CASES[name]
-        methods = {"float": lambda model, x: model, "checkpointing": checkpointed}
-        print_case(
-            case, measure(case, methods | {f"{bits} bits": partial(compressed, bits) for bits in widths}, args.device)
-        )
+    parser.add_argument("--cap", type=int, metavar="GIB", help="find ResNet-50's largest float32 batch instead")
+    args, device = parser.parse_args(), torch.device("cuda")
+    if not torch.cuda.is_available():
+        parser.error("This needs a GPU.")
+    print(describe(device) + "\n")
+    if args.cap:
+        print_largest_batches(args.cap, device)
+    else:
+        torch.backends.cudnn.benchmark = True
+        print_steps(args.cases or CASES, device)
 
 
 if __name__ == "__main__":
