@@ -32,6 +32,18 @@ def _axes(GROUPS: tl.constexpr):
 
 
 @triton.jit
+def _by_run(x):
+    """As (runs, -1). Memory is accessed in this shape, since Triton's versions lay out more axes in different ways."""
+    return tl.reshape(x, (x.numel // x.shape[3], x.shape[3]))
+
+
+@triton.jit
+def _load_runs(source, runs):
+    places = _by_run(runs) * RUN + tl.arange(0, RUN)[None, :]
+    return tl.reshape(tl.load(source + places), (PIECES, runs.shape[1], WORDS, RUN))
+
+
+@triton.jit
 def _dither(runs, lane, seed):
     """1 + u."""
     mixed = runs.to(tl.uint32) * MIXERS[0] + seed.to(tl.uint32)
@@ -93,25 +105,24 @@ def _standard(centres, factors, start, local, lane, channels, inner, ORDER: tl.c
     width, count = inner.to(tl.uint32), channels.to(tl.uint32)
     within = (start % (inner * channels)).to(tl.uint32) + local.to(tl.uint32)
     if ORDER == ACROSS:
-        channel = (within // RUN % (count // RUN)).to(tl.int32) * RUN + lane
-    elif ORDER == ANYHOW:
-        channel = ((within + lane.to(tl.uint32)) // width % count).to(tl.int32)
+        runs = (within // RUN % (count // RUN)).to(tl.int32)
+        centre, factor = _load_runs(centres, runs), _load_runs(factors, runs)
     else:
-        channel = (within // width % count).to(tl.int32)
-    centre, factor = _gather(centres, channel, ORDER), _gather(factors, channel, ORDER)
+        channel = ((within + lane.to(tl.uint32) if ORDER == ANYHOW else within) // width % count).to(tl.int32)
+        centre, factor = _gather(centres, channel), _gather(factors, channel)
     factor = _reciprocal(factor) if INVERT else factor
     if ORDER == ALONG:
         after = tl.where(channel + 1 == count.to(tl.int32), 0, channel + 1)
-        stays, other = lane.to(tl.uint32) < width - within % width, _gather(factors, after, ORDER)
-        centre = tl.where(stays, centre, _gather(centres, after, ORDER))
+        stays, other = lane.to(tl.uint32) < width - within % width, _gather(factors, after)
+        centre = tl.where(stays, centre, _gather(centres, after))
         factor = tl.where(stays, factor, _reciprocal(other) if INVERT else other)
     return centre, factor
 
 
 @triton.jit
-def _gather(table, index, ORDER: tl.constexpr = ANYHOW):
-    """Unless it reads neighbours, `tl.load` picks a layout of its own, and sends the values through shared memory."""
-    if HAS_PTX and ORDER != ACROSS:
+def _gather(table, index):
+    """`tl.load` would pick a layout of its own, and send the values through shared memory."""
+    if HAS_PTX:
         return tl.inline_asm_elementwise("ld.global.nc.f32 $0, [$1];", "=r,l", [table + index], tl.float32, True, 1)
     else:
         return tl.load(table + index)
@@ -152,12 +163,11 @@ def _pack(
     exists, runs = group * GROUP <= last, group * RUNS + piece * WORDS + word
     # Past the end, the last values are read again. They leave the bounds as they are.
     if WHOLE_RUNS:
-        local = tl.minimum(runs, last // RUN) * RUN
-        within = lane
+        values = _load_runs(x + first * GROUP, tl.minimum(runs, last // RUN)).to(tl.float32)
+        local, within = tl.minimum(runs, last // RUN) * RUN, lane
     else:
-        local = tl.minimum(runs * RUN + lane, last)
-        within = tl.zeros_like(lane)
-    values = tl.load(x + first * GROUP + (local + within)).to(tl.float32)
+        local, within = tl.minimum(runs * RUN + lane, last), tl.zeros_like(lane)
+        values = tl.load(x + first * GROUP + local).to(tl.float32)
     width, start = _place(first + tl.minimum(group, last // GROUP), widths, starts, row_groups, BITS)
     top = ((1 << width) - 1).to(tl.float32)
     if bounds is not None:
@@ -179,10 +189,11 @@ def _pack(
     if codes is not None:
         kind: tl.constexpr = tl.uint32 if BITS <= 4 else tl.uint64
         number = tl.sum(made.to(kind) << (lane * width).to(kind), 3, keep_dims=True)
-        words = codes.to(tl.pointer_type(tl.uint32)) + start + word
+        words = codes.to(tl.pointer_type(tl.uint32)) + _by_run(start + word)
         for plane in tl.static_range(BITS):
             joined = tl.sum(((number >> 8 * plane).to(tl.uint32) & 0xFF) << 8 * piece, 0, keep_dims=True)
-            tl.store(words + plane * WORDS, joined, exists & (plane < width))
+            stored = _by_run(tl.broadcast_to(exists & (plane < width), joined.shape))
+            tl.store(words + plane * WORDS, _by_run(joined), stored)
 
 
 @triton.jit
@@ -247,8 +258,10 @@ def _unpack(
         passed = _byte_of(mask.to(tl.pointer_type(tl.uint32)) + source * WORDS + word, piece)
         values = _greater(values, LEAST_POSITIVE) if KEEPS_SIGN else values
         values = tl.where(passed & (1 << lane) != 0, values, 0.0)
-    inside = runs * RUN + (0 if WHOLE_RUNS else lane) <= last
-    tl.store(out + first * GROUP + (runs * RUN + lane), narrow(values, out.dtype.element_ty), inside)
+    local = _by_run(runs) * RUN
+    places = local + tl.arange(0, RUN)[None, :]
+    inside = (local if WHOLE_RUNS else places) <= last
+    tl.store(out + first * GROUP + places, _by_run(narrow(values, out.dtype.element_ty)), inside)
 
 
 @remembered
