@@ -1,31 +1,48 @@
 """The pack hook. It only boxes a tensor, since it is not told who saves it."""
 
-import weakref
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import PlanError
 from ..store import Packer, Saved
-from ..torch_internals import saver_is_compiled, view_base
+from ..torch_internals import Partition, RewritingHook, never_compiled, saver_is_compiled, view_base
+from .compiled import LEAST_ELEMENTS, Settings, rewrite
+from .running import running
 
-LEAST_ELEMENTS = 4096  # statistics, losses and the like stay as they are
+
+@never_compiled
+def _box(x: Tensor) -> Saved:
+    saved = Saved(x)
+    if saver_is_compiled():
+        raise PlanError(
+            "compress_activations cannot see into this compiled graph, and would only raise its memory. "
+            "Compile it with torch.compile and without compiled autograd, or run it outside the `with` block."
+        )
+    plain = type(x) is Tensor and x.layout == torch.strided and not x.is_nested and not x.is_meta
+    if plain and x.numel() >= LEAST_ELEMENTS and not isinstance(view_base(x), nn.Parameter) and running.blocks:
+        running.blocks[-1].unclaimed[saved] = None
+    return saved
 
 
-class Boxes(Packer):
-    """A saved tensor keeps its pack hook alive, so this holds nothing else."""
+class Boxes(RewritingHook, Packer):
+    """A saved tensor keeps its pack hook alive, so this holds only settings."""
 
-    def __init__(self) -> None:
-        self.unclaimed: weakref.WeakKeyDictionary[Saved, None] = weakref.WeakKeyDictionary()
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(_box)
+        self.settings, self.unpack = settings, RewritingHook(never_compiled(Saved.restore))
 
-    def __call__(self, x: Tensor) -> Saved:
-        saved = Saved(x)
-        if saver_is_compiled():
-            raise PlanError(
-                "compress_activations cannot see into a graph of torch.compile's, and would only raise its memory. "
-                "Run the compiled part outside the `with` block, or do not compile it."
-            )
-        plain = type(x) is Tensor and x.layout == torch.strided and not x.is_nested and not x.is_meta
-        if plain and x.numel() >= LEAST_ELEMENTS and not isinstance(view_base(x), nn.Parameter):
-            self.unclaimed[saved] = None
-        return saved
+    def rewrite(self, partition: Partition) -> None:
+        rewrite(self.settings, partition)
+
+    def installed(self) -> AbstractContextManager[Any]:
+        return torch.autograd.graph.saved_tensors_hooks(self, self.unpack)
+
+
+@cache
+def boxes_for(settings: Settings) -> Boxes:
+    """A compiled graph is only used again under the very same hooks."""
+    return Boxes(settings)

@@ -4,6 +4,7 @@ import itertools
 import os
 import random
 import threading
+import weakref
 from collections.abc import Collection
 from contextlib import ExitStack
 from functools import partial
@@ -11,13 +12,15 @@ from typing import Any, Self
 
 import torch
 
-from ..errors import ArgumentError
-from ..torch_internals import is_exporting, use_expandable_segments
+from ..errors import ArgumentError, BitwrightError
+from ..torch_internals import cause_in_compiler, is_exporting, use_expandable_segments
 from .allocation import MOST_BITS, Allocator
-from .boxes import Boxes
+from .boxes import boxes_for
 from .claim import Means
+from .compiled import Settings
 from .offload import Offloader, on_device
 from .rules import LOSSY, rules_without
+from .running import Block, running
 from .summary import Ledger, Summary
 from .watch import Watch
 
@@ -72,7 +75,8 @@ class compress_activations:
         self._rules, self._seed, self._blocks = rules_without(self._exact), seed, itertools.count()
         self._bits, self._offload, self._chunk_bytes = bits, offload, None if bits is None else chunk_bytes
         self._allocator = Allocator(bits) if bits is not None and (adaptive or is_fraction) else None
-        self._ledger = Ledger()
+        self._ledger, is_adaptive = Ledger(), self._allocator is not None
+        self._settings = Settings(None if bits is None else int(bits), frozenset(self._exact), is_adaptive, offload)
         if defragment and torch.cuda.is_available():
             use_expandable_segments()
 
@@ -80,7 +84,7 @@ class compress_activations:
         if is_exporting():  # the graph must be the plain model's
             _blocks.open.append(ExitStack())
             return self
-        offloader, boxes = Offloader(), Boxes()
+        offloader = Offloader()
         means = Means(
             self._bits, self._allocator, offloader.keep if self._offload else on_device, self._offload, self._seeds()
         )
@@ -88,17 +92,22 @@ class compress_activations:
             self._ledger = means.ledger
             if self._allocator is not None:
                 self._allocator.begin_step()
-        watch = Watch(boxes, means, self._rules, self._chunk_bytes)
+        state = Block(weakref.WeakKeyDictionary(), means)
+        watch = Watch(state, self._rules, self._chunk_bytes)
         with ExitStack() as block:
+            running.blocks.append(state)
+            block.callback(running.blocks.pop)
             block.callback(offloader.release)
             block.callback(watch.settle, [])
-            block.enter_context(boxes.installed())
+            block.enter_context(boxes_for(self._settings).installed())
             block.enter_context(watch)
             _blocks.open.append(block.pop_all())
         return self
 
     def __exit__(self, *error: Any) -> None:
         _blocks.open.pop().close()
+        if isinstance(refusal := cause_in_compiler(error[1]), BitwrightError):
+            raise refusal from None
 
     def summary(self) -> Summary:
         """Bytes before and after, by op, in the last block. What was left alone is there as "exact"."""

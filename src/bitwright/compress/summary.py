@@ -60,6 +60,10 @@ class Ledger:
         sums[2] += size * (("exact", place) not in counted) if after is None else after
         counted.update([place] if after is not None else [place, ("exact", place)])
 
+    def add(self, op: str, kind: str, tensors: int, before: int, after: int) -> None:
+        """For a compiled graph, which does its own counting."""
+        self.sums[op, kind] = [a + b for a, b in zip(self.sums[op, kind], (tensors, before, after), strict=True)]
+
     def is_kept_exact(self, x: Tensor) -> bool:
         """If so, codes for it would only add to the memory."""
         return ("exact", stretch(x)) in self.counted.get(x.untyped_storage(), ())

@@ -8,23 +8,27 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..capture.record import tensors_in
-from ..torch_internals import next_node_number, node_number
-from .boxes import Boxes
+from ..torch_internals import never_compiled, next_node_number, node_number
 from .chunking import chunked
-from .claim import Claim, Means, saved_by
+from .claim import Claim, saved_by
 from .rules import Rule
+from .running import Block
 
 
 class Watch(TorchFunctionMode):
     """After each torch call, walks back from its results through the nodes that are new."""
 
-    def __init__(self, boxes: Boxes, means: Means, rules: Mapping[str, Rule], chunk_bytes: int | None) -> None:
+    def __init__(self, block: Block, rules: Mapping[str, Rule], chunk_bytes: int | None) -> None:
         super().__init__()
-        self.unclaimed, self.means, self.chunk_bytes = boxes.unclaimed, means, chunk_bytes
+        self.unclaimed, self.means, self.chunk_bytes = block.unclaimed, block.means, chunk_bytes
         self.rules, self.first_new = rules, next_node_number()
 
+    @never_compiled
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        if torch.compiler.is_compiling():
+            # Under a function mode, torch 2.11's Dynamo cannot trace this one method.
+            return (torch.unflatten if func is Tensor.unflatten else func)(*args, **(kwargs or {}))
+        if not torch.is_grad_enabled():
             return func(*args, **(kwargs or {}))
         first_own = next_node_number()
         result = None if self.chunk_bytes is None else chunked(func, args, kwargs or {}, self.chunk_bytes)
