@@ -154,6 +154,12 @@ def never_compiled(function: F) -> F:
     return function
 
 
+def breaks_graph(function: F) -> F:
+    """`torch.compiler.disable`, without importing the compiler."""
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return never_compiled(function)
+
+
 def cause_in_compiler(error: BaseException | None) -> BaseException | None:
     """What a back end of `torch.compile` raised, if `error` is Dynamo's wrapping of that."""
     return getattr(error, "inner_exception", None)

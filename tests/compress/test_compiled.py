@@ -183,6 +183,20 @@ def test_eager_code_between_graphs_is_compressed_too(device):
     assert {("Convolution", "8 bits"), ("convolution", "8 bits")} <= lines(compressor)
 
 
+def test_a_block_inside_the_compiled_function(device):
+    inner, compressor = Net(lambda net, x: net.a(x), a=convnet()).to(device), bw.compress_activations(8)
+
+    def forward(net, x):
+        with compressor:
+            return net.inner(x)
+
+    compiled, x = traced(Net(forward, inner=inner)), batch(device)
+    for _ in range(2):
+        assert 1e-5 < error(compiled, inner, x) < 0.01
+        assert ("convolution", "8 bits") in lines(compressor)
+    assert error(traced(inner), inner, x) < 1e-4
+
+
 def test_checkpoints_inside_the_graph(device):
     model = Net(
         lambda net, x: net.b(checkpoint(net.a, x, use_reentrant=False)), a=layer(nn.GELU, nn.Identity), b=convnet()
@@ -194,7 +208,9 @@ def test_a_prepared_model(device):
     x = batch(device)
     model = calibrated(convnet().to(device), x)
     compiled = traced(model)
-    assert error(compiled, compiled, x, bw.compress_activations(8)) < 0.01
+    compressor = bw.compress_activations(2)
+    assert error(compiled, compiled, x, compressor) < 1e-5  # it keeps its own lossless bytes
+    assert compressor.summary().before > 0
 
 
 @pytest.mark.parametrize(
@@ -210,7 +226,7 @@ def test_refusals_leave_nothing_on(device, options, mode, cause):
 
 @pytest.mark.parametrize("whole", [True, False], ids=["whole", "block by block"])
 def test_inductor_lowers_the_peak(device, whole):
-    plain, x, compressor = convnet(depth=8)[:-1].to(device), batch(device, 16), bw.compress_activations(4)
+    plain, x, compressor = convnet(depth=8)[:-1].to(device), batch(device, 32), bw.compress_activations(4)
     model = torch.compile(plain) if whole else nn.Sequential(*map(torch.compile, plain))
     assert error(model, plain, x, compressor) < 0.2
     assert error(model, plain, x) < 0.01  # a ReLU's input may round to the other side of 0

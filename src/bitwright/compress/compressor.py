@@ -13,7 +13,7 @@ from typing import Any, Self
 import torch
 
 from ..errors import ArgumentError, BitwrightError
-from ..torch_internals import cause_in_compiler, is_exporting, use_expandable_segments
+from ..torch_internals import breaks_graph, cause_in_compiler, is_exporting, never_compiled, use_expandable_segments
 from .allocation import MOST_BITS, Allocator
 from .boxes import boxes_for
 from .claim import Means
@@ -80,10 +80,16 @@ class compress_activations:
         if defragment and torch.cuda.is_available():
             use_expandable_segments()
 
+    @never_compiled
     def __enter__(self) -> Self:
         if is_exporting():  # the graph must be the plain model's
             _blocks.open.append(ExitStack())
-            return self
+        else:
+            self._open()
+        return self
+
+    @breaks_graph
+    def _open(self) -> None:
         offloader = Offloader()
         means = Means(
             self._bits, self._allocator, offloader.keep if self._offload else on_device, self._offload, self._seeds()
@@ -102,8 +108,8 @@ class compress_activations:
             block.enter_context(boxes_for(self._settings).installed())
             block.enter_context(watch)
             _blocks.open.append(block.pop_all())
-        return self
 
+    @never_compiled
     def __exit__(self, *error: Any) -> None:
         _blocks.open.pop().close()
         if isinstance(refusal := cause_in_compiler(error[1]), BitwrightError):
