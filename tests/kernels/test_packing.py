@@ -5,6 +5,7 @@ import torch
 
 from bitwright.kernels.backends import forced_backend
 from bitwright.kernels.packing import CURVE_BINS, GROUP, Scheme, group_bounds, group_count, pack, unpack_into
+from bitwright.kernels.scales import channel_scales
 
 
 def round_trip(x, scheme, mask=None, first=0):
@@ -79,3 +80,13 @@ def test_a_relus_result_can_keep_its_sign_without_bias(backend_device):
     out = round_trip(x, Scheme(2, 1, keeps_sign=True), mask)
     assert torch.equal(out > 0, x > 0)
     assert (out - x).float().view(-1, GROUP).mean(0).abs().max() < 4 * x.max() / 3 / 2 / 16
+
+
+@pytest.mark.parametrize("shape", [(50, 24), (5000, 19)])
+def test_channel_scales(backend_device, shape):
+    x = (torch.rand(shape) + 3) * torch.linspace(1, 4, shape[1])
+    centres, factors = (each.cpu() for each in channel_scales(x.to(backend_device), shape[1]))
+    low, high = ((x - centres) * factors).aminmax(dim=0)
+    assert (low.abs().max() < 0.01, high.min() > 0.75, high.max() < 1) == (True, True, True)
+    with forced_backend("reference"):
+        torch.testing.assert_close((centres, factors), channel_scales(x, shape[1]))

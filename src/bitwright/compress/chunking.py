@@ -15,10 +15,10 @@ from .codecs import Codes
 def chunked(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], most_bytes: int) -> Tensor | None:
     """None unless this is a convolution that trains on an input of over `most_bytes`."""
     op = OPS.get(function)
-    if op is None or op.name != "conv":
+    if op is None or op.name != "conv" or (args[0] if args else kwargs["input"]).nbytes <= most_bytes:
         return None
     x, weight, bias, stride, padding, dilation, groups = Call(function, op, args, kwargs).positional()
-    if x.nbytes <= most_bytes or x.dim() != weight.dim() or isinstance(padding, str) or not weight.requires_grad:
+    if x.dim() != weight.dim() or isinstance(padding, str) or not weight.requires_grad:
         return None
     if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
         dtype = torch.get_autocast_dtype(x.device.type)

@@ -3,7 +3,7 @@
 import math
 import random
 import weakref
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +19,8 @@ from .codecs import Codes, Keep, Positions, Unread, Whole, Window, coded, mask_s
 from .derivatives import LEAST_BITS, derivative_scheme
 from .lineage import op_name
 from .offload import Fetch
-from .summary import Ledger, stretch
+from .records import Record, Records
+from .summary import Ledger
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 _SAMPLE = 1 << 20
@@ -40,10 +41,7 @@ class Means:
     offloads: bool
     seeds: random.Random
     ledger: Ledger = field(default_factory=Ledger)
-    # By storage. The forms are held weakly too, so that autograd decides when they go.
-    forms: "weakref.WeakKeyDictionary[Any, weakref.WeakValueDictionary[Hashable, Any]]" = field(
-        default_factory=weakref.WeakKeyDictionary
-    )
+    records: Records = field(default_factory=Records)
     accounts: "weakref.WeakKeyDictionary[Codes, Account]" = field(default_factory=weakref.WeakKeyDictionary)
     postponed: Callable[["Claim | None"], None] | None = None
 
@@ -61,6 +59,7 @@ class Claim:
         self.open = {slot for slot, each in saved.items() if each in open_ and each.is_intact()}
         self.is_lossy = means.bits is not None
         self.added = 0  # bytes, since the last entry in the ledger
+        self._records: dict[str, Record] = {}
 
     def is_open(self, slot: str) -> bool:
         return slot in self.open and self._open_tensor(slot).dtype in _FLOATS
@@ -75,8 +74,12 @@ class Claim:
     def reopened(self, node: Any) -> "Claim":
         """A claim on the large tensors that an earlier node has kept exact."""
         saved = saved_by(node)
-        exact = {each: each.tensor for each in saved.values() if each.tensor is not None}
-        large = [each for each, x in exact.items() if self.means.ledger.withdraw(op_name(node), x)]
+        large = []
+        for each in saved.values():
+            if (x := each.tensor) is not None and (record := self.means.records.of(x)).is_exact:
+                record.is_counted = record.is_exact = False
+                self.means.ledger.add(op_name(node), "exact", -1, -x.nbytes, -x.nbytes)
+                large.append(each)
         return Claim(node, saved, large, self.means, self.within)
 
     def postpone(self, slot: str, decide: Callable[["Claim", "Claim | None"], None]) -> None:
@@ -129,20 +132,19 @@ class Claim:
     ) -> None:
         """`fan` is as for `Account.watch`. A tensor with `least_bits` takes no part in the allocation."""
         means = self.means
-        if means.bits is None or not self.is_open(slot) or means.ledger.is_kept_exact(self._open_tensor(slot)):
-            return
-        x, bits = dense(self._open_tensor(slot)), max(math.ceil(means.bits), least_bits)
+        if means.bits is None or not self.is_open(slot) or self._record(slot).is_exact:
+            return  # beside an exact tensor, codes would only add to the memory
+        (x, record), bits = self._dense(slot), max(math.ceil(means.bits), least_bits)
         allocator = None if least_bits else means.allocator
-        form = self._known(x, "values")
+        form = record.form("values")
         if form is None or (least_bits and (form.scheme.widths is not None or form.scheme.bits < bits)):
             flat, scheme, planes, account = _flat(x), Scheme(bits, self._seed()), None, None
             if standard is not None and (found := standard(x)) and found[0].numel() * found[2] < MOST_PERIOD:
-                centres, factors = (each.float().reshape(-1) for each in found[:2])
-                scheme = scheme._replace(centres=centres, factors=factors, inner=found[2])
+                scheme = Scheme(bits, scheme.seed, centres=_row(found[0]), factors=_row(found[1]), inner=found[2])
             if allocator is not None:
                 scheme, planes, account = allocator.plan((self.name, x.shape[1:2]), flat, len(x), scheme)
-            form = self._remember(x, "values", coded(flat, scheme, self._keep, planes))
-            form.zeros = self._known(x, "zeros")
+            form = record.keep("values", coded(flat, scheme, self._keep, planes))
+            form.zeros = record.form("zeros")
             if account is not None:
                 means.accounts[form] = account
         if means.allocator is not None and (fan or is_norm):
@@ -166,22 +168,28 @@ class Claim:
     def finish(self) -> None:
         """What no rule has taken stays exact. Booleans need only a bit for that."""
         for slot in list(self.open):
-            x = self._open_tensor(slot)
+            x, record = self._open_tensor(slot), self._record(slot)
             if x.dtype == torch.bool and is_dense(x):
                 self._code_as(slot, mask_scheme(0.0, math.nan, 1.0, 0.0, x.device), "mask", "bits")
             elif self.means.offloads and x.is_cuda and is_dense(x):
-                form = self._known(x, "whole") or self._remember(x, "whole", Whole(self._keep(_flat(x))))
+                form = record.form("whole") or record.keep("whole", Whole(self._keep(_flat(x))))
                 self._give(slot, form, "exact", x.stride())
             else:
-                self.means.ledger.enter(self.name, "exact", x, None)
+                self._count(slot, "exact", 0 if record.is_exact else _size(x))
+                record.is_exact = True
 
     def _code_as(self, slot: str, scheme: Scheme, kind: str, role: str | None = None) -> None:
-        x = dense(self._open_tensor(slot))
-        form = (role and self._known(x, role)) or coded(_flat(x), scheme, self._keep)
-        self._give(slot, self._remember(x, role, form) if role else form, kind, x.stride())
+        x, record = self._dense(slot)
+        form = (role and record.form(role)) or coded(_flat(x), scheme, self._keep)
+        self._give(slot, record.keep(role, form) if role else form, kind, x.stride())
+
+    def _count(self, slot: str, kind: str, after: int) -> None:
+        record = self._record(slot)
+        self.means.ledger.add(self.name, kind, 1, 0 if record.is_counted else _size(self._open_tensor(slot)), after)
+        record.is_counted = True
 
     def _give(self, slot: str, form: Packed, kind: str, strides: tuple[int, ...] | None) -> None:
-        self.means.ledger.enter(self.name, kind, self._open_tensor(slot), self.added)
+        self._count(slot, kind, self.added)
         self.saved[slot].replace(form, strides)
         self.open.discard(slot)
         self.added = 0
@@ -190,13 +198,13 @@ class Claim:
         self.added += data.nbytes
         return self.means.keep(data)
 
-    def _known(self, x: Tensor, role: str) -> Any:
-        forms = self.means.forms.get(x.untyped_storage())
-        return None if forms is None else forms.get((role, *stretch(x)))
+    def _record(self, slot: str) -> Record:
+        return self._records.get(slot) or self._records.setdefault(slot, self.means.records.of(self._open_tensor(slot)))
 
-    def _remember(self, x: Tensor, role: str, form: Any) -> Any:
-        self.means.forms.setdefault(x.untyped_storage(), weakref.WeakValueDictionary())[role, *stretch(x)] = form
-        return form
+    def _dense(self, slot: str) -> tuple[Tensor, Record]:
+        """A tensor with gaps is copied, and shares nothing."""
+        x = self._open_tensor(slot)
+        return (x, self._record(slot)) if is_dense(x) else (dense(x), Record())
 
     def _open_tensor(self, slot: str) -> Tensor:
         x = self.saved[slot].tensor
@@ -211,14 +219,19 @@ def _flat(x: Tensor) -> Tensor:
     return x.as_strided((x.numel(),), (1,))
 
 
+def _row(x: Tensor) -> Tensor:
+    return x if x.dim() == 1 and x.dtype == torch.float32 else x.float().reshape(-1)
+
+
+def _size(x: Tensor) -> int:
+    return min(x.nbytes, x.untyped_storage().nbytes())
+
+
 def saved_by(node: Any) -> dict[str, Saved]:
-    return {
-        name: each
-        for slot in saved_slots(node.__class__)
-        for name, each in _named(slot, packed_in(node, slot))
-        if isinstance(each, Saved)
-    }
-
-
-def _named(slot: str, packed: list[Any]) -> Iterator[tuple[str, Any]]:
-    return ((f"{slot}{index}" if len(packed) > 1 else slot, each) for index, each in enumerate(packed))
+    found = {}
+    for slot in saved_slots(node.__class__):
+        packed = packed_in(node, slot)
+        for index, each in enumerate(packed):
+            if isinstance(each, Saved):
+                found[f"{slot}{index}" if len(packed) > 1 else slot] = each
+    return found

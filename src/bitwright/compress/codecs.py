@@ -39,13 +39,14 @@ class Codes:
         out = codes.new_empty(stop - first * GROUP, dtype=torch.uint8 if dtype == torch.bool else dtype)
         bounds = None if self.bounds is None else self.bounds()
         unpack_into(out, first, codes, bounds, None if self.zeros is None else self.zeros.codes(), self.scheme)
-        return out[start % GROUP :].view(dtype)
+        out = out[start % GROUP :] if start % GROUP else out
+        return out.view(dtype) if dtype == torch.bool else out
 
 
 def coded(flat: Tensor, scheme: Scheme, keep: Keep, planes: int | None = None) -> Codes:
     source = flat.view(torch.uint8) if flat.dtype == torch.bool else flat
-    codes, bounds = pack(source, scheme, planes or group_count(len(flat)) * scheme.bits)
-    return Codes(len(flat), scheme, keep(codes), None if bounds is None else keep(bounds))
+    codes, bounds = pack(source, scheme, planes or group_count(flat.numel()) * scheme.bits)
+    return Codes(flat.numel(), scheme, keep(codes), None if bounds is None else keep(bounds))
 
 
 def mask_scheme(low: float, high: float, on: float, off: float, device: torch.device) -> Scheme:

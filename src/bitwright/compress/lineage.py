@@ -14,7 +14,7 @@ _LAYERS |= {"Hardswish", "NativeBatchNorm", "CudnnBatchNorm", "MiopenBatchNorm",
 
 
 def op_name(node: Any) -> str:
-    return type(node).__name__.split("Backward")[0]
+    return type(node).__name__.partition("Backward")[0]
 
 
 def is_weight(node: Any, steps: int = _MOST_STEPS) -> bool:

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from ..capture.ops import per_axis
 from ..kernels.layout import channel_stride
+from ..kernels.scales import channel_scales
 from ..torch_internals import saved_value, version
 from .allocation import MOST_BITS
-from .claim import Claim, Standard
+from .claim import Claim
 from .codecs import Window
 from .lineage import is_feature, is_weight, softmax_behind
 from .recompute import VARIANTS, Recomputed, Reconvolved, Rerun
@@ -27,42 +28,33 @@ _LEAST_ATTENTION_BITS, _SOFTMAX_BITS = 4, 8
 _MOST_IMAGE_CHANNELS, _LEAST_WIDENING = 4, 3
 _GEOMETRY = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 _LEAST_ROWS = 1024  # with fewer, the scales would take a noticeable share of the memory
-_SAMPLED_ROWS, _DAMPING = 2048, 0.1  # a channel that is quiet in the sample may not be so elsewhere
 _ATTENTION_CALLS = ("scaled_dot_product_attention", "multi_head_attention_forward")
 
 
-def _by_channel(axis: int) -> Standard:
-    """Where a group runs across channels, the widest would set the step for all. So each is scaled by its own range."""
+def _by_channel(axis: int, x: Tensor) -> tuple[Tensor, Tensor, int] | None:
+    channels = x.shape[axis]
+    if x.stride(axis) != 1 or not 1 < channels <= x.numel() // _LEAST_ROWS:
+        return None
+    return *channel_scales(x, channels), 1
 
-    def standard(x: Tensor) -> tuple[Tensor, Tensor, int] | None:
-        if x.stride(axis) != 1 or not 1 < x.shape[axis] <= x.numel() // _LEAST_ROWS:
-            return None
-        rows = x.as_strided((x.numel() // x.shape[axis], x.shape[axis]), (x.shape[axis], 1))
-        low, high = rows[:: len(rows) // _SAMPLED_ROWS | 1].float().aminmax(dim=0)
-        widths = high - low
-        return low, (widths + (widths.mean() * _DAMPING + 1e-30)).reciprocal(), 1
 
-    return standard
+_BY_CHANNEL, _BY_FEATURE = partial(_by_channel, 1), partial(_by_channel, -1)
 
 
 def _convolution(claim: Claim, names: tuple[str, str] = ("input", "weight")) -> None:
+    x, weight = map(claim.tensor, names)
     if claim.source(1) is None:
         claim.drop(names[0])
-    elif claim.is_open(names[0]) and (weight := claim.tensor(names[1])) is not None:
-        # The first layer's gradient is often the largest, and an image is small.
-        is_image = claim.source(0) is None and weight.shape[1] <= _MOST_IMAGE_CHANNELS
-        fan = weight.numel() / max(len(weight), 1)
-        code = partial(Claim.code, slot=names[0], fan=fan, least_bits=MOST_BITS * is_image, standard=_by_channel(1))
-        widens = fan == weight.shape[1] and len(weight) >= _LEAST_WIDENING * fan
-        if (
-            claim.is_lossy
-            and claim.name == "Convolution"
-            and (is_image or widens)
-            and _can_repeat(claim.node, is_image)
-        ):
-            claim.postpone("input", partial(_convolution_and_norm, code, is_image))
-        else:
-            code(claim)
+    elif claim.is_lossy and claim.is_open(names[0]) and x is not None and weight is not None:
+        outputs, inputs = weight.shape[:2]
+        fan = weight.numel() / max(outputs, 1)
+        # An image stays exact. Its holder keeps it anyway, and the first layer's gradient is often the largest.
+        is_image = claim.source(0) is None and x.shape[1] <= _MOST_IMAGE_CHANNELS
+        widens = fan == inputs and outputs >= _LEAST_WIDENING * inputs
+        if (is_image or widens) and claim.name == "Convolution" and _can_repeat(claim.node, any_stride=is_image):
+            claim.postpone("input", partial(_convolution_and_norm, None if is_image else fan))
+        elif not is_image:
+            claim.code(names[0], fan, _BY_CHANNEL)
 
 
 def _can_repeat(convolution: Any, any_stride: bool) -> bool:
@@ -71,18 +63,18 @@ def _can_repeat(convolution: Any, any_stride: bool) -> bool:
     return is_plain and not has_bias and (any_stride or max(saved_value(convolution, "stride")) == 1)
 
 
-def _convolution_and_norm(code: Callable[..., None], is_image: bool, claim: Claim, norm: Claim | None) -> None:
-    """Noise in a BatchNorm's input does the most harm. After a cheap convolution of a smaller tensor, that input is made
-    again, and the smaller tensor gets the bits of both."""
-    x, y = claim.tensor("input"), None if norm is None else norm.tensor("input")
-    follows = norm is not None and norm.name.endswith("BatchNorm") and norm.source(0) is claim.node
-    if norm is None or x is None or y is None or not follows or not norm.is_open("input") or version(y):
-        code(claim)
-        return
-    pooled = int((claim.means.bits or 0) * (1 + y.numel() / x.numel()))
-    code(claim, least_bits=MOST_BITS if is_image else min(pooled, MOST_BITS))
-    geometry = [saved_value(claim.node, name) for name in _GEOMETRY]
-    norm.recompute("input", Reconvolved(claim.saved["input"], claim.saved["weight"], geometry, y.stride()))
+def _convolution_and_norm(fan: float | None, claim: Claim, following: Claim | None) -> None:
+    """Noise in a BatchNorm's input does the most harm. After a cheap convolution of a smaller tensor, that input is
+    made again, and the smaller tensor gets the bits of both. Without `fan` it stays exact."""
+    x, bits = claim.saved["input"], 0
+    if following is not None and following.name.endswith("BatchNorm") and following.source(0) is claim.node:
+        y = following.tensor("input")
+        if x.tensor is not None and y is not None and following.is_open("input") and not version(y):
+            bits = min(int((claim.means.bits or 0) * (1 + y.numel() / x.tensor.numel())), MOST_BITS)
+            geometry = [saved_value(claim.node, name) for name in _GEOMETRY]
+            following.recompute("input", Reconvolved(x, claim.saved["weight"], geometry, y.stride()))
+    if fan is not None:
+        claim.code("input", fan, _BY_CHANNEL, least_bits=bits)
 
 
 def _product(left: str, right: str, first: int, claim: Claim) -> None:
@@ -95,7 +87,7 @@ def _product(left: str, right: str, first: int, claim: Claim) -> None:
             claim.reopened(softmax).code("result", least_bits=_SOFTMAX_BITS)
             claim.code(slot, least_bits=_SOFTMAX_BITS)
         elif is_data and (x := claim.tensor(slot)) is not None:
-            claim.code(slot, fan=x.shape[axis], standard=_by_channel(-1) if x.dim() == 2 else None)
+            claim.code(slot, fan=x.shape[axis], standard=_BY_FEATURE if x.dim() == 2 else None)
 
 
 def _elementwise_product(claim: Claim) -> None:

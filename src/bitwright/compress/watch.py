@@ -1,6 +1,7 @@
 """Finds out which autograd node saved each tensor. A pack hook is not told, and the right codec depends on it."""
 
 from collections.abc import Callable, Mapping
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..capture.record import tensors_in
-from ..torch_internals import never_compiled, next_node_number, node_number
+from ..torch_internals import never_compiled, next_node_number, node_number, saved_slots
 from .chunking import chunked
 from .claim import Claim, saved_by
 from .rules import Rule
@@ -40,34 +41,33 @@ class Watch(TorchFunctionMode):
 
     def settle(self, results: list[Tensor], call: str = "", first_own: int = 0) -> None:
         """Nodes before `first_own` come from code that no function mode sees, and not from this call."""
-        claims = [
-            Claim(node, saved_by(node), self.unclaimed, self.means, call if node_number(node) >= first_own else "")
-            for node in self._new_nodes(results)
-        ]
-        for claim in claims:
-            for slot in claim.open:
-                del self.unclaimed[claim.saved[slot]]
-        rest = {str(index): each for index, each in enumerate(self.unclaimed)}
-        claims.append(Claim(None, rest, self.unclaimed, self.means, ""))
+        claims, unclaimed = [], set(self.unclaimed)
         self.unclaimed.clear()
+        for number, node in self._new_nodes(results):
+            claim = Claim(node, saved_by(node), unclaimed, self.means, call if number >= first_own else "")
+            if claim.open:
+                claims.append(claim)
+                unclaimed.difference_update(claim.saved.values())
+        if unclaimed:
+            claims.append(Claim(None, {str(i): each for i, each in enumerate(unclaimed)}, unclaimed, self.means, ""))
         self.first_new = next_node_number()
         with torch.no_grad():
             for claim in claims:
-                if claim.open:
-                    rule = self.rules.get(type(claim.node).__name__)
-                    self.means.resume(claim if rule else None)
-                    if rule:
-                        rule(claim)
-                    claim.finish()
+                rule = self.rules.get(type(claim.node).__name__)
+                self.means.resume(claim if rule else None)
+                if rule:
+                    rule(claim)
+                claim.finish()
             if not results:
                 self.means.resume(None)
 
-    def _new_nodes(self, results: list[Tensor]) -> list[Any]:
-        """Oldest first, so that a ReLU's mask is there for the next layer."""
-        found, waiting = set(), [x.grad_fn for x in results]
+    def _new_nodes(self, results: list[Tensor]) -> list[tuple[int, Any]]:
+        """Those that save tensors, with their numbers. Oldest first, so a ReLU's mask is there for the next layer."""
+        numbers, waiting = {}, [x.grad_fn for x in results]
         while waiting:
             node: Any = waiting.pop()
-            if node is not None and node not in found and node_number(node) >= self.first_new:
-                found.add(node)
+            if node is not None and node not in numbers and (number := node_number(node)) >= self.first_new:
+                numbers[node] = number
                 waiting += [each for each, _ in node.next_functions]
-        return sorted(found, key=node_number)
+        saving = [(number, node) for node, number in numbers.items() if saved_slots(node.__class__)]
+        return sorted(saving, key=itemgetter(0))

@@ -1,8 +1,8 @@
 """Codes of 1 to 8 bits for the tensors that autograd saves. Each direction is one pass over a flat tensor.
 
 The values are cut into groups of 256. A group of b-bit codes takes 32 b bytes: each run of 8 codes is one little-endian
-number, and the group holds the first bytes of its 32 numbers, then their second bytes, and so on. The numbers come in the
-order 0, 8, 16, 24, 1, 9 and so on, so that a GPU thread's four bytes make a word.
+number, and the group holds the first bytes of its 32 numbers, then their second bytes, and so on. The numbers come
+in the order 0, 8, 16, 24, 1, 9 and so on, so that a GPU thread's four bytes make a word.
 
 With u a uniform number that depends on the seed and the position alone, there are three kinds of code:
 
@@ -68,7 +68,7 @@ def pack(x: Tensor, scheme: Scheme, planes: int) -> tuple[Tensor, Tensor | None]
     The bounds are rounded outward to bfloat16 before they are used. A group that is not finite comes back so.
     """
     codes = x.new_empty(planes * RUNS, dtype=torch.uint8)
-    bounds = x.new_empty((group_count(len(x)), 2), dtype=torch.bfloat16) if scheme.levels is None else None
+    bounds = x.new_empty((group_count(x.numel()), 2), dtype=torch.bfloat16) if scheme.levels is None else None
     getattr(backend_for(x), "pack_into", _pack_into)(codes, bounds, x, scheme)
     return codes, bounds
 

@@ -5,6 +5,7 @@ from .gradients import gate_gradient, partial_sums
 from .packing import pack_into, unpack_into
 from .pooling import max_pool_into, spread_gradient_into
 from .rounding import decode_into, encode_into, observe, round_into, window
+from .scales import scales_into
 from .weights import round_weights_into, unfold_into
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "partial_sums",
     "round_into",
     "round_weights_into",
+    "scales_into",
     "spread_gradient_into",
     "unfold_into",
     "unpack_into",

@@ -1,7 +1,7 @@
 """`kernels.packing` on the GPU.
 
-A block is (pieces, groups, runs, 8). Triton then gives a thread the same run of all four pieces, so it packs whole words
-alone, and a group's bounds are found within one warp. With half types, the count of instructions sets the speed.
+A block is (pieces, groups, runs, 8). Triton then gives a thread the same run of all four pieces, so it packs whole
+words alone, and a group's bounds are found within one warp. With half types, the count of instructions sets the speed.
 """
 
 import triton
@@ -80,10 +80,11 @@ def _most(x):
     """Of each group. Infinity if it has a NaN."""
     if HAS_PTX:
         x = tl.reduce(tl.reduce(tl.reduce(x, 0, _greater, True), 3, _greater, True), 2, _greater, True)
-        return tl.where(x == x, x, INFINITY)
-    else:
         x = tl.where(x == x, x, INFINITY)
-        return tl.max(tl.max(tl.max(x, 0, keep_dims=True), 3, keep_dims=True), 2, keep_dims=True)
+    else:  # the interpreter is slow with a reduction of our own
+        x = tl.where(x == x, x, INFINITY)
+        x = tl.max(tl.max(tl.max(x, 0, keep_dims=True), 3, keep_dims=True), 2, keep_dims=True)
+    return x
 
 
 @triton.jit
@@ -124,8 +125,7 @@ def _gather(table, index):
     """`tl.load` would pick a layout of its own, and send the values through shared memory."""
     if HAS_PTX:
         return tl.inline_asm_elementwise("ld.global.nc.f32 $0, [$1];", "=r,l", [table + index], tl.float32, True, 1)
-    else:
-        return tl.load(table + index)
+    return tl.load(table + index)
 
 
 @triton.jit
