@@ -1,10 +1,8 @@
 """Every private PyTorch API that the library uses. Check this file first when a new torch breaks something."""
 
 import sys
-import traceback
 from collections.abc import Callable, Iterable
 from functools import cache, partial
-from itertools import islice
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +14,8 @@ from torch.nn.modules import module as _module
 from torch.utils import _pytree
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_AOT_AUTOGRAD = "torch._functorch._aot_autograd"
 
 BatchNormBase = nn.modules.batchnorm._BatchNorm
 ConvBase = nn.modules.conv._ConvNd
@@ -142,8 +142,9 @@ def fused_attention(variant: str) -> Callable[..., tuple[Any, ...]]:
 def saver_is_compiled() -> bool:
     """In a pack hook: whether the tensor comes from a graph of `torch.compile`'s."""
     # `Function.apply`, and what called it. On autograd's own threads there may be neither.
-    callers = islice(traceback.walk_stack(sys._getframe()), 2, 4)
-    return any(frame.f_globals.get("__name__", "").startswith("torch._functorch._aot_autograd") for frame, _ in callers)
+    frame = sys._getframe(1).f_back
+    callers = (frame, frame and frame.f_back)
+    return any(each and each.f_globals.get("__name__", "").startswith(_AOT_AUTOGRAD) for each in callers)
 
 
 def never_compiled(function: F) -> F:

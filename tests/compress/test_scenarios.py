@@ -191,7 +191,6 @@ def weight_gradient(model, context, x, target):
 
 
 def one_rank(rank, folder):
-    os.environ |= {"RANK": str(rank), "WORLD_SIZE": "2"}  # as torchrun sets them
     dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=120), world_size=2, rank=rank)
     (plain, x, target), results = shared_task(), {}
     model, share = nn.parallel.DistributedDataParallel(copy.deepcopy(plain)), (x.chunk(2)[rank], target.chunk(2)[rank])

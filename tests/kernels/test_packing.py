@@ -74,14 +74,6 @@ def test_special_groups_and_masked_zeros(backend_device):
     assert out.isfinite().view(5, -1).all(1).tolist() == [True, True, False, False, True]
 
 
-def test_a_relus_result_can_keep_its_sign_without_bias(backend_device):
-    x = torch.randn(GROUP).relu().half().to(backend_device).repeat(256)
-    mask, _ = pack(x, on(backend_device, SCHEMES["mask"]()), 256)
-    out = round_trip(x, Scheme(2, 1, keeps_sign=True), mask)
-    assert torch.equal(out > 0, x > 0)
-    assert (out - x).float().view(-1, GROUP).mean(0).abs().max() < 4 * x.max() / 3 / 2 / 16
-
-
 @pytest.mark.parametrize("shape", [(50, 24), (5000, 19)])
 def test_channel_scales(backend_device, shape):
     x = (torch.rand(shape) + 3) * torch.linspace(1, 4, shape[1])

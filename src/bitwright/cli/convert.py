@@ -13,6 +13,7 @@ import torch
 import typer
 from torch import Tensor, nn
 
+from .. import ranks
 from ..capture.record import record, tensors_in
 from ..errors import ArgumentError, BitwrightWarning
 from ..files import check_writable, staged
@@ -27,7 +28,6 @@ from ..qat.simulation import required_simulation
 from ..reporting.measure import DETAILED_EXAMPLES, measured_report
 from ..reporting.outputs import gives_classes
 from ..reporting.terminal import as_text
-from ..tuning import ranks
 from ..tuning.finetune import finetune
 from ..workflow import prepare
 from .devices import Device, joined_job

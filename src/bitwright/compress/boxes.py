@@ -5,26 +5,28 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..errors import PlanError
 from ..store import Packer, Saved
 from ..torch_internals import Partition, RewritingHook, never_compiled, saver_is_compiled, view_base
 from .compiled import LEAST_ELEMENTS, Settings, rewrite
+from .lineage import is_parameter
 from .running import running
 
 
 @never_compiled
 def _box(x: Tensor) -> Saved:
     saved = Saved(x)
+    plain = type(x) is Tensor and x.layout == torch.strided and not x.is_nested and not x.is_meta
+    if not plain or x.numel() < LEAST_ELEMENTS or not running.blocks or is_parameter(view_base(x)):
+        return saved
     if saver_is_compiled():
         raise PlanError(
             "compress_activations cannot see into this compiled graph, and would only raise its memory. "
             "Compile it with torch.compile and without compiled autograd, or run it outside the `with` block."
         )
-    plain = type(x) is Tensor and x.layout == torch.strided and not x.is_nested and not x.is_meta
-    if plain and x.numel() >= LEAST_ELEMENTS and not isinstance(view_base(x), nn.Parameter) and running.blocks:
-        running.blocks[-1].unclaimed[saved] = None
+    running.blocks[-1].unclaimed[saved] = None
     return saved
 
 

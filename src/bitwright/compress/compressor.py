@@ -1,7 +1,6 @@
 """`compress_activations`."""
 
 import itertools
-import os
 import random
 import threading
 import weakref
@@ -12,6 +11,7 @@ from typing import Any, Self
 
 import torch
 
+from .. import ranks
 from ..errors import ArgumentError, BitwrightError
 from ..torch_internals import breaks_graph, cause_in_compiler, is_exporting, never_compiled, use_expandable_segments
 from .allocation import MOST_BITS, Allocator
@@ -133,4 +133,4 @@ class compress_activations:
     def _seeds(self) -> random.Random:
         """A stream that draws nothing from torch's, so dropout and checkpoint replay are as without compression."""
         start = (torch.initial_seed(), next(_all_blocks)) if self._seed is None else (self._seed, next(self._blocks))
-        return random.Random(f"{start} {os.environ.get('RANK')}")
+        return random.Random(f"{start} {ranks.rank()}")

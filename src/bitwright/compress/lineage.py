@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 _MOST_STEPS = 8
 _MOVES = {"T", "Transpose", "Permute", "View", "UnsafeView", "Reshape", "ReshapeAlias", "Expand", "Clone", "ToCopy"}
@@ -15,6 +15,14 @@ _LAYERS |= {"Hardswish", "NativeBatchNorm", "CudnnBatchNorm", "MiopenBatchNorm",
 
 def op_name(node: Any) -> str:
     return type(node).__name__.partition("Backward")[0]
+
+
+def is_parameter(x: Tensor) -> bool:
+    """Or autocast's copy of one."""
+    node: Any = x.grad_fn
+    if node is None or type(node).__name__ != "ToCopyBackward0":
+        return isinstance(x, nn.Parameter)
+    return isinstance(getattr(node.next_functions[0][0], "variable", None), nn.Parameter)
 
 
 def is_weight(node: Any, steps: int = _MOST_STEPS) -> bool:

@@ -24,7 +24,6 @@ GROUP, RUN = 256, 8
 RUNS = GROUP // RUN
 PIECES = 4  # of a group
 SLACK = 2.0**-12  # a group's range spans this much under 2^b - 1 steps, so no rounding error can overflow a code
-LEAST_POSITIVE = 2.0**-24  # in float16
 MOST_PERIOD = 1 << 31
 CURVE_BINS, CURVE_REACH = 4096, 16.0  # a curve covers -16 to 16
 # The odd factors that mix a run's number with the seed, and that spread the result over the run.
@@ -49,8 +48,6 @@ class Scheme(NamedTuple):
     levels: Tensor | None = None
     curve: Tensor | None = None
     passes: tuple[float, float] = (0.0, 0.0)  # a mask's low and high; NaN for none
-    # With a mask, u is not taken off, and a value is positive just where the mask is on. For a ReLU's result.
-    keeps_sign: bool = False
 
 
 def group_count(count: int) -> int:
@@ -128,13 +125,12 @@ def _unpack_into(
             values = scheme.levels[made]
         else:
             low, high = bounds[groups].float().split(1, 1)
-            place = made if scheme.keeps_sign else made + (0.5 - _dither(groups, scheme.seed))
+            place = made + (0.5 - _dither(groups, scheme.seed))
             values = low + place * ((high - low) / (2**widths - 1 - SLACK))
             if scheme.centres is not None and scheme.factors is not None:
                 channel = index // scheme.inner % len(scheme.centres)
                 values = values / scheme.factors[channel] + scheme.centres[channel]
         if mask is not None:
-            values = values.clamp(min=LEAST_POSITIVE) if scheme.keeps_sign else values
             values = values.where(
                 mask[index // GROUP * RUNS + run_byte(index // RUN % RUNS)] >> index % RUN & 1 == 1, 0.0
             )

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import ranks
 from ..capture.ops import Call
 from ..qat.batches import Inputs
 from ..qat.executors import Executor
 from ..qat.plan import Site
-from . import ranks
 from .judge import Judge, gradients, squared_errors
 from .layers import Layer
 from .teacher import Teacher, ends_of

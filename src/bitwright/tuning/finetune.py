@@ -6,13 +6,13 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from .. import ranks
 from ..capture.record import evaluating
 from ..errors import ArgumentError
 from ..files import PathLike, check_writable
 from ..qat.batches import Batches, Inputs
 from ..qat.origin import restore, snapshot
 from ..qat.simulation import required_simulation, unwrapped
-from . import ranks
 from .run import Run
 
 

@@ -10,9 +10,9 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
+from .. import ranks
 from ..errors import ArgumentError, BitwrightWarning
 from ..qat.batches import Inputs
-from . import ranks
 from .teacher import Teacher, ends_of
 
 

@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .. import ranks
 from ..capture.ops import Call, per_axis
 from ..qat.batches import Inputs, example_count
 from ..qat.executors import Executor, inputs_of
 from ..qat.plan import Site, Weights
 from ..qat.windows import Windows
-from . import ranks
 from .layers import Layer
 from .teacher import Teacher
 

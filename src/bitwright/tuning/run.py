@@ -7,6 +7,7 @@ from pathlib import Path
 
 from torch import nn
 
+from .. import ranks
 from ..errors import ArgumentError
 from ..progress import bar, remark
 from ..qat.batches import Batches, Inputs, example_count, joined, moved
@@ -15,7 +16,6 @@ from ..qat.origin import Origin, State, digest, original_state, restore, restore
 from ..qat.plan import Site
 from ..qat.representatives import COUNTS, representatives
 from ..qat.simulation import required_simulation
-from . import ranks
 from .budget import choose_budget
 from .checkpoint import Progress, load_checkpoint, save_checkpoint
 from .distillation import Distillation

@@ -7,7 +7,7 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from ..packing import CURVE_BINS, CURVE_REACH, GROUP, LANES, LEAST_POSITIVE, MIXERS, RUN, RUNS, SLACK, Scheme, run_byte
+from ..packing import CURVE_BINS, CURVE_REACH, GROUP, LANES, MIXERS, RUN, RUNS, SLACK, Scheme, run_byte
 from .threads import inline, parallel, serial, spread
 
 _LANES = np.array(LANES, np.uint32)
@@ -61,7 +61,7 @@ def _widened(half: Any) -> Any:
 
 @serial
 def _pack_span(first: int, last: int, codes: Any, bounds: Any, x: Any, scheme: Any) -> None:
-    bits, seed, widths, starts, row_groups, centres, factors, inner, _, curve, below, above, _ = scheme
+    bits, seed, widths, starts, row_groups, centres, factors, inner, _, curve, below, above = scheme
     values, dither, made = np.empty(GROUP, _f32), np.empty(GROUP, _f32), np.empty(GROUP, np.int32)
     for group in range(first, last):
         source = x[group * GROUP : (group + 1) * GROUP]
@@ -105,7 +105,7 @@ def _pack_span(first: int, last: int, codes: Any, bounds: Any, x: Any, scheme: A
 
 @serial
 def _unpack_span(first: int, last: int, out: Any, offset: int, codes: Any, bounds: Any, mask: Any, scheme: Any) -> None:
-    bits, seed, widths, starts, row_groups, centres, factors, inner, levels, _, _, _, keeps_sign = scheme
+    bits, seed, widths, starts, row_groups, centres, factors, inner, levels, _, _, _ = scheme
     dither, made = np.empty(GROUP, _f32), np.empty(GROUP, np.int32)
     for group in range(first + offset, last + offset):
         values = out[(group - offset) * GROUP : (group - offset + 1) * GROUP]
@@ -120,10 +120,7 @@ def _unpack_span(first: int, last: int, out: Any, offset: int, codes: Any, bound
         if bounds.size:
             low = _widened(bounds[group, 0])
             step = (_widened(bounds[group, 1]) - low) / _f32(top - SLACK)
-            if keeps_sign:
-                dither[:] = 0.5
-            else:
-                _fill_dither(dither, group, seed)
+            _fill_dither(dither, group, seed)
             for i in range(values.size):
                 values[i] = low + (_f32(made[i]) + (_f32(0.5) - dither[i])) * step
             if centres.size:
@@ -133,8 +130,7 @@ def _unpack_span(first: int, last: int, out: Any, offset: int, codes: Any, bound
                 values[i] = levels[made[i]]
         if mask.size:
             for i in range(values.size):
-                value = _f32(LEAST_POSITIVE) if keeps_sign and values[i] < LEAST_POSITIVE else values[i]
-                values[i] = value if mask[group * RUNS + _BYTES[i >> 3]] >> (i & 7) & 1 else _f32(0)
+                values[i] = values[i] if mask[group * RUNS + _BYTES[i >> 3]] >> (i & 7) & 1 else _f32(0)
 
 
 @parallel
@@ -170,7 +166,7 @@ def _plain(scheme: Scheme) -> Any:
     rows = _array(scheme.widths, np.int32), _array(scheme.starts, np.int64), scheme.row_groups
     channels = _array(scheme.centres, _f32), _array(scheme.factors, _f32), scheme.inner
     tables = _array(scheme.levels, _f32), _array(scheme.curve, _f32), *map(_f32, scheme.passes)
-    return (scheme.bits, scheme.seed, *rows, *channels, *tables, scheme.keeps_sign)
+    return (scheme.bits, scheme.seed, *rows, *channels, *tables)
 
 
 def pack_into(codes: Tensor | None, bounds: Tensor | None, x: Tensor, scheme: Scheme) -> None:

@@ -17,7 +17,7 @@ _GROUPS = 64 if INTERPRETED else 16  # that a program takes
 GROUP, RUN, RUNS, PIECES = (tl.constexpr(each) for each in (spec.GROUP, spec.RUN, spec.RUNS, spec.PIECES))
 WORDS = tl.constexpr(spec.RUNS // spec.PIECES)  # for each bit of a group's width
 BINS, REACH = tl.constexpr(spec.CURVE_BINS), tl.constexpr(spec.CURVE_REACH)
-SLACK, LEAST_POSITIVE = tl.constexpr(spec.SLACK), tl.constexpr(spec.LEAST_POSITIVE)
+SLACK = tl.constexpr(spec.SLACK)
 MIXERS, LANES = tl.constexpr(spec.MIXERS), tl.constexpr(spec.LANES)
 # How a run's elements fall into channels: 8 neighbouring ones, one, at most two, or in any way.
 ACROSS, WITHIN, ALONG, ANYHOW = (tl.constexpr(each) for each in range(4))
@@ -218,7 +218,6 @@ def _unpack(
     row_groups: tl.int64,
     channels: tl.int64,
     inner: tl.int64,
-    KEEPS_SIGN: tl.constexpr,
     BITS: tl.constexpr,
     ORDER: tl.constexpr,
     WHOLE_RUNS: tl.constexpr,
@@ -241,10 +240,7 @@ def _unpack(
         low, high = (pair << 16).to(tl.float32, bitcast=True), (pair >> 16 << 16).to(tl.float32, bitcast=True)
         step = tl.math.div_rn(high - low, top.to(tl.float32) - SLACK)
         place = (made | WHOLE_BITS).to(tl.float32, bitcast=True)
-        if KEEPS_SIGN:
-            place -= WHOLE
-        else:
-            place = place - (WHOLE - 1.5) - _dither((offset + first) * RUNS + runs, lane, seed)
+        place = place - (WHOLE - 1.5) - _dither((offset + first) * RUNS + runs, lane, seed)
         values = tl.fma(place, step, low)
         if centres is not None:
             begin = (offset + first) * GROUP
@@ -256,7 +252,6 @@ def _unpack(
         values = _gather(levels, made)
     if mask is not None:
         passed = _byte_of(mask.to(tl.pointer_type(tl.uint32)) + source * WORDS + word, piece)
-        values = _greater(values, LEAST_POSITIVE) if KEEPS_SIGN else values
         values = tl.where(passed & (1 << lane) != 0, values, 0.0)
     local = _by_run(runs) * RUN
     places = local + tl.arange(0, RUN)[None, :]
@@ -266,9 +261,9 @@ def _unpack(
 
 @remembered
 def _launch(
-    kernel: Kernel, count: int, numbers: tuple[int, int, int, int], own: tuple[str | bool, ...], *variant: object
+    kernel: Kernel, count: int, numbers: tuple[int, int, int, int], passes: tuple[str, ...], *variant: object
 ) -> Launch:
-    """`own` holds the arguments that only this kernel has. Floats come as text, since NaN does not equal itself."""
+    """`passes` comes as text, since NaN does not equal itself."""
     bits, row_groups, channels, inner = numbers
     whole_runs = count % spec.RUN == 0
     if not whole_runs:
@@ -277,19 +272,19 @@ def _launch(
         order = ACROSS
     else:
         order = WITHIN if inner % spec.RUN == 0 else ALONG if inner > spec.RUN else ANYHOW
-    sizes = (count, row_groups, channels, inner, *(float(each) if isinstance(each, str) else each for each in own))
+    sizes = (count, row_groups, channels, inner, *map(float, passes))
     return Launch(kernel, blocks(group_count(count), _GROUPS), *sizes, bits, order.value, whole_runs, _GROUPS)
 
 
 def _run(
-    kernel: Kernel, scheme: Scheme, tensors: tuple[Tensor | None, ...], varying: tuple[int, ...], *own: str | bool
+    kernel: Kernel, scheme: Scheme, tensors: tuple[Tensor | None, ...], varying: tuple[int, ...], *passes: str
 ) -> None:
     x = tensors[0]
     assert x is not None
     channels = spec.RUN if scheme.centres is None else scheme.centres.numel()
     numbers = (scheme.bits if scheme.widths is None else 8, scheme.row_groups, channels, scheme.inner)
     absent = [each is None for each in tensors]
-    _launch(kernel, x.numel(), numbers, own, x.dtype, x.device, *absent)(x, *tensors[1:], varying=varying)
+    _launch(kernel, x.numel(), numbers, passes, x.dtype, x.device, *absent)(x, *tensors[1:], varying=varying)
 
 
 def pack_into(codes: Tensor | None, bounds: Tensor | None, x: Tensor, scheme: Scheme) -> None:
@@ -301,4 +296,4 @@ def unpack_into(
     out: Tensor, first: int, codes: Tensor, bounds: Tensor | None, mask: Tensor | None, scheme: Scheme
 ) -> None:
     tables = (scheme.widths, scheme.starts, scheme.centres, scheme.factors, scheme.levels)
-    _run(_unpack, scheme, (out, codes, bounds, mask, *tables), (scheme.seed, first), scheme.keeps_sign)
+    _run(_unpack, scheme, (out, codes, bounds, mask, *tables), (scheme.seed, first))
