@@ -49,6 +49,8 @@ def _trim_cache(least_share: float) -> None:
 def _compressor(module: nn.Module, group: int) -> compress_activations:
     _warn_of_ignored()
     widths = config.activation_compression_bits
+    if not isinstance(widths, list | tuple):
+        raise ArgumentError(f"config.activation_compression_bits is {widths!r}. Give a list, such as [{widths!r}].")
     if not 0 <= group < len(widths):
         raise ArgumentError(f"A layer has group={group}. Give config.activation_compression_bits an entry for it.")
     bits = widths[group] if config.compress_activation else None

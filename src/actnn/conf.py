@@ -59,15 +59,15 @@ _LEVELS: dict[str, dict[str, Any]] = {
     "L5": {"swap": True, "defragment": True},
     "swap": {"swap": True, "compress_activation": False},
 }
-_replaced: dict[str, Any] = {}  # what the present level found in the options that it set
+_replaced: dict[str, tuple[Any, Any]] = {}  # for each option that the present level set: what it found, and what it set
 
 
 def set_optimization_level(level: str) -> None:
     """Undoes the level before it. Options that the script set itself stay, unless this level sets them."""
     if level not in _LEVELS:
         raise ArgumentError(f"There is no level {level!r}. Use one of {', '.join(_LEVELS)}.")
-    vars(config).update(_replaced)
+    vars(config).update({name: old for name, (old, new) in _replaced.items() if getattr(config, name) == new})
     _replaced.clear()
     for name, value in _LEVELS[level].items():
-        _replaced[name] = getattr(config, name)
+        _replaced[name] = getattr(config, name), value
         setattr(config, name, value.copy() if isinstance(value, list) else value)

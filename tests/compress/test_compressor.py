@@ -250,3 +250,16 @@ def test_an_unseen_product_is_not_taken_for_the_dropout_after_it():
         return F.dropout(y)
 
     torch.testing.assert_close(step(function, [x], bw.compress_activations(2)), step(function, [x]))
+
+
+def test_a_step_of_two_blocks_shares_one_budget_and_norms_never_fall_short():
+    first, second, compressor = unit(), unit(), bw.compress_activations(2.5)
+    for _ in range(2):
+        with compressor:
+            y = first(torch.randn(4, 8, 16, 16))
+        with compressor:
+            y = second(y)
+        loss_of(y).backward()
+    widths = {(number, name): width for (number, (name, _)), width in compressor._allocator.widths.items()}
+    assert (len(widths), sum(widths.values())) == (4, pytest.approx(10))
+    assert min(width for (_, name), width in widths.items() if "Norm" in name) >= 3

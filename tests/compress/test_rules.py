@@ -132,6 +132,7 @@ def test_products(device):
 LOSSES = {
     "log of softmax": lambda z: (z.softmax(1) + 1e-8).log(),
     "cross entropy": lambda z: F.binary_cross_entropy(z.softmax(1), (z > 0).float()),
+    "log of a mixture": lambda z: (z.view(-1, 16).softmax(1) @ torch.eye(16)).log(),
     "masked entropy": lambda z: Categorical(logits=z.masked_fill(z < -1, -torch.inf)).entropy(),
     "divergence": lambda z: F.kl_div(z.log_softmax(1), z.flip(0).softmax(1), reduction="sum"),
 }
@@ -235,3 +236,21 @@ def test_a_norms_input_is_made_again_from_a_narrower_one(device, between):
     assert (kinds(compressor) - {"exact"}, error < 0.02) == (expected, between == "nothing")
     step(model.conv, [x], compressor)  # with nothing after it
     assert kinds(compressor) == {"2 bits"}
+
+
+def test_a_value_that_the_channels_sample_missed_does_no_harm(device):
+    layer, x = nn.Linear(64, 32).to(device), torch.randn(4096, 64).to(device)
+    for quiet in (slice(48, None), slice(None)):
+        x[:, quiet], x[1, 50] = 0, 1
+        assert relative_error(step(layer, [x], bw.compress_activations(8))[1][1], step(layer, [x])[1][1]) < 0.02
+
+
+def test_a_gate_does_not_meet_its_own_noise():
+    model = Net(lambda m, x: (h := F.leaky_relu(x)) * m.fc(h), fc=nn.Linear(16, 16))
+    x, compressor = torch.randn(4096, 16), bw.compress_activations(2)
+
+    def gradient(context):
+        with context:
+            return torch.autograd.grad(model(x.requires_grad_()).sum(), model.fc.weight)[0].diagonal().mean().item()
+
+    assert gradient(compressor) == pytest.approx(gradient(torch.enable_grad()), rel=0.05)

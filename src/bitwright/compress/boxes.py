@@ -9,9 +9,11 @@ from torch import Tensor
 
 from ..errors import PlanError
 from ..store import Packer, Saved
-from ..torch_internals import Partition, RewritingHook, never_compiled, saver_is_compiled, view_base
-from .compiled import LEAST_ELEMENTS, Settings, rewrite
+from ..torch_internals import never_compiled, saver_is_compiled, view_base
+from ..torch_internals.aot import Partition, RewritingHook
+from .compiled import Settings, rewrite
 from .lineage import is_parameter
+from .policy import LEAST_ELEMENTS
 from .running import running
 
 

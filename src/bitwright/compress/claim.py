@@ -13,29 +13,26 @@ from torch import Tensor
 from ..kernels.layout import dense, is_dense
 from ..kernels.packing import MOST_PERIOD, Scheme
 from ..store import Packed, Saved
-from ..torch_internals import node_number, packed_in, saved_slots
+from ..torch_internals import packed_in, saved_slots
 from .allocation import Account, Allocator
 from .codecs import Codes, Keep, Positions, Unread, Whole, Window, coded, mask_scheme
 from .derivatives import LEAST_BITS, derivative_scheme
 from .lineage import op_name
 from .offload import Fetch
+from .policy import FLOATS
 from .records import Record, Records
 from .summary import Ledger
-
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_SAMPLE = 1 << 20
-_NORM_FAN = 1000.0  # far more than for its gain alone, since its error reaches every earlier layer
-
 
 # For a dense tensor: the `centres`, `factors` and `inner` of its scheme.
 Standard = Callable[[Tensor], tuple[Tensor, Tensor, int] | None]
 
 
 @dataclass(eq=False)
-class Means:
+class Shared:
     """What the claims of one forward share."""
 
     bits: float | None
+    exact: Collection[str]
     allocator: Allocator | None
     keep: Keep
     offloads: bool
@@ -52,17 +49,19 @@ class Means:
 
 
 class Claim:
-    def __init__(self, node: Any, saved: dict[str, Saved], open_: Collection[Saved], means: Means, within: str) -> None:
+    def __init__(
+        self, node: Any, saved: dict[str, Saved], open_: Collection[Saved], shared: Shared, within: str
+    ) -> None:
         """Only the `open_` tensors may be changed. `within` names the torch function that made the node."""
-        self.node, self.saved, self.means, self.within = node, saved, means, within
+        self.node, self.saved, self.shared, self.within = node, saved, shared, within
         self.name = "other" if node is None else op_name(node)
         self.open = {slot for slot, each in saved.items() if each in open_ and each.is_intact()}
-        self.is_lossy = means.bits is not None
+        self.is_lossy = shared.bits is not None
         self.added = 0  # bytes, since the last entry in the ledger
         self._records: dict[str, Record] = {}
 
     def is_open(self, slot: str) -> bool:
-        return slot in self.open and self._open_tensor(slot).dtype in _FLOATS
+        return slot in self.open and self._open_tensor(slot).dtype in FLOATS
 
     def tensor(self, slot: str) -> Tensor | None:
         return self.saved[slot].tensor if slot in self.saved else None
@@ -76,23 +75,23 @@ class Claim:
         saved = saved_by(node)
         large = []
         for each in saved.values():
-            if (x := each.tensor) is not None and (record := self.means.records.of(x)).is_exact:
+            if (x := each.tensor) is not None and (record := self.shared.records.of(x)).is_exact:
                 record.is_counted = record.is_exact = False
-                self.means.ledger.add(op_name(node), "exact", -1, -x.nbytes, -x.nbytes)
+                self.shared.ledger.add(op_name(node), "exact", -1, -x.nbytes, -x.nbytes)
                 large.append(each)
-        return Claim(node, saved, large, self.means, self.within)
+        return Claim(node, saved, large, self.shared, self.within)
 
     def postpone(self, slot: str, decide: Callable[["Claim", "Claim | None"], None]) -> None:
         """`decide` gets a claim on the slot, and that of the next node to save anything, if that node has a rule."""
 
         def resume(following: Claim | None) -> None:
-            claim = Claim(self.node, saved_by(self.node), [self.saved[slot]], self.means, self.within)
+            claim = Claim(self.node, saved_by(self.node), [self.saved[slot]], self.shared, self.within)
             if claim.open:
                 decide(claim, following)
                 claim.finish()
 
         self.open.discard(slot)
-        self.means.postponed = resume
+        self.shared.postponed = resume
 
     def drop(self, slot: str) -> None:
         if slot in self.open:
@@ -115,8 +114,8 @@ class Claim:
             self._code_as(slot, Scheme(1, levels=levels, passes=(0.0, math.nan)), "mask")
 
     def derivative(self, slot: str, function: str) -> None:
-        if self.means.bits is not None and self.is_open(slot):
-            x, bits = self._open_tensor(slot), max(math.ceil(self.means.bits), LEAST_BITS)
+        if self.shared.bits is not None and self.is_open(slot):
+            x, bits = self._open_tensor(slot), max(math.ceil(self.shared.bits), LEAST_BITS)
             scheme = derivative_scheme(function, bits, x.dtype, x.device)._replace(seed=self._seed())
             self._code_as(slot, scheme, f"derivative, {bits} bits")
 
@@ -128,42 +127,39 @@ class Claim:
         self._give(slot, form, "computed again", None)
 
     def code(
-        self, slot: str, fan: float = 0, standard: Standard | None = None, least_bits: int = 0, is_norm: bool = False
+        self,
+        slot: str,
+        fan: float = 0,
+        standard: Standard | None = None,
+        least_bits: int = 0,
+        is_norm: bool = False,
+        role: str = "values",
     ) -> None:
-        """`fan` is as for `Account.watch`. A tensor with `least_bits` takes no part in the allocation."""
-        means = self.means
-        if means.bits is None or not self.is_open(slot) or self._record(slot).is_exact:
+        """`fan` is as for `Allocator.watch`. A tensor with `least_bits` takes no part in the allocation.
+
+        Readers in one `role` share the codes.
+        """
+        shared = self.shared
+        if shared.bits is None or not self.is_open(slot) or self._record(slot).is_exact:
             return  # beside an exact tensor, codes would only add to the memory
-        (x, record), bits = self._dense(slot), max(math.ceil(means.bits), least_bits)
-        allocator = None if least_bits else means.allocator
-        form = record.form("values")
+        (x, record), bits = self._dense(slot), max(math.ceil(shared.bits), least_bits)
+        allocator = None if least_bits else shared.allocator
+        form = record.form(role)
         if form is None or (least_bits and (form.scheme.widths is not None or form.scheme.bits < bits)):
             flat, scheme, planes, account = _flat(x), Scheme(bits, self._seed()), None, None
             if standard is not None and (found := standard(x)) and found[0].numel() * found[2] < MOST_PERIOD:
                 scheme = Scheme(bits, scheme.seed, centres=_row(found[0]), factors=_row(found[1]), inner=found[2])
             if allocator is not None:
-                scheme, planes, account = allocator.plan((self.name, x.shape[1:2]), flat, len(x), scheme)
-            form = record.keep("values", coded(flat, scheme, self._keep, planes))
+                scheme, planes, account = allocator.plan((self.name, x.shape[1:2]), flat, len(x), scheme, is_norm)
+            form = record.keep(role, coded(flat, scheme, self._keep, planes))
             form.zeros = record.form("zeros")
             if account is not None:
-                means.accounts[form] = account
-        if means.allocator is not None and (fan or is_norm):
-            self._account(form, x, fan, is_norm)
+                shared.accounts[form] = account
+        if shared.allocator is not None and (fan or is_norm):
+            shared.allocator.watch(
+                self.node, shared.accounts.get(form), _flat(x), form.scheme, None if is_norm else fan
+            )
         self._give(slot, form, "adaptive" if form.scheme.widths is not None else f"{form.scheme.bits} bits", x.stride())
-
-    def _account(self, form: Codes, x: Tensor, fan: float, is_norm: bool) -> None:
-        assert self.means.allocator is not None
-        account, strengths = self.means.accounts.get(form), self.means.allocator.strengths
-        if not is_norm:
-            strengths[node_number(self.node)] = fan * _flat(x)[:_SAMPLE].float().var()
-            factors = form.scheme.factors
-            if account is not None:
-                account.watch(self.node, fan if factors is None else fan * factors.pow(-2).mean())
-        elif account is not None:
-            account.watch(self.node, _NORM_FAN)
-            # Its error also goes into the weights before it, through what their input shares with its own.
-            if (layer := self.source(0)) is not None and node_number(layer) in strengths:
-                account.watch(layer, strengths[node_number(layer)])
 
     def finish(self) -> None:
         """What no rule has taken stays exact. Booleans need only a bit for that."""
@@ -171,7 +167,7 @@ class Claim:
             x, record = self._open_tensor(slot), self._record(slot)
             if x.dtype == torch.bool and is_dense(x):
                 self._code_as(slot, mask_scheme(0.0, math.nan, 1.0, 0.0, x.device), "mask", "bits")
-            elif self.means.offloads and x.is_cuda and is_dense(x):
+            elif self.shared.offloads and x.is_cuda and is_dense(x):
                 form = record.form("whole") or record.keep("whole", Whole(self._keep(_flat(x))))
                 self._give(slot, form, "exact", x.stride())
             else:
@@ -185,7 +181,7 @@ class Claim:
 
     def _count(self, slot: str, kind: str, after: int) -> None:
         record = self._record(slot)
-        self.means.ledger.add(self.name, kind, 1, 0 if record.is_counted else _size(self._open_tensor(slot)), after)
+        self.shared.ledger.add(self.name, kind, 1, 0 if record.is_counted else _size(self._open_tensor(slot)), after)
         record.is_counted = True
 
     def _give(self, slot: str, form: Packed, kind: str, strides: tuple[int, ...] | None) -> None:
@@ -196,10 +192,12 @@ class Claim:
 
     def _keep(self, data: Tensor) -> Fetch:
         self.added += data.nbytes
-        return self.means.keep(data)
+        return self.shared.keep(data)
 
     def _record(self, slot: str) -> Record:
-        return self._records.get(slot) or self._records.setdefault(slot, self.means.records.of(self._open_tensor(slot)))
+        return self._records.get(slot) or self._records.setdefault(
+            slot, self.shared.records.of(self._open_tensor(slot))
+        )
 
     def _dense(self, slot: str) -> tuple[Tensor, Record]:
         """A tensor with gaps is copied, and shares nothing."""
@@ -212,7 +210,7 @@ class Claim:
         return x
 
     def _seed(self) -> int:
-        return self.means.seeds.getrandbits(31)
+        return self.shared.seeds.getrandbits(31)
 
 
 def _flat(x: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from ..errors import ArgumentError, BitwrightError
 from ..torch_internals import breaks_graph, cause_in_compiler, is_exporting, never_compiled, use_expandable_segments
 from .allocation import MOST_BITS, Allocator
 from .boxes import boxes_for
-from .claim import Means
+from .claim import Shared
 from .compiled import Settings
 from .offload import Offloader, on_device
 from .rules import LOSSY, rules_without
@@ -25,13 +25,13 @@ from .summary import Ledger, Summary
 from .watch import Watch
 
 
-class _Blocks(threading.local):
+class _Exits(threading.local):
     def __init__(self) -> None:
         self.open: list[ExitStack] = []
 
 
-_blocks = _Blocks()
-_all_blocks = itertools.count()  # so that a compressor which is made anew for each step gets new noise
+_exits = _Exits()
+_process_block_count = itertools.count()  # so that a compressor which is made anew for each step gets new noise
 
 
 class compress_activations:
@@ -62,6 +62,13 @@ class compress_activations:
         defragment: bool = False,
         seed: int | None = None,
     ) -> None:
+        if isinstance(bits, torch.nn.Module):
+            raise ArgumentError("This takes no model. Run the forward inside `with compress_activations(bits=4):`.")
+        if adaptive not in (None, True, False) or not isinstance(seed, int | None) or not isinstance(exact, Collection):
+            raise ArgumentError(
+                "adaptive must be True, False or None, seed a whole number or None, and exact a list of names. "
+                f"Got {adaptive!r}, {seed!r} and {exact!r}."
+            )
         if bits is not None and (type(bits) not in (int, float) or not 1 <= bits <= MOST_BITS):
             raise ArgumentError(f"bits must be a number from 1 to 8, or None. Got {bits!r}.")
         is_fraction = bits is not None and bits % 1 != 0
@@ -72,7 +79,7 @@ class compress_activations:
         self._exact = (exact,) if isinstance(exact, str) else tuple(exact)
         if unknown := [each for each in self._exact if each not in LOSSY]:
             raise ArgumentError(f"exact cannot hold {unknown[0]!r}. Choose from {', '.join(LOSSY)}.")
-        self._rules, self._seed, self._blocks = rules_without(self._exact), seed, itertools.count()
+        self._rules, self._seed, self._block_count = rules_without(self._exact), seed, itertools.count()
         self._bits, self._offload, self._chunk_bytes = bits, offload, None if bits is None else chunk_bytes
         self._allocator = Allocator(bits) if bits is not None and (adaptive or is_fraction) else None
         self._ledger, is_adaptive = Ledger(), self._allocator is not None
@@ -83,7 +90,7 @@ class compress_activations:
     @never_compiled
     def __enter__(self) -> Self:
         if is_exporting():  # the graph must be the plain model's
-            _blocks.open.append(ExitStack())
+            _exits.open.append(ExitStack())
         else:
             self._open()
         return self
@@ -91,14 +98,17 @@ class compress_activations:
     @breaks_graph
     def _open(self) -> None:
         offloader = Offloader()
-        means = Means(
-            self._bits, self._allocator, offloader.keep if self._offload else on_device, self._offload, self._seeds()
+        shared = Shared(
+            self._bits,
+            self._exact,
+            self._allocator,
+            offloader.keep if self._offload else on_device,
+            self._offload,
+            self._seeds(),
         )
         if torch.is_grad_enabled():
-            self._ledger = means.ledger
-            if self._allocator is not None:
-                self._allocator.begin_step()
-        state = Block(weakref.WeakKeyDictionary(), means)
+            self._ledger = shared.ledger
+        state = Block(weakref.WeakKeyDictionary(), shared)
         watch = Watch(state, self._rules, self._chunk_bytes)
         with ExitStack() as block:
             running.blocks.append(state)
@@ -107,11 +117,11 @@ class compress_activations:
             block.callback(watch.settle, [])
             block.enter_context(boxes_for(self._settings).installed())
             block.enter_context(watch)
-            _blocks.open.append(block.pop_all())
+            _exits.open.append(block.pop_all())
 
     @never_compiled
     def __exit__(self, *error: Any) -> None:
-        _blocks.open.pop().close()
+        _exits.open.pop().close()
         if isinstance(refusal := cause_in_compiler(error[1]), BitwrightError):
             raise refusal from None
 
@@ -132,5 +142,9 @@ class compress_activations:
 
     def _seeds(self) -> random.Random:
         """A stream that draws nothing from torch's, so dropout and checkpoint replay are as without compression."""
-        start = (torch.initial_seed(), next(_all_blocks)) if self._seed is None else (self._seed, next(self._blocks))
+        start = (
+            (torch.initial_seed(), next(_process_block_count))
+            if self._seed is None
+            else (self._seed, next(self._block_count))
+        )
         return random.Random(f"{start} {ranks.rank()}")

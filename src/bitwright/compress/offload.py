@@ -24,8 +24,9 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 class _Parcel:
-    def __init__(self, x: Tensor, earlier: "weakref.ref[_Parcel] | None") -> None:
-        self.device, self.earlier = x.device, earlier
+    def __init__(self, x: Tensor, others: "list[weakref.ref[_Parcel]]") -> None:
+        self.device, self.others, self.number = x.device, others, len(others)
+        others.append(weakref.ref(self))
         self.host = torch.empty_like(x, device="cpu", pin_memory=True)
         self.sent = self._copy(self.host, x)
         self.returning: tuple[Tensor, torch.cuda.Event] | None = None
@@ -47,10 +48,12 @@ class _Parcel:
     def __call__(self) -> Tensor:
         """It then stays until autograd lets go of it, since a mask or a shared tensor is read twice."""
         x, arrived = self.recall()
-        ahead, parcel = 0, self
-        while ahead < _BYTES_IN_FLIGHT and parcel.earlier is not None and (earlier := parcel.earlier()) is not None:
-            earlier.recall()
-            ahead, parcel = ahead + earlier.host.nbytes, earlier
+        ahead, number = 0, self.number
+        while ahead < _BYTES_IN_FLIGHT and number:
+            number -= 1
+            if (earlier := self.others[number]()) is not None:
+                earlier.recall()
+                ahead += earlier.host.nbytes
         torch.cuda.current_stream(self.device).wait_event(arrived)
         return x
 
@@ -59,14 +62,13 @@ class Offloader:
     """For one forward. A tensor's memory is free for the next op only once the GPU has waited for its copy."""
 
     def __init__(self) -> None:
-        self.last: weakref.ref[_Parcel] | None = None
+        self.parcels: list[weakref.ref[_Parcel]] = []
         self.leaving: deque[tuple[Tensor, torch.cuda.Event]] = deque()
 
     def keep(self, x: Tensor) -> Fetch:
         if not x.is_cuda or x.nbytes < _LEAST_BYTES:
             return on_device(x)
-        parcel = _Parcel(x, self.last)
-        self.last = weakref.ref(parcel)
+        parcel = _Parcel(x, self.parcels)
         self.release(_BYTES_IN_FLIGHT)
         self.leaving.append((x, parcel.sent))
         return parcel

@@ -16,16 +16,16 @@ from ..kernels.layout import channel_stride
 from ..kernels.scales import channel_scales
 from ..torch_internals import saved_value, version
 from .allocation import MOST_BITS
-from .claim import Claim
+from .claim import Claim, saved_by
 from .codecs import Window
 from .lineage import is_feature, is_weight, softmax_behind
+from .policy import LEAST_ATTENTION_BITS, MOST_IMAGE_CHANNELS, SOFTMAX_BITS
 from .recompute import VARIANTS, Recomputed, Reconvolved, Rerun
 
 Rule = Callable[[Claim], None]
 
 _NONE = math.nan  # as a bound of a mask
-_LEAST_ATTENTION_BITS, _SOFTMAX_BITS = 4, 8
-_MOST_IMAGE_CHANNELS, _LEAST_WIDENING = 4, 3
+_LEAST_WIDENING = 3
 _GEOMETRY = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 _LEAST_ROWS = 1024  # with fewer, the scales would take a noticeable share of the memory
 _ATTENTION_CALLS = ("scaled_dot_product_attention", "multi_head_attention_forward")
@@ -49,7 +49,7 @@ def _convolution(claim: Claim, names: tuple[str, str] = ("input", "weight")) -> 
         outputs, inputs = weight.shape[:2]
         fan = weight.numel() / max(outputs, 1)
         # An image stays exact. Its holder keeps it anyway, and the first layer's gradient is often the largest.
-        is_image = claim.source(0) is None and x.shape[1] <= _MOST_IMAGE_CHANNELS
+        is_image = claim.source(0) is None and x.shape[1] <= MOST_IMAGE_CHANNELS
         widens = fan == inputs and outputs >= _LEAST_WIDENING * inputs
         if (is_image or widens) and claim.name == "Convolution" and _can_repeat(claim.node, any_stride=is_image):
             claim.postpone("input", partial(_convolution_and_norm, None if is_image else fan))
@@ -70,7 +70,7 @@ def _convolution_and_norm(fan: float | None, claim: Claim, following: Claim | No
     if following is not None and following.name.endswith("BatchNorm") and following.source(0) is claim.node:
         y = following.tensor("input")
         if x.tensor is not None and y is not None and following.is_open("input") and not version(y):
-            bits = min(int((claim.means.bits or 0) * (1 + y.numel() / x.tensor.numel())), MOST_BITS)
+            bits = min(int((claim.shared.bits or 0) * (1 + y.numel() / x.tensor.numel())), MOST_BITS)
             geometry = [saved_value(claim.node, name) for name in _GEOMETRY]
             following.recompute("input", Reconvolved(x, claim.saved["weight"], geometry, y.stride()))
     if fan is not None:
@@ -82,12 +82,21 @@ def _product(left: str, right: str, first: int, claim: Claim) -> None:
     sources = claim.source(first), claim.source(first + 1)
     for slot, source, axis in zip((left, right), sources, (-1, -2), strict=True):
         is_data = not is_weight(source) if source is not None else slot == left and is_weight(sources[1])
-        if (softmax := softmax_behind(source)) is not None and claim.is_lossy:
-            # Only here is it known to be attention's. A loss's logarithm would magnify its errors.
-            claim.reopened(softmax).code("result", least_bits=_SOFTMAX_BITS)
-            claim.code(slot, least_bits=_SOFTMAX_BITS)
+        if (softmax := softmax_behind(source)) is not None:
+            if claim.is_lossy and _is_attention(claim, softmax):
+                claim.reopened(softmax).code("result", least_bits=SOFTMAX_BITS)
+                claim.code(slot, least_bits=SOFTMAX_BITS)
         elif is_data and (x := claim.tensor(slot)) is not None:
             claim.code(slot, fan=x.shape[axis], standard=_BY_FEATURE if x.dim() == 2 else None)
+
+
+def _is_attention(product: Claim, softmax: Any) -> bool:
+    """Whether the softmax has heads. Any other may lead to a logarithm, which would magnify its errors."""
+    if "attention" in product.shared.exact or product.name not in ("Bmm", "Baddbmm"):
+        return False
+    result = saved_by(softmax).get("result")
+    has_heads = result is not None and (result.tensor is None or result.tensor.dim() == 4)
+    return has_heads or product.within in _ATTENTION_CALLS
 
 
 def _elementwise_product(claim: Claim) -> None:
@@ -97,7 +106,8 @@ def _elementwise_product(claim: Claim) -> None:
         claim.mask_of_two_values("other", noise.amax())
     for position, slot in enumerate(("self", "other")):
         if is_feature(claim.source(position)):
-            claim.code(slot, fan=1)
+            # In h * layer(h), noise that both ops shared would meet itself in the layer's gradient, and bias it.
+            claim.code(slot, fan=1, role="factor")
 
 
 def _batch_norm(claim: Claim) -> None:
@@ -162,7 +172,7 @@ def _attention(claim: Claim) -> None:
     options = {name: saved_value(claim.node, name) for name in ("is_causal", "scale")}
     rerun = Rerun(variant, list(filter(None, inputs)), claim.saved.get(variant.mask or ""), options)
     for slot in ("query", "key", "value"):
-        claim.code(slot, least_bits=_LEAST_ATTENTION_BITS)
+        claim.code(slot, least_bits=LEAST_ATTENTION_BITS)
     for index, slot in enumerate(("output", variant.logsumexp)):
         claim.recompute(slot, Recomputed(rerun, index))
 

@@ -6,12 +6,12 @@ import weakref
 from typing import NamedTuple
 
 from ..store import Saved
-from .claim import Means
+from .claim import Shared
 
 
 class Block(NamedTuple):
     unclaimed: "weakref.WeakKeyDictionary[Saved, None]"
-    means: Means
+    shared: Shared
 
 
 class _Running(threading.local):
@@ -20,7 +20,7 @@ class _Running(threading.local):
         self._spare_seeds = random.Random(0)  # autograd's threads inherit the hooks, but no block
 
     def seeds(self) -> random.Random:
-        return self.blocks[-1].means.seeds if self.blocks else self._spare_seeds
+        return self.blocks[-1].shared.seeds if self.blocks else self._spare_seeds
 
 
 running = _Running()

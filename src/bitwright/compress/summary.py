@@ -16,7 +16,7 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True)
 class Summary:
-    """`print` it for a table. Weights and small tensors are left out, and offloaded bytes are not."""
+    """`print` it for a table. Weights and small tensors are left out. Offloaded bytes are counted."""
 
     lines: list[Line]
 
@@ -29,6 +29,8 @@ class Summary:
         return sum(line.after for line in self.lines)
 
     def __str__(self) -> str:
+        if not self.lines:
+            return "Nothing was saved for backward in the last block."
         lines = [*self.lines, Line("All", "", sum(line.tensors for line in self.lines), self.before, self.after)]
         rows = [[op, kind, str(count), *(f"{each / 2**20:.2f}" for each in sizes)] for op, kind, count, *sizes in lines]
         header = ["Op", "Kept as", "Tensors", "MiB before", "MiB after"]

@@ -21,7 +21,7 @@ class Watch(TorchFunctionMode):
 
     def __init__(self, block: Block, rules: Mapping[str, Rule], chunk_bytes: int | None) -> None:
         super().__init__()
-        self.unclaimed, self.means, self.chunk_bytes = block.unclaimed, block.means, chunk_bytes
+        self.unclaimed, self.shared, self.chunk_bytes = block.unclaimed, block.shared, chunk_bytes
         self.rules, self.first_new = rules, next_node_number()
 
     @never_compiled
@@ -44,22 +44,22 @@ class Watch(TorchFunctionMode):
         claims, unclaimed = [], set(self.unclaimed)
         self.unclaimed.clear()
         for number, node in self._new_nodes(results):
-            claim = Claim(node, saved_by(node), unclaimed, self.means, call if number >= first_own else "")
+            claim = Claim(node, saved_by(node), unclaimed, self.shared, call if number >= first_own else "")
             if claim.open:
                 claims.append(claim)
                 unclaimed.difference_update(claim.saved.values())
         if unclaimed:
-            claims.append(Claim(None, {str(i): each for i, each in enumerate(unclaimed)}, unclaimed, self.means, ""))
+            claims.append(Claim(None, {str(i): each for i, each in enumerate(unclaimed)}, unclaimed, self.shared, ""))
         self.first_new = next_node_number()
         with torch.no_grad():
             for claim in claims:
                 rule = self.rules.get(type(claim.node).__name__)
-                self.means.resume(claim if rule else None)
+                self.shared.resume(claim if rule else None)
                 if rule:
                     rule(claim)
                 claim.finish()
             if not results:
-                self.means.resume(None)
+                self.shared.resume(None)
 
     def _new_nodes(self, results: list[Tensor]) -> list[tuple[int, Any]]:
         """Those that save tensors, with their numbers. Oldest first, so a ReLU's mask is there for the next layer."""

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from .backends import backend_for
 
-ROWS, NEIGHBOURS = 2048, 16
-# A channel that is quiet in the sample may not be so elsewhere, so it gets this share of its neighbours' mean range.
-DAMPING, LEAST_RANGE = 0.1, 1e-30
+ROWS = 2048
+# A channel that is quiet in the sample may not be so elsewhere, so each range grows by this share of the mean one.
+DAMPING, LEAST_RANGE = 0.1, 1e-20
 
 
 def channel_scales(x: Tensor, channels: int) -> tuple[Tensor, Tensor]:
@@ -20,8 +20,13 @@ def channel_scales(x: Tensor, channels: int) -> tuple[Tensor, Tensor]:
     return centres, factors
 
 
+def factors_for(widths: Tensor) -> Tensor:
+    """If the whole sample is flat, nothing is scaled."""
+    mean = widths.mean()
+    return (1 / (widths + mean * DAMPING)).where(mean > LEAST_RANGE, 1.0)
+
+
 def _scales_into(centres: Tensor, factors: Tensor, x: Tensor, rows: int, pitch: int) -> None:
     low, high = x.as_strided((rows, len(centres)), (pitch, 1)).float().aminmax(dim=0)
-    widths = torch.nn.functional.pad(high - low, (0, -len(low) % NEIGHBOURS), value=torch.nan).view(-1, NEIGHBOURS)
     centres.copy_(low)
-    factors.copy_(1 / (widths + widths.nanmean(1, keepdim=True) * DAMPING + LEAST_RANGE).flatten()[: len(low)])
+    factors.copy_(factors_for(high - low))

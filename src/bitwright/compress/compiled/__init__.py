@@ -4,7 +4,6 @@ The compiler saves what is cheapest to compute everything else from. Noise on th
 derivatives and bias them. So the values that meet the gradient are computed in the forward, and those are coded.
 """
 
-from .cuts import LEAST_ELEMENTS
 from .rewrite import Settings, rewrite
 
-__all__ = ["LEAST_ELEMENTS", "Settings", "rewrite"]
+__all__ = ["Settings", "rewrite"]

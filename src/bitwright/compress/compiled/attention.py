@@ -5,7 +5,7 @@ from typing import Any
 
 from torch.fx import Node
 
-from ...torch_internals import named_arguments
+from ...torch_internals.aot import named_arguments
 from .graphs import Graphs, call_before, elements, name_of
 
 _OUTPUTS = ("out", "logsumexp")

@@ -8,10 +8,9 @@ import torch
 from torch.fx import Node
 
 from ...kernels.packing import GROUP
+from ..policy import LEAST_ELEMENTS
 from .graphs import Graphs, elements, name_of, owner, value
 from .uses import MASK, RESHAPES, SHAPE_ONLY, Use, Uses
-
-LEAST_ELEMENTS = 4096  # statistics, losses and the like stay as they are
 
 
 @dataclass(eq=False)

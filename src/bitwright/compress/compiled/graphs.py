@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from ...torch_internals import Partition, is_plain_op, size_hint, traced_call
+from ...torch_internals.aot import Partition, is_plain_op, size_hint, traced_call
 
 aten = torch.ops.aten
 

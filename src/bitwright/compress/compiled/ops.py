@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from ...kernels.packing import GROUP, RUNS, Scheme, group_count, pack, unpack_into
+from ...kernels.scales import ROWS, factors_for
 from ...kernels.tracing import opaque
 from ..codecs import mask_scheme
 from ..running import running
-
-_SAMPLED_VALUES, _DAMPING = 2048, 0.1  # for each channel; one that is quiet in the sample may not be so elsewhere
 
 
 def _groups(x: Tensor) -> int:
@@ -76,7 +75,7 @@ def tally(entries: str, counts: Sequence[int]) -> Tensor:
     """For the summary. Each entry is an op, a kind, a number of tensors, and bytes an element before and after."""
     if running.blocks:
         for (op, kind, tensors, before, after), count in zip(json.loads(entries), counts, strict=True):
-            running.blocks[-1].means.ledger.add(op, kind, tensors, round(before * count), round(after * count))
+            running.blocks[-1].shared.ledger.add(op, kind, tensors, round(before * count), round(after * count))
     return torch.empty(1, device="cpu")
 
 
@@ -87,9 +86,8 @@ def _scheme(bits: int, seed: int, scales: Tensor, shape: Sequence[int], axis: in
 
 
 def _scales(x: Tensor, axis: int) -> Tensor:
-    """Where a group runs across channels, the widest would set the step for all. So each is scaled by its own range."""
+    """`kernels.scales` for channels on any axis."""
     rows = x.view(-1, x.shape[axis], math.prod(x.shape[axis + 1 :]))
-    sample = rows[:: min(x.numel() // x.shape[axis] // _SAMPLED_VALUES, len(rows) // 4) | 1]
+    sample = rows[:: min(x.numel() // x.shape[axis] // ROWS, len(rows) // 4) | 1]
     low, high = sample.amin((0, 2)).float(), sample.amax((0, 2)).float()
-    widths = high - low
-    return torch.stack([low, (widths + (widths.mean() * _DAMPING + 1e-30)).reciprocal()])
+    return torch.stack([low, factors_for(high - low)])

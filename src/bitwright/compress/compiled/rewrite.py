@@ -9,10 +9,11 @@ from torch.fx import Node
 
 from ...errors import PlanError
 from ...kernels.packing import MOST_PERIOD
-from ...torch_internals import Partition, convert, size_hint
+from ...torch_internals.aot import Partition, convert, size_hint
+from ..policy import LEAST_ELEMENTS
 from . import ops  # noqa: F401 (registers them)
 from .attention import rerun_attention
-from .cuts import LEAST_ELEMENTS, Cut, choose_cuts
+from .cuts import Cut, choose_cuts
 from .graphs import Graphs, aten, call_before, elements, origin, owner, value
 from .uses import MASK, SHAPE_ONLY, Uses, join_derivatives
 

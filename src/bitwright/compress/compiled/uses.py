@@ -2,15 +2,13 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch.fx import Node
 
 from ..derivatives import FUNCTIONS, LEAST_BITS
+from ..policy import FLOATS, LEAST_ATTENTION_BITS, MOST_IMAGE_CHANNELS, SOFTMAX_BITS
 from .attention import is_attention
 from .graphs import Graphs, elements, name_of, origin, value
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-_LEAST_ATTENTION_BITS, _MOST_IMAGE_CHANNELS = 4, 4
 _MOST_STEPS = 12
 RESHAPES = {"view", "_unsafe_view", "reshape", "permute", "t", "transpose", "expand", "squeeze", "unsqueeze", "alias"}
 _MOVES = RESHAPES | {"clone", "convert_element_type", "_to_copy", "slice", "select", "split", "getitem"}
@@ -74,12 +72,12 @@ class Uses:
     def of(self, user: Node, x: Node) -> Use | None:
         """How a late node uses the early x; None if it must be exact."""
         places, name = [place for place, each in enumerate(user.args) if each is x], name_of(user.target)
-        if not places or value(x).dtype not in _FLOATS:
+        if not places or value(x).dtype not in FLOATS:
             return None
         if is_attention(user):
             first = int(name.endswith("_backward"))
             is_input = all(first <= place < first + 3 for place in places)
-            return Use("attention", _LEAST_ATTENTION_BITS) if is_input and user.meta.get("reruns") else None
+            return Use("attention", LEAST_ATTENTION_BITS) if is_input and user.meta.get("reruns") else None
         if len(places) > 1:
             return None
         if name in _POOLS and places == [1]:
@@ -87,7 +85,7 @@ class Uses:
         if name == "convolution_backward" and places == [1]:
             wanted: Any = user.args[-1]
             is_image = not wanted[0] and elements(x) and self._has_few_channels(x)
-            return Use("convolution", 8 if is_image else 1) if wanted[1] else SHAPE_ONLY
+            return SHAPE_ONLY if not wanted[1] else None if is_image else Use("convolution")
         if places[0] in _PRODUCTS.get(name, ()):
             return self._operand(self.graphs.lifted(x))
         if name == "mul" or (name == "fma" and places != [2]):
@@ -97,11 +95,11 @@ class Uses:
     @staticmethod
     def _has_few_channels(x: Node) -> bool:
         channels = value(x).shape[1]
-        return isinstance(channels, int) and channels <= _MOST_IMAGE_CHANNELS
+        return isinstance(channels, int) and channels <= MOST_IMAGE_CHANNELS
 
     def _operand(self, x: Node) -> Use | None:
         if origin(_maker(x, _MOVES | {"mul", "native_dropout"})) in _SOFTMAXES:
-            return Use("matmul", 8)
+            return Use("attention", SOFTMAX_BITS)
         # A weight that was computed outside the graph looks like data, but stands on the right.
         maker = _maker(x, _MOVES)
         return None if maker not in self.deep and 1 in _sides(maker, _MOVES) else Use("matmul")
@@ -113,8 +111,8 @@ class Uses:
             return Use("activation", LEAST_BITS)
         maker = _maker(self.graphs.lifted(x), _MOVES | {"neg"})
         if op == "_softmax_backward_data":  # only in attention: a loss's logarithm would magnify its errors
-            in_attention = origin(maker) in _SOFTMAXES and _sides(maker, _MOVES | {"mul"})
-            return Use("matmul", 8) if in_attention else None
+            in_attention = origin(maker) in _SOFTMAXES and value(maker).dim() == 4 and _sides(maker, _MOVES | {"mul"})
+            return Use("attention", SOFTMAX_BITS) if in_attention else None
         # Other tensors, such as masked logits, can span too wide a range.
         return Use("multiply") if op == "mul" and origin(maker) in _LAYERS else None
 

@@ -1,4 +1,4 @@
-"""Every private PyTorch API that the library uses. Check this file first when a new torch breaks something."""
+"""Every private PyTorch API that the library uses. Check this package first when a new torch breaks something."""
 
 import sys
 from collections.abc import Callable, Iterable
@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
-from torch.fx import Graph, GraphModule, Node
 from torch.nn.modules import module as _module
 from torch.utils import _pytree
 
@@ -20,7 +19,6 @@ _AOT_AUTOGRAD = "torch._functorch._aot_autograd"
 BatchNormBase = nn.modules.batchnorm._BatchNorm
 ConvBase = nn.modules.conv._ConvNd
 convolution_backward = torch.ops.aten.convolution_backward.default
-convert = torch.ops.prims.convert_element_type.default
 tree_flatten = _pytree.tree_flatten
 tree_map = _pytree.tree_map
 tree_leaves = _pytree.tree_leaves
@@ -164,112 +162,6 @@ def breaks_graph(function: F) -> F:
 def cause_in_compiler(error: BaseException | None) -> BaseException | None:
     """What a back end of `torch.compile` raised, if `error` is Dynamo's wrapping of that."""
     return getattr(error, "inner_exception", None)
-
-
-class Partition(NamedTuple):
-    """The two graphs of a `torch.compile`d function, before they go to the back end."""
-
-    forward: GraphModule
-    backward: GraphModule
-    results: int  # how many of the forward's outputs come before what it saves
-    data: list[Node]  # the forward's tensor inputs, except parameters and buffers
-    activations: list[Node]  # those of them that need a gradient
-    channels_last: bool  # whether Inductor will move the convolutions to that layout
-    uses_cuda_graphs: bool
-
-
-class RewritingHook(GraphModule):
-    """A saved-tensor hook that calls a function in eager code, and gets to `rewrite` what is compiled under it.
-
-    If both hooks are graph modules, Dynamo keeps what it compiles under them apart, and they are off while it runs.
-    """
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        graph = Graph()
-        graph.output(graph.placeholder("x"))
-        super().__init__(nn.Module(), graph)
-
-        def read_graph(_: GraphModule) -> Graph:
-            _intercept_partitions()  # only the compiler asks, so nobody else pays for importing it
-            return graph
-
-        own_class: Any = type(self)  # each graph module has one
-        own_class.__call__, own_class.graph = staticmethod(function), property(read_graph)
-
-    def rewrite(self, partition: Partition) -> None:
-        raise NotImplementedError
-
-
-@cache
-def _intercept_partitions() -> None:
-    """AOTAutograd would inline the hooks for each saved tensor alone. Under other hooks, it goes on doing so."""
-    from torch._functorch._aot_autograd import autograd_cache, graph_compile, utils
-    from torch._inductor import config
-    from torch._inductor.graph import GraphLowering
-    from torch._inductor.virtualized import NullHandler, V
-
-    inline, check_cacheable = graph_compile.maybe_inline_graph_saved_tensors_hooks, autograd_cache.check_cacheable
-
-    def rewriter() -> RewritingHook | None:
-        hooks = utils.top_saved_tensors_hooks()
-        return hooks[0] if hooks and isinstance(hooks[0], RewritingHook) else None
-
-    def rewrite(forward: GraphModule, backward: GraphModule, results: int, meta: Any, aot: Any, static: Any) -> None:
-        if (hook := rewriter()) is None:
-            return inline(forward, backward, results, meta, aot, static)
-        if torch._dynamo.compiled_autograd.in_compiled_autograd_region:
-            return None
-        inputs, fixed = zip(forward.graph.find_nodes(op="placeholder"), meta.input_info, strict=False), set(static)
-        data = {
-            node: info.requires_grad
-            for index, (node, info) in enumerate(inputs)
-            if index not in fixed and isinstance(node.meta.get("val"), Tensor)
-        }
-        is_inductor = not isinstance(V.fake_mode, NullHandler)
-        channels_last = is_inductor and GraphLowering.decide_layout_opt(forward, is_inference=False)
-        activations = [node for node in data if data[node]]
-        return hook.rewrite(
-            Partition(forward, backward, results, list(data), activations, channels_last, config.triton.cudagraphs)
-        )
-
-    def check_not_rewritten(*args: Any, **kwargs: Any) -> None:
-        # This cache's key is made before the rewrite. Inductor's is made after it, so that cache still serves.
-        if rewriter() is not None:
-            raise autograd_cache.BypassAOTAutogradCache("The graphs will be rewritten.")
-        check_cacheable(*args, **kwargs)
-
-    vars(graph_compile)["maybe_inline_graph_saved_tensors_hooks"] = rewrite
-    vars(autograd_cache)["check_cacheable"] = check_not_rewritten
-
-
-def traced_call(target: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """While a graph is compiled: the stand-in for what a call on stand-ins returns."""
-    from torch._dispatch.python import enable_python_dispatcher
-    from torch._guards import detect_fake_mode
-
-    mode: Any = detect_fake_mode(tree_leaves(args))
-    with mode, enable_python_dispatcher():
-        return target(*args, **kwargs)
-
-
-def size_hint(size: int | torch.SymInt) -> int:
-    """A traced size in the call that is being compiled, without a guard on it; 0 if the data decides it."""
-    return size if isinstance(size, int) else int(size.node.hint or 0)
-
-
-def is_plain_op(node: Node) -> bool:
-    """Whether the node is arithmetic of torch's own, which gives the same result wherever it stands."""
-    target: Any = node.target
-    if not isinstance(target, torch._ops.OpOverload):
-        return node.op == "call_function" and getattr(target, "__module__", "") in ("_operator", "math", "torch")
-    is_random = torch.Tag.nondeterministic_seeded in target.tags
-    return target.namespace in ("aten", "prims") and not is_random and not target._schema.is_mutable
-
-
-def named_arguments(node: Node) -> dict[str, Any]:
-    """What an ATen call was given: the positional arguments, then the others."""
-    target: Any = node.target
-    return dict(zip((each.name for each in target._schema.arguments), node.args, strict=False)) | dict(node.kwargs)
 
 
 def use_expandable_segments() -> None:
