@@ -9,6 +9,7 @@ if not torch.cuda.is_available():
 if "PYTEST_XDIST_WORKER_COUNT" in os.environ:
     torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ["PYTEST_XDIST_WORKER_COUNT"])))
 
+import bitwright as bw
 from bitwright.kernels.backends import forced_backend
 
 ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -40,6 +41,13 @@ def backend_device(request):
         pytest.importorskip("triton")
     with forced_backend(request.param):
         yield "cuda" if request.param == "triton" and torch.cuda.is_available() else "cpu"
+
+
+@pytest.fixture(params=[bw.NNIE(), bw.Int8()], ids=["nnie", "int8"])
+def target(request, monkeypatch):
+    """Each target, which `bw.prepare` then takes by default."""
+    monkeypatch.setattr(bw.prepare, "__defaults__", (request.param,))
+    return request.param
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 import torch
 from torch import nn
@@ -12,6 +12,7 @@ from .capture.record import as_arguments, record, tensors_in
 from .errors import ArgumentError
 from .nnie.preprocess import Preprocess, input_gains
 from .nnie.target import NNIE
+from .qat.following import Policy
 from .qat.fused.planning import plan_fusion
 from .qat.layout import Overrides, lay_out
 from .qat.plan import Plan
@@ -29,6 +30,7 @@ def prepare(
     *,
     overrides: Overrides | None = None,
     batchnorm: Literal["frozen", "live"] = "frozen",
+    ranges: Policy = "minmax",
     preprocess: Preprocess | Sequence[Preprocess | None] | None = None,
     fuse: bool = True,
 ) -> Model:
@@ -38,12 +40,16 @@ def prepare(
         example_inputs: A tensor, or a tuple of arguments. Only the path that they take through the model matters.
         overrides: Maps a glob over module paths to another target, or to None for float. The first match wins.
         batchnorm: "frozen" keeps the statistics, for fine-tuning. "live" learns them until `freeze`.
+        ranges: In training, "minmax" follows the recent extremes, and "average" is their moving average. For int8,
+            "learned" adds a parameter that scales them, and implies `fuse=False`. Make the optimizer afterwards.
         preprocess: How images become the model's input, if the chip is to do that; one for each input.
         fuse: False runs op by op under plain autograd: the same values, slower, with second derivatives.
     """
     inner = unwrapped(model)
     if batchnorm not in ("frozen", "live"):
         raise ArgumentError(f'batchnorm must be "frozen" or "live", not {batchnorm!r}.')
+    if ranges not in get_args(Policy):
+        raise ArgumentError(f'ranges must be "minmax", "average" or "learned", not {ranges!r}.')
     if not isinstance(overrides, Mapping | None):
         raise ArgumentError(f"overrides must map globs to targets, as in {{'head.*': None}}, not {overrides!r}.")
     if isinstance(inner, nn.Module) and any(owner_of(module) for module in inner.modules()):
@@ -53,12 +59,16 @@ def prepare(
     graph = record(inner, example_inputs)
     plan = Plan(target, dict(overrides or {}), batchnorm == "live", len(as_arguments(example_inputs)), preprocess)
     layout = lay_out(inner, graph, target, plan.overrides)
+    if ranges == "learned" and not target.activation_format.clips:
+        raise ArgumentError(f"The tools for {target!r} measure the ranges themselves, so they cannot be learned.")
+    if preprocess is not None and not isinstance(target, NNIE):
+        raise ArgumentError(f"Only NNIE preprocesses images. For {target!r}, do that inside the model or before it.")
     plan_fusion(plan, layout, place_sites(plan, layout, input_gains(preprocess, graph)))
     if plan.last_weighted is None:
         raise ArgumentError("Nothing to quantize: the example inputs reach no convolution or Linear that has a target.")
     device = next(inner.parameters(), tensors_in(example_inputs)[0]).device
     with torch.inference_mode(False):
-        Simulation(plan, device, fuse).install(inner)
+        Simulation(plan, device, fuse, ranges).install(inner)
     return model
 
 
@@ -67,7 +77,7 @@ def freeze(model: nn.Module) -> None:
     ranges = required_simulation(model).ranges
     if not ranges.known():
         raise ArgumentError("There are no ranges to freeze yet. Call bitwright.calibrate(), or train, first.")
-    ranges.frozen = True
+    ranges.freeze()
 
 
 def float_mode(model: nn.Module) -> AbstractContextManager[None]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from bitwright import GFPQ, BitwrightError
 from bitwright.errors import ArgumentError
-from bitwright.formats.straight_through import own_window
+from bitwright.formats.base import own_window
 
 from ._folding import freeze_bn, merge_freeze_bn
 from ._hooks import register_quantization_hook

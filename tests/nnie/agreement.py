@@ -10,7 +10,7 @@ from torch import Tensor
 
 import bitwright as bw
 from bitwright.capture.record import tensors_in
-from bitwright.formats.straight_through import own_window
+from bitwright.formats.base import own_window
 from bitwright.nnie import Simulator
 from bitwright.nnie.caffe import write
 from bitwright.nnie.layers import WEIGHT_FORMAT, WEIGHTED

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import bitwright as bw
-from bitwright.formats.straight_through import own_window
+from bitwright.formats.base import own_window
 from bitwright.nnie.caffe.read import attach_blobs, read_prototxt
 from bitwright.nnie.chip import Chip, to_fixed_point
 from bitwright.nnie.compare import compare_dumps

@@ -24,6 +24,7 @@ from tests.models import (
     relative_error,
 )
 
+pytestmark = pytest.mark.usefixtures("target")
 MAPS = (4, 8, 6, 6)
 
 
@@ -72,7 +73,8 @@ def folded_count(model):
 
 def assert_trains_like_float(original, x, **options):
     """Rounding accounts for a few percent. A fold on the wrong axis or partner is off by tens."""
-    model = calibrated(original, x, **options).train()
+    model = bw.prepare(copy.deepcopy(original), x, **options).train()
+    bw.calibrate(model, [x, 1.1 * x])  # with room, since one clipped value would change a small gradient a lot
     original = copy.deepcopy(original).eval()
     loss_of(expected := original(x)).backward()
     for _ in range(2):
@@ -153,7 +155,8 @@ def test_vanishing_and_negative_gamma(device, way):
         model.zero_grad()
         loss_of(y := model(x)).backward()
         assert relative_error(y, expected) < 0.05
-        torch.testing.assert_close(y[:, 0], original[1].bias[0].expand_as(y[:, 0]), rtol=0, atol=1e-3)
+        step = 0 if way == "copy" else bw.report(model).rows[-1].scale or 0  # int8 rounds the output too
+        torch.testing.assert_close(y[:, 0], original[1].bias[0].expand_as(y[:, 0]), rtol=0, atol=1e-3 + step)
         assert all(grad.isfinite().all() for grad in gradients(model).values())
         if way != "copy":  # a channel that starts switched off must be able to come back
             torch.testing.assert_close(model[1].weight.grad[:2], original[1].weight.grad[:2], rtol=0.3, atol=1e-3)

@@ -28,6 +28,8 @@ from tests.models import (
     unit,
 )
 
+pytestmark = pytest.mark.usefixtures("target")
+
 
 def with_activation(make):
     def forward(m, x):
@@ -97,7 +99,7 @@ def step_both(model, x, dtype=torch.float32, **options):
             results.append((tensors_in(outputs), given.grad))
         (fused, fused_grad), (plain, plain_grad) = results
         for got, expected in zip(fused, plain, strict=True):
-            torch.testing.assert_close(got, expected, rtol=0, atol=0)
+            torch.testing.assert_close(got, expected, rtol=3e-7, atol=0)  # torch's SiLU varies in its last bit
         tolerance = 2e-4 if dtype == torch.float32 else 4e-2
         assert (fused_grad - plain_grad).norm() <= tolerance * plain_grad.norm()
         assert_same_gradients(*pair, tolerance)
@@ -118,22 +120,14 @@ def test_fused_equals_reference(backend_device, name, dtype, layout):
 
 
 @pytest.mark.parametrize("name", ["resnet", "silu"])
-@pytest.mark.parametrize(
-    "options",
-    [
-        {},
-        {"batchnorm": "live"},
-        {
-            "overrides": {"*a*": bw.NNIE(16)},
-        },
-    ],
-    ids=str,
-)
+@pytest.mark.parametrize("setting", ["plain", "live", "mixed"])
 @pytest.mark.parametrize(
     ("dtype", "layout"), [(torch.float32, torch.channels_last), (torch.float16, torch.contiguous_format)]
 )
-def test_other_settings(device, name, options, dtype, layout):
-    options = {"overrides": {"blocks.0": bw.NNIE(16)}} if name == "resnet" and "overrides" in options else options
+def test_other_settings(device, target, name, setting, dtype, layout):
+    other = bw.NNIE(16) if target == bw.NNIE() else bw.Int8("tensor", reduce_range=True)
+    overrides = {"blocks.0" if name == "resnet" else "*a*": other}
+    options = {"plain": {}, "live": {"batchnorm": "live"}, "mixed": {"overrides": overrides}}[setting]
     model = randomize_norms(MODELS[name]()).to(device, memory_format=layout)
     if name == "silu" and "batchnorm" in options:
         model.b.bias.requires_grad_(False)  # a live BatchNorm cancels it, so its gradient is only noise
@@ -168,7 +162,7 @@ def saved_bytes(model, x):
     storages = {}
 
     def note(tensor):
-        if tensor.dim() == 4 and len(tensor) == len(x):
+        if (tensor.dim() == 4 and len(tensor) == len(x)) or tensor.dtype == torch.uint8:
             storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
@@ -179,11 +173,14 @@ def saved_bytes(model, x):
 
 
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6, nn.SiLU, nn.Hardswish])
-def test_one_byte_an_activation(device, activation):
+def test_one_byte_an_activation(device, target, activation):
     model = nn.Sequential(unit(3, 8, activation), unit(8, 8, activation), nn.MaxPool2d(2), conv()).to(device)
     x = images(5, 16, device)
     image, full, pooled = 5 * 3 * 16 * 16, 5 * 8 * 16 * 16, 5 * 8 * 8 * 8
-    assert saved_bytes(calibrated(model, x).train(), x) == image + 2 * full + 2 * pooled  # the pool's places and result
+    expected = image + 2 * full + 2 * pooled  # the pool's places and result
+    if target == bw.Int8():  # two bits say where values were clipped. The last ReLU's codes are then not needed
+        expected += (2 * full + 2 * pooled) // 4 - full * (activation in (nn.ReLU, nn.ReLU6))
+    assert saved_bytes(calibrated(model, x).train(), x) == expected
 
 
 @pytest.mark.parametrize("first_step", [True, False])
@@ -216,7 +213,7 @@ def test_a_forward_without_backward_leaks_nothing():
     gc.disable()
     try:
         y = model(x)
-        codes = weakref.ref(y.grad_fn.saved_tensors[1])
+        codes = weakref.ref(y.grad_fn.saved_tensors[2])
         del y
         assert codes() is None
     finally:
@@ -298,8 +295,14 @@ def test_nothing_is_stale_after_a_change(change):
     assert torch.equal(*outputs)
 
 
-def test_changed_activation_bounds_are_refused():
-    model = calibrated(nn.Sequential(unit(3, 8, nn.ReLU6), conv()), images())
-    model[0][2].max_val = 1.0
-    with pytest.raises(PlanError, match=r"bounds of 0\.2"):
-        model(images())
+def test_changed_activation_bounds_are_followed_or_refused(target):
+    x = images()
+    model = calibrated(nn.Sequential(unit(3, 8, nn.ReLU6), conv()), x)
+    reference = calibrated(nn.Sequential(unit(3, 8, nn.ReLU6), conv()), x, fuse=False)
+    reference.load_state_dict(model.state_dict())
+    model[0][2].max_val = reference[0][2].max_val = 1.0
+    if target == bw.Int8():
+        assert torch.equal(model(x), reference(x))
+    else:
+        with pytest.raises(PlanError, match=r"bounds or slope of 0\.2"):
+            model(x)

@@ -35,6 +35,7 @@ from tests.models import (
     unit,
 )
 
+pytestmark = pytest.mark.usefixtures("target")
 either_batchnorm = pytest.mark.parametrize("batchnorm", ["frozen", "live"])
 fused_or_not = pytest.mark.parametrize("fuse", [True, False])
 
@@ -115,7 +116,7 @@ def test_validation_and_an_average_leave_the_state_alone(device, batchnorm):
                 each.eval()(100 * x)
     assert_same_state(model.state_dict(), before[0])
     assert_same_state(average.state_dict(), before[1])
-    assert 0 < error_to_float(average.module, x) < 0.25  # ranges lost in averaging would give about 1
+    assert 0 < relative_error(ranges(average.module), ranges(model)) < 0.25
 
 
 @pytest.fixture
@@ -379,7 +380,7 @@ def test_each_call_of_one_module_has_its_own_range():
     assert highs["b: conv"] == pytest.approx(0.1, rel=0.05)
 
 
-def test_functional_and_in_place_ops_are_not_missed():
+def test_functional_and_in_place_ops_are_not_missed(target):
     """Q13"""
 
     def forward(m, x):
@@ -395,7 +396,8 @@ def test_functional_and_in_place_ops_are_not_missed():
     report = bw.report(model)
     assert not report.floats
     assert all(row.high > 0 for row in report.rows)
-    expected = {f"{name}: conv" for name in "abcd"} | {"(model): relu6", "(model): silu"}
+    expected = {f"{name}: conv" for name in "abcd"} | {"(model): silu"}
+    expected.add("(model): relu6" if target == bw.NNIE() else "d: conv, output")
     expected |= {f"(model): {op}, input {index}" for op in ("add", "add #2", "cat") for index in (0, 1)}
     assert expected == {row.site for row in report.rows}
     assert 0 < error_to_float(model, x) < 0.1
@@ -421,20 +423,23 @@ def test_tied_weights_stay_tied_and_get_both_gradients(device):
     [nn.utils.weight_norm, nn.utils.spectral_norm, parametrizations.weight_norm, parametrizations.spectral_norm],
     ids=lambda wrap: wrap.__module__.split(".")[-1] + "." + wrap.__name__,
 )
-def test_the_effective_weight_is_quantized_and_computed_once(wrap, fuse):
+def test_the_effective_weight_is_quantized_and_computed_once(target, wrap, fuse):
     """Q14"""
     x, models = images(), []
     for _ in range(2):
         torch.manual_seed(1)
         models.append(nn.Sequential(wrap(conv(3, bias=False))))
     model, original = models
-    bw.calibrate(bw.prepare(model, x, fuse=fuse), x)
-    got = backward(model, x, 3)
-    backward(original, bw.fake_quantize(x, bw.GFPQ()), 3)
+    bw.calibrate(bw.prepare(model, x, fuse=fuse), 2 * x)  # so that nothing clips
+    bw.freeze(model)
+    got, rounded = backward(model, x, 3), bw.fake_quantize(x, target.activation_format, tuple(ranges(model)[0]))
+    backward(original, rounded, 3)
     assert_same_gradients(model, original)
     assert_same_state({key: model.state_dict()[key] for key in original.state_dict()}, original.state_dict())
-    rounded = [bw.fake_quantize(each, bw.GFPQ()) for each in (x, original.eval()[0].weight)]
-    torch.testing.assert_close(got, F.conv2d(*rounded, padding=1))
+    expected = F.conv2d(rounded, bw.fake_quantize(original.eval()[0].weight, target.weight_format), padding=1)
+    if target == bw.Int8():
+        expected = bw.fake_quantize(expected, target.activation_format, tuple(ranges(model)[1]))
+    torch.testing.assert_close(got, expected)
 
 
 @pytest.mark.parametrize("first", ["prepare", "calibrate", "eval", "train", "move", "load"])

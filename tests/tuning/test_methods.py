@@ -8,7 +8,7 @@ from torch import nn
 
 import bitwright as bw
 from bitwright.cli.promotion import promotions
-from bitwright.formats.straight_through import own_window
+from bitwright.formats.base import own_window
 from bitwright.nnie import Preprocess
 from bitwright.qat.origin import snapshot
 from bitwright.qat.representatives import cover

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..errors import ArgumentError
 from ..kernels import rounding
 from ..kernels.ladder import LADDERS
+from .base import check_rows, check_type, own_window
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ class GFPQ:
 
     def window(self, low: Tensor, high: Tensor) -> Tensor:
         """z for each pair of bounds."""
-        return rounding.window(torch.maximum(low.abs(), high.abs()), self.bits)
+        return rounding.window(torch.maximum(low.abs(), high.abs()).nan_to_num(0.0), self.bits)
 
     def unit(self, z: Tensor) -> Tensor:
         """The lowest level of each window, as float32. A layer's bias counts in the product of two of these."""
@@ -54,26 +55,49 @@ class GFPQ:
 
     def decode(self, codes: Tensor, z: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         """Each code's level."""
-        _check_window(codes, z)
+        check_rows(codes, z, torch.int32, 1)
         if codes.is_floating_point():
             raise ArgumentError(f"Codes are integers, not {codes.dtype}. Pass what encode() returned.")
         return rounding.decode(codes, z, self.bits, dtype)
 
+    # The rest serves training, and `Format` explains it.
 
-def check_type(x: Tensor) -> None:
-    if x.dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
-        raise ArgumentError(
-            f"Only float16, bfloat16, float32 and float64 can be quantized, not {x.dtype}. Use .float()."
-        )
+    @property
+    def clips(self) -> bool:
+        return False  # the mapper ends each window at the largest magnitude
+
+    @property
+    def octaves(self) -> float:
+        return LADDERS[self.bits].top / LADDERS[self.bits].steps
+
+    def round_masked(self, x: Tensor, z: Tensor) -> tuple[Tensor, None]:
+        return self.round(x, z), None
+
+    def clipped(self, x: Tensor, z: Tensor) -> Tensor:
+        """By more than a level, since the top one is below the largest magnitude."""
+        return x.isfinite() & (x.float().abs() > self.top(z + 1))
+
+    def row_count(self, outputs: int, groups: int) -> int:
+        return 1
+
+    def weight_window(self, weight: Tensor, groups: int, biases: Tensor | None) -> Tensor:
+        return own_window(weight, self)
+
+    def rescaled(self, z: Tensor, sixteenths: int) -> Tensor:
+        return z + sixteenths * LADDERS[self.bits].steps // 16
+
+    def anchored(self, levels: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+        """A largest weight that sits on its level can be stored just under it, and the mapper's window would drop."""
+        lower = levels.abs() < levels.abs().amax()
+        return levels.where(lower, levels * 2 ** (1 / 64)), torch.zeros_like(lower)
+
+    def top(self, z: Tensor) -> Tensor:
+        return self.unit(z) * 2**self.octaves
+
+    def figures(self, z: Tensor) -> dict[str, int | float]:
+        return {"z": int(z)}
 
 
 def _check(x: Tensor, z: Tensor) -> None:
     check_type(x)
-    _check_window(x, z)
-
-
-def _check_window(x: Tensor, z: Tensor) -> None:
-    if not isinstance(z, Tensor) or z.dtype != torch.int32 or z.device != x.device:
-        raise ArgumentError(f"z must be an int32 tensor on {x.device}. Take it from window().")
-    if not z.numel() or x.numel() % z.numel():
-        raise ArgumentError(f"{x.numel()} values do not split into {z.numel()} equal rows. Give one z, or one a row.")
+    check_rows(x, z, torch.int32, 1)

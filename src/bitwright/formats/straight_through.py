@@ -1,14 +1,17 @@
 """Rounding that gradients pass straight through."""
 
 import math
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import ArgumentError
-from ..kernels.rounding import observe
-from .gfpq import GFPQ, check_type
+from ..kernels.layout import laid_out_like, swap_channels
+from .base import Format, check_type, own_window
+
+Bounds = tuple[float | Tensor, float | Tensor]
 
 
 class _Substitute(torch.autograd.Function):
@@ -27,40 +30,82 @@ def substitute(x: Tensor, value: Tensor) -> Tensor:
     return _Substitute.apply(x, value.detach()) if x.requires_grad and torch.is_grad_enabled() else value
 
 
-def own_window(x: Tensor, fmt: GFPQ) -> Tensor:
-    """The window of x's finite values."""
-    if x.dtype == torch.float64 and x.numel():  # float32 could round the maximum up onto a level
-        return fmt.window(*x.detach().nan_to_num(0.0, 0.0, 0.0).aminmax())
-    reach = torch.zeros(1, 2, dtype=torch.float32, device=x.device)
-    observe(reach, 0, x)
-    return fmt.window(reach[0, 0], reach[0, 1])
+def rounded_through(x: Tensor, fmt: Format, z: Tensor, growth: Tensor | None = None) -> Tensor:
+    """x on its levels. The gradient passes straight through, except where the format clips.
+
+    `growth` is the logarithm of a factor on the scale. It gets the gradient of LSQ (Esser et al., 2020).
+    """
+    if not torch.is_grad_enabled() or not (x.requires_grad or growth is not None):
+        return fmt.round(x, z)
+    levels, passes = fmt.round_masked(x, z)
+    if growth is None:
+        return substitute(x, levels) if passes is None else _Masked.apply(x, levels, passes)
+    carrier = x if passes is None else x.where(passes, 0.0)
+    return substitute(carrier + growth * (levels - carrier.detach()).nan_to_num(0.0, 0.0, 0.0), levels)
 
 
-def fake_quantize(x: Tensor, fmt: GFPQ, bounds: tuple[float | Tensor, float | Tensor] | None = None) -> Tensor:
-    """Round x to `fmt`, keeping its type, device and layout. The gradient passes straight through.
+class _Masked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, value: Tensor, passes: Tensor) -> Tensor:
+        ctx.save_for_backward(passes)
+        return _Substitute.forward(ctx, x, value)
 
-    `bounds` is `(low, high)`, as numbers or one-element tensors; None takes them from the finite values of x.
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad.where(ctx.saved_tensors[0], 0.0), None, None
 
+
+def fake_quantize(
+    x: Tensor, fmt: Format, bounds: Bounds | None = None, *, groups: int = 1, transposed: bool = False
+) -> Tensor:
+    """Round x to `fmt`, keeping its type, device and layout. The gradient passes straight through, except where an
+    affine format clips.
+
+    Args:
+        bounds: `(low, high)`, as numbers, or as tensors with one value or one for each range. None takes them from the
+            finite values of x.
+        groups: Of the convolution, for a format with a range for each group or channel. x is then its weight.
+        transposed: Whether that convolution is a transposed one.
+
+    >>> from bitwright import GFPQ
     >>> fake_quantize(torch.tensor([-3.0, 0.001, 0.5, 4.0]), GFPQ(), bounds=(-1.0, 1.0))
     tensor([-1.0000,  0.0000,  0.5000,  1.0000])
     """
-    if not isinstance(fmt, GFPQ):
+    if not hasattr(fmt, "round_masked") or isinstance(fmt, type):
         raise ArgumentError(f"fmt must be a number format such as bitwright.GFPQ(8), not {fmt!r}.")
     check_type(x)
-    z = own_window(x, fmt) if bounds is None else _given_window(x, fmt, bounds)
-    return substitute(x, fmt.round(x, z))
+    outputs = x.shape[0] if x.dim() else 1
+    if type(groups) is not int or groups < 1 or outputs % groups or (transposed and x.dim() < 2):
+        raise ArgumentError(f"A tensor of shape {list(x.shape)} is no weight with groups={groups!r}. Check both.")
+    rows = fmt.row_count(x.shape[1] * groups if transposed else outputs, groups)
+    source = swap_channels(x, groups) if transposed else x
+    z = own_window(source, fmt, rows) if bounds is None else _given_window(source, fmt, bounds, rows)
+    y = rounded_through(source, fmt, z)
+    y = swap_channels(y, groups) if transposed else y
+    return y if rows == 1 and not transposed else laid_out_like(y, x)
 
 
-def _given_window(x: Tensor, fmt: GFPQ, bounds: tuple[float | Tensor, float | Tensor]) -> Tensor:
+def _given_window(x: Tensor, fmt: Format, bounds: Bounds, rows: int) -> Tensor:
     if not isinstance(bounds, tuple | list) or len(bounds) != 2:
         raise ArgumentError(f"bounds must be (low, high) or None, not {bounds!r}.")
     low, high = bounds
     if isinstance(low, Tensor) or isinstance(high, Tensor):
         ends = [end.detach() if isinstance(end, Tensor) else torch.tensor(end) for end in bounds]
-        if any(end.numel() != 1 for end in ends):
-            raise ArgumentError(f"{fmt} has one range a tensor. Give low and high as single values.")
-        return fmt.window(*(end.reshape(()).nan_to_num(0.0) for end in ends)).to(x.device, non_blocking=x.is_cuda)
+        if any(end.numel() not in (1, rows) for end in ends):
+            wanted = "one range a tensor. Give low and high as single values"
+            if fmt.row_count(2, 2) > 1:
+                wanted = f"{rows} here. Give low and high with that many values, and set groups= as for the convolution"
+            raise ArgumentError(f"{fmt} has {wanted}.")
+        ends = [end.reshape(-1).to(x.device, non_blocking=x.is_cuda) for end in ends]
+        return fmt.window(*ends)
     if not (math.isfinite(low) and math.isfinite(high) and low <= high):
         raise ArgumentError(f"bounds must be finite, with low <= high. Got {bounds!r}.")
-    z = fmt.window(*torch.tensor([low, high], dtype=torch.float64, device="cpu"))
-    return z.to(x.device, non_blocking=x.is_cuda)
+    window: Any = _window_on_host if torch.compiler.is_compiling() else _remembered_window
+    return window(fmt, low, high).to(x.device, non_blocking=x.is_cuda)
+
+
+def _window_on_host(fmt: Format, low: float, high: float) -> Tensor:
+    return fmt.window(*torch.tensor([low, high], dtype=torch.float64, device="cpu"))
+
+
+_remembered_window = lru_cache(maxsize=256)(_window_on_host)  # working it out takes longer than a GPU's rounding

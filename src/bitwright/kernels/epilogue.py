@@ -1,80 +1,93 @@
-"""Everything between two convolutions in one pass, forward and backward. Only for 8-bit GFPQ.
+"""Everything between two convolutions in one pass, for formats of up to 8 bits.
 
     t = source + bias
     t = round(t) + residual
-    t = relu(t) or leaky_relu(t)
+    t = min(relu(t), ceiling) or leaky_relu(t)
     code = encode(t);  t = round(t), or table[code]
 
 Each step is optional, and each result is narrowed to the tensor's type, as it would be between separate ops.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import rounding
+from . import affine, rounding
 from .backends import backend_for
-from .ladder import BLOCKED, FLUSHED, PASSED
-from .layout import channel_sums
+from .gates import STOPPED, SUMMAND_CLIPPED, pack_gate
+from .ladder import BLOCKED, FLUSHED
 from .tracing import opaque
 
 
-@opaque(fake=lambda *args: None, mutates=("out", "codes", "gate", "seen"))
-def epilogue_into(
-    out: Tensor,
-    codes: Tensor | None,
-    gate: Tensor | None,
-    seen: Tensor | None,
-    source: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    z: Tensor,
-    tables: Tensor | None,
-    axis: int,
-    sum_row: int,
-    out_row: int,
-    table_row: int,
-    measure_out: bool,
-    slope: float | None,
-) -> None:
-    """All the large tensors are dense and share a layout. `out` may be `source` or `residual`.
+class Pass(NamedTuple):
+    """All the large tensors are dense and share a layout."""
 
-    The rows pick the z, and the row of `seen` to raise, for the two roundings; -1 leaves the last one out. A `slope`
-    of 0 is a ReLU, whose codes then also hold its mask. `gate` takes a mask of its own, BLOCKED or PASSED.
-    """
-    if not source.numel():
-        return
-    kernel = getattr(backend_for(source), "epilogue_into", None)
-    arguments = (out, codes, gate, seen, source, bias, residual, z, tables, axis, sum_row, out_row, table_row)
-    if kernel is not None and kernel(*arguments, measure_out, slope):
-        return
-    t = source.detach()
-    if bias is not None:
-        t = (t + bias.detach().reshape(-1, *[1] * (t.dim() - 1 - axis))).to(t.dtype)
-    if residual is not None:
-        if seen is not None:
-            rounding.observe(seen, sum_row, t)
-        t = rounding.round_to_ladder(t, z[sum_row], 8) + residual.detach()
-    blocked = None if slope is None else t <= 0
-    if blocked is not None:
-        t = torch.nn.functional.leaky_relu(t, slope) if slope else t.relu()
-        if gate is not None:
-            gate.copy_(torch.where(blocked, BLOCKED, PASSED))
-    if out_row >= 0:
-        if seen is not None and measure_out:
-            rounding.observe(seen, out_row, t)
-        if codes is not None or tables is not None:
-            made = rounding.encode(t, z[out_row], 8)
-            if blocked is not None and not slope:
-                made = made.masked_fill((made == BLOCKED) & ~blocked, FLUSHED)
-            if codes is not None:
-                codes.copy_(made)
-        if tables is None:
-            t = rounding.round_to_ladder(t, z[out_row], 8)
-        else:
-            t = lookup(made, tables, table_row, t.dtype).where(t.isfinite(), t)
-    out.data.copy_(t)  # like a kernel, unseen by autograd
+    out: Tensor  # may be `source` or `residual`
+    codes: Tensor | None  # in GFPQ, after a ReLU, they also hold its mask
+    gate: Tensor | None  # as in `kernels.gates`
+    seen: Tensor | None
+    source: Tensor
+    bias: Tensor | None
+    residual: Tensor | None
+    z: Tensor  # GFPQ's windows, or affine grids
+    tables: Tensor | None
+    axis: int  # of the bias
+    # The rows pick the z, and the row of `seen` to raise, for the two roundings. -1 leaves the last one out.
+    sum_row: int
+    out_row: int
+    table_row: int
+    measure_out: bool
+    slope: float | None  # 0 is a ReLU
+    ceiling: float | None  # of a ReLU
+
+
+@opaque(fake=lambda *args: None, mutates=("out", "codes", "gate", "seen"), fields_of=Pass)
+def epilogue_into(*fields: Any) -> None:
+    """Takes the fields of a `Pass`."""
+    step = Pass(*fields)
+    if step.source.numel():
+        kernel = getattr(backend_for(step.source), "epilogue_into", None)
+        if kernel is None or not kernel(step):
+            _in_steps(step)
+
+
+def _in_steps(step: Pass) -> None:
+    t, flags = step.source.detach(), torch.zeros_like(step.source, dtype=torch.uint8)
+    if step.bias is not None:
+        t = (t + step.bias.detach().reshape(-1, *[1] * (t.dim() - 1 - step.axis))).to(t.dtype)
+    if step.residual is not None:
+        if step.seen is not None:
+            rounding.observe(step.seen, step.sum_row, t)
+        t = _rounded(t, step.z[step.sum_row], flags, SUMMAND_CLIPPED) + step.residual.detach()
+    if step.slope is not None:
+        stopped = t <= 0 if step.ceiling is None else (t <= 0) | (t >= step.ceiling)
+        flags |= stopped.to(torch.uint8) * STOPPED
+        t = torch.nn.functional.leaky_relu(t, step.slope) if step.slope else t.clamp(0, step.ceiling)
+    if step.out_row >= 0:
+        z = step.z[step.out_row]
+        if step.seen is not None and step.measure_out:
+            rounding.observe(step.seen, step.out_row, t)
+        if step.codes is not None or step.tables is not None:
+            codes = affine.encode_on_grid(t, z) if z.is_floating_point() else rounding.encode(t, z, 8)
+            if step.slope == 0 and not z.is_floating_point():
+                codes = codes.masked_fill((codes == BLOCKED) & ~stopped, FLUSHED)
+            if step.codes is not None:
+                step.codes.copy_(codes)
+        t = _rounded(t, z, flags, STOPPED)
+        if step.tables is not None:
+            t = lookup(codes, step.tables, step.table_row, t.dtype).where(t.isfinite(), t)
+    if step.gate is not None:
+        pack_gate(step.gate, flags)
+    step.out.data.copy_(t)  # like a kernel, unseen by autograd
+
+
+def _rounded(t: Tensor, z: Tensor, flags: Tensor, flag: int) -> Tensor:
+    if not z.is_floating_point():
+        return rounding.round_to_ladder(t, z, 8)
+    levels, passes = affine.round_and_mask(t, z)
+    flags |= (~passes).to(torch.uint8) * flag
+    return levels
 
 
 @opaque(fake=lambda codes, tables, row, dtype: torch.empty_like(codes, dtype=dtype))
@@ -84,46 +97,3 @@ def lookup(codes: Tensor, tables: Tensor, row: int, dtype: torch.dtype) -> Tenso
     if codes.numel():
         backend_for(codes).lookup_into(out, codes, tables, row)
     return out
-
-
-def gate_gradient(
-    grad: Tensor, twin: Tensor | None, codes: Tensor, slopes: Tensor | None, row: int, slope: float, axis: int
-) -> tuple[Tensor, Tensor]:
-    """The gradient through an activation, and (parts, channels) whose columns add up to its sums on `axis`, if not -1.
-
-    `twin` is a second gradient to add first. The factor is `slopes[row][code]`, or else `slope` for a BLOCKED code.
-    """
-    if torch.compiler.is_compiling():
-        return summed_gate_gradient(grad, twin, codes, slopes, row, slope, axis)
-    kernel = getattr(backend_for(grad), "gate_gradient", None)
-    if kernel is not None and grad.numel() and (result := kernel(grad, twin, codes, slopes, row, slope, axis)):
-        return result
-    out = torch.empty_like(codes, dtype=grad.dtype)
-    grad = grad if twin is None else grad + twin
-    if slopes is not None:
-        torch.mul(grad, lookup(codes, slopes, row, grad.dtype), out=out)
-    else:
-        torch.where(codes == BLOCKED, grad * slope if slope else grad.new_zeros(()), grad, out=out)
-    return out, channel_sums(out, axis)
-
-
-def _gated_fake(
-    grad: Tensor, twin: Any, codes: Tensor, slopes: Any, row: int, slope: float, axis: int
-) -> tuple[Tensor, Tensor]:
-    return torch.empty_like(codes, dtype=grad.dtype), channel_sums(grad, axis)
-
-
-@opaque(fake=_gated_fake)
-def summed_gate_gradient(
-    grad: Tensor, twin: Tensor | None, codes: Tensor, slopes: Tensor | None, row: int, slope: float, axis: int
-) -> tuple[Tensor, Tensor]:
-    """The compiler must know the result's shape, so for it the sums come in one part."""
-    out, sums = gate_gradient(grad, twin, codes, slopes, row, slope, axis)
-    return out, sums.sum(0, keepdim=True)
-
-
-def partial_sums(grad: Tensor, axis: int) -> Tensor:
-    """The sums of `gate_gradient`, for a layer with no activation."""
-    if torch.compiler.is_compiling() or not grad.numel():
-        return channel_sums(grad, axis)
-    return getattr(backend_for(grad), "partial_sums", channel_sums)(grad, axis)

@@ -17,8 +17,8 @@ class Ladder(NamedTuple):
 LADDERS = {8: Ladder(16, 127, 511, 0x80), 16: Ladder(128, 1407, 4095, 0x800)}
 
 # A ReLU's output has no negative codes, so one of them is free to tell its two zeros apart: an input that was not
-# positive blocks the gradient, while a small positive one that was flushed lets it through. PASSED is any other code.
-BLOCKED, FLUSHED, PASSED = 0x80, 0x81, 0x00
+# positive blocks the gradient, while a small positive one that was flushed lets it through.
+BLOCKED, FLUSHED = 0x80, 0x81
 
 # Rows of `octave`.
 THRESHOLD, LEVEL, FLOOR = range(3)

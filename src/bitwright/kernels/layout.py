@@ -21,6 +21,35 @@ def dense(x: Tensor) -> Tensor:
     return x if is_dense(x) else x.clone(memory_format=torch.preserve_format)
 
 
+def has_dense_rows(x: Tensor) -> bool:
+    """Whether x is dense, with its first axis outermost."""
+    if x.is_contiguous():
+        return True
+    return x.is_contiguous(memory_format=torch.channels_last_3d if x.dim() == 5 else torch.channels_last)
+
+
+def by_rows(x: Tensor, count: int) -> Tensor:
+    """x, or a copy, whose memory holds the rows of `x.reshape(count, -1)` one after another, each in any order."""
+    if count == 1:
+        return dense(x)
+    return x if x.dim() and x.shape[0] % count == 0 and has_dense_rows(x) else x.contiguous()
+
+
+def memory_order(x: Tensor) -> list[int]:
+    """A dense tensor's axes, outermost first."""
+    if x.is_contiguous():
+        return list(range(x.dim()))
+    if x.is_contiguous(memory_format=torch.channels_last):
+        return [0, 2, 3, 1]
+    return sorted(range(x.dim()), key=x.stride, reverse=True)
+
+
+def swap_channels(weight: Tensor, groups: int) -> Tensor:
+    """Turns a transposed convolution's weight into one with the output channels first, and that one back."""
+    grouped = weight.reshape(groups, -1, *weight.shape[1:]).transpose(1, 2)
+    return grouped.reshape(-1, *grouped.shape[2:])
+
+
 def rows(x: Tensor, count: int = 1) -> Tensor:
     """A dense tensor's memory as (count, -1)."""
     width = x.numel() // count

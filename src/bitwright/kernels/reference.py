@@ -15,7 +15,7 @@ from .layout import pieces
 
 def window(peak: Tensor, ladder: Ladder) -> Tensor:
     """z for each largest magnitude in `peak`."""
-    wide = _double(peak)
+    wide = as_double(peak)
     rung = (_log2(wide.masked_fill(wide == 0, 1e-6)) * ladder.steps).floor()
     return (rung - ladder.top).clamp(-ladder.limit, ladder.limit).to(peak.device, torch.int32)
 
@@ -48,7 +48,7 @@ def observe(reach: Tensor, row: int, x: Tensor) -> None:
         reach[row] = torch.maximum(reach[row], seen)
 
 
-def _double(x: Tensor) -> Tensor:
+def as_double(x: Tensor) -> Tensor:
     return (x.cpu() if x.device.type == "mps" else x).double()  # Apple's GPUs have no float64
 
 
@@ -59,14 +59,14 @@ def _log2(x: Tensor) -> Tensor:
 
 
 def _codes(x: Tensor, z: Tensor, ladder: Ladder) -> Tensor:
-    wide = _double(x)
+    wide = as_double(x)
     negative = (wide < 0).int()
-    t = ladder.steps * _log2(wide.abs()) - _double(z).reshape(-1, 1)
+    t = ladder.steps * _log2(wide.abs()) - as_double(z).reshape(-1, 1)
     code = torch.maximum(t.round(), negative).clamp(max=ladder.top) + negative * ladder.sign
     return code.where(t > negative - ladder.steps, ladder.sign).int()  # NaN compares false, so it takes zero's code
 
 
 def _levels(codes: Tensor, z: Tensor, ladder: Ladder) -> Tensor:
-    wide = _double(codes)
-    size = torch.exp2((wide % ladder.sign + _double(z).reshape(-1, 1)) / ladder.steps).float()
+    wide = as_double(codes)
+    size = torch.exp2((wide % ladder.sign + as_double(z).reshape(-1, 1)) / ladder.steps).float()
     return size.where(wide < ladder.sign, -size).masked_fill(wide == ladder.sign, 0.0)

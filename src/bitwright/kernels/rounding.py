@@ -1,6 +1,6 @@
-"""Rounding, coding and measuring on any device. Nothing here is differentiable, and nothing waits for a GPU.
+"""GFPQ rounding and coding, and measuring, on any device.
 
-`z` is int32 with one entry a row. With several rows, x is read as a contiguous (rows, -1); with one, in any layout.
+Nothing here is differentiable, and nothing waits for a GPU. `z` is int32 with one entry a row. x is read as (rows, -1).
 """
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from . import reference
 from .backends import backend_for
 from .ladder import LADDERS
-from .layout import dense
+from .layout import by_rows, dense
 from .tracing import opaque
 
 
@@ -18,7 +18,7 @@ def _code_type(bits: int) -> torch.dtype:
 
 
 def _laid_out(x: Tensor, z: Tensor) -> Tensor:
-    return dense(x) if z.numel() == 1 else x.contiguous()
+    return by_rows(x, z.numel())
 
 
 @opaque(fake=lambda peak, bits: peak.new_empty(peak.shape, dtype=torch.int32))

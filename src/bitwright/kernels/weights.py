@@ -1,12 +1,13 @@
 """Folds and rounds the weights of many layers at once, and takes one layer's gradient back through the fold."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import rounding
+from . import affine, rounding
 from .backends import backend_for
 from .folding import fold_vectors, round_bias
 from .layout import laid_out_like, rows
@@ -31,7 +32,7 @@ def layer_table(shapes: Sequence[Sequence[int]]) -> tuple[list[list[int]], list[
 
 
 def _fake(weights: list[Tensor], vectors: list[Tensor], picks: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
-    *_, owners, _, dtype = rest
+    *_, owners, _, _, dtype = rest
     assert isinstance(owners, Tensor)
     assert isinstance(dtype, torch.dtype)
     return picks.new_empty(owners.shape[0] * BLOCK, dtype=dtype), picks.new_empty(
@@ -47,33 +48,60 @@ def fold_and_round(
     eps: Tensor,
     table: Tensor,
     owners: Tensor,
+    sharers: Tensor | None,
     input_units: Tensor,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
     """The rounded weights, joined, each in its own layout; and `folds`, which has a column for each output channel.
 
     Each weight is dense with its output channel outermost. `picks` has six rows for each channel: where its gamma,
-    beta, mean, variance and bias are in [0, 1, *vectors], and its layer.
+    beta, mean, variance and bias are in [0, 1, *vectors], and its layer. Without `sharers` the format is GFPQ.
+    With them it is symmetric int8, and they name, for each channel, the first one with the same scale.
     """
     joined = torch.cat([torch.arange(2.0, dtype=torch.float32, device=eps.device), *vectors]).float()
     gamma, beta, mean, variance, bias = joined[picks[:5]]
     scale, bias, deviation, centred = fold_vectors(gamma, beta, mean, variance + eps, bias)
     out = torch.empty(owners.shape[0] * BLOCK, dtype=dtype, device=eps.device)
-    kernel = getattr(backend_for(eps), "round_weights_into", _round_each)
-    z = kernel(out, weights, scale, table, owners)
-    steps = rounding.decode(torch.zeros_like(z, dtype=torch.uint8), z, 8, torch.float32) * input_units
-    return out, torch.stack([scale, round_bias(bias, steps[picks[5]]), deviation, centred])
+    backend, units = backend_for(eps), input_units[picks[5]]
+    if sharers is None:
+        z = getattr(backend, "round_weights_into", _round_each)(out, weights, scale, table, owners)
+        steps = rounding.decode(torch.zeros_like(z, dtype=torch.uint8), z, 8, torch.float32)[picks[5]]
+    else:
+
+        def grids_for(peaks: Tensor) -> Tensor:
+            needs = torch.stack([peaks, bias.abs() / units])
+            shared = needs.scatter_reduce(1, sharers.expand(2, -1), needs, "amax")[:, sharers]
+            return affine.weight_grid(shared[0], shared[1], 8)
+
+        kernel = getattr(backend, "round_on_grids_into", _round_each_on_grids)
+        steps = kernel(out, weights, scale, table, owners, picks[5], grids_for)[:, affine.SCALE]
+    return out, torch.stack([scale, round_bias(bias, steps * units), deviation, centred])
+
+
+def _folded(weights: list[Tensor], scale: Tensor) -> Iterator[tuple[Tensor, slice, slice]]:
+    """Each layer's folded rows, and where its channels and its results lie."""
+    for weight, place in zip(weights, layer_table([each.shape for each in weights])[0], strict=True):
+        channels, start = slice(place[FIRST_CHANNEL], place[FIRST_CHANNEL] + len(weight)), place[FIRST_BLOCK] * BLOCK
+        yield rows(weight, len(weight)).float() * scale[channels, None], channels, slice(start, start + place[COUNT])
+
+
+def _round_each_on_grids(
+    out: Tensor, weights: list[Tensor], scale: Tensor, table: Tensor, owners: Tensor, layers: Tensor, grids_for: Any
+) -> Tensor:
+    """`grids_for` turns each channel's largest magnitude into its grid. Returns those."""
+    folded = list(_folded(weights, scale))
+    grids = grids_for(torch.cat([each.abs().nan_to_num_(0.0, 0.0).amax(1) for each, _, _ in folded]))
+    for each, channels, results in folded:
+        out[results] = affine.round_to_grid(each, grids[channels]).flatten()
+    return grids
 
 
 def _round_each(out: Tensor, weights: list[Tensor], scale: Tensor, table: Tensor, owners: Tensor) -> Tensor:
     reach, windows = scale.new_zeros(len(weights), 2), []
-    for layer, (weight, place) in enumerate(
-        zip(weights, layer_table([each.shape for each in weights])[0], strict=True)
-    ):
-        folded = rows(weight, len(weight)).float() * scale[place[FIRST_CHANNEL] :][: len(weight), None]
+    for layer, (folded, _, results) in enumerate(_folded(weights, scale)):
         rounding.observe(reach, layer, folded)
         windows.append(rounding.window(reach[layer].max(), 8))
-        out[place[FIRST_BLOCK] * BLOCK :][: place[COUNT]] = rounding.round_to_ladder(folded, windows[-1], 8).flatten()
+        out[results] = rounding.round_to_ladder(folded, windows[-1], 8).flatten()
     return torch.stack(windows)
 
 

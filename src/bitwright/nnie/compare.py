@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..errors import ArgumentError
-from ..formats.straight_through import own_window
+from ..formats.base import own_window
 from .caffe.read import attach_blobs, blobs_needed, read_caffemodel, read_prototxt
 from .chip import Chip, from_fixed_point, to_fixed_point
 from .config import locate, read_config

@@ -74,6 +74,8 @@ def export_nnie(
         raise ArgumentError(f"The name {name!r} cannot go in a cfg. Use letters, digits, '_', '-' and '.'.")
     model, simulation = unwrapped(model), simulation_of(model)
     plan = None if simulation is None else simulation.plan
+    if plan is not None and not isinstance(plan.target, NNIE):
+        raise ArgumentError(f"The model was prepared for {plan.target!r}. Use export_onnx, or prepare it for NNIE().")
     graph = record(model, example_inputs, samples=True)
     if outputs is not None:
         graph.end_at([outputs] if isinstance(outputs, str) else outputs)

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..formats import GFPQ
-from ..formats.straight_through import own_window
+from ..formats.base import own_window
 from ..kernels.folding import round_bias
 
 Pair = tuple[int, int]

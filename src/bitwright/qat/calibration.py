@@ -2,17 +2,22 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Literal, get_args
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..capture.record import evaluating
 from ..errors import ArgumentError, BitwrightError
 from ..kernels.rounding import observe
 from .batches import Batches, model_inputs, moved
 from .executors import Observer
+from .histograms import Histograms
+from .plan import Quantizer
 from .ranges import has_data
 from .simulation import required_simulation, unwrapped
+
+Method = Literal["minmax", "percentile", "error"]
 
 
 @contextmanager
@@ -29,19 +34,58 @@ def explaining_bad_batches() -> Iterator[None]:
         ) from error
 
 
-def calibrate(model: nn.Module, batches: Batches) -> None:
-    """Set each range to the extremes that the float model reaches on `batches`, as the mapper does.
+def calibrate(model: nn.Module, batches: Batches, *, method: Method = "minmax", percentile: float = 99.99) -> None:
+    """Set each range from what the float model reaches on `batches`.
 
     A batch is a tensor, an `(input, label)` pair, or a tuple of the model's arguments. Earlier ranges are replaced,
     and nothing else changes. If a batch fails, the ranges stay as they were.
+
+    Args:
+        method: "minmax" takes the extremes, as NNIE's mapper does. For int8, "percentile" and "error" leave rare large
+            values out: a fixed share of them, or as many as gives the least squared error. Outputs keep their extremes.
+        percentile: The share of the nonzero values that lie within each end of a range.
     """
-    simulation, model = required_simulation(model), unwrapped(model)
-    seen, real = torch.zeros_like(simulation.ranges.bounds), False
-    observer = Observer(lambda x, quantizer: observe(seen, quantizer.row, x))
-    with explaining_bad_batches(), torch.no_grad(), evaluating(model), simulation.probing(observer):
-        for inputs in model_inputs(batches, simulation.plan.arity):
-            real = real or bool(has_data(inputs, seen.device))
-            model(*moved(inputs, seen.device))
-    if not (seen if real else seen[0]).any():
-        raise ArgumentError("The calibration batches are empty or all zero. Pass real inputs, preprocessed as in use.")
-    simulation.ranges.start(seen)
+    plan = required_simulation(model).plan
+    if method not in get_args(Method) or not isinstance(percentile, int | float) or not 50 < percentile <= 100:
+        raise ArgumentError(
+            'method must be "minmax", "percentile" or "error", and percentile above 50 and at most 100. '
+            f"Got {method!r} and {percentile!r}."
+        )
+    if method != "minmax" and not plan.target.activation_format.clips:
+        raise ArgumentError(f'The tools for {plan.target!r} measure the extremes themselves. Use method="minmax".')
+    Survey(model, batches, counts=method != "minmax").apply(method, percentile)
+
+
+class Survey:
+    """One pass of the float model over some batches. With `counts`, it serves every method."""
+
+    def __init__(self, model: nn.Module, batches: Batches, counts: bool) -> None:
+        self.simulation, model = required_simulation(model), unwrapped(model)
+        self.seen, real = torch.zeros_like(self.simulation.ranges.bounds), False
+        self.histograms = Histograms(len(self.seen), self.seen.device) if counts else None
+        with explaining_bad_batches(), torch.no_grad(), evaluating(model), self.simulation.probing(Observer(self._see)):
+            for inputs in model_inputs(batches, self.simulation.plan.arity):
+                real = real or bool(has_data(inputs, self.seen.device))
+                model(*moved(inputs, self.seen.device))
+        if not (self.seen if real else self.seen[0]).any():
+            raise ArgumentError(
+                "The calibration batches are empty or all zero. Pass real inputs, preprocessed as in use."
+            )
+
+    def _see(self, x: Tensor, quantizer: Quantizer) -> None:
+        observe(self.seen, quantizer.row, x)
+        if self.histograms is not None:
+            self.histograms.add(quantizer.row, x)
+
+    def apply(self, method: Method, percentile: float) -> None:
+        plan, reach = self.simulation.plan, self.seen
+        if method != "minmax" and self.histograms is not None:
+            if method == "percentile":
+                reach = self.histograms.percentile(self.seen, percentile)
+            else:
+                reach = self.histograms.least_error(self.seen, [each.format for each in plan.quantizers])
+            # An output's rare large values are the ones that its user looks for.
+            ends = [site.result.row for site in plan.sites if site.is_end and site.result is not None]
+            reach[ends] = self.seen[ends]
+        self.simulation.ranges.start(reach)
+        self.simulation.ranges.forget_growth()

@@ -9,12 +9,11 @@ from torch import Tensor
 
 from ..capture.ops import Call
 from ..formats import substitute
-from ..formats.straight_through import own_window
-from ..kernels.folding import round_bias
 from ..store import Coded
 from ..torch_internals import version
 from .fold import effective_weights, norm_vectors, wide
 from .guard import Guard
+from .levels import Levels, levels_of
 from .plan import Quantizer, Site, Weights
 from .windows import Windows
 
@@ -74,7 +73,7 @@ class Observer(Executor):
             site.rule.rewrite.run(
                 lambda step, x: inner(site, step, x, self.rounded), call.arguments(), wide(operands[0])
             )
-        return call.run()
+        return call.run() if site.result is None else self.rounded(call.run(), site.result)
 
 
 def inputs_of(site: Site, call: Call) -> list[Any]:
@@ -154,6 +153,8 @@ class Reference(Executor):
             if not held.readers:
                 del self.held[quantizer]
             if held.source is x and held.version == version(x) and (self.outer is None or held.result is x):
+                if self.outer is not None and quantizer.format.clips:  # the second run will save a mask here
+                    return self.windows.round_through(x, quantizer, measures=False), None
                 result, held.twin = held.result if held.twin is None or self.outer else held.twin, None
                 return result, held.coded
         result, coded = self.round_anew(x, quantizer)
@@ -162,9 +163,17 @@ class Reference(Executor):
         return result, coded
 
     def round_anew(self, x: Tensor, quantizer: Quantizer) -> tuple[Tensor, Coded | None]:
-        return substitute(x, self.windows.round(x, quantizer)), None
+        return self.windows.round_through(x, quantizer), None
 
     def run(self, site: Site, call: Call) -> Any:
+        if site.result is None:
+            return self._computed(site, call)
+        if not call.in_place:
+            return self.rounded(self._computed(site, call), site.result)
+        (x,) = call.operands()  # a clamp's, which may save its input for backward
+        return x.copy_(self.rounded(call.run_on([x.clone()]), site.result))
+
+    def _computed(self, site: Site, call: Call) -> Any:
         if site.folded_into is not None:
             if not call.arguments()["training"]:
                 return self._normalized(site.folded_into, call.operands()[0])
@@ -249,13 +258,16 @@ class Reference(Executor):
         folded, folded_bias = self.folded_weights(site, call, x)
         if self.is_live(spec):
             return substitute(folded, self._live_levels(site, spec, folded.detach())).to(weight.dtype), folded_bias
-        z = own_window(folded, spec.format)
-        levels = spec.format.round(folded, z)
-        if folded_bias is not None:
-            quantizer = site.inputs[0][1]
-            step = spec.format.unit(z) * quantizer.format.unit(self.windows.of(quantizer))
-            folded_bias = substitute(folded_bias, round_bias(folded_bias.detach(), step))
-        return substitute(folded, levels).to(weight.dtype), folded_bias
+        levels = self.levels_for(site, folded, folded_bias)
+        if folded_bias is not None and levels.bias is not None:
+            folded_bias = substitute(folded_bias, levels.bias)
+        return substitute(folded, levels.weight).to(weight.dtype), folded_bias
+
+    def levels_for(self, site: Site, folded: Tensor, folded_bias: Tensor | None) -> Levels:
+        spec, quantizer = site.weights, site.inputs[0][1]
+        assert spec is not None
+        unit = None if folded_bias is None else quantizer.format.unit(self.windows.of(quantizer))
+        return levels_of(spec.format, spec.channels, folded, folded_bias, unit)
 
     def _live_levels(self, site: Site, spec: Weights, weight: Tensor) -> Tensor:
         """Round as the chip will, with the running statistics; then unfold, for BatchNorm to see the usual scale."""
@@ -265,7 +277,6 @@ class Reference(Executor):
             scale = self.windows.live_scales.get(site, scale)
         elif self.outer is not None:
             self.windows.live_scales[site] = scale
-        folded = weight * scale
-        levels = spec.format.round(folded, own_window(folded, spec.format))
+        levels = self.levels_for(site, weight * scale, None).weight
         # A channel that rounds to nothing keeps its float weights, or its small gamma would never get a gradient.
         return torch.where(spec.channels.any_per_output(levels), levels / scale, weight)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from ..capture.graph import Graph, Node
 from ..capture.ops import WEIGHTED
 from ..kernels.folding import fold_vectors
+from ..kernels.layout import swap_channels
 from ..torch_internals import BatchNormBase
 
 
@@ -49,6 +50,10 @@ class Channels:
     @staticmethod
     def of(node: Node) -> "Channels":
         return Channels(node.kind == "deconv", node.arguments.get("groups", 1))
+
+    def outputs_first(self, weight: Tensor) -> Tensor:
+        """The weight with its output channels on the first axis. Applied again, it gives the layer's own form."""
+        return swap_channels(weight, self.groups) if self.transposed else weight
 
     def per_output(self, factors: Tensor, weight: Tensor) -> Tensor:
         """One factor an output channel, shaped to multiply the weight."""

@@ -9,6 +9,7 @@ from torch import nn
 from ..capture.graph import Graph, Node, Value
 from ..capture.ops import VIEWS
 from ..errors import ArgumentError
+from ..formats import Format
 from .fold import find_pairs
 from .region import network_nodes
 from .target import Rule, Target
@@ -39,6 +40,26 @@ class Layout:
                 return producer.kind not in VIEWS and producer.kind != "split"
             value = producer.inputs[0]
         return False
+
+    def requantized_at(self, layer: Node) -> Node:
+        """The last call that a layer takes in before it rounds its result: its BatchNorm, then a ReLU."""
+        end = self.norms.get(layer, layer)
+        reader = end.outputs[0].sole_consumer
+        return reader if reader is not None and reader in self.rules and reader.kind in ("relu", "relu6") else end
+
+    def is_rounded_by_readers(self, value: Value, fmt: Format) -> bool:
+        """Whether whatever gets the value begins by rounding it to `fmt`."""
+
+        def rounds(node: Node) -> bool:
+            target = self.targets[node]
+            if node not in self.rules or target is None:
+                return False
+            if node.kind == "identity":
+                return value.sole_consumer is node and self.is_rounded_by_readers(node.outputs[0], fmt)
+            reads_it = node.direct or node.kind == "conv"  # zero padding commutes with rounding
+            return self.rules[node].rounds and reads_it and target.activation_format == fmt
+
+        return bool(value.consumers) and not value.escapes and all(map(rounds, value.consumers))
 
     def takes_gain(self, value: Value) -> bool:
         """Whether a factor on each channel of an input can move into the weights that read it."""
@@ -77,7 +98,13 @@ def _targets_by_path(model: nn.Module, target: Target, overrides: Overrides) -> 
     """A glob that matches a module also covers what is inside it. The first glob wins."""
     for each in (target, *(value for value in overrides.values() if value is not None)):
         if not isinstance(each, Target) or isinstance(each, type):
-            raise ArgumentError(f"{each!r} is not a target. Use bitwright.NNIE(), or None in overrides for float.")
+            raise ArgumentError(
+                f"{each!r} is not a target. Use bitwright.NNIE() or bitwright.Int8(), or None in overrides for float."
+            )
+        if type(each) is not type(target):
+            raise ArgumentError(
+                f"A model runs on one chip, so {each!r} cannot override {target!r}. Use one kind of target."
+            )
     names: dict[nn.Module, set[str]] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         parts = path.split(".")

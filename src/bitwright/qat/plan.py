@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from ..capture.graph import CallKey
-from ..formats import GFPQ
+from ..formats import Format
 from ..torch_internals import BatchNormBase
 from .fold import Channels
 from .layout import Overrides
@@ -20,7 +20,7 @@ class Quantizer:
 
     row: int  # in the table of ranges
     name: str  # after its first consumer; it is part of a state_dict key, so it must not change
-    format: GFPQ
+    format: Format
     readers: int = 0
     sources: tuple[int, ...] = ()  # rows whose ranges together make this one, as after a concatenation
     kept: bool = False  # whether a reader's backward needs the tensor
@@ -28,7 +28,7 @@ class Quantizer:
 
 @dataclass(eq=False)
 class Weights:
-    format: GFPQ
+    format: Format
     channels: Channels
     shape: tuple[int, ...]
     norm: BatchNormBase | None  # folded in
@@ -61,6 +61,7 @@ class Site:
     arguments: dict[str, Any] = field(default_factory=dict)  # the plain numbers among them, for the rewrite
     weights: Weights | None = None
     folded_into: "Site | None" = None  # for a BatchNorm
+    result: Quantizer | None = None  # set if the chip rounds the result, and no reader does that for it
     is_end: bool = False  # whether its result leads to the model's outputs without passing another site
     # Fusion.
     stage: Stage | None = None
@@ -70,6 +71,10 @@ class Site:
 
     def input_label(self, position: int) -> str:
         return self.label + (f", input {position}" if len(self.inputs) > 1 else "")
+
+    @property
+    def result_label(self) -> str:
+        return f"{self.label}, output"
 
 
 @dataclass(eq=False)
@@ -104,7 +109,8 @@ class Plan:
     single_calls: dict[str, Slot] = field(default_factory=dict)  # by module, where its forward need not run
     sites: list[Site] = field(default_factory=list)  # in the order that they run
     quantizers: list[Quantizer] = field(default_factory=list)
-    formats: dict[int, GFPQ] = field(default_factory=dict)  # those that the quantizers use, by bits
+    formats: dict[int, Format] = field(default_factory=dict)  # those that the quantizers use, by bits
+    fused_format: Format | None = None  # the one whose tensors are kept as bytes
     gains: list[Gain] = field(default_factory=list)
     last_weighted: Site | None = None
     weighted_modules: set[str] = field(default_factory=set)  # all that made a weighted call, planned or not

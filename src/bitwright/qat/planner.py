@@ -5,7 +5,7 @@ from typing import cast
 
 from ..capture.graph import CallKey, Graph, Node, Value
 from ..capture.ops import MODULE_CALLS, VIEWS, WEIGHTED
-from ..formats import GFPQ
+from ..formats import Format
 from ..torch_internals import BatchNormBase, own_tensor
 from .fold import Channels
 from .layout import Layout
@@ -51,9 +51,11 @@ class _Planner:
         self.plan, self.layout = plan, layout
         self.sites: dict[Node, Site] = {}
         self.by_call: dict[CallKey, Site] = {}
-        self.shared: dict[tuple[Value, GFPQ], Quantizer] = {}
+        self.shared: dict[tuple[Value, Format], Quantizer] = {}
         self.folded_gains: dict[Value, tuple[float, ...]] = {}
         self.non_negative: set[Value] = set()
+        self.results: dict[Node, Format] = {}  # the calls that end in a layer's own rounding
+        self.on_levels: dict[Value, Quantizer] = {}  # the values that are already rounded, and by what
 
     def add_gain(self, index: int, factors: tuple[float, ...]) -> None:
         value = self.layout.graph.inputs[index]
@@ -76,8 +78,12 @@ class _Planner:
         unfolded = f"a Scale layer, since {self.layout.unfolded[node]}" if node in self.layout.unfolded else ""
         if note := (f"simulated, but not exportable: {rule.obstacle}" if rule.obstacle else rule.note or unfolded):
             self.plan.notes.append((str(node), note))
-        if node.kind not in VIEWS and (rule.rounds or node.kind in ("batch_norm", "relu", "leaky_relu")):
+        if node.kind not in VIEWS and (rule.rounds or node.kind in ("batch_norm", "relu", "relu6", "leaky_relu")):
             self._add_site(node)
+        if rule.keeps_levels and node.inputs:
+            site = self.sites.get(node)
+            if rounder := (site.inputs[0][1] if site and site.inputs else self.on_levels.get(node.inputs[0])):
+                self.on_levels.update(dict.fromkeys(node.outputs, rounder))
 
     def _why_float(self, node: Node) -> str:
         if node not in self.layout.network and node in self.layout.unfolded:
@@ -110,13 +116,17 @@ class _Planner:
             self.plan.last_weighted = site
         elif self.layout.is_folded(node):
             site.folded_into = self.sites[node.producers[0]]
+        if rule.rounds_result:
+            self.results[self.layout.requantized_at(node)] = target.activation_format
+        if (fmt := self.results.get(node)) and not self.layout.is_rounded_by_readers(node.outputs[0], fmt):
+            site.result = self.on_levels[node.outputs[0]] = self._new_quantizer(f"{name}:out", fmt)
 
-    def _new_quantizer(self, name: str, fmt: GFPQ) -> Quantizer:
+    def _new_quantizer(self, name: str, fmt: Format) -> Quantizer:
         self.plan.formats[fmt.bits] = fmt
         self.plan.quantizers.append(Quantizer(len(self.plan.quantizers), name, fmt))
         return self.plan.quantizers[-1]
 
-    def _input_quantizer(self, name: str, value: Value, fmt: GFPQ) -> Quantizer:
+    def _input_quantizer(self, name: str, value: Value, fmt: Format) -> Quantizer:
         if (value, fmt) not in self.shared:
             self.shared[value, fmt] = self._new_quantizer(name, fmt)
             self.shared[value, fmt].sources = self._sources(value)
@@ -125,6 +135,8 @@ class _Planner:
 
     def _sources(self, value: Value) -> tuple[int, ...]:
         """A maximum that was rounded once can measure a step too low, so such ranges are derived and not measured."""
+        if (rounder := self.on_levels.get(value)) is not None:
+            return rounder.sources or (rounder.row,)
         node = value.producer
         site = self.sites.get(node) if node else None
         if node is None or site is None or not site.rule.keeps_range:
@@ -133,7 +145,7 @@ class _Planner:
             return ()  # the most negative input may not come out
         return tuple(row for _, quantizer in site.inputs for row in quantizer.sources or (quantizer.row,))
 
-    def _weights(self, node: Node, fmt: GFPQ) -> Weights:
+    def _weights(self, node: Node, fmt: Format) -> Weights:
         module = self.layout.modules[node.module]
         own = all(node.arguments[name] is own_tensor(module, name) for name in ("weight", "bias"))
         path = self.layout.norms[node].module if node in self.layout.norms else None

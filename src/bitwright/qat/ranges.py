@@ -8,18 +8,13 @@ from torch import Tensor, nn
 
 from ..capture.record import tensors_in
 from ..errors import PlanError
-from ..kernels.tracing import opaque
+from .following import Policy, followed_ranges
 from .plan import Quantizer
 
 RANGES = "bitwright"  # the attribute that holds them, and so a part of the state_dict keys
 STATE_VERSION = 1
-
-# A training batch moves a range up at once, but at most to double, so that one outlier cannot wreck it. It moves a
-# range down by a share of the gap. The range so stays near the recent maximum, which is what the mapper measures.
-MOST_GROWTH = 2.0
-DECAY = 0.1
-# An outlier can still set the first range. While that is so wide that most values round to zero, each batch halves it.
-MOST_SLACK = 16.0
+_GROWTH = ":growth"  # ends the key of a learned factor
+_MOST_LEARNED = 30.0  # which keeps its exponential finite and above zero
 
 DATA_PARALLEL = (
     "nn.DataParallel cannot run a prepared model on several devices, because its replicas would call the original. "
@@ -35,12 +30,14 @@ class Ranges(nn.Module):
 
     bounds: Tensor
 
-    def __init__(self, quantizers: list[Quantizer], device: torch.device) -> None:
+    def __init__(self, quantizers: list[Quantizer], device: torch.device, policy: Policy) -> None:
         super().__init__()
         self.names = [quantizer.name for quantizer in quantizers]
-        self.frozen = False
+        self.frozen, self.policy = False, policy
         self._known = self._complete = False
         self.register_buffer("bounds", torch.zeros(len(quantizers), 2, dtype=torch.float32, device=device), False)
+        # The logarithm of a learned factor on each range, so that no step can make a scale negative.
+        self.growth = nn.Parameter(self.bounds.new_zeros(len(quantizers))) if policy == "learned" else None
         # Index tensors that follow the model between devices, but are not buffers: weight averaging must skip them.
         ties = [(quantizer.row, row) for quantizer in quantizers for row in quantizer.sources]
         self.constants = {"ties": torch.tensor(ties, dtype=torch.int64, device=device).reshape(-1, 2)}
@@ -65,10 +62,24 @@ class Ranges(nn.Module):
 
     def reach(self) -> Tensor:
         """How far each range goes below and above zero."""
-        reach, ties = self.bounds.abs(), self.constants["ties"]
+        reach, ties = self._grown().abs(), self.constants["ties"]
         if not ties.shape[0]:
             return reach
         return reach.scatter_reduce(0, ties[:, :1].expand(-1, 2), reach[ties[:, 1]], "amax", include_self=False)
+
+    def _grown(self) -> Tensor:
+        if self.growth is None or self.frozen:
+            return self.bounds
+        return self.bounds * self.growth.detach().clamp(-_MOST_LEARNED, _MOST_LEARNED).exp()[:, None]
+
+    def freeze(self) -> None:
+        self.bounds.copy_(self._grown())
+        self.forget_growth()
+        self.frozen = True
+
+    def forget_growth(self) -> None:
+        if self.growth is not None:
+            self.growth.detach().zero_()
 
     def replace(self, reach: Tensor) -> None:
         self.bounds.copy_(torch.stack([0.0 - reach[:, 0], reach[:, 1]], dim=1))
@@ -81,13 +92,14 @@ class Ranges(nn.Module):
         self.complete()
 
     def follow(self, seen: Tensor) -> None:
-        """Move toward a training batch. A row that saw only zeros, or nothing, stays."""
-        self.replace(followed_ranges(self.bounds, seen))
+        self.replace(followed_ranges(self.bounds, seen, self.policy))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow the model to another device, but not to another type."""
         device = fn(self.bounds).device
         self.bounds = self.bounds.to(device)
+        if self.growth is not None:
+            self.growth.data = self.growth.data.to(device)
         self.constants = {name: each.to(device) for name, each in self.constants.items()}
         return self
 
@@ -98,6 +110,9 @@ class Ranges(nn.Module):
         destination[f"{prefix}version"] = torch.tensor(STATE_VERSION, device=self.bounds.device)
         destination[f"{prefix}frozen"] = torch.tensor(int(self.frozen), device=self.bounds.device)
         destination.update({prefix + name: row for name, row in zip(self.names, self.bounds, strict=True)})
+        if self.growth is not None:
+            growth = self.growth.detach()
+            destination.update({prefix + name + _GROWTH: each for name, each in zip(self.names, growth, strict=True)})
 
     def _load_from_state_dict(
         self,
@@ -117,26 +132,22 @@ class Ranges(nn.Module):
             return
         expected = dict.fromkeys(["version", "frozen", *self.names])
         missing_keys.extend(prefix + name for name in expected if name not in stored)
-        unexpected_keys.extend(prefix + name for name in stored if name not in expected)
+        unexpected_keys.extend(prefix + name for name in stored if name.removesuffix(_GROWTH) not in expected)
         rows = [stored.get(name, row) for name, row in zip(self.names, self.bounds, strict=True)]
         if any(row.shape != (2,) for row in rows):
             error_msgs.append(f"Each range under {prefix!r} must be a (low, high) pair.")
             return
         self.bounds.copy_(torch.stack([row.detach().to(self.bounds) for row in rows]))
+        none = self.bounds.new_zeros(())
+        growth = torch.stack([stored.get(name + _GROWTH, none).detach().to(none) for name in self.names])
+        if self.growth is None:
+            self.bounds *= 1 if stored.get("frozen") else growth.clamp(-_MOST_LEARNED, _MOST_LEARNED).exp()[:, None]
+        else:
+            self.growth.detach().copy_(growth)
         self.frozen = bool(stored.get("frozen", self.frozen))
         self._known = self._complete = False
         self.known()
         self.complete()
-
-
-@opaque(fake=lambda bounds, seen: torch.empty_like(bounds))
-def followed_ranges(bounds: Tensor, seen: Tensor) -> Tensor:
-    reach = bounds.abs()
-    ceiling = reach.amax(1, keepdim=True) * MOST_GROWTH
-    goal = torch.where(ceiling > 0, seen.minimum(ceiling), seen)
-    peak = seen.amax(1, keepdim=True)
-    shrunk = reach.lerp(goal, DECAY).minimum((reach / MOST_GROWTH).maximum(peak * MOST_SLACK))
-    return torch.where(peak > 0, goal.maximum(shrunk), reach)
 
 
 def has_data(inputs: Any, device: torch.device) -> Tensor:

@@ -14,10 +14,10 @@ from ..capture.intercept import Forward, attach, owner_of
 from ..errors import ArgumentError, BitwrightWarning, PlanError
 from ..torch_internals import compiled_original, in_backward
 from .executors import Context, Executor, Reference, channel_factors
+from .following import Policy
 from .forward_pass import ForwardPass
 from .fused.chains import Chaining
 from .fused.coding import Coding, every_code
-from .fused.planning import BYTE
 from .fused.tables import group_rows
 from .fused.weights import WeightLayout
 from .origin import Origin
@@ -27,12 +27,16 @@ from .windows import Windows
 
 
 class Simulation:
-    def __init__(self, plan: Plan, device: torch.device, fuse: bool) -> None:
-        self.plan, self.ranges = plan, Ranges(plan.quantizers, device)
-        self.weight_layout = WeightLayout(plan) if fuse and BYTE.bits in plan.formats else None
-        if self.weight_layout is not None:
+    def __init__(self, plan: Plan, device: torch.device, fuse: bool, policy: Policy) -> None:
+        self.plan, self.ranges = plan, Ranges(plan.quantizers, device, policy)
+        self.weight_layout = None
+        # A learned scale's gradient needs the unrounded values, which the fused path does not keep.
+        if fuse and plan.fused_format is not None and policy != "learned":
+            self.weight_layout = WeightLayout(plan)
             constants = {f"table_rows{index}": group_rows(group) for index, group in enumerate(plan.table_groups)}
-            constants.update(self.weight_layout.constants, every_code=every_code(len(plan.quantizers)))
+            constants.update(
+                self.weight_layout.constants, every_code=every_code(len(plan.quantizers), plan.fused_format)
+            )
             self.ranges.constants.update({name: each.to(device) for name, each in constants.items()})
         self.enabled = True
         self.rehearsed: set[bool] = set()  # the values of `training` that have had a rehearsal
@@ -116,12 +120,13 @@ class Simulation:
         return result
 
     def _quantizing(self, context: Context, training: bool) -> Executor:
-        if self.weight_layout is None:
+        fmt = self.plan.fused_format
+        if self.weight_layout is None or fmt is None:
             return Reference(context)
         if context.windows.from_data or not context.whole:  # chains need their windows ahead, and the whole plan
-            return Coding(context, self.ranges.constants)
+            return Coding(context, fmt, self.ranges.constants)
         rehearsal = not torch.compiler.is_compiling() and torch.is_grad_enabled() and training not in self.rehearsed
-        return Chaining(context, self.ranges.constants, self.weight_layout, rehearsal)
+        return Chaining(context, fmt, self.ranges.constants, self.weight_layout, rehearsal)
 
     def _windows(self, learns: bool, whole: bool, training: bool) -> Windows:
         # A training step stays fused, and never waits for the device, even if some quantizer has no range.

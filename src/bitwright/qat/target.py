@@ -7,7 +7,7 @@ from typing import Any, Protocol, runtime_checkable
 from torch import Tensor
 
 from ..capture.graph import Node
-from ..formats import GFPQ
+from ..formats import Format
 
 Arguments = Mapping[str, Any]
 # Rounds the nth tensor inside a rewrite.
@@ -30,9 +30,11 @@ class Rule:
 
     rounds: bool = False  # whether its inputs are quantized
     rounds_if_read: bool = False  # but only where a layer that rounds reads its result
+    rounds_result: bool = False  # whether it rounds its result too, after a ReLU that alone reads it
     passes: bool = False  # whether it is no layer at all
     rectifies: bool = False  # whether a ReLU comes before that
     keeps_range: bool = False  # whether its output takes the widest range among its inputs
+    keeps_levels: bool = False  # whether it only picks among its input's values, which then keep their window
     rewrite: Rewrite | None = None
     note: str = ""  # what the report says of the rewrite
     obstacle: str = ""  # why the op cannot be exported, and the cure
@@ -41,10 +43,10 @@ class Rule:
 @runtime_checkable
 class Target(Protocol):
     @property
-    def activation_format(self) -> GFPQ: ...
+    def activation_format(self) -> Format: ...
 
     @property
-    def weight_format(self) -> GFPQ: ...
+    def weight_format(self) -> Format: ...
 
     def rule(self, node: Node, alone: bool) -> Rule:
         """`alone` says that the node's input comes from a layer on the chip, and that nothing else reads it."""

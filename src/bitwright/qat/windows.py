@@ -9,6 +9,8 @@ import copy
 import torch
 from torch import Tensor
 
+from ..formats.base import reach_window
+from ..formats.straight_through import rounded_through
 from ..kernels.rounding import observe
 from .plan import Plan, Quantizer, Site
 from .ranges import Ranges
@@ -18,8 +20,8 @@ class Windows:
     def __init__(self, plan: Plan, ranges: Ranges, measure: bool, fills: bool) -> None:
         """With `fills`, a tensor whose quantizer has no range yet is rounded in its own."""
         reach = ranges.reach()
-        self.z = {bits: fmt.window(reach[:, 0], reach[:, 1]) for bits, fmt in plan.formats.items()}
-        self.from_data = fills
+        self.z = {bits: reach_window(fmt, reach) for bits, fmt in plan.formats.items()}
+        self.from_data, self.growth, self.is_frozen = fills, ranges.growth, ranges.frozen
         self.has_range = reach.any(1) if fills else None
         self.seen = torch.zeros_like(reach) if measure or self.from_data else None
         # The BatchNorm factors that checkpointed layers rounded with. The statistics move before they run again.
@@ -40,10 +42,19 @@ class Windows:
         if self.seen is not None:
             observe(self.seen, quantizer.row, x)
             if self.has_range is not None:
-                z, own = self.of(quantizer), quantizer.format.window(*self.seen[quantizer.row].unbind())
+                z, own = self.of(quantizer), reach_window(quantizer.format, self.seen[quantizer.row])
                 z.copy_(z.where(self.has_range[quantizer.row], own))
 
     def round(self, x: Tensor, quantizer: Quantizer) -> Tensor:
         """Measure x and round it. The result has no gradient."""
         self.measure(x, quantizer)
         return quantizer.format.round(x, self.of(quantizer))
+
+    def round_through(self, x: Tensor, quantizer: Quantizer, measures: bool = True) -> Tensor:
+        """The same with a gradient."""
+        if measures:
+            self.measure(x, quantizer)
+        growth = None if self.growth is None or quantizer.sources else self.growth[quantizer.row]
+        if growth is not None and self.is_frozen:
+            growth = growth * 0  # it still takes part, since DDP waits for every parameter
+        return rounded_through(x, quantizer.format, self.of(quantizer), growth)

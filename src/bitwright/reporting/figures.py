@@ -12,14 +12,16 @@ OCTAVES_BELOW, OCTAVES_ABOVE, BINS = 14, 2, 32
 
 @dataclass(frozen=True)
 class Row:
-    """One quantized input of one op."""
+    """One quantized input of one op, or a result that the op rounds itself."""
 
     site: str
     format: str
     low: float | None  # None until there are ranges
     high: float | None
-    z: int | None
+    z: int | None  # GFPQ's window
     weights: str  # their format, and what is folded into them
+    scale: float | None = None  # an affine format's
+    zero_point: int | None = None
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Histogram:
     shares: list[float]  # of all values, by bin; the outer bins also hold what lies beyond them
     zero: float  # the share that is zero before rounding, and in no bin
     flushed: float
-    clipped: float  # by more than one level
+    clipped: float  # in GFPQ, by more than one level
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 from torch import Tensor, nn
 
 from ..capture.record import evaluating
 from ..errors import ArgumentError
+from ..formats.base import reach_window
 from ..kernels.backends import backend_name
 from ..qat.batches import Batches, Inputs, cut, example_count, labelled_inputs, moved, owned
 from ..qat.calibration import explaining_bad_batches
@@ -51,14 +53,14 @@ def _rows(site: Site, reach: Tensor | None) -> Iterable[Row]:
     weights = ""
     if site.weights is not None:
         weights = str(site.weights.format) + (f" with {site.weights.norm_path}" if site.weights.norm_path else "")
-    for position, quantizer in site.inputs:
-        label = site.input_label(position)
-        if reach is None:
-            yield Row(label, str(quantizer.format), None, None, None, weights)
-        else:
-            below, above = reach[quantizer.row]
-            z = int(quantizer.format.window(below, above))
-            yield Row(label, str(quantizer.format), 0.0 - float(below), float(above), z, weights)
+    places = [(site.input_label(position), quantizer, weights) for position, quantizer in site.inputs]
+    for label, quantizer, own in places + ([(site.result_label, site.result, "")] if site.result else []):
+        row = Row(label, str(quantizer.format), None, None, None, own)
+        if reach is not None:
+            below, above = reach[quantizer.row].tolist()
+            figures: dict[str, Any] = quantizer.format.figures(reach_window(quantizer.format, reach[quantizer.row]))
+            row = replace(row, low=0.0 - below, high=above, **figures)
+        yield row
 
 
 def _versions(model: nn.Module) -> dict[str, State]:

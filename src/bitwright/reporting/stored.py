@@ -10,7 +10,7 @@ from ..errors import ArgumentError
 from ..files import MIB, read_text
 from .figures import Report
 
-FORMAT, VERSION = "bitwright report", 1
+FORMAT, VERSION = "bitwright report", 2
 MOST_BYTES = 256 * MIB
 
 

@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from ..capture.ops import Call
-from ..formats import GFPQ
-from ..formats.straight_through import own_window
-from ..kernels.ladder import LADDERS
+from ..formats import Format
 from ..qat.batches import Inputs
 from ..qat.executors import Context, Executor, Reference, inputs_of
 from ..qat.origin import State, restored
@@ -23,7 +21,7 @@ class TensorTally:
     def __init__(self, teacher: Teacher, versions: dict[str, State]) -> None:
         self.teacher, self.versions = teacher, versions
         self.sums: dict[str, dict[str, Any]] = defaultdict(lambda: defaultdict(int))  # by site and version
-        self.counts: dict[tuple[str, str, GFPQ], Any] = defaultdict(int)  # by site and kind, of the last version
+        self.counts: dict[tuple[str, str, Format], Any] = defaultdict(int)  # by site and kind, of the last version
 
     @torch.no_grad()
     def add(self, inputs: Inputs) -> None:
@@ -55,7 +53,7 @@ class TensorTally:
         for (label, kind, fmt), counts in self.counts.items():
             *shares, zero, flushed, clipped = (counts / counts[: BINS + 1].sum().clamp(min=1)).tolist()
             found.append(
-                Histogram(label, kind, _octaves(fmt), [round(each, 6) for each in shares], zero, flushed, clipped)
+                Histogram(label, kind, fmt.octaves, [round(each, 6) for each in shares], zero, flushed, clipped)
             )
         return found
 
@@ -89,21 +87,17 @@ class _Comparing(Reference):
         if site.weights is not None and self.counts is not None:
             key, fmt = (site.label, "weight", site.weights.format), site.weights.format
             if key not in self.counts:
-                folded = self.folded_weights(site, call, operands[0])[0]
-                z = own_window(folded, fmt)
-                self.counts[key] = _counts(folded, fmt.round(folded, z), fmt, z)
+                folded, bias = self.folded_weights(site, call, operands[0])
+                levels, as_rows = self.levels_for(site, folded, bias), site.weights.channels.outputs_first
+                self.counts[key] = _counts(as_rows(folded), as_rows(levels.weight), fmt, levels.z)
         return super().run(site, call)
 
 
-def _octaves(fmt: GFPQ) -> float:
-    return LADDERS[fmt.bits].top / LADDERS[fmt.bits].steps
-
-
-def _counts(x: Tensor, rounded: Tensor, fmt: GFPQ, z: Tensor) -> Tensor:
+def _counts(x: Tensor, rounded: Tensor, fmt: Format, z: Tensor) -> Tensor:
     """The bins; then how many values are zero, flushed and clipped."""
-    ladder = LADDERS[fmt.bits]
-    sizes = x.float().abs().nan_to_num_(0.0, 0.0, 0.0)
-    below_top = sizes[sizes > 0].log2_() - (int(z) + ladder.top) / ladder.steps
+    sizes, tops = x.float().abs().nan_to_num_(0.0, 0.0, 0.0), fmt.top(z).reshape(-1, 1)
+    shares = sizes.reshape(len(tops), -1) / tops
+    below_top = shares[shares > 0].log2_()
     bins = below_top.clamp(-OCTAVES_BELOW, OCTAVES_ABOVE).cpu().histc(BINS, -OCTAVES_BELOW, OCTAVES_ABOVE)
-    flushed, clipped = int(((rounded == 0) & (sizes > 0)).sum()), int((below_top > 1 / ladder.steps).sum())
+    flushed, clipped = int(((rounded == 0) & (sizes > 0)).sum()), int(fmt.clipped(x, z).sum())
     return torch.cat([bins.double(), torch.tensor([x.numel() - len(below_top), flushed, clipped]).double()])

@@ -23,17 +23,27 @@ def by_reason(entries: list[tuple[str, str]]) -> Content:
 
 
 def site_table(report: Report) -> Content:
+    columns = {
+        "z": [_figure(row.z, "d") for row in report.rows],
+        "Scale": [_figure(row.scale, ".4g") for row in report.rows],
+        "Zero point": [_figure(row.zero_point, "d") for row in report.rows],
+    }
+    shown = {name: cells for name, cells in columns.items() if any(cells)}
     rows = [
         [
             row.site,
             row.format,
-            "not calibrated" if row.z is None else f"{row.low:.4g} to {row.high:.4g}",
-            "" if row.z is None else str(row.z),
+            "not calibrated" if row.low is None else f"{row.low:.4g} to {row.high:.4g}",
+            *cells,
             row.weights,
         ]
-        for row in report.rows
+        for row, *cells in zip(report.rows, *shown.values(), strict=True)
     ]
-    return Content(["Site", "Input", "Range", "z", "Weights"], rows, ["Range", "z"])
+    return Content(["Site", "Input", "Range", *shown, "Weights"], rows, ["Range", *shown])
+
+
+def _figure(value: float | None, style: str) -> str:
+    return "" if value is None else format(value, style)
 
 
 def stage_table(report: Report) -> Content:
@@ -46,7 +56,7 @@ def stage_table(report: Report) -> Content:
     }
     shown = {name: cells for name, cells in columns.items() if any(value is not None for value, _ in cells)}
     rows = [
-        [stage.name, *("" if value is None else format(value, style) for value, style in cells)]
+        [stage.name, *(_figure(value, style) for value, style in cells)]
         for stage, *cells in zip(report.stages, *shown.values(), strict=True)
     ]
     return Content(["Model", *shown], rows, list(shown))

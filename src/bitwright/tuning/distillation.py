@@ -49,6 +49,7 @@ def _rates(teacher: Teacher, layers: Mapping[Site, Layer], inputs: Inputs) -> di
         if each.requires_grad and each not in folded
     }
     for site, layer in layers.items():
+        rates[layer.weight] = rates[layer.weight] * ~layer.anchors().flatten()
         if layer.offset is not None:
             rates[layer.offset] = BIAS_RATE * probe.found.get(site, layer.offset.new_zeros((), dtype=torch.float32))
     return rates

@@ -72,4 +72,4 @@ def finetune(
                 simulation.origin = origin
                 simulation.ranges.start(simulation.ranges.bounds.abs())
             raise
-    return Finetuning(run.calibrated_error, run.best_error, run.progress.steps, run.calibration, run.held_out)
+    return Finetuning(run.calibrated_error, run.best_error, run.progress.steps, run.ranging.batches, run.held_out)

@@ -31,6 +31,11 @@ class Layer:
         unfolded = folded / factors
         self.weight.copy_(unfolded.where(unfolded.to(self.weight.dtype).isfinite(), self.weight))
 
+    def anchors(self) -> Tensor:
+        """The weights that would move the others' levels if they changed."""
+        fmt, folded = self.spec.format, self.folded().float()
+        return fmt.anchored(folded, fmt.weight_window(folded, self.spec.channels.groups, None))[1]
+
     def _gain(self) -> Tensor | None:
         return None if self.spec.gain is None else torch.tensor(self.spec.gain)
 

@@ -4,40 +4,42 @@ The method is GPTQ (Frantar et al., 2022): round one input's weights, and move t
 to be rounded, as far as they predict it.
 """
 
+import warnings
+
 import torch
 from torch import Tensor
 
-from ..formats import GFPQ
-from ..formats.straight_through import own_window
+from ..errors import BitwrightWarning
+from ..formats import Format
 from .layers import Layer
 from .moments import Moments
 
 DAMPING = 0.01
 _BLOCK = 128
-_MOST_SLIDE = 64  # levels by which a window may move down, clipping the largest weights to keep the smallest
+# A window may move down, clipping the largest weights to keep the smallest: by these sixteenths of an octave.
+_SLIDES = (0, -1, 1, 2, 3, 4, *range(6, 64, 4))
 
 
 def round_layer(layer: Layer, moments: Moments) -> None:
     fmt, folded = layer.spec.format, layer.folded().float()
     rows = folded.reshape(layer.spec.channels.groups, -1, folded[0].numel())
-    matrices = moments.products
-    z = _best_window(rows, torch.cat([each.diagonal(dim1=1, dim2=2) for each in matrices], 1), fmt)
+    matrices, own = moments.products, fmt.weight_window(folded, layer.spec.channels.groups, None)
+    z = _best_window(rows, torch.cat([each.diagonal(dim1=1, dim2=2) for each in matrices], 1), fmt, own)
     levels = torch.cat(
         [compensated(rows[..., run], each, fmt, z) for run, each in zip(moments.runs, matrices, strict=True)], 2
     )
-    # A largest weight that sits on its level can be stored just under it, and the mapper's window would drop.
-    peak = levels.abs().amax()
-    layer.set_folded(levels.where(levels.abs() < peak, levels * 2 ** (1 / 64)).reshape(folded.shape))
+    layer.set_folded(fmt.anchored(levels, z)[0].reshape(folded.shape))
 
 
-def _best_window(rows: Tensor, variances: Tensor, fmt: GFPQ) -> Tensor:
-    own = own_window(rows, fmt)
-    windows = torch.stack([own - slide for slide in (-1, 0, *range(2, _MOST_SLIDE, 4))])
-    errors = [((fmt.round(rows, z) - rows).square().sum(1) * variances).sum() for z in windows]
-    return windows[torch.stack(errors).argmin()].clone()  # kernels launch faster on aligned tensors
+def _best_window(rows: Tensor, variances: Tensor, fmt: Format, own: Tensor) -> Tensor:
+    count = fmt.unit(own).numel()
+    windows = [fmt.rescaled(own, -slide) for slide in _SLIDES]
+    errors = [((fmt.round(rows, z) - rows).square() * variances[:, None]).reshape(count, -1).sum(1) for z in windows]
+    choices = torch.stack(windows).reshape(len(windows), count, -1)
+    return choices[torch.stack(errors).argmin(0), torch.arange(count, device=own.device)].reshape(own.shape)
 
 
-def compensated(rows: Tensor, moments: Tensor, fmt: GFPQ, z: Tensor) -> Tensor:
+def compensated(rows: Tensor, moments: Tensor, fmt: Format, z: Tensor) -> Tensor:
     """`rows` is (groups, outputs, inputs), and `moments` (groups, inputs, inputs)."""
     variances = moments.diagonal(dim1=1, dim2=2).clamp(min=0)
     # A weight's error grows with its size, so the large ones go first, while many others can still make up for them.
@@ -66,6 +68,11 @@ def _spread(moments: Tensor) -> Tensor:
     correlation.diagonal(dim1=1, dim2=2).fill_(1 + DAMPING)
     # The upper Cholesky factor of the inverse, found by factoring the reversed matrix.
     lower, failed = torch.linalg.cholesky_ex(correlation.flip(1, 2))
+    if failed.any():
+        message = (
+            "The moments of a layer's inputs cannot be factored, so its weights are rounded to their nearest levels."
+        )
+        warnings.warn(message, BitwrightWarning, stacklevel=1)
     upper = lower.where(failed[:, None, None] == 0, identity).flip(1, 2)
     factor = torch.linalg.solve_triangular(upper, identity, upper=True) / deviations[:, None]
     return factor / factor.diagonal(dim1=1, dim2=2)[:, :, None]

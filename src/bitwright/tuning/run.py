@@ -10,11 +10,9 @@ from torch import nn
 from .. import ranks
 from ..errors import ArgumentError
 from ..progress import bar, remark
-from ..qat.batches import Batches, Inputs, example_count, joined, moved
-from ..qat.calibration import calibrate
+from ..qat.batches import Batches, example_count, joined
 from ..qat.origin import Origin, State, digest, original_state, restore, restored, snapshot
 from ..qat.plan import Site
-from ..qat.representatives import COUNTS, representatives
 from ..qat.simulation import required_simulation
 from .budget import choose_budget
 from .checkpoint import Progress, load_checkpoint, save_checkpoint
@@ -23,6 +21,7 @@ from .examples import Examples
 from .judge import Judge
 from .layers import Layer, editable_layers
 from .moments import measured_layers
+from .ranging import ChosenRanges, MeasuredRanges
 from .rounding import round_layer
 from .teacher import Teacher
 
@@ -48,7 +47,10 @@ class Run:
             self._say(f"On a CPU, fine-tuning stops after {self.budget.seconds / 60:.1f} minutes. Set steps for more.")
         self.held_out = list(joined(self.examples.held_out[: self.budget.held_out], self.batch))
         self.judge = Judge(self.teacher, self.held_out)
-        self.calibration = ranks.from_first([moved(each, "cpu") for each in self._calibration()])
+        # A range that may clip is ours to choose. Any other is measured again by the chip's own tools.
+        self.ranging = (ChosenRanges if self.simulation.plan.target.activation_format.clips else MeasuredRanges)(
+            model, self.examples, self.budget.survey, self.batch
+        )
         self._start_from([snapshot(model) if original else None, self.saved.get("best")])
 
     def improve(self, augment: bool) -> None:
@@ -79,7 +81,11 @@ class Run:
 
     def _resumed(self) -> tuple[Progress, dict[str, State]]:
         plan = self.simulation.plan
-        settings = [(each.name, each.format.bits) for each in plan.quantizers], [site.is_end for site in plan.sites]
+        settings: tuple[object, ...] = (
+            [(each.name, each.format.bits) for each in plan.quantizers],
+            [site.is_end for site in plan.sites],
+            *(site.weights.format for site in plan.sites if site.weights and site.weights.format.clips),
+        )
         with restored(self.model, self.teacher.state):
             trained = [each.requires_grad for each in self.model.parameters()]
             identity = hashlib.sha256(
@@ -99,25 +105,9 @@ class Run:
         self.teacher(inputs)
         return max(time.monotonic() - start, 1e-6) / example_count(inputs)
 
-    def _calibration(self) -> list[Inputs]:
-        """The chip's ranges will come from these examples alone, so the model's do too."""
-        pool, count = self.examples.pool, self.budget.survey
-        if len(pool) < COUNTS[0]:
-            pool = pool + self.examples.held_out
-        if self.simulation.ranges.known():
-            count *= 4  # the user's ranges may come from anywhere in the data
-        else:
-            calibrate(self.model, joined(pool[:count], self.batch))
-        return list(joined(representatives(self.model, pool[:count], self.batch)[0], self.batch))
-
-    def _calibrate(self) -> None:
-        calibrate(self.model, self.calibration)
-        ranks.copy_from_first([self.simulation.ranges.bounds])
-
     def _start_from(self, candidates: list[State | None]) -> None:
         with restored(self.model, self.teacher.state):  # which so gets the ranges
-            self._calibrate()
-            self.calibrated_error = self.judge()
+            self.calibrated_error = self.ranging.start(self.judge)
         self.best, self.best_error = self.teacher.state, self.calibrated_error
         for candidate in filter(None, candidates):
             restore(self.model, candidate)
@@ -128,7 +118,7 @@ class Run:
         return self.budget.is_timed() and ranks.from_first(self.budget.seconds_left() <= 0)
 
     def _consider(self) -> None:
-        self._calibrate()
+        self.ranging.update()
         if (error := self.judge()) < self.best_error:
             self.best, self.best_error = snapshot(self.model), error
 

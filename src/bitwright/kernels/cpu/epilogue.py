@@ -10,11 +10,15 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from ..ladder import BLOCKED, FLUSHED, PASSED, octave
+from ..epilogue import Pass
+from ..gates import PER_BYTE, STOPPED, SUMMAND_CLIPPED
+from ..gradients import Return
+from ..ladder import BLOCKED, FLUSHED, octave
 from ..layout import channel_stride, channel_sums, laid_out_like, rows
+from .affine import on_grid
 from .rounding import raise_reach, span_reach
 from .scalar import INFINITY, MAGNITUDE, nearest8, window_bits
-from .threads import parallel, serial, spread
+from .threads import inline, parallel, serial, spread
 
 _TILE = 2048
 _NO_FLOATS, _NO_BYTES = np.empty(0, np.float32), np.empty(0, np.uint8)
@@ -58,31 +62,48 @@ def _round(bits: Any, codes: Any, z: int, table: Any, rectified: bool) -> None:
 
 
 @serial
+def _round_on_grid(t: Any, codes: Any, flags: Any, flag: int, numbers: Any) -> None:
+    grid = (numbers[0], numbers[1], numbers[2], numbers[3])
+    for i in range(t.size):
+        t[i], codes[i], clipped = on_grid(t[i], grid)
+        flags[i] |= flag if clipped else 0
+
+
+@serial
 def _span(start: int, stop: int, reach: Any, arrays: Any, numbers: Any) -> None:
-    out, codes, gate, source, bias, residual, values, table = arrays
-    inner, sum_z, out_z, rounds, activates, slope = numbers
-    tile, tile_codes = np.empty(_TILE, np.float32), np.empty(_TILE, np.uint8)
+    """`start` is a multiple of 4, so that no two spans share a byte of the gate."""
+    out, codes, gate, source, bias, residual, values, table, grids = arrays
+    inner, sum_z, out_z, rounds, activates, slope, ceiling = numbers
+    tile, tile_codes, flags = np.empty(_TILE, np.float32), np.empty(_TILE, np.uint8), np.empty(_TILE, np.uint8)
     for first in range(start, stop, _TILE):
         last = min(first + _TILE, stop)
         t = tile[: last - first]
         bits, made = t.view(np.int32), codes[first:last] if codes.size else tile_codes
+        flags[:] = 0
         _load(t, source, first, bias, inner)
         if residual.size:
             span_reach(bits, reach[0])
-            _round(bits, tile_codes, sum_z, table, False)
+            if grids.size:
+                _round_on_grid(t, tile_codes, flags, SUMMAND_CLIPPED, grids[4 * sum_z :])
+            else:
+                _round(bits, tile_codes, sum_z, table, False)
             other = residual[first:last]
             for i in range(t.size):
                 t[i] += other[i]
-        if gate.size:
-            mask = gate[first:last]
-            for i in range(t.size):
-                mask[i] = BLOCKED if t[i] <= 0 else PASSED
         if activates:
             for i in range(t.size):
-                t[i] = (t[i] * slope if slope else np.float32(0)) if t[i] <= 0 else t[i]
+                flags[i] |= STOPPED if (t[i] <= 0) | (t[i] >= ceiling) else 0
+                t[i] = (t[i] * slope if slope else np.float32(0)) if t[i] <= 0 else ceiling if t[i] >= ceiling else t[i]
         if rounds:
             span_reach(bits, reach[1])
-            _round(bits, made, out_z, table, activates and not slope)
+            if grids.size:
+                _round_on_grid(t, made, flags, STOPPED, grids[4 * out_z :])
+            else:
+                _round(bits, made, out_z, table, activates and not slope)
+        if gate.size:
+            packed, words = gate[first // PER_BYTE : -(-last // PER_BYTE)], flags.view(np.uint32)
+            for i in range(packed.size):
+                packed[i] = words[i] | words[i] >> 6 | words[i] >> 12 | words[i] >> 18
         target = out[first:last]
         if values.size:
             for i in range(t.size):
@@ -90,6 +111,11 @@ def _span(start: int, stop: int, reach: Any, arrays: Any, numbers: Any) -> None:
         else:
             for i in range(t.size):
                 target[i] = t[i]
+
+
+@inline
+def _border(count: int, part: int, parts: int) -> int:
+    return count if part == parts else count * part // parts // PER_BYTE * PER_BYTE
 
 
 @parallel
@@ -104,86 +130,91 @@ def _forward(
     residual: Any,
     values: Any,
     table: Any,
+    grids: Any,
     numbers: Any,
 ) -> Any:
     reach = np.zeros((parts, 2, 2), np.int32)
     if parts == 1:
-        _span(0, count, reach[0], (out, codes, gate, source, bias, residual, values, table), numbers)
+        _span(0, count, reach[0], (out, codes, gate, source, bias, residual, values, table, grids), numbers)
     else:
         for part in prange(parts):
-            arrays = (out, codes, gate, source, bias, residual, values, table)
-            _span(count * part // parts, count * (part + 1) // parts, reach[part], arrays, numbers)
+            arrays = (out, codes, gate, source, bias, residual, values, table, grids)
+            _span(_border(count, part, parts), _border(count, part + 1, parts), reach[part], arrays, numbers)
     return reach
 
 
-def epilogue_into(
-    out: Tensor,
-    codes: Tensor | None,
-    gate: Tensor | None,
-    seen: Tensor | None,
-    source: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    z: Tensor,
-    tables: Tensor | None,
-    axis: int,
-    sum_row: int,
-    out_row: int,
-    table_row: int,
-    measure_out: bool,
-    slope: float | None,
-) -> bool:
+def epilogue_into(step: Pass) -> bool:
+    source, seen, count = step.source, step.seen, step.source.numel()
     if source.dtype != torch.float32:
         return False
-    windows, count = z.numpy(), source.numel()
-    inner = 1 if bias is None else channel_stride(source.shape, source.stride(), axis)
-    numbers = (
-        inner,
-        int(windows[sum_row]),
-        int(windows[out_row]),
-        out_row >= 0,
-        slope is not None,
-        np.float32(slope or 0),
-    )
-    floats = [
-        _flat(each, _NO_FLOATS) for each in (source, bias, residual, None if tables is None else tables[table_row])
-    ]
-    written = (_flat(out, None), _flat(codes, _NO_BYTES), _flat(gate, _NO_BYTES))
-    reach = spread(_forward, count, count, *written, *floats, octave(16), numbers)
-    if seen is not None and residual is not None:
-        raise_reach(seen, sum_row, reach[:, 0])
-    if seen is not None and out_row >= 0 and measure_out:
-        raise_reach(seen, out_row, reach[:, 1])
+    inner = 1 if step.bias is None else channel_stride(source.shape, source.stride(), step.axis)
+    is_affine, both = step.z.is_floating_point(), (step.sum_row, step.out_row)
+    # For affine grids, the kernel gets their rows in place of the windows.
+    windows = both if is_affine else tuple(int(step.z.numpy()[row]) for row in both)
+    bounds = np.float32(step.slope or 0), np.float32(np.nan if step.ceiling is None else step.ceiling)
+    numbers = (inner, *windows, step.out_row >= 0, step.slope is not None, *bounds)
+    values = None if step.tables is None else step.tables[step.table_row]
+    floats = [_flat(each, _NO_FLOATS) for each in (source, step.bias, step.residual, values)]
+    written = (_flat(step.out, None), _flat(step.codes, _NO_BYTES), _flat(step.gate, _NO_BYTES))
+    grids = _flat(step.z if is_affine else None, _NO_FLOATS)
+    reach = spread(_forward, count, count, *written, *floats, octave(16), grids, numbers)
+    if seen is not None and step.residual is not None:
+        raise_reach(seen, step.sum_row, reach[:, 0])
+    if seen is not None and step.out_row >= 0 and step.measure_out:
+        raise_reach(seen, step.out_row, reach[:, 1])
     return True
 
 
 @serial
-def _gate_span(out: Any, grad: Any, codes: Any, slopes: Any, slope: Any) -> None:
+def _gate_span(start: int, stop: int, arrays: Any, slope: Any) -> None:
+    out, shared, grad, codes = (
+        arrays[0][start:stop],
+        arrays[1][start:stop],
+        arrays[2][start:stop],
+        arrays[3][start:stop],
+    )
+    gate, slopes = arrays[4][start // PER_BYTE :], arrays[5]
     if slopes.size:
         for i in range(grad.size):
             out[i] = grad[i] * slopes[codes[i]]
-    else:
+    elif codes.size:
         for i in range(grad.size):
             out[i] = (grad[i] * slope if slope else np.float32(0)) if codes[i] == BLOCKED else grad[i]
+    if gate.size:
+        tile = np.empty(_TILE, np.uint8)
+        for first in range(0, grad.size, _TILE):
+            last = min(first + _TILE, grad.size)
+            given, target, words = (out if codes.size else grad)[first:last], out[first:last], tile.view(np.uint32)
+            packed = gate[first // PER_BYTE : -(-last // PER_BYTE)]
+            for i in range(packed.size):
+                byte = np.uint32(packed[i])
+                words[i] = byte | byte >> 2 << 8 | byte >> 4 << 16 | byte >> 6 << 24
+            for i in range(given.size):
+                target[i] = (given[i] * slope if slope else np.float32(0)) if tile[i] & STOPPED else given[i]
+            other = shared[first:last]
+            for i in range(other.size):
+                other[i] = target[i]
+                target[i] = np.float32(0) if tile[i] & SUMMAND_CLIPPED else target[i]
 
 
 @parallel
-def _backward(parts: int, out: Any, grad: Any, codes: Any, slopes: Any, slope: Any) -> None:
+def _backward(parts: int, out: Any, shared: Any, grad: Any, codes: Any, gate: Any, slopes: Any, slope: Any) -> None:
     if parts == 1:
-        _gate_span(out, grad, codes, slopes, slope)
+        _gate_span(0, grad.size, (out, shared, grad, codes, gate, slopes), slope)
     else:
         for part in prange(parts):
-            start, stop = grad.size * part // parts, grad.size * (part + 1) // parts
-            _gate_span(out[start:stop], grad[start:stop], codes[start:stop], slopes, slope)
+            arrays = (out, shared, grad, codes, gate, slopes)
+            _gate_span(_border(grad.size, part, parts), _border(grad.size, part + 1, parts), arrays, slope)
 
 
-def gate_gradient(
-    grad: Tensor, twin: Tensor | None, codes: Tensor, slopes: Tensor | None, row: int, slope: float, axis: int
-) -> tuple[Tensor, Tensor] | None:
-    if grad.dtype != torch.float32:
+def gate_gradient(back: Return) -> list[Tensor] | None:
+    if back.grad.dtype != torch.float32:
         return None
-    out = torch.empty_like(codes, dtype=grad.dtype)
-    grad = laid_out_like(grad, codes) if twin is None else torch.add(grad, twin, out=out)
-    factors = _NO_FLOATS if slopes is None else slopes[row].numpy()
-    spread(_backward, out.numel(), _flat(out, None), _flat(grad, None), _flat(codes, None), factors, np.float32(slope))
-    return out, channel_sums(out, axis)
+    out = back.empty()
+    shared = torch.empty_like(out) if back.splits else None
+    grad = laid_out_like(back.grad, out) if back.twin is None else torch.add(back.grad, back.twin, out=out)
+    floats = [_flat(each, _NO_FLOATS) for each in (out, shared, grad)]
+    factors = _NO_FLOATS if back.slopes is None else back.slopes[back.row].numpy()
+    marks = _flat(back.codes, _NO_BYTES), _flat(back.gate, _NO_BYTES)
+    spread(_backward, out.numel(), *floats, *marks, factors, np.float32(back.slope))
+    return [channel_sums(out, back.axis), out, *([] if shared is None else [shared])]

@@ -4,13 +4,16 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from ..epilogue import Pass
 from ..layout import channel_stride
+from .affine import load_grid, on_grid
 from .launch import INTERPRETED, Kernel, Launch, blocks, octave_on, remembered, vector
 from .scalar import (
     BLOCKED,
     FLUSHED,
     INFINITY,
-    PASSED,
+    STOPPED,
+    SUMMAND_CLIPPED,
     any_of,
     as_stored,
     narrow,
@@ -24,7 +27,7 @@ from .scalar import (
 # Elements that a program takes, by their size. The interpreter pays for each program, not each element.
 BLOCKS = {2: 1 << 15, 4: 1 << 14} if INTERPRETED else {2: 2048, 4: 512}
 LOOKUP_BLOCK = 1 << 15 if INTERPRETED else 1024
-NO_ACTIVATION, RELU, LEAKY = (tl.constexpr(each) for each in range(3))
+NO_ACTIVATION, RELU, CAPPED, LEAKY = (tl.constexpr(each) for each in range(4))
 
 
 @Kernel
@@ -46,6 +49,7 @@ def _forward(
     out_row: tl.int64,
     table_row: tl.int64,
     slope,
+    ceiling,
     ACTIVATION: tl.constexpr,
     ROUNDS: tl.constexpr,
     MEASURES_OUT: tl.constexpr,
@@ -60,7 +64,8 @@ def _forward(
     local = tl.arange(0, BLOCK // V)[:, None]
     lane = tl.arange(0, V)[None, :]
     offsets = first * V + (local * V + lane)
-    inside = local < tl.minimum(runs - first, BLOCK // V).to(tl.int32)
+    left = tl.minimum(runs - first, BLOCK // V).to(tl.int32)
+    inside = local < left
     t = tl.load(source + offsets, inside, other=0.0).to(tl.float32)
     if residual is not None:
         other = tl.load(residual + offsets, inside, other=0.0).to(tl.float32)
@@ -71,36 +76,54 @@ def _forward(
         else:
             channel = (run // inner.to(tl.uint32) % channels.to(tl.uint32)).to(tl.int32)
         t = as_stored(t + tl.load(bias + channel, inside, other=0.0), dtype)
+    affine: tl.constexpr = windows.dtype.element_ty == tl.float32
+    rectifies: tl.constexpr = ACTIVATION != NO_ACTIVATION and ACTIVATION != LEAKY
+    flags = tl.zeros(t.shape, tl.int32)
     if residual is not None:
         summand = t
-        level, _, kept = nearest(t, tl.load(windows + sum_row), octave, 16, 127, coarse, True)
-        t = as_stored(as_stored(signed_level(t, level, kept), dtype) + other, dtype)
+        if affine:
+            t, _, clipped = on_grid(t, load_grid(windows + 4 * sum_row))
+            flags = tl.where(clipped, SUMMAND_CLIPPED, 0)
+        else:
+            level, _, kept = nearest(t, tl.load(windows + sum_row), octave, 16, 127, coarse, True)
+            t = signed_level(t, level, kept)
+        t = as_stored(as_stored(t, dtype) + other, dtype)
+    stopped = t <= 0 if ACTIVATION != NO_ACTIVATION else tl.zeros(t.shape, tl.int1)
     if ACTIVATION != NO_ACTIVATION:
-        blocked = t <= 0
-        t = tl.where(blocked, 0.0 if ACTIVATION == RELU else as_stored(t * slope, dtype), t)
-        if gate is not None:
-            tl.store(gate + offsets, tl.where(blocked, BLOCKED, PASSED), inside)
+        t = tl.where(stopped, 0.0 if rectifies else as_stored(t * slope, dtype), t)
+    if ACTIVATION == CAPPED:
+        stopped |= t >= ceiling
+        t = tl.where(t >= ceiling, ceiling, t)
     result = t
     if ROUNDS:
-        z = tl.load(windows + out_row)
-        level, rung, kept = nearest(t, z, octave, 16, 127, coarse, ACTIVATION != RELU)
-        if ACTIVATION == RELU:
-            code = tl.where(kept, rung - z, tl.where(blocked, BLOCKED, FLUSHED))
-            result = tl.where(t < INFINITY, tl.where(kept, level, 0.0), t)
+        if affine:
+            result, code, clipped = on_grid(t, load_grid(windows + 4 * out_row))
+            stopped |= clipped
         else:
-            code = signed_code(t, rung - z, kept, 0x80)
-            result = signed_level(t, level, kept)
+            z = tl.load(windows + out_row)
+            level, rung, kept = nearest(t, z, octave, 16, 127, coarse, not rectifies)
+            if rectifies:
+                code = tl.where(kept, rung - z, tl.where(stopped, BLOCKED, FLUSHED))
+                result = tl.where(t < INFINITY, tl.where(kept, level, 0.0), t)
+            else:
+                code = signed_code(t, rung - z, kept, 0x80)
+                result = signed_level(t, level, kept)
         if tables is not None:
             result = tl.where(tl.abs(t) < INFINITY, tl.load(tables + table_row * 256 + code), t)
         if codes is not None:
             tl.store(codes + offsets, code, inside)
     tl.store(out + offsets, narrow(result, dtype), inside)
+    if gate is not None:
+        flags = tl.reshape(flags | tl.where(stopped, STOPPED, 0), (BLOCK // 4, 4))
+        byte = tl.arange(0, BLOCK // 4)
+        packed = tl.sum(flags << 2 * tl.arange(0, 4)[None, :], 1)
+        tl.store(gate + tl.program_id(0).to(tl.int64) * (BLOCK // 4) + byte, packed, 4 * byte < left * V)
     if seen is not None:
         beyond = inside & False
         if residual is not None:
             beyond |= passes_reach(seen + 2 * sum_row, summand, True)
         if MEASURES_OUT:
-            beyond |= passes_reach(seen + 2 * out_row, t, ACTIVATION != RELU)
+            beyond |= passes_reach(seen + 2 * out_row, t, not rectifies)
         if any_of(beyond):
             if residual is not None:
                 raise_reach(seen + 2 * sum_row, summand)
@@ -114,10 +137,10 @@ def _forward_launch(
     strides: tuple[int, ...],
     dtype: torch.dtype,
     device: torch.device,
-    numbers: tuple[int, int, int, int, bool, float | None],
-    *absent: bool,
+    numbers: tuple[int, int, int, int, bool, float | None, float | None],
+    *variant: object,
 ) -> tuple[Launch, Tensor] | None:
-    axis, sum_row, out_row, table_row, measure_out, slope = numbers
+    axis, sum_row, out_row, table_row, measure_out, slope, ceiling = numbers
     count, block = shape.numel(), BLOCKS[dtype.itemsize]
     channels, inner = (1, count) if axis < 0 else (shape[axis], channel_stride(shape, strides, axis))
     v = vector(channels if inner == 1 else inner, 16 // dtype.itemsize)
@@ -131,9 +154,10 @@ def _forward_launch(
         out_row,
         table_row,
         slope or 0.0,
+        float(torch.tensor(ceiling or 0.0, dtype=dtype, device="cpu")),
     )
     options = (
-        0 if slope is None else 2 if slope else 1,
+        (NO_ACTIVATION if slope is None else LEAKY if slope else RELU if ceiling is None else CAPPED).value,
         out_row >= 0,
         out_row >= 0 and measure_out,
         inner == 1,
@@ -143,28 +167,13 @@ def _forward_launch(
     return Launch(_forward, blocks(count, block), *sizes, *options), octave_on(device, 16)
 
 
-def epilogue_into(
-    out: Tensor,
-    codes: Tensor | None,
-    gate: Tensor | None,
-    seen: Tensor | None,
-    source: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    z: Tensor,
-    tables: Tensor | None,
-    axis: int,
-    sum_row: int,
-    out_row: int,
-    table_row: int,
-    measure_out: bool,
-    slope: float | None,
-) -> bool:
-    if residual is None and (out_row < 0 or not measure_out):
+def epilogue_into(step: Pass) -> bool:
+    out, codes, gate, seen, source, bias, residual, z, tables, axis = step[:10]
+    if residual is None and (step.out_row < 0 or not step.measure_out):
         seen = None
-    numbers = (-1 if bias is None else axis, sum_row, out_row, table_row, measure_out, slope)
+    numbers = (-1 if bias is None else axis, *step[10:])
     absent = (codes is None, gate is None, seen is None, residual is None, tables is None)
-    found = _forward_launch(source.shape, source.stride(), source.dtype, source.device, numbers, *absent)
+    found = _forward_launch(source.shape, source.stride(), source.dtype, source.device, numbers, z.dtype, *absent)
     if found is not None:
         found[0](out, codes, gate, seen, source, bias, residual, z, tables, found[1])
     return found is not None

@@ -5,12 +5,27 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..gradients import Return
 from ..layout import channel_stride, dense, laid_out_like
 from .launch import INTERPRETED, Kernel, Launch, blocks, remembered, vector
-from .scalar import BLOCKED, as_stored, narrow
+from .scalar import BLOCKED, STOPPED, SUMMAND_CLIPPED, as_stored, gather, narrow
 
 # Elements of a tile, and about how many programs share a large tensor.
 BLOCK, PROGRAMS = (1 << 13, 2) if INTERPRETED else (2048, 8192)
+
+
+@triton.jit
+def _flags(gate, r, c, rows, width, V: tl.constexpr):
+    """Those of a tile, in the low bits. If its rows are whole bytes, each byte is read once."""
+    start = tl.minimum(r, rows - 1) * width * V
+    if V % 4 == 0:
+        fours = tl.min(tl.reshape(c, (1, c.shape[1] // 4, 4)), 2)
+        packed = gather(gate, (start + tl.minimum(fours, width * V - 4)) >> 2).to(tl.int32)
+        flags = tl.reshape(packed[:, :, None] >> 2 * tl.arange(0, 4)[None, None, :], (r.shape[0], c.shape[1]))
+    else:
+        offsets = start + tl.minimum(c, width * V - 1)
+        flags = gather(gate, offsets >> 2).to(tl.int32) >> 2 * (offsets.to(tl.int32) & 3)
+    return flags
 
 
 @Kernel
@@ -18,8 +33,10 @@ def _backward(
     grad,
     twin,
     codes,
+    gate,
     slopes,
     out,
+    shared,
     sums,
     rows: tl.int64,
     width: tl.int64,
@@ -51,14 +68,21 @@ def _backward(
         c = (column if DOWN else column + step * COLUMNS)[None, :]
         offsets, inside = r * (width * V) + c, (r < rows) & (c < width * V)
         g = tl.load(grad + r * (pitch * V) + c, inside, other=0.0).to(tl.float32)
-        if codes is not None:
-            code = tl.load(codes + offsets, inside, other=0).to(tl.int32)
+        if out is not None:
             if twin is not None:
                 g = as_stored(g + tl.load(twin + r * (twin_pitch * V) + c, inside, other=0.0).to(tl.float32), dtype)
-            if slopes is not None:
-                g = g * tl.load(slopes + slope_row * 256 + code)
-            else:
-                g = tl.where(code == BLOCKED, g * slope if LEAKS else 0.0, g)
+            if codes is not None:
+                code = tl.load(codes + offsets, inside, other=0).to(tl.int32)
+                if slopes is not None:
+                    g = g * tl.load(slopes + slope_row * 256 + code)
+                else:
+                    g = tl.where(code == BLOCKED, g * slope if LEAKS else 0.0, g)
+            if gate is not None:
+                flags = _flags(gate, r, c, rows, width, V)
+                g = tl.where(flags & STOPPED != 0, g * slope if LEAKS else 0.0, g)
+                if shared is not None:
+                    tl.store(shared + offsets, narrow(g, dtype), inside)
+                    g = tl.where(flags & SUMMAND_CLIPPED != 0, 0.0, g)
             stored = narrow(g, dtype)
             tl.store(out + offsets, stored, inside)
             g = stored.to(tl.float32)
@@ -115,17 +139,17 @@ def _launch(
     return Launch(_backward, bands * across, *sizes, slope != 0, down, v, tall, columns), sums
 
 
-def gate_gradient(
-    grad: Tensor, twin: Tensor | None, codes: Tensor, slopes: Tensor | None, row: int, slope: float, axis: int
-) -> tuple[Tensor, Tensor]:
-    strides = (codes.stride(), grad.stride(), None if twin is None else twin.stride())
-    found = _launch(codes.shape, strides, (row, slope, axis), grad.dtype, grad.get_device(), slopes is None)
+def gate_gradient(back: Return) -> list[Tensor]:
+    (grad, twin, codes, gate, slopes), out = back[:5], back.empty()
+    strides = (out.stride(), grad.stride(), None if twin is None else twin.stride())
+    absent = (codes is None, gate is None, slopes is None, back.splits)
+    found = _launch(out.shape, strides, (back.row, back.slope, back.axis), grad.dtype, grad.get_device(), *absent)
     if found is None:
-        twin = None if twin is None else laid_out_like(twin, codes)
-        return gate_gradient(laid_out_like(grad, codes), twin, codes, slopes, row, slope, axis)
-    out, sums = torch.empty_like(codes, dtype=grad.dtype), grad.new_empty(found[1], dtype=torch.float32)
-    found[0](grad, twin, codes, slopes, out, sums if axis >= 0 else None)
-    return out, sums
+        twin = None if twin is None else laid_out_like(twin, out)
+        return gate_gradient(back._replace(grad=laid_out_like(grad, out), twin=twin))
+    sums, shared = grad.new_empty(found[1], dtype=torch.float32), torch.empty_like(out) if back.splits else None
+    found[0](grad, twin, codes, gate, slopes, out, shared, sums if back.axis >= 0 else None)
+    return [sums, out] if shared is None else [sums, out, shared]
 
 
 def partial_sums(grad: Tensor, axis: int) -> Tensor:
@@ -133,5 +157,5 @@ def partial_sums(grad: Tensor, axis: int) -> Tensor:
     found = _launch(grad.shape, (grad.stride(), grad.stride(), None), (0, 0.0, axis), grad.dtype, grad.get_device())
     assert found is not None
     sums = grad.new_empty(found[1], dtype=torch.float32)
-    found[0](grad, None, None, None, None, sums)
+    found[0](grad, None, None, None, None, None, None, sums)
     return sums

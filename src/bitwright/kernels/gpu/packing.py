@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import packing as spec
 from ..packing import Scheme, group_count
 from .launch import INTERPRETED, Kernel, Launch, blocks, remembered
-from .scalar import HAS_PTX, INFINITY, narrow
+from .scalar import HAS_PTX, INFINITY, gather, narrow
 
 _GROUPS = 64 if INTERPRETED else 16  # that a program takes
 GROUP, RUN, RUNS, PIECES = (tl.constexpr(each) for each in (spec.GROUP, spec.RUN, spec.RUNS, spec.PIECES))
@@ -110,22 +110,14 @@ def _standard(centres, factors, start, local, lane, channels, inner, ORDER: tl.c
         centre, factor = _load_runs(centres, runs), _load_runs(factors, runs)
     else:
         channel = ((within + lane.to(tl.uint32) if ORDER == ANYHOW else within) // width % count).to(tl.int32)
-        centre, factor = _gather(centres, channel), _gather(factors, channel)
+        centre, factor = gather(centres, channel), gather(factors, channel)
     factor = _reciprocal(factor) if INVERT else factor
     if ORDER == ALONG:
         after = tl.where(channel + 1 == count.to(tl.int32), 0, channel + 1)
-        stays, other = lane.to(tl.uint32) < width - within % width, _gather(factors, after)
-        centre = tl.where(stays, centre, _gather(centres, after))
+        stays, other = lane.to(tl.uint32) < width - within % width, gather(factors, after)
+        centre = tl.where(stays, centre, gather(centres, after))
         factor = tl.where(stays, factor, _reciprocal(other) if INVERT else other)
     return centre, factor
-
-
-@triton.jit
-def _gather(table, index):
-    """`tl.load` would pick a layout of its own, and send the values through shared memory."""
-    if HAS_PTX:
-        return tl.inline_asm_elementwise("ld.global.nc.f32 $0, [$1];", "=r,l", [table + index], tl.float32, True, 1)
-    return tl.load(table + index)
 
 
 @triton.jit
@@ -182,7 +174,7 @@ def _pack(
         made = _floor_less_one(tl.fma(values - low, scale, _dither(first * RUNS + runs, lane, seed))) - WHOLE_BITS
     elif curve is not None:
         place = (tl.where(values == values, values, 0.0) + REACH) * (BINS / REACH / 2)
-        place = _gather(curve, _floor_less_one(tl.minimum(tl.maximum(place, 0.0), BINS - 1.0) + 1) - WHOLE_BITS)
+        place = gather(curve, _floor_less_one(tl.minimum(tl.maximum(place, 0.0), BINS - 1.0) + 1) - WHOLE_BITS)
         made = _floor_less_one(tl.minimum(place + _dither(first * RUNS + runs, lane, seed), top + 1)) - WHOLE_BITS
     else:
         made = tl.where((values <= below) | (values >= above), 0, 1).to(tl.uint32)
@@ -198,7 +190,7 @@ def _pack(
 
 @triton.jit
 def _byte_of(words, piece):
-    return _gather(words.to(tl.pointer_type(tl.float32)), 0).to(tl.uint32, bitcast=True) >> 8 * piece & 0xFF
+    return gather(words.to(tl.pointer_type(tl.float32)), 0).to(tl.uint32, bitcast=True) >> 8 * piece & 0xFF
 
 
 @Kernel
@@ -236,7 +228,7 @@ def _unpack(
     top = (1 << width) - 1
     made = (number >> (lane * width).to(kind)).to(tl.int32) & top
     if bounds is not None:
-        pair = _gather(bounds.to(tl.pointer_type(tl.float32)), source).to(tl.uint32, bitcast=True)
+        pair = gather(bounds.to(tl.pointer_type(tl.float32)), source).to(tl.uint32, bitcast=True)
         low, high = (pair << 16).to(tl.float32, bitcast=True), (pair >> 16 << 16).to(tl.float32, bitcast=True)
         step = tl.math.div_rn(high - low, top.to(tl.float32) - SLACK)
         place = (made | WHOLE_BITS).to(tl.float32, bitcast=True)
@@ -249,7 +241,7 @@ def _unpack(
     elif BITS == 1:
         values = tl.where(made != 0, tl.load(levels + 1), tl.load(levels))
     else:
-        values = _gather(levels, made)
+        values = gather(levels, made)
     if mask is not None:
         passed = _byte_of(mask.to(tl.pointer_type(tl.uint32)) + source * WORDS + word, piece)
         values = tl.where(passed & (1 << lane) != 0, values, 0.0)

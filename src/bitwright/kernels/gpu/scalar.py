@@ -1,19 +1,20 @@
-"""GFPQ on a block of values, inlined into the kernels."""
+"""Helpers on a block of values, GFPQ's among them, inlined into the kernels."""
 
 import torch
 import triton
 import triton.language as tl
 
-from .. import ladder
+from .. import gates, ladder
 from .launch import INTERPRETED
 
 THRESHOLD, LEVEL, FLOOR = (tl.constexpr(row) for row in (ladder.THRESHOLD, ladder.LEVEL, ladder.FLOOR))
-BLOCKED, FLUSHED, PASSED = (tl.constexpr(code) for code in (ladder.BLOCKED, ladder.FLUSHED, ladder.PASSED))
+BLOCKED, FLUSHED = tl.constexpr(ladder.BLOCKED), tl.constexpr(ladder.FLUSHED)
+STOPPED, SUMMAND_CLIPPED = tl.constexpr(gates.STOPPED), tl.constexpr(gates.SUMMAND_CLIPPED)
 INFINITY = tl.constexpr(float("inf"))
 _INTERPRETED = tl.constexpr(INTERPRETED)
 HAS_PTX = tl.constexpr(not INTERPRETED and torch.version.hip is None)
 # Adding this leaves a float's nearest integer in the low bits of the sum, at the cost of one addition.
-_ROUNDER, _ROUNDER_BITS = tl.constexpr(12582912.0), tl.constexpr(0x4B400000)
+ROUNDER, _ROUNDER_BITS = tl.constexpr(12582912.0), tl.constexpr(0x4B400000)
 
 
 @triton.jit
@@ -30,6 +31,18 @@ def narrow(x, DTYPE: tl.constexpr):
 def as_stored(x, DTYPE: tl.constexpr):
     """What a float32 would be after a trip through memory."""
     return narrow(x, DTYPE).to(tl.float32)
+
+
+@triton.jit
+def gather(table, index):
+    """Float32 or uint8. `tl.load` would pick a layout of its own, and send the values through shared memory."""
+    if not HAS_PTX:
+        values = tl.load(table + index)
+    elif table.dtype.element_ty == tl.uint8:
+        values = tl.inline_asm_elementwise("ld.global.nc.u8 $0, [$1];", "=r,l", [table + index], tl.int32, True, 1)
+    else:
+        values = tl.inline_asm_elementwise("ld.global.nc.f32 $0, [$1];", "=r,l", [table + index], tl.float32, True, 1)
+    return values
 
 
 @triton.jit
@@ -65,12 +78,12 @@ def nearest(x, z, octave, STEPS: tl.constexpr, TOP: tl.constexpr, COARSE: tl.con
         kept |= x < -rung_value(octave, FLOOR, z + 1 - STEPS, STEPS)
     size = tl.minimum(tl.maximum(tl.abs(x), bottom), rung_value(octave, LEVEL, z + TOP, STEPS))
     if COARSE:
-        shifted = tl.fma(rough_log2(size), STEPS * 1.0, _ROUNDER)
+        shifted = tl.fma(rough_log2(size), STEPS * 1.0, ROUNDER)
         rung = shifted.to(tl.int32, bitcast=True) - _ROUNDER_BITS
-        level = tl.exp2(tl.fma(shifted, 1.0 / STEPS, -_ROUNDER / STEPS))
+        level = tl.exp2(tl.fma(shifted, 1.0 / STEPS, -ROUNDER / STEPS))
     else:
         # The rung is `below` or the next one, and one exact comparison tells which.
-        below = (tl.fma(rough_log2(size), STEPS * 1.0, -0.5) + _ROUNDER).to(tl.int32, bitcast=True) - _ROUNDER_BITS
+        below = (tl.fma(rough_log2(size), STEPS * 1.0, -0.5) + ROUNDER).to(tl.int32, bitcast=True) - _ROUNDER_BITS
         rung = below + (size.to(tl.int32, bitcast=True) >= rung_bits(octave, THRESHOLD, below, STEPS)).to(tl.int32)
         level = rung_value(octave, LEVEL, rung, STEPS)
     return level, rung, kept

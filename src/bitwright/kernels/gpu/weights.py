@@ -1,5 +1,7 @@
 """All of a model's weights in two launches: one measures, one rounds. `kernels.weights` describes the tables."""
 
+from collections.abc import Callable
+
 import torch
 import triton
 import triton.language as tl
@@ -7,6 +9,7 @@ from torch import Tensor
 
 from .. import weights as spec
 from ..rounding import window
+from .affine import gather_grids, on_grid
 from .launch import Kernel, Launch, octave_on, remembered
 from .scalar import finite, narrow, nearest, raise_to, signed_level
 
@@ -23,28 +26,33 @@ def _folded_block(joined, scale, table, owners, BLOCK: tl.constexpr):
     index = (tl.program_id(0) - tl.load(place + FIRST_BLOCK)).to(tl.int32) * BLOCK + tl.arange(0, BLOCK)
     inside = index < tl.load(place + COUNT)
     weight = tl.load(joined + tl.load(place + SOURCE) + index, inside, other=0.0).to(tl.float32)
-    channel = index.to(tl.uint32) // tl.load(place + WIDTH).to(tl.uint32)
-    return layer, weight * tl.load(scale + tl.load(place + FIRST_CHANNEL) + channel.to(tl.int32), inside, other=0.0)
+    row = tl.where(inside, index, 0).to(tl.uint32) // tl.load(place + WIDTH).to(tl.uint32)
+    channel = tl.load(place + FIRST_CHANNEL) + row.to(tl.int32)
+    return layer, channel, weight * tl.load(scale + channel)
 
 
 @Kernel
 def _measure(peaks, joined, scale, table, owners, BLOCK: tl.constexpr):
-    layer, folded = _folded_block(joined, scale, table, owners, BLOCK)
+    layer, _, folded = _folded_block(joined, scale, table, owners, BLOCK)
     raise_to(peaks + layer, tl.max(tl.abs(finite(folded))))
 
 
 @Kernel
 def _round(out, joined, scale, table, owners, windows, octave, BLOCK: tl.constexpr):
-    layer, folded = _folded_block(joined, scale, table, owners, BLOCK)
+    layer, _, folded = _folded_block(joined, scale, table, owners, BLOCK)
     level, _, kept = nearest(folded, tl.load(windows + layer), octave, 16, 127, False, True)
     offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out + offsets, narrow(signed_level(folded, level, kept), out.dtype.element_ty))
 
 
+def _joined(weights: list[Tensor]) -> Tensor:
+    """A copy, since a table of addresses could not be replayed."""
+    return torch.cat([weight.as_strided((weight.numel(),), (1,)) for weight in weights])
+
+
 def round_weights_into(out: Tensor, weights: list[Tensor], scale: Tensor, table: Tensor, owners: Tensor) -> Tensor:
-    """Returns each layer's z. The weights are copied together, since a table of addresses could not be replayed."""
-    joined = torch.cat([weight.as_strided((weight.numel(),), (1,)) for weight in weights])
-    peaks = scale.new_zeros(len(weights))
+    """Returns each layer's z."""
+    joined, peaks = _joined(weights), scale.new_zeros(len(weights))
     measure, round_all = _launches(owners.shape[0], out.device, joined.dtype, out.dtype)
     measure(peaks, joined, scale, table, owners)
     z = window(peaks, 8)
@@ -55,6 +63,49 @@ def round_weights_into(out: Tensor, weights: list[Tensor], scale: Tensor, table:
 @remembered
 def _launches(programs: int, device: torch.device, *types: torch.dtype) -> tuple[Launch, Launch]:
     return Launch(_measure, programs, spec.BLOCK, warps=8), Launch(_round, programs, spec.BLOCK, warps=8)
+
+
+@Kernel
+def _measure_channels(peaks, joined, scale, table, layers, BLOCK: tl.constexpr):
+    channel = tl.program_id(0)
+    place = table + tl.load(layers + channel) * 5
+    width, factor = tl.load(place + WIDTH), tl.load(scale + channel)
+    row = joined + tl.load(place + SOURCE) + (channel - tl.load(place + FIRST_CHANNEL)) * width
+    most, start = tl.zeros((BLOCK,), tl.float32), 0
+    while start < width:
+        index = start + tl.arange(0, BLOCK)
+        most = tl.maximum(most, tl.abs(finite(tl.load(row + index, index < width, other=0.0).to(tl.float32) * factor)))
+        start += BLOCK
+    tl.store(peaks + channel, tl.max(most))
+
+
+@Kernel
+def _round_on_grids(out, joined, scale, table, owners, grids, BLOCK: tl.constexpr):
+    _, channel, folded = _folded_block(joined, scale, table, owners, BLOCK)
+    level, _, _ = on_grid(folded, gather_grids(grids, channel))
+    tl.store(out + tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK), narrow(level, out.dtype.element_ty))
+
+
+def round_on_grids_into(
+    out: Tensor,
+    weights: list[Tensor],
+    scale: Tensor,
+    table: Tensor,
+    owners: Tensor,
+    layers: Tensor,
+    grids_for: Callable[[Tensor], Tensor],
+) -> Tensor:
+    joined, peaks = _joined(weights), torch.empty_like(scale)
+    measure, round_all = _grid_launches(scale.shape[0], owners.shape[0], out.device, joined.dtype, out.dtype)
+    measure(peaks, joined, scale, table, layers.clone())  # a row of a table may not be aligned
+    grids = grids_for(peaks)
+    round_all(out, joined, scale, table, owners, grids)
+    return grids
+
+
+@remembered
+def _grid_launches(channels: int, programs: int, *variant: object) -> tuple[Launch, Launch]:
+    return Launch(_measure_channels, channels, 512, warps=2), Launch(_round_on_grids, programs, spec.BLOCK, warps=8)
 
 
 @Kernel

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ...capture.graph import Node, Value
 from ...capture.patterns import permutation
+from ...qat import slopes
 from ...qat.target import Arguments, InnerRounding, Rewrite, Rule
 from ..layers import WEIGHTED, Layer
 from . import convolution, joining, pointwise, pooling, resizing
@@ -41,10 +42,10 @@ LOWERINGS: dict[str, Lowering] = {
     "sigmoid": Lowering(pointwise.sigmoid),
     "tanh": Lowering(pointwise.tanh),
     "softmax": Lowering(pointwise.softmax),
-    "relu6": Lowering(pointwise.relu6, stepwise=True, slope=pointwise.relu6_slope),
-    "silu": Lowering(pointwise.silu, stepwise=True, slope=pointwise.silu_slope),
-    "hardsigmoid": Lowering(pointwise.hardsigmoid, stepwise=True, slope=pointwise.hardsigmoid_slope),
-    "hardswish": Lowering(pointwise.hardswish, stepwise=True, slope=pointwise.hardswish_slope),
+    "relu6": Lowering(pointwise.relu6, stepwise=True, slope=slopes.relu6),
+    "silu": Lowering(pointwise.silu, stepwise=True, slope=slopes.silu),
+    "hardsigmoid": Lowering(pointwise.hardsigmoid, stepwise=True, slope=slopes.hardsigmoid),
+    "hardswish": Lowering(pointwise.hardswish, stepwise=True, slope=slopes.hardswish),
     "neg": Lowering(pointwise.negate),
     **{
         name: Lowering(partial(pointwise.arithmetic, name), always_rounds=name != "div")

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ...capture.graph import Value
 from ...kernels.folding import fold_vectors
+from ...qat.slopes import ceiling_of
 from ...qat.target import Arguments
 from .builder import Builder, Unsupported
 from .resizing import repeat
@@ -44,17 +45,9 @@ def _at_most(net: Builder, x: Tensor, ceiling: float) -> Tensor:
     return net.add("Power", net.add("Eltwise", negated, bound, operation="MAX"), scale=-1.0)
 
 
-def _ceiling(op: Arguments) -> float:
-    return float(op.get("max_val", op.get("max", 6.0)))
-
-
 def relu6(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     net.explain("ReLU and Eltwise MAX; the tensor is rounded before it is clipped, so in a wider window")
-    return _at_most(net, net.activate("ReLU", x), _ceiling(op))
-
-
-def relu6_slope(op: Arguments, x: Tensor) -> Tensor:
-    return ((x >= 0) & (x < _ceiling(op))).to(x.dtype)
+    return _at_most(net, net.activate("ReLU", x), ceiling_of(op))
 
 
 def silu(net: Builder, op: Arguments, x: Tensor) -> Tensor:
@@ -62,27 +55,15 @@ def silu(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     return net.add("Eltwise", x, net.add("Sigmoid", x), operation="PROD")
 
 
-def silu_slope(op: Arguments, x: Tensor) -> Tensor:
-    return torch.ops.aten.silu_backward(torch.ones_like(x), x)
-
-
 def hardsigmoid(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     net.explain("Power, ReLU and Eltwise MAX, of rounded values")
     return _at_most(net, net.activate("ReLU", net.add("Power", x, scale=1 / 6, shift=0.5)), 1.0)
-
-
-def hardsigmoid_slope(op: Arguments, x: Tensor) -> Tensor:
-    return torch.ops.aten.hardsigmoid_backward(torch.ones_like(x), x)
 
 
 def hardswish(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     gate = hardsigmoid(net, op, x)
     net.explain("a hard sigmoid and Eltwise PROD, of rounded values")
     return net.add("Eltwise", x, gate, operation="PROD")
-
-
-def hardswish_slope(op: Arguments, x: Tensor) -> Tensor:
-    return torch.ops.aten.hardswish_backward(torch.ones_like(x), x)
 
 
 def batch_norm(net: Builder, op: Arguments, x: Tensor) -> Tensor:

@@ -13,12 +13,15 @@ from torch import Tensor
 
 from ...capture.ops import Call, per_axis
 from ...errors import PlanError
+from ...formats import Format
 from ...kernels.epilogue import epilogue_into
-from ...kernels.layout import dense, is_dense, laid_out_like, same_order
+from ...kernels.gates import empty_gate
+from ...kernels.layout import dense, is_dense, laid_out_like, memory_order, same_order
 from ...store import Coded, foreign_hooks
 from ...torch_internals import cudnn_settings, cudnn_shortcut, version, view_base
 from ..executors import Context, Held, inputs_of
 from ..plan import Quantizer, Site, Stage
+from ..slopes import ceiling_of
 from .coding import KERNEL_TYPES, Coding
 from .functions import Chain, Geometry, Recipe, connect_eagerly
 from .tables import Tables
@@ -39,6 +42,7 @@ class _Open:
     residual: Tensor | None = None
     sum_row = -1
     slope: float | None = None  # of a ReLU, below zero
+    ceiling: float | None = None
     tabled = False
 
     def __init__(self, site: Site, x: Tensor, source: Tensor, handle: Tensor) -> None:
@@ -52,8 +56,10 @@ class Chaining(Coding):
     autograd function. Only a forward with gradients shows where those begin. So the first one in each mode is a
     `rehearsal`, which finishes every call at once, and cuts the chains that would have been open there."""
 
-    def __init__(self, context: Context, constants: dict[str, Tensor], layout: WeightLayout, rehearsal: bool) -> None:
-        super().__init__(context, constants)
+    def __init__(
+        self, context: Context, fmt: Format, constants: dict[str, Tensor], layout: WeightLayout, rehearsal: bool
+    ) -> None:
+        super().__init__(context, fmt, constants)
         self.layout, self.rehearsal = layout, rehearsal
         self.open: _Open | None = None
         self.would_be_open: Site | None = None
@@ -114,7 +120,7 @@ class Chaining(Coding):
         live, numbers = self.live and self.is_live(spec), None
         if spec.slot >= 0 and not live:
             if self.batch is None:
-                self.batch = WeightBatch(self.layout, self.constants, self.levels, dtype)
+                self.batch = WeightBatch(self.layout, self.constants, self.format.unit(self.z), dtype)
             numbers = self.batch.get(spec.slot, weight, bias, dtype)
         if numbers is None:
             levels, bias = self.rounded_weights(site, call, x)
@@ -215,13 +221,14 @@ class Chaining(Coding):
             tables, table_row = self._tables_for(site, source.dtype)
             quantizer = site.inputs[0][1]
             measures = quantizer not in self.held
-        gated = slope is not None or chain.tabled
-        masks_in_codes = quantizer is not None and (chain.tabled or slope == 0)
+        masks_in_codes = quantizer is not None and (chain.tabled or (slope == 0 and not self.clips))
+        clips = self.clips and (quantizer is not None or chain.residual is not None)
+        gated = slope is not None or chain.tabled or clips
         codes = gate = None
         if grad and (masks_in_codes or (output is not None and output.kept)):
             codes = torch.empty_like(source, dtype=torch.uint8)
-        if grad and gated and not masks_in_codes:
-            gate = torch.empty_like(source, dtype=torch.uint8)
+        if grad and (clips or (gated and not masks_in_codes)):
+            gate = empty_gate(source)
         out: Any = source if self.tracing else chain.handle
         if gated or quantizer is not None or chain.residual is not None or chain.axis >= 0:
             out = torch.empty_like(source) if self.tracing else out
@@ -241,6 +248,7 @@ class Chaining(Coding):
                 table_row,
                 measures,
                 slope,
+                chain.ceiling,
             )
 
         wants_twin = grad and gated and not self.tracing and output is not None and output.readers > 1
@@ -251,6 +259,8 @@ class Chaining(Coding):
             None if tables is None else tables.slopes,
             table_row,
             slope or 0.0,
+            [] if gate is None else memory_order(source),
+            clips and chain.residual is not None,
             chain.axis,
             chain.geometry,
             input_tables,
@@ -258,7 +268,7 @@ class Chaining(Coding):
             numbers.folds,
             numbers.first_channel,
         )
-        kept = (codes if masks_in_codes else gate, input_codes, numbers.levels)
+        kept = (codes if masks_in_codes else None, gate, input_codes, numbers.levels)
         if self.tracing and chain.residual is chain.x:  # Dynamo refuses one tensor as two inputs
             chain.residual = chain.x.view_as(chain.x)
         inputs = (chain.x, chain.residual, numbers.weight, numbers.bias, numbers.gamma, numbers.beta)
@@ -268,7 +278,7 @@ class Chaining(Coding):
             out, twin = out
         elif self.tracing and in_place:
             out = chain.handle.copy_(out)
-        if output is not None:
+        if output is not None and output.readers:
             coded = None
             if codes is not None and tables is not None:
                 coded = Coded(codes, tables.values, table_row)
@@ -282,7 +292,9 @@ class Chaining(Coding):
         group, row = site.table
         if (group, dtype) not in self.tables:
             levels = self.levels[self.rectified :] if site.rule.rectifies else self.levels
-            self.tables[group, dtype] = Tables(site, self.constants[f"table_rows{group}"], levels, self.z, dtype)
+            self.tables[group, dtype] = Tables(
+                site, self.format, self.constants[f"table_rows{group}"], levels, self.z, dtype
+            )
         return self.tables[group, dtype], row
 
     def _is_writable(self, x: Tensor) -> bool:
@@ -292,12 +304,16 @@ class Chaining(Coding):
 
 def _activate(chain: _Open, site: Site, call: Call) -> None:
     chain.tabled = site.table is not None
-    if site.kind == "relu6" and not site.arguments.items() <= call.arguments().items():
-        raise PlanError(f"The bounds of {site.label} have changed since prepare(). To vary them, pass fuse=False.")
-    if site.kind == "leaky_relu":
+    if chain.tabled:
+        if site.arguments and not site.arguments.items() <= call.arguments().items():
+            raise PlanError(
+                f"The bounds or slope of {site.label} have changed since prepare(). To vary them, pass fuse=False."
+            )
+        chain.slope = 0.0 if site.rule.rectifies else None
+    elif site.kind == "leaky_relu":
         chain.slope = float(call.arguments()["negative_slope"])
-    elif site.kind == "relu" or site.rule.rectifies:
-        chain.slope = 0.0
+    else:
+        chain.slope, chain.ceiling = 0.0, ceiling_of(call.arguments()) if site.kind == "relu6" else None
 
 
 def _geometry(axes: int, stride: Any, padding: Any, dilation: Any, groups: int) -> Geometry:

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ...errors import PlanError
 from ...kernels import pooling
-from ...kernels.epilogue import gate_gradient, lookup, partial_sums
+from ...kernels.epilogue import lookup
+from ...kernels.gradients import Return, gate_gradient, partial_sums
 from ...kernels.weights import SCALE, unfold
 from ...torch_internals import convolution_backward, direct_apply
 
@@ -38,6 +39,8 @@ class Recipe(NamedTuple):
     slopes: Tensor | None
     slope_row: int
     slope: float
+    order: list[int]  # of the axes in memory, if there is a gate
+    splits: bool  # whether the sum's own operand can be clipped
     # The layer, if the chain has one.
     axis: int  # of the channels, or -1 if there is no bias
     geometry: Geometry | None  # None for a Linear
@@ -64,10 +67,10 @@ class Chain(torch.autograd.Function):
         bias: Tensor | None,
         gamma: Tensor | None,
         beta: Tensor | None,
-        kept: tuple[Tensor | None, Tensor | None, Tensor | None],
+        kept: tuple[Tensor | None, ...],
         recipe: Recipe,
     ) -> Any:
-        """`kept` is the activation's mask, the codes of x, and the rounded weight."""
+        """`kept` is the codes that hold a mask or pick a slope, the gate, the codes of x, and the rounded weight."""
         ctx.recipe = recipe
         ctx.save_for_backward(*kept, None if recipe.folds is None else weight)
         if recipe.tracing:
@@ -87,12 +90,17 @@ class Chain(torch.autograd.Function):
             grad, twin = twin, None
             if grad is None:
                 return (None,) * 9
-        mask, codes, levels, weight = ctx.saved_tensors
+        mask, gate, codes, levels, weight = ctx.saved_tensors
         _, for_x, for_residual, for_weight, for_bias, for_gamma, for_beta, _, _ = ctx.needs_input_grad
         unfolds = recipe.folds is not None and (for_weight or for_gamma)
         axis = recipe.axis if unfolds or for_bias or for_beta else -1
-        if mask is not None:
-            grad, sums = gate_gradient(grad, twin, mask, recipe.slopes, recipe.slope_row, recipe.slope, axis)
+        grad_residual = grad
+        if mask is not None or gate is not None:
+            back = Return(
+                grad, twin, mask, gate, recipe.slopes, recipe.order, recipe.slope_row, recipe.slope, axis, recipe.splits
+            )
+            sums, *grads = gate_gradient(back)
+            grad, grad_residual = grads[0], grads[-1]
         elif axis >= 0:
             sums = partial_sums(grad, axis)
         grad_weight: Any = None
@@ -110,7 +118,7 @@ class Chain(torch.autograd.Function):
         return (
             None,
             grad_x if for_x else None,
-            grad if for_residual else None,
+            grad_residual if for_residual else None,
             grad_weight if for_weight else None,
             grad_bias,
             grad_gamma if for_gamma else None,
@@ -159,6 +167,27 @@ def _pixels(x: Tensor) -> Tensor:
     return x.as_strided((x.numel() // channels, channels), (channels, 1))
 
 
+class Gated(torch.autograd.Function):
+    """Connects x's levels to x, where they were not clipped."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, levels: Tensor, gate: Tensor, order: list[int]) -> Tensor:
+        ctx.order = order
+        ctx.save_for_backward(gate)
+        return levels.clone() if torch.compiler.is_compiling() else levels.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        _refuse_second_order()
+        (gate,) = ctx.saved_tensors
+        return gate_gradient(Return(grad, None, None, gate, None, ctx.order, 0, 0.0, -1, False))[1], None, None, None
+
+
+def _refuse_second_order() -> None:
+    if not torch.compiler.is_compiling() and torch.is_grad_enabled():
+        raise PlanError(_SECOND_ORDER)
+
+
 class MaxPool(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, window: list[int], size: list[int]) -> Tensor:
@@ -169,7 +198,6 @@ class MaxPool(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        if not torch.compiler.is_compiling() and torch.is_grad_enabled():
-            raise PlanError(_SECOND_ORDER)
+        _refuse_second_order()
         (places,) = ctx.saved_tensors
         return pooling.spread_gradient(grad, places, ctx.window, ctx.size, ctx.channels_last), None, None

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ...kernels import weights as kernel
+from ...kernels.layout import has_dense_rows
 from ...torch_internals import has_hooks, own_tensors, version
 from ..plan import Plan
 
@@ -35,7 +36,8 @@ class WeightLayout:
         self.vectors: list[tuple[nn.Module, str, bool]] = []
         self.norms: list[tuple[Any, float]] = []  # each with the eps that it had
         self.own: list[list[int]] = []  # which vectors are each layer's gamma, beta, mean, variance and bias, or -1
-        picks, eps, position = [], [], 2
+        eps: list[float] = []
+        picks, sharers, position = [], [], 2
         for layer, site in enumerate(plan.batched):
             spec = site.weights
             assert spec is not None
@@ -54,6 +56,8 @@ class WeightLayout:
                     self.vectors.append((module, name, _is_learned(module, name)))
                     position += count
             picks.append(torch.stack([*columns, torch.full((count,), layer)]))
+            sharing = count // spec.format.row_count(count, spec.channels.groups)
+            sharers.append(len(eps) + torch.arange(count) // sharing * sharing)
             eps += [self.norms[-1][1]] * count
         self.table, owners = kernel.layer_table(self.shapes)
         self.constants = {}
@@ -65,6 +69,8 @@ class WeightLayout:
                 "owners": torch.tensor(owners),
                 "input_rows": torch.tensor([site.inputs[0][1].row for site in plan.batched]),
             }
+            if plan.target.weight_format.clips:
+                self.constants["sharers"] = torch.cat(sharers)
 
 
 def _is_learned(module: nn.Module, name: str) -> bool:
@@ -72,8 +78,8 @@ def _is_learned(module: nn.Module, name: str) -> bool:
 
 
 class WeightBatch:
-    def __init__(self, layout: WeightLayout, constants: dict[str, Tensor], levels: Tensor, dtype: torch.dtype) -> None:
-        """`levels` has a row for each quantizer. If any tensor is not as it was planned, the batch stays empty."""
+    def __init__(self, layout: WeightLayout, constants: dict[str, Tensor], units: Tensor, dtype: torch.dtype) -> None:
+        """`units` has an entry for each quantizer. If any tensor is not as it was planned, the batch stays empty."""
         self.layout = layout
         self.dtype: torch.dtype | None = None
         self.weights: list[Any] = own_tensors(layout.weights)
@@ -81,13 +87,13 @@ class WeightBatch:
         if not set(map(type, self.weights + self.vectors)) <= {nn.Parameter, Tensor}:
             return
         for weight, shape in zip(self.weights, layout.shapes, strict=True):
-            if weight.shape != shape or weight.dtype == torch.float64 or not _has_dense_rows(weight):
+            if weight.shape != shape or weight.dtype == torch.float64 or not has_dense_rows(weight):
                 return
         picks, eps, table, owners = [constants[name] for name in ("picks", "eps", "table", "owners")]
-        units = levels[:, 0][constants["input_rows"]]
+        sharers, units = constants.get("sharers"), units[constants["input_rows"]]
         with torch.no_grad():
             self.joined, self.folds = kernel.fold_and_round(
-                self.weights, self.vectors, picks, eps, table, owners, units, dtype
+                self.weights, self.vectors, picks, eps, table, owners, sharers, units, dtype
             )
         self.versions = [version(weight) for weight in self.weights]
         self.biases = self.folds[kernel.BIAS].split([shape[0] for shape in layout.shapes])
@@ -111,10 +117,3 @@ class WeightBatch:
             return Rounded(levels, None if bias is None else self.biases[slot], weight, bias)
         norm = (self.vectors[gamma], self.vectors[beta], self.folds, place[kernel.FIRST_CHANNEL])
         return Rounded(levels, self.biases[slot], weight, bias, *norm)
-
-
-def _has_dense_rows(weight: Tensor) -> bool:
-    if weight.is_contiguous():
-        return True
-    layout = torch.channels_last_3d if weight.dim() == 5 else torch.channels_last
-    return weight.is_contiguous(memory_format=layout)

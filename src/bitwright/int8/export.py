@@ -1,0 +1,118 @@
+"""Writes a model as standard ONNX with QuantizeLinear and DequantizeLinear."""
+
+import importlib.util
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..capture.record import as_arguments, evaluating, tensors_in
+from ..errors import ArgumentError, BitwrightWarning, ExportError
+from ..files import PathLike, staged
+from ..formats import Affine
+from ..qat.calibration import explaining_bad_batches
+from ..qat.simulation import Simulation, required_simulation, unwrapped
+from .marks import Collecting, Marking
+from .target import Int8
+from .tracing import traced
+
+# One code that rounds the other way changes later roundings, so a right file can differ by as much as rounding does.
+_MOST_ERROR, _MOST_ERROR_RATIO = 0.02, 2.0
+
+
+@dataclass(frozen=True)
+class Export:
+    """What `export_onnx` wrote, and how onnxruntime ran it on the example."""
+
+    path: Path
+    error: float  # against the prepared model, relative
+    integer_layers: int  # convolutions and Linear layers
+    float_layers: int
+
+
+@torch.no_grad()
+def export_onnx(model: nn.Module, example_inputs: Any, path: PathLike, *, dynamic_batch: bool = True) -> Export:
+    """Write a model that was prepared for `Int8`, with int8 weights and the very scales that it trained with.
+
+    The file is first run in onnxruntime against the model. On any error, `path` stays as it was.
+
+    Args:
+        example_inputs: A tensor, or a tuple of arguments. The file's inputs are the tensors among them.
+        dynamic_batch: False keeps the example's batch size, for a model that can take no other.
+    """
+    simulation, model, path = required_simulation(model), unwrapped(model), Path(path)
+    _check(simulation, model, example_inputs, path)
+    import onnx
+
+    from .qdq import Grid, write_qdq
+    from .runtime import FLOAT_LAYERS, INTEGER_LAYERS, Runtime
+
+    arguments, collector = as_arguments(example_inputs), Collecting(simulation.fixed_context())
+    with evaluating(model), torch.autocast(simulation.ranges.bounds.device.type, enabled=False):
+        with explaining_bad_batches():
+            with simulation.probing(collector):
+                expected = tensors_in(model(*arguments))
+            with simulation.switched(False):
+                exact = tensors_in(model(*arguments))
+        with simulation.probing(Marking(collector.layers)):
+            proto = traced(model, arguments, len(expected), dynamic_batch)
+    grids = []
+    for quantizer in simulation.plan.quantizers:
+        fmt, z = quantizer.format, collector.windows.of(quantizer)
+        assert isinstance(fmt, Affine)
+        grids.append(Grid(quantizer.name, float(fmt.unit(z)), int(fmt.zero_point(z)), 2**fmt.bits - 1))
+    write_qdq(proto, grids, list(collector.layers.values()))
+    with staged(path.parent) as stage:
+        onnx.save(proto, stage / path.name, "protobuf")
+        try:
+            onnx.checker.check_model(proto)
+            runtime = Runtime(stage / path.name)
+            got = runtime(tensors_in(arguments))
+        except Exception as error:  # onnxruntime's errors have no common base
+            raise ExportError(f"onnxruntime cannot run the exported model, so nothing was written: {error}") from error
+        error_found = _compared(got, expected, exact)
+        integers, floats = (sum(runtime.ops[op] for op in ops) for ops in (INTEGER_LAYERS, FLOAT_LAYERS))
+        if integers < len(collector.layers):
+            message = (
+                f"onnxruntime runs {len(collector.layers) - integers} of the {len(collector.layers)} layers in "
+                "float, on the rounded values. It has no integer kernel for some, such as transposed convolutions."
+            )
+            warnings.warn(message, BitwrightWarning, stacklevel=3)
+    return Export(path, error_found, integers, floats)
+
+
+def _check(simulation: Simulation, model: nn.Module, example_inputs: Any, path: Path) -> None:
+    if not isinstance(simulation.plan.target, Int8):
+        raise ArgumentError(
+            f"The model was prepared for {simulation.plan.target!r}. Use export_nnie, or prepare it for Int8()."
+        )
+    if not simulation.ranges.known():
+        raise ArgumentError("The model has no ranges to export. Call bitwright.calibrate(), or train, first.")
+    if path.is_dir():
+        raise ArgumentError(f"{path} is a folder. Give the name of a file, such as {path / 'model.onnx'}.")
+    tensors = [*model.parameters(), *tensors_in(example_inputs)]
+    if any(x.is_floating_point() and x.dtype != torch.float32 for x in tensors):
+        raise ArgumentError(
+            "Integer engines take float32 around their layers. Call .float() on the model and the inputs."
+        )
+    if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if importlib.util.find_spec(name) is None]:
+        raise ExportError(f"This needs {', '.join(missing)}. Install bitwright with its int8 extra.")
+
+
+def _compared(got: list[Tensor], expected: list[Tensor], exact: list[Tensor]) -> float:
+    """Outputs that are selected by score, such as indices and boxes after suppression, cannot be compared."""
+    worst = 0.0
+    for index, (a, b, c) in enumerate(zip(got, expected, exact, strict=True)):
+        if b.is_floating_point() and a.shape == b.shape == c.shape:
+            b = b.cpu().double()
+            error, rounding = (float((each.cpu() - b).norm() / b.norm().clamp(min=1e-20)) for each in (a, c))
+            if not error <= max(_MOST_ERROR, _MOST_ERROR_RATIO * rounding):
+                raise ExportError(
+                    f"On the example, output {index} in onnxruntime differs from the model's by {error:.1%}, so "
+                    "nothing was written. Check that the eval forward is finite and repeatable, and stays in torch."
+                )
+            worst = max(worst, error)
+    return worst

@@ -1,0 +1,78 @@
+"""Calls PyTorch's ONNX exporter."""
+
+import logging
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..capture.record import tensors_in
+from ..errors import ExportError
+from ..torch_internals import tree_map_only
+
+OPSET = 18
+
+
+class _Flat(nn.Module):
+    """Takes and gives only tensors, whatever the model does."""
+
+    def __init__(self, model: nn.Module, arguments: tuple[Any, ...]) -> None:
+        super().__init__()
+        self.model, self.training = model, False
+        self.fill = lambda tensors: tree_map_only(Tensor, lambda _: next(tensors), arguments)
+
+    def forward(self, tensors: list[Tensor]) -> list[Tensor]:
+        return tensors_in(self.model(*self.fill(iter(tensors))))
+
+
+def traced(model: nn.Module, arguments: tuple[Any, ...], outputs: int, dynamic_batch: bool) -> Any:
+    """The ONNX model. The batch is the first axis of the first input, and of every other that is as long."""
+    tensors = tensors_in(arguments)
+    batched = [dynamic_batch and x.dim() > 0 and x.shape[:1] == tensors[0].shape[:1] for x in tensors]
+    # The tracer takes a length of 1 for fixed.
+    examples = [torch.cat([x[:1]] * 2) if each else x.clone() for x, each in zip(tensors, batched, strict=True)]
+    try:
+        with _quiet():
+            program = torch.onnx.export(
+                _Flat(model, arguments),
+                (examples,),
+                dynamo=True,
+                verbose=False,
+                opset_version=OPSET,
+                input_names=_names("input", len(tensors)),
+                output_names=_names("output", outputs),
+                dynamic_shapes=([{0: "batch"} if each else None for each in batched],) if dynamic_batch else None,
+            )
+    except torch.onnx.OnnxExporterError as error:
+        cause = str(error.__cause__ or error).strip().splitlines()[0]
+        cure = "If the model takes only one batch size, pass dynamic_batch=False. " if dynamic_batch else ""
+        raise ExportError(
+            f"PyTorch cannot export this model to ONNX, so nothing was written: {cause}\n"
+            f"{cure}If it branches on its data, export the part before that."
+        ) from error
+    assert program is not None
+    proto = program.model_proto
+    if dynamic_batch and not proto.graph.input[0].type.tensor_type.shape.dim[0].dim_param:
+        raise ExportError("The model fixes its batch size, so nothing was written. Pass dynamic_batch=False.")
+    return proto
+
+
+def _names(stem: str, count: int) -> list[str]:
+    return [stem] if count == 1 else [f"{stem}{index}" for index in range(count)]
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter remarks on its own workings, and on the marks, which it does not know."""
+    loggers = {logger: logger.level for logger in map(logging.getLogger, ("torch.onnx", "onnxscript", "onnx_ir"))}
+    try:
+        for logger in loggers:
+            logger.setLevel(logging.ERROR)
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        for logger, level in loggers.items():
+            logger.setLevel(level)
