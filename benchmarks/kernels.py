@@ -1,7 +1,8 @@
-"""Times the GFPQ kernels as multiples of `x.clone()`. Run: python -m benchmarks.kernels"""
+"""Times the rounding kernels as multiples of `x.clone()`. Run: python -m benchmarks.kernels"""
 
 import argparse
 from functools import partial
+from itertools import product
 
 import torch
 
@@ -14,6 +15,27 @@ from .timing import default_device, describe, interleaved_seconds, print_row
 def by_reference(fmt, x, z):
     with forced_backend("reference"):
         return fmt.round(x, z)
+
+
+def print_affine(count, device):
+    """`fake_quantize` with given bounds, on a weight with rows of 1,024 values in 64 groups."""
+    print_row("Scales per", "Type", "`clone`, ms", "`fake_quantize`", "With a mask for backward", "torch", header=True)
+    for per, dtype in product(("tensor", "group", "channel"), (torch.float32, torch.bfloat16)):
+        fmt, x = bw.Affine(per=per), torch.randn(count >> 10, 1 << 10, device=device).to(dtype)
+        rows = x.view(fmt.row_count(len(x), 64), -1)
+        bounds = tuple(rows.float().aminmax(dim=1))
+        z = fmt.window(*bounds)
+        numbers = fmt.unit(z).contiguous(), fmt.zero_point(z)
+        if per == "tensor":
+            torchs = partial(torch.fake_quantize_per_tensor_affine, x, *numbers, 0, 255)
+        else:
+            torchs = partial(torch.fake_quantize_per_channel_affine, rows, *numbers, 0, 0, 255)
+        ours = [partial(bw.fake_quantize, each, fmt, bounds, groups=64) for each in (x, x.detach().requires_grad_())]
+        calls = dict(enumerate([x.clone, *ours, torchs]))
+        clone, *others = interleaved_seconds(calls, device, rounds=7, calls=50 if x.is_cuda else 1).values()
+        print_row(
+            per, str(dtype).removeprefix("torch."), f"{clone * 1e3:.3g}", *(f"{each / clone:.2f}" for each in others)
+        )
 
 
 def main():
@@ -40,6 +62,8 @@ def main():
         print_row(
             fmt, str(dtype).removeprefix("torch."), f"{clone * 1e3:.3g}", *(f"{each / clone:.2f}" for each in others)
         )
+    print()
+    print_affine(count, device)
 
 
 if __name__ == "__main__":

@@ -69,8 +69,8 @@ def torchao_qat(model, x):
     return prepare_qat_pt2e(torch.export.export(model, (x,)).module(), quantizer).to(x.device)
 
 
-def bitwright_qat(model, x):
-    bw.prepare(model, x[:2])
+def bitwright_qat(target, model, x):
+    bw.prepare(model, x[:2], target)
     bw.calibrate(model, x[:16])
     return model
 
@@ -80,7 +80,8 @@ METHODS = {
     "float, BatchNorm folded": lambda model, x: bw.fold_batchnorm(model, x[:2]),
     "checkpointing": checkpointed,
     "torchao QAT": torchao_qat,
-    "bitwright": bitwright_qat,
+    "bitwright": partial(bitwright_qat, bw.NNIE()),
+    "bitwright, int8": partial(bitwright_qat, bw.Int8()),
 }
 
 
@@ -144,7 +145,7 @@ def measure(case, methods, device):
             for _ in range(4 if x.is_cuda else 1):
                 trainer.step()
         except (ImportError, RuntimeError) as error:
-            if name in ("float", "bitwright"):
+            if name == "float" or name.startswith("bitwright"):
                 raise
             print(f"{name} did not run: {str(error).splitlines()[0][:100]}")
             continue

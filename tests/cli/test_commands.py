@@ -16,6 +16,7 @@ import bitwright as bw
 from bitwright.cli import main
 from bitwright.cli.models import load_model
 from bitwright.cli.weights import load_weights
+from bitwright.int8.runtime import Runtime
 from bitwright.reporting import Report
 from tests.models import Net, TinyResNet, assert_same_state, calibrated, conv, images, unit
 
@@ -239,3 +240,18 @@ def test_bad_weights_are_refused_and_run_nothing(tmp_path):
         load_weights(model, path)
     assert not (tmp_path / "ran").exists()
     assert_same_state(model.state_dict(), before)
+
+
+def test_convert_to_int8(run, tmp_path, photos, device):
+    model, out = TinyResNet().eval(), tmp_path / "out"
+    save_file(model.state_dict(), tmp_path / "weights")
+    command = ["convert", "tests.models:TinyResNet", "--images", photos, "--out", out, "--size", 16]
+    for flags in (["--target", "int4"], ["--per", "group"], ["--target", "int8", "--bits", 16]):
+        code, text = run(*command, *flags)
+        assert (code, flags[-2] in text, out.exists()) == (2, True, False)
+    given = ["--weights", tmp_path / "weights", "--steps", 2, "--device", device]
+    code, text = run(*command, *given, "--target", "int8", "--per", "group")
+    assert (code, "7 layers in integers and 0 in float" in text) == (0, True)
+    assert sorted(each.name for each in out.iterdir()) == ["model.onnx", "model.report.html", "model.report.json"]
+    x = pixels_of(photos) / 255
+    assert (Runtime(out / "model.onnx")([x])[0] - model(x)).abs().max() < 0.05

@@ -41,10 +41,14 @@ def assert_trains_like_eager(model, x, steps=2, **options):
         torch.testing.assert_close(ranges(model), ranges(eager))
 
 
-@pytest.mark.parametrize("name", ["resnet", "silu"])
-def test_inductor(device, name):
+@pytest.mark.parametrize(
+    ("name", "target"), [("resnet", bw.NNIE()), ("silu", bw.NNIE()), ("resnet", bw.Int8())], ids=str
+)
+def test_inductor(device, name, target):
     x = images(device=device).contiguous(memory_format=torch.channels_last)
-    assert_trains_like_eager(calibrated(randomize_norms(MODELS[name]()).to(device), x).train(), x, fullgraph=True)
+    assert_trains_like_eager(
+        calibrated(randomize_norms(MODELS[name]()).to(device), x, target=target).train(), x, fullgraph=True
+    )
 
 
 @pytest.mark.parametrize("name", ["relu6", "leaky", "residual_into_input", "dropped_path", "gated", "tokens"])
@@ -53,9 +57,19 @@ def test_one_graph(name):
     assert_trains_like_eager(model, images(), fullgraph=True, backend="aot_eager")
 
 
-@pytest.mark.parametrize("options", [{"batchnorm": "live"}, {"fuse": False}, {"target": bw.NNIE(16)}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{"batchnorm": "live"}, {"fuse": False}, {"target": bw.NNIE(16)}, {"target": bw.Int8(), "ranges": "learned"}],
+    ids=str,
+)
 def test_other_settings(options):
     model = calibrated(TinyResNet(), images(), **options).train()
+    assert_trains_like_eager(model, images(), fullgraph=True, backend="aot_eager")
+
+
+@pytest.mark.parametrize("name", ["relu6", "gated"])
+def test_one_graph_in_int8(name):
+    model = calibrated(randomize_norms(MODELS[name]()), images(), target=bw.Int8("group"), ranges="average").train()
     assert_trains_like_eager(model, images(), fullgraph=True, backend="aot_eager")
 
 
@@ -106,7 +120,7 @@ def test_changing_batch_size():
 
 
 @pytest.mark.gpu
-def test_compiled_with_cuda_graphs():
+def test_compiled_with_cuda_graphs(target):
     from torch._dynamo.utils import counters
 
     from bitwright.kernels.gpu.launch import octave_on
@@ -122,7 +136,7 @@ def test_compiled_with_cuda_graphs():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["resnet", "silu"])
-def test_a_step_captured_by_hand(name):
+def test_a_step_captured_by_hand(name, target):
     x = images(device="cuda")
     model = calibrated(randomize_norms(MODELS[name]()).cuda(), x).train()
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()

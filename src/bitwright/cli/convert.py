@@ -1,11 +1,10 @@
-"""`bitwright convert`: a float model and a folder of images in, the mapper's files out."""
+"""`bitwright convert`: a float model and a folder of images in, the files for a chip out."""
 
 import copy
 import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -18,8 +17,7 @@ from ..capture.record import record, tensors_in
 from ..errors import ArgumentError, BitwrightWarning
 from ..files import check_writable, staged
 from ..images import find_images
-from ..nnie import Export, Simulator
-from ..nnie.export import export_nnie
+from ..int8.target import Int8
 from ..nnie.target import NNIE
 from ..progress import remark
 from ..qat.batches import example_count
@@ -30,15 +28,14 @@ from ..reporting.outputs import gives_classes
 from ..reporting.terminal import as_text
 from ..tuning.finetune import finetune
 from ..workflow import prepare
+from .deliveries import MapperFiles, OnnxFile
 from .devices import Device, joined_job
 from .folders import ImageBatches
 from .input_flags import framing_of, preprocess_of
 from .labels import read_labels
 from .models import load_model
 from .promotion import promotions
-from .simulate import print_similarity
 
-_VERIFIED = 8
 _OWN = "the model's own"
 
 
@@ -47,7 +44,7 @@ def convert(
         str, typer.Argument(help="timm:NAME, torchvision:NAME, module:factory, FILE.py:factory or FILE.onnx.")
     ],
     images: Annotated[Path, typer.Option(help="A folder of images like those that the chip will see.")],
-    out: Annotated[Path, typer.Option(help="The folder for the mapper's files.")],
+    out: Annotated[Path, typer.Option(help="The folder to write in.")],
     weights: Annotated[Path | None, typer.Option(help="A safetensors file or a torch checkpoint.")] = None,
     classes: Annotated[int | None, typer.Option(min=1, help="How many classes --weights has.")] = None,
     name: Annotated[str, typer.Option(help="The stem of the files' names.")] = "model",
@@ -57,7 +54,7 @@ def convert(
     std: Annotated[str | None, typer.Option(help="As --mean.", show_default=_OWN)] = None,
     scale: Annotated[float, typer.Option(help="input = (pixel * scale - mean) / std.", show_default="1/255")] = 1 / 255,
     bgr: Annotated[bool, typer.Option("--bgr", help="The model takes BGR. So do --mean and --std.")] = False,
-    bits: Annotated[int, typer.Option(help="Of the activations: 8 or 16.")] = 8,
+    bits: Annotated[int, typer.Option(help="Of NNIE's activations: 8 or 16.")] = 8,
     output: Annotated[list[str] | None, typer.Option(help="End the network at this module. May be repeated.")] = None,
     steps: Annotated[
         int | None,
@@ -68,14 +65,22 @@ def convert(
     high_precision: Annotated[int, typer.Option(min=0, help="Give 16 bits to this many layers that gain most.")] = 0,
     labels: Annotated[Path | None, typer.Option(help="A CSV file or class folders, to report accuracy.")] = None,
     device: Device = None,
+    target: Annotated[str, typer.Option(help="nnie for the mapper's files, or int8 for ONNX.")] = "nnie",
+    per: Annotated[
+        str | None, typer.Option(help="For int8, a weight scale per tensor, group or channel.", show_default="channel")
+    ] = None,
+    reduce_range: Annotated[bool, typer.Option("--reduce-range", help="For int8 on x86 CPUs without VNNI.")] = False,
 ) -> None:
-    """Fine-tune a float model for NNIE without labels, write the mapper's files and a report, and verify them."""
-    target, paths = NNIE(bits), _own_images(images, out, name)
-    if high_precision and bits == 16:
-        raise ArgumentError("With --bits 16 every layer has high precision. Leave out --high-precision.")
+    """Fine-tune a float model without labels, write it for NNIE's mapper or as int8 ONNX, verify that, and report."""
+    chosen, paths = _target(target, bits, high_precision, output, per, reduce_range), _own_images(images, out, name)
     answers = None if labels is None else read_labels(labels, images)
     source = load_model(model, weights, classes)
     framing, preprocess = framing_of(source, size, grey), preprocess_of(source, mean, std, scale, bgr)
+    delivery = (
+        MapperFiles(chosen, name, preprocess, output)
+        if isinstance(chosen, NNIE)
+        else OnnxFile(chosen, name, source.batches)
+    )
     with joined_job(device) as where:
         leads = ranks.rank() == 0
         if leads:
@@ -84,17 +89,17 @@ def convert(
         batches = photos.shuffled(paths[ranks.rank() :: ranks.world_size()] or paths)
         example = photos.load(paths[:1]).to(where)
         network = _in_fastest_layout(source.model.to(where), example.repeat(min(photos.size, 2), 1, 1, 1))
-        _rehearse(network, example, out, name=name, preprocess=preprocess, outputs=output)
+        _rehearse(delivery, network, example, out)
         scored = None if answers is None else photos.labelled(answers.numbered(_outputs(network, example)))
 
         overrides = {}
         if high_precision:
             trial = _prepared(copy.deepcopy(network), example, output, preprocess=preprocess)
             overrides = ranks.from_first(promotions(trial, example, batches, high_precision))
-            promoted = [path or "(model)" for path, each in overrides.items() if each != target]
+            promoted = [path or "(model)" for path, each in overrides.items() if each != chosen]
             if leads:
                 print(f"16 bits for: {', '.join(promoted) or 'nothing'}")
-        _prepared(network, example, output, target=target, overrides=overrides, preprocess=preprocess)
+        _prepared(network, example, output, overrides=overrides, **delivery.options())
         checkpoint = out / f"{name}.resume"
         with _resumable(checkpoint):
             tuned = finetune(network, batches, steps=steps, augment=augment, checkpoint=checkpoint)
@@ -103,7 +108,7 @@ def convert(
     held_out = sum(map(example_count, tuned.held_out))
     remark("Measuring and exporting.")
     with _resumable(checkpoint), staged(out) as stage:
-        export = export_nnie(network, example, stage, name=name, calibration=tuned.calibration, outputs=output)
+        delivery.write(network, example, stage, tuned.calibration)
         report = measured_report(network, scored or tuned.held_out, min(max(held_out // 4, 2), DETAILED_EXAMPLES))
         report.save(stage / f"{name}.report.html")
         report.save(stage / f"{name}.report.json")
@@ -112,9 +117,23 @@ def convert(
     print(as_text(report, by_layer=False), end="\n\n")
     if steps != 0:
         print(f"{tuned.steps} steps took the held-out error from {tuned.calibrated_error:.2g} to {tuned.error:.2g}.")
-    _verify(replace(export, cfg=out / export.cfg.name), where)
-    print(f"\nWrote {out / export.cfg.name}. Run the mapper in that folder: nnie_mapper {export.cfg.name}")
+    delivery.print_checks(out, where)
     print(f"Each layer's figures are in {out / f'{name}.report.html'}.")
+
+
+def _target(name: str, bits: int, high_precision: int, outputs: Any, per: Any, reduce_range: bool) -> NNIE | Int8:
+    flags = {
+        "nnie": {"--bits": bits != 8, "--high-precision": high_precision, "--output": outputs},
+        "int8": {"--per": per, "--reduce-range": reduce_range},
+    }
+    if name.lower() not in flags:
+        raise ArgumentError(f"--target is {name!r}. Give nnie or int8.")
+    for other, own in flags.items():
+        if other != name.lower() and (given := [flag for flag, value in own.items() if value]):
+            raise ArgumentError(f"{given[0]} is only for --target {other}. Leave it out.")
+    if high_precision and bits == 16:
+        raise ArgumentError("With --bits 16 every layer has high precision. Leave out --high-precision.")
+    return NNIE(bits) if name.lower() == "nnie" else Int8(per or "channel", reduce_range)
 
 
 def _own_images(images: Path, out: Path, name: str) -> list[Path]:
@@ -127,11 +146,11 @@ def _own_images(images: Path, out: Path, name: str) -> list[Path]:
     return paths
 
 
-def _rehearse(network: nn.Module, example: Tensor, out: Path, **options: Any) -> None:
+def _rehearse(delivery: MapperFiles | OnnxFile, network: nn.Module, example: Tensor, out: Path) -> None:
     """Whatever would stop the export must do so before the long work."""
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore", category=BitwrightWarning):
         try:
-            export_nnie(network, example, folder, **options)
+            delivery.rehearse(network, example, Path(folder))
         except ArgumentError as error:
             if error.__cause__ is None:
                 raise
@@ -178,12 +197,3 @@ def _resumable(checkpoint: Path) -> Iterator[None]:
         if ranks.rank() == 0 and checkpoint.exists():
             remark(f"Stopped. The same command goes on from {checkpoint}.")
         raise
-
-
-def _verify(export: Export, device: torch.device) -> None:
-    print(f"In float, the files match the model to a relative {export.float_error:.1e}.")
-    simulator = Simulator(export.cfg)
-    listed = list(simulator.calibration_inputs())
-    gaps = ", ".join(f"{name} by {gap:+} steps" for name, gap in export.range_gaps.items())
-    print(f"The {len(listed)} listed images give the ranges of training" + (f", except {gaps}." if gaps else "."))
-    print_similarity(simulator, listed[:_VERIFIED], device)

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from .marks import ACTIVATION, DOMAIN, WEIGHT, Integers
 
+_LAYERS = ("Conv", "ConvTranspose", "Gemm")
+
 
 class Grid(NamedTuple):
     """One activation's quantizer."""
@@ -107,7 +109,12 @@ class _Graph:
     def expand(self, grids: Sequence[Grid], layers: Sequence[Integers]) -> None:
         nodes = []
         for node in self.nodes:
-            if node.domain != DOMAIN:
+            is_float_layer = node.op_type in _LAYERS and node.input[1] in self.constants
+            if is_float_layer and _is_mark(self.makers.get(node.input[0]), ACTIVATION):
+                # onnxruntime would quantize a float layer that lies between quantizers. A sum of one term hides that.
+                nodes += [_node("Sum", [node.input[0]], f"{node.output[0]}/input"), node]
+                node.input[0] = nodes[-2].output[0]
+            elif node.domain != DOMAIN:
                 nodes.append(node)
             elif node.op_type == ACTIVATION:
                 nodes += self._activation(node, grids[_attribute(node, "index")])

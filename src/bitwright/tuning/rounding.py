@@ -17,7 +17,7 @@ from .moments import Moments
 DAMPING = 0.01
 _BLOCK = 128
 # A window may move down, clipping the largest weights to keep the smallest: by these sixteenths of an octave.
-_SLIDES = (0, -1, 1, 2, 3, 4, *range(6, 64, 4))
+_SLIDES = (-1, 0, *range(2, 64, 4))
 
 
 def round_layer(layer: Layer, moments: Moments) -> None:
@@ -34,7 +34,8 @@ def round_layer(layer: Layer, moments: Moments) -> None:
 def _best_window(rows: Tensor, variances: Tensor, fmt: Format, own: Tensor) -> Tensor:
     count = fmt.unit(own).numel()
     windows = [fmt.rescaled(own, -slide) for slide in _SLIDES]
-    errors = [((fmt.round(rows, z) - rows).square() * variances[:, None]).reshape(count, -1).sum(1) for z in windows]
+    changes = (fmt.anchored(fmt.round(rows, z), z)[0] - rows for z in windows)
+    errors = [(each.square() * variances[:, None]).reshape(count, -1).sum(1) for each in changes]
     choices = torch.stack(windows).reshape(len(windows), count, -1)
     return choices[torch.stack(errors).argmin(0), torch.arange(count, device=own.device)].reshape(own.shape)
 

@@ -102,7 +102,9 @@ def _grid(out, low, high, count: tl.int64, TOP: tl.constexpr, SYMMETRIC: tl.cons
         whole = tl.full((128,), 2.0**52, tl.float64)  # adding it rounds to even
         zero = below / tl.where(scale > 0, scale, 1.0).to(tl.float64) + whole - whole
         lowest = -tl.minimum(zero.to(tl.float32), TOP)
-    scale = tl.where(scale > 0, tl.maximum(scale, LEAST_SYMMETRIC_SCALE if SYMMETRIC else LEAST_SCALE), SCALE_OF_NOTHING)
+    scale = tl.where(
+        scale > 0, tl.maximum(scale, LEAST_SYMMETRIC_SCALE if SYMMETRIC else LEAST_SCALE), SCALE_OF_NOTHING
+    )
     tl.store(out + 4 * index, scale, exists)
     tl.store(out + 4 * index + 1, tl.math.div_rn(tl.full((128,), 1, tl.float32), scale), exists)
     tl.store(out + 4 * index + 2, lowest, exists)

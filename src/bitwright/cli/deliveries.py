@@ -1,0 +1,87 @@
+"""What `convert` writes for each target, and how it checks that."""
+
+import copy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import int8, nnie
+from ..errors import ArgumentError
+from ..int8.export import export_onnx
+from ..int8.target import Int8
+from ..nnie import Preprocess, Simulator
+from ..nnie.export import export_nnie
+from ..nnie.target import NNIE
+from ..qat.batches import Inputs
+from ..qat.calibration import calibrate
+from ..workflow import prepare
+from .simulate import print_similarity
+
+_VERIFIED = 8
+
+
+@dataclass
+class MapperFiles:
+    target: NNIE
+    name: str
+    preprocess: Preprocess
+    outputs: list[str] | None
+    export: nnie.Export | None = None
+
+    def options(self) -> dict[str, Any]:
+        """For `prepare`."""
+        return {"target": self.target, "preprocess": self.preprocess}
+
+    def rehearse(self, network: nn.Module, example: Tensor, folder: Path) -> None:
+        """Export the float model."""
+        export_nnie(network, example, folder, name=self.name, preprocess=self.preprocess, outputs=self.outputs)
+
+    def write(self, network: nn.Module, example: Tensor, folder: Path, calibration: list[Inputs]) -> None:
+        self.export = export_nnie(
+            network, example, folder, name=self.name, calibration=calibration, outputs=self.outputs
+        )
+
+    def print_checks(self, folder: Path, device: torch.device) -> None:
+        """The files have moved to `folder`."""
+        assert self.export is not None
+        cfg = folder / self.export.cfg.name
+        print(f"In float, the files match the model to a relative {self.export.float_error:.1e}.")
+        simulator = Simulator(cfg)
+        listed = list(simulator.calibration_inputs())
+        gaps = ", ".join(f"{name} by {gap:+} steps" for name, gap in self.export.range_gaps.items())
+        print(f"The {len(listed)} listed images give the ranges of training" + (f", except {gaps}." if gaps else "."))
+        print_similarity(simulator, listed[:_VERIFIED], device)
+        print(f"\nWrote {cfg}. Run the mapper in that folder: nnie_mapper {cfg.name}")
+
+
+@dataclass
+class OnnxFile:
+    target: Int8
+    name: str
+    dynamic_batch: bool
+    export: int8.Export | None = None
+
+    def __post_init__(self) -> None:
+        if not self.name or Path(self.name).name != self.name:
+            raise ArgumentError(f"--name is {self.name!r}. Give the stem of a file's name, without folders.")
+
+    def options(self) -> dict[str, Any]:
+        return {"target": self.target}
+
+    def rehearse(self, network: nn.Module, example: Tensor, folder: Path) -> None:
+        trial = prepare(copy.deepcopy(network), example, self.target)
+        calibrate(trial, [torch.rand_like(example) + example])  # the first image may be black
+        export_onnx(trial, example, folder / "trial.onnx", dynamic_batch=self.dynamic_batch)
+
+    def write(self, network: nn.Module, example: Tensor, folder: Path, calibration: list[Inputs]) -> None:
+        self.export = export_onnx(network, example, folder / f"{self.name}.onnx", dynamic_batch=self.dynamic_batch)
+
+    def print_checks(self, folder: Path, device: torch.device) -> None:
+        assert self.export is not None
+        export = self.export
+        print(f"onnxruntime runs {export.integer_layers} layers in integers and {export.float_layers} in float.")
+        print(f"On the first image it matches the simulation to a relative {export.error:.1e}.")
+        print(f"\nWrote {folder / export.path.name}. Its input is the model's own, preprocessed as above.")

@@ -1,0 +1,98 @@
+import onnx
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import bitwright as bw
+from bitwright.errors import ExportError
+from bitwright.int8.runtime import Runtime
+from tests.models import Block, Net, calibrated, conv, images, randomize_norms, relative_error, unit
+
+
+def int8(model, x, **options):
+    return calibrated(randomize_norms(model), x, **{"target": bw.Int8(), **options}).eval()
+
+
+def mobile(m, x):
+    x = m.block(F.max_pool2d(m.stem(x), 2))
+    y = F.relu6(m.depthwise(F.pad(x, (0, 1, 0, 1))), inplace=True)
+    y = y * m.gate(y.mean((2, 3), keepdim=True)).sigmoid()
+    y = torch.cat([m.swish(y), F.hardtanh(m.capped(y), 0.0, 0.2)], 1)
+    tokens = m.mix(y.flatten(2).transpose(1, 2))
+    return {"scores": m.fc(F.dropout(m.hidden(F.gelu(tokens).view(tokens.size(0), -1)).relu(), 0.5, m.training))}
+
+
+def test_a_network_runs_in_integers_at_any_batch_size(tmp_path, device):
+    parts = {
+        "stem": unit(3),
+        "block": Block(),
+        "depthwise": conv(padding=0, stride=2, groups=8),
+        "gate": conv(kernel=1),
+    }
+    parts |= {"swish": unit(activation=nn.SiLU), "capped": nn.utils.parametrizations.weight_norm(conv())}
+    parts |= {"mix": nn.Linear(16, 4), "hidden": nn.Linear(64, 32), "fc": nn.Linear(32, 5)}
+    x, path = images(16, device=device), tmp_path / "a 模型.onnx"
+    model = int8(Net(mobile, **parts).to(device), x).train()
+    export = bw.export_onnx(model, x[:1], path)
+    runtime = Runtime(path)
+    assert (export.integer_layers, export.float_layers, runtime.ops["Pad"], model.training) == (10, 0, 0, True)
+    assert relative_error(runtime([x])[0], model.eval()(x)["scores"].cpu()) < 0.003
+    file = onnx.load(path)
+    assert {node.domain for node in file.graph.node} == {""}
+    assert b"test_export" not in path.read_bytes()  # no stack traces
+
+
+@pytest.mark.parametrize("per", ["group", "channel"])
+def test_other_convolutions_and_a_float_override(tmp_path, per):
+    def forward(m, x, gain):
+        y = m.up(m.plain(m.first(x))) * gain
+        return m.volume(y.unsqueeze(1)), m.line(y.flatten(2))
+
+    parts = {"first": unit(3), "plain": conv(), "up": nn.ConvTranspose2d(8, 6, 2, 2, groups=2)}
+    model = int8(
+        Net(forward, **parts, volume=nn.Conv3d(1, 2, 2), line=nn.Conv1d(6, 4, 3, groups=2)),
+        inputs := (images(4, 8), 2.0),
+        target=bw.Int8(per),
+        overrides={"plain": None},
+    )
+    with pytest.warns(bw.BitwrightWarning, match="1 of the 4 layers in float"):
+        export = bw.export_onnx(model, inputs, tmp_path / "model.onnx")
+    assert (export.error < 0.002, export.integer_layers, export.float_layers) == (True, 3, 2)
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+def test_a_bias_cannot_overflow(tmp_path, fuse):
+    layer, x = conv(3, 2), images() / 100
+    layer.weight.data *= 1e-4
+    layer.bias.data = torch.tensor([50.0, -30.0])
+    model = int8(nn.Sequential(layer), x, fuse=fuse)
+    assert relative_error(model(x), layer(x)) < 0.01
+    if fuse:
+        export = bw.export_onnx(model, x, tmp_path / "model.onnx")
+        assert (export.integer_layers, export.error) == (1, 0)
+
+
+def test_what_cannot_be_exported_leaves_the_old_file(tmp_path):
+    x, path = images(), tmp_path / "model.onnx"
+    path.write_text("old")
+    cases = {
+        "not prepared": conv(3),
+        "Use export_nnie": calibrated(conv_net(), x),
+        "no ranges": bw.prepare(conv_net(), x, bw.Int8()),
+        r"\.float\(\)": int8(conv_net(), x).half(),
+        "branches on its data": int8(Net(lambda m, x: m.a(x if float(x.sum()) else -x), a=conv(3)), x),
+    }
+    for message, model in cases.items():
+        with pytest.raises(bw.BitwrightError, match=message):
+            bw.export_onnx(model, x, path)
+    fixed = int8(Net(lambda m, x: m.a(x.view(1, 3, 16, 16)), a=conv(3)), x[:1])
+    with pytest.raises(ExportError, match="dynamic_batch=False"):
+        bw.export_onnx(fixed, x[:1], path)
+    with pytest.raises(bw.BitwrightError, match="Use export_onnx"):
+        bw.export_nnie(fixed, x[:1], tmp_path)
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
+
+
+def conv_net():
+    return nn.Sequential(conv(3))
