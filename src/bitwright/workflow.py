@@ -59,9 +59,9 @@ def prepare(
     graph = record(inner, example_inputs)
     plan = Plan(target, dict(overrides or {}), batchnorm == "live", len(as_arguments(example_inputs)), preprocess)
     layout = lay_out(inner, graph, target, plan.overrides)
-    if ranges == "learned" and not target.activation_format.clips:
+    if ranges == "learned" and not target.keeps_ranges:
         raise ArgumentError(f"The tools for {target!r} measure the ranges themselves, so they cannot be learned.")
-    if preprocess is not None and not isinstance(target, NNIE):
+    if preprocess is not None and not target.preprocesses:
         raise ArgumentError(f"Only NNIE preprocesses images. For {target!r}, do that inside the model or before it.")
     plan_fusion(plan, layout, place_sites(plan, layout, input_gains(preprocess, graph)))
     if plan.last_weighted is None:

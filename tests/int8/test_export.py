@@ -81,6 +81,7 @@ def test_what_cannot_be_exported_leaves_the_old_file(tmp_path):
         "Use export_nnie": calibrated(conv_net(), x),
         "no ranges": bw.prepare(conv_net(), x, bw.Int8()),
         r"\.float\(\)": int8(conv_net(), x).half(),
+        "head:linear0:in0 has no range": trained_without_its_head(x),
         "branches on its data": int8(Net(lambda m, x: m.a(x if float(x.sum()) else -x), a=conv(3)), x),
     }
     for message, model in cases.items():
@@ -96,3 +97,9 @@ def test_what_cannot_be_exported_leaves_the_old_file(tmp_path):
 
 def conv_net():
     return nn.Sequential(conv(3))
+
+
+def trained_without_its_head(x):
+    model = Net(lambda m, x: m.a(x) if m.training else m.head(m.a(x)), a=conv(3), head=nn.Linear(16, 2))
+    bw.prepare(model, x, bw.Int8())(x)
+    return model

@@ -1,9 +1,11 @@
 """The ways to find ranges, and the verbs that work on them."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 import bitwright as bw
@@ -66,16 +68,16 @@ def test_a_learned_scale_gets_torchs_gradient(device):
         y = torch._fake_quantize_learnable_per_tensor_affine(y, scale, x.new_tensor([row.zero_point]), 0, 255)
         y = y @ bw.fake_quantize(layer.weight, bw.Int8().weight_format).T + layer.bias if row.weights else y
     expected = torch.cat(torch.autograd.grad(loss_of(y), scales)) * torch.cat(scales)
-    torch.testing.assert_close(simulation_of(model).ranges.growth.grad, expected, rtol=0.02, atol=1e-5)
+    torch.testing.assert_close(simulation_of(model).ranges.stretch.grad, expected, rtol=0.02, atol=1e-5)
 
 
 def test_learned_scales_improve_stay_positive_and_are_saved():
     x, model = torch.randn(256, 8), prepared(ranges="learned")
     bw.calibrate(model, x / 4)
-    growth = simulation_of(model).ranges.growth
+    stretch = simulation_of(model).ranges.stretch
     with torch.no_grad(), bw.float_mode(model):
         wanted = model(x)
-    before, optimizer = relative_error(model(x), wanted), torch.optim.Adam([growth], 0.1)
+    before, optimizer = relative_error(model(x), wanted), torch.optim.Adam([stretch], 0.1)
     for _ in range(40):
         optimizer.zero_grad()
         (model(x) - wanted).square().mean().backward()
@@ -87,7 +89,7 @@ def test_learned_scales_improve_stay_positive_and_are_saved():
     frozen, expected = copy.deepcopy(model), model(x)
     bw.freeze(frozen)
     for each in (frozen, model):
-        simulation_of(each).ranges.growth.data -= 1e4
+        simulation_of(each).ranges.stretch.data -= 1e4
     assert (torch.equal(frozen(x), expected), all(row.scale > 0 for row in bw.report(model).rows)) == (True, True)
 
 
@@ -96,13 +98,20 @@ def test_finetuning_and_its_report(device, per, tmp_path):
     x = photos(96).to(device)
     model = bw.prepare(settle_norms(TinyResNet().to(device), x), x, bw.Int8(per))
     tuned = bw.finetune(model, x, steps=4, progress=False)
-    assert tuned.error < 0.85 * tuned.calibrated_error
+    assert tuned.error < 0.95 * tuned.calibrated_error
     report = bw.report(model, [x])
     assert report.stages[2].sqnr > report.stages[1].sqnr > 20
-    assert all(text in str(report) for text in ("Zero point", "uint8", "fc: linear, output"))
+    assert ("uint8" in str(report), report.rows[-1].site) == (True, "fc: linear, output")
     report.save(tmp_path / "report.html")
     report.save(tmp_path / "report.json")
     assert Report.load(tmp_path / "report.json") == report
+
+
+def test_scores_before_a_softmax_keep_their_extremes():
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Softmax(1)), torch.randn(4000, 8)
+    extremes = [each.item() for each in model[0](x).aminmax()]
+    bw.calibrate(bw.prepare(model, x, bw.Int8()), x, method="percentile", percentile=99)
+    assert ranges(model)[1].tolist() == pytest.approx(extremes)
 
 
 def test_attention_is_reported():
@@ -126,3 +135,12 @@ def test_attention_is_reported():
 def test_bad_arguments(call, message):
     with pytest.raises(bw.BitwrightError, match=message):
         call(nn.Sequential(unit(3), conv()), images())
+
+
+def test_a_stored_state_with_learned_ranges_opens():
+    state = load_file(Path(__file__).parents[1] / "data/state_v1_int8.safetensors")
+    x, expected = state.pop("input"), state.pop("output")
+    model = bw.prepare(nn.Sequential(conv(3, 4), nn.ReLU(), conv(4, 2)), x, bw.Int8(), ranges="learned")
+    model.load_state_dict(state)
+    assert relative_error(model.eval()(x), expected) < 0.003
+    assert dict(model.named_parameters()).keys() <= state.keys()

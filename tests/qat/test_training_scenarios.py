@@ -533,3 +533,17 @@ def test_a_compiled_model_takes_its_first_ranges_too():
     compiled = torch.compile(model, backend="eager", fullgraph=True)
     torch.testing.assert_close(backward(compiled, x), backward(eager, x))
     torch.testing.assert_close(ranges(model), ranges(eager))
+
+
+@fused_or_not
+def test_dropout_neither_clips_nor_widens_a_range(device, fuse):
+    x = 8 * torch.randn(64, 8, device=device)
+    original = nn.Sequential(nn.Linear(8, 32), nn.ReLU6(), nn.Dropout(), nn.Flatten(), nn.Linear(32, 4)).to(device)
+    model = calibrated(original, 2 * x, fuse=fuse)
+    for _ in range(3):
+        outputs = []
+        for each in (model, original):
+            torch.manual_seed(1)
+            outputs.append(each(x))
+    assert relative_error(*outputs) < 0.05
+    assert next(row.high for row in bw.report(model).rows if row.site == "4: linear") == pytest.approx(6, rel=0.03)

@@ -80,18 +80,21 @@ def test_outputs_that_are_not_finite_still_give_a_report(tmp_path):
     assert Report.load(tmp_path / "r.json").stages[1].sqnr == -120
 
 
-def test_version_1_opens_whole(tmp_path):
-    Report.load(STORED).save(tmp_path / "r.json")
-    old, new = (json.loads(path.read_text("utf-8")) for path in (STORED, tmp_path / "r.json"))
-    assert old.pop("version") == 1
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_version_opens_whole(tmp_path, version):
+    stored = STORED.with_name(f"report_v{version}.json")
+    Report.load(stored).save(tmp_path / "r.json")
+    old, new = (json.loads(path.read_text("utf-8")) for path in (stored, tmp_path / "r.json"))
+    assert old.pop("version") == version
     assert all(old[key] for key in old if key != "frozen")
+    old["rows"] = [{"scale": None, "zero_point": None} | row for row in old["rows"]]
     assert {key: new[key] for key in old} == old
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "Upgrade"),
+        ({"version": 3}, "Upgrade"),
         ({"format": 1}, "format mark"),
         ({"rows": [{}]}, "'site' is missing"),
         ({"floats": 3}, "list"),

@@ -213,7 +213,7 @@ _add("permute", "permute", rest=None)
 _add("transpose", "transpose swapaxes", "permute", dim0=None, dim1=None)
 _add("expand", "expand expand_as")
 _add("identity", "contiguous clone detach to type_as float half bfloat16 double")
-_add("dropout", "dropout dropout1d dropout2d dropout3d alpha_dropout", "identity")
+_add("dropout", "dropout dropout1d dropout2d dropout3d alpha_dropout", "identity", p=0.5, training=True, inplace=False)
 
 # Dynamo cannot look up a method that is written in Python, and passes on the builtin behind some functionals.
 OPS_BY_NAME = {function.__name__: op for function, op in OPS.items()}

@@ -83,5 +83,6 @@ class OnnxFile:
         assert self.export is not None
         export = self.export
         print(f"onnxruntime runs {export.integer_layers} layers in integers and {export.float_layers} in float.")
-        print(f"On the first image it matches the simulation to a relative {export.error:.1e}.")
+        if export.error is not None:
+            print(f"On the first image it matches the simulation to a relative {export.error:.1e}.")
         print(f"\nWrote {folder / export.path.name}. Its input is the model's own, preprocessed as above.")

@@ -107,7 +107,8 @@ class Affine:
         return outputs if self.per == "channel" else groups if self.per == "group" else 1
 
     def weight_window(self, weight: Tensor, groups: int, biases: Tensor | None) -> Tensor:
-        assert self.symmetric
+        if not self.symmetric:
+            raise ArgumentError("Integer engines take symmetric weights. Use Affine(symmetric=True) for them.")
         rows = self.row_count(weight.shape[0], groups)
         peaks = weight.detach().abs().nan_to_num(0.0, 0.0).reshape(rows, -1).amax(1)
         return affine.weight_grid(peaks, None if biases is None else biases.reshape(rows, -1).amax(1), self.bits)

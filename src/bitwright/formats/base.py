@@ -17,7 +17,7 @@ class Format(Protocol):
 
     @property
     def clips(self) -> bool:
-        """Whether a range may be set inside the data. Gradients then stop at the values beyond it."""
+        """Whether gradients stop at values beyond the window. The fused kernels take such a format for affine."""
 
     @property
     def octaves(self) -> float:

@@ -1,7 +1,6 @@
 """Rounding that gradients pass straight through."""
 
 import math
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -30,18 +29,18 @@ def substitute(x: Tensor, value: Tensor) -> Tensor:
     return _Substitute.apply(x, value.detach()) if x.requires_grad and torch.is_grad_enabled() else value
 
 
-def rounded_through(x: Tensor, fmt: Format, z: Tensor, growth: Tensor | None = None) -> Tensor:
+def rounded_through(x: Tensor, fmt: Format, z: Tensor, stretch: Tensor | None = None) -> Tensor:
     """x on its levels. The gradient passes straight through, except where the format clips.
 
-    `growth` is the logarithm of a factor on the scale. It gets the gradient of LSQ (Esser et al., 2020).
+    `stretch` is the logarithm of a factor on the scale. It gets the gradient of LSQ (Esser et al., 2020).
     """
-    if not torch.is_grad_enabled() or not (x.requires_grad or growth is not None):
+    if not torch.is_grad_enabled() or not (x.requires_grad or stretch is not None):
         return fmt.round(x, z)
     levels, passes = fmt.round_masked(x, z)
-    if growth is None:
+    if stretch is None:
         return substitute(x, levels) if passes is None else _Masked.apply(x, levels, passes)
     carrier = x if passes is None else x.where(passes, 0.0)
-    return substitute(carrier + growth * (levels - carrier.detach()).nan_to_num(0.0, 0.0, 0.0), levels)
+    return substitute(carrier + stretch * (levels - carrier.detach()).nan_to_num(0.0, 0.0, 0.0), levels)
 
 
 class _Masked(torch.autograd.Function):
@@ -100,12 +99,6 @@ def _given_window(x: Tensor, fmt: Format, bounds: Bounds, rows: int) -> Tensor:
         return fmt.window(*ends)
     if not (math.isfinite(low) and math.isfinite(high) and low <= high):
         raise ArgumentError(f"bounds must be finite, with low <= high. Got {bounds!r}.")
-    window: Any = _window_on_host if torch.compiler.is_compiling() else _remembered_window
-    return window(fmt, low, high).to(x.device, non_blocking=x.is_cuda)
-
-
-def _window_on_host(fmt: Format, low: float, high: float) -> Tensor:
-    return fmt.window(*torch.tensor([low, high], dtype=torch.float64, device="cpu"))
-
-
-_remembered_window = lru_cache(maxsize=256)(_window_on_host)  # working it out takes longer than a GPU's rounding
+    # Filled on a GPU, since a copy from the host would wait for it. Other accelerators may have no float64.
+    ends = [torch.full((), float(end), dtype=torch.float64, device=x.device if x.is_cuda else "cpu") for end in bounds]
+    return fmt.window(*ends).to(x.device)

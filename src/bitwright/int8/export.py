@@ -15,9 +15,10 @@ from ..files import PathLike, staged
 from ..formats import Affine
 from ..qat.calibration import explaining_bad_batches
 from ..qat.simulation import Simulation, required_simulation, unwrapped
+from ..qat.windows import Windows
 from .marks import Collecting, Marking
 from .target import Int8
-from .tracing import traced
+from .tracing import traced, with_batch
 
 # One code that rounds the other way changes later roundings, so a right file can differ by as much as rounding does.
 _MOST_ERROR, _MOST_ERROR_RATIO = 0.02, 2.0
@@ -28,7 +29,7 @@ class Export:
     """What `export_onnx` wrote, and how onnxruntime ran it on the example."""
 
     path: Path
-    error: float  # against the prepared model, relative
+    error: float | None  # against the prepared model, relative; None if no output could be compared
     integer_layers: int  # convolutions and Linear layers
     float_layers: int
 
@@ -48,7 +49,7 @@ def export_onnx(model: nn.Module, example_inputs: Any, path: PathLike, *, dynami
     import onnx
 
     from .qdq import Grid, write_qdq
-    from .runtime import FLOAT_LAYERS, INTEGER_LAYERS, Runtime
+    from .runtime import Runtime
 
     arguments, collector = as_arguments(example_inputs), Collecting(simulation.fixed_context())
     with evaluating(model), torch.autocast(simulation.ranges.bounds.device.type, enabled=False):
@@ -57,6 +58,7 @@ def export_onnx(model: nn.Module, example_inputs: Any, path: PathLike, *, dynami
                 expected = tensors_in(model(*arguments))
             with simulation.switched(False):
                 exact = tensors_in(model(*arguments))
+        _check_ranges(simulation, collector.windows)
         with simulation.probing(Marking(collector.layers)):
             proto = traced(model, arguments, len(expected), dynamic_batch)
     grids = []
@@ -71,10 +73,12 @@ def export_onnx(model: nn.Module, example_inputs: Any, path: PathLike, *, dynami
             onnx.checker.check_model(proto)
             runtime = Runtime(stage / path.name)
             got = runtime(tensors_in(arguments))
+            if dynamic_batch:
+                runtime(with_batch(tensors_in(arguments), len(tensors_in(arguments)[0]) + 1))
         except Exception as error:  # onnxruntime's errors have no common base
             raise ExportError(f"onnxruntime cannot run the exported model, so nothing was written: {error}") from error
         error_found = _compared(got, expected, exact)
-        integers, floats = (sum(runtime.ops[op] for op in ops) for ops in (INTEGER_LAYERS, FLOAT_LAYERS))
+        integers, floats = runtime.layer_counts()
         if integers < len(collector.layers):
             message = (
                 f"onnxruntime runs {len(collector.layers) - integers} of the {len(collector.layers)} layers in "
@@ -102,9 +106,18 @@ def _check(simulation: Simulation, model: nn.Module, example_inputs: Any, path: 
         raise ExportError(f"This needs {', '.join(missing)}. Install bitwright with its int8 extra.")
 
 
-def _compared(got: list[Tensor], expected: list[Tensor], exact: list[Tensor]) -> float:
+def _check_ranges(simulation: Simulation, windows: Windows) -> None:
+    """Without a range, the simulation takes the example's own. A tensor that is always zero needs none."""
+    if windows.has_range is not None and windows.seen is not None:
+        for row in (windows.seen.any(1) & ~windows.has_range).nonzero().flatten().tolist():
+            raise ArgumentError(
+                f"{simulation.ranges.names[row]} has no range, as when training skips it. Call bitwright.calibrate()."
+            )
+
+
+def _compared(got: list[Tensor], expected: list[Tensor], exact: list[Tensor]) -> float | None:
     """Outputs that are selected by score, such as indices and boxes after suppression, cannot be compared."""
-    worst = 0.0
+    errors = []
     for index, (a, b, c) in enumerate(zip(got, expected, exact, strict=True)):
         if b.is_floating_point() and a.shape == b.shape == c.shape:
             b = b.cpu().double()
@@ -114,5 +127,8 @@ def _compared(got: list[Tensor], expected: list[Tensor], exact: list[Tensor]) ->
                     f"On the example, output {index} in onnxruntime differs from the model's by {error:.1%}, so "
                     "nothing was written. Check that the eval forward is finite and repeatable, and stays in torch."
                 )
-            worst = max(worst, error)
-    return worst
+            errors.append(error)
+    if len(errors) < len(got):
+        message = f"{len(got) - len(errors)} of the outputs are integers or vary in shape, and were not verified."
+        warnings.warn(message, BitwrightWarning, stacklevel=4)
+    return max(errors, default=None)

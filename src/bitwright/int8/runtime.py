@@ -10,8 +10,8 @@ import onnxruntime
 import torch
 from torch import Tensor
 
-INTEGER_LAYERS = ("QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat")
-FLOAT_LAYERS = ("Conv", "FusedConv", "ConvTranspose", "Gemm", "FusedGemm")
+_INTEGER_LAYERS = ("QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat")
+_FLOAT_LAYERS = ("MatMul", "FusedMatMul", "Conv", "FusedConv", "ConvTranspose", "Gemm", "FusedGemm")
 
 
 class Runtime:
@@ -23,7 +23,16 @@ class Runtime:
         with tempfile.TemporaryDirectory() as folder:
             options.optimized_model_filepath = str(Path(folder) / "optimized.onnx")
             self.session = onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
-            self.ops = Counter(node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node)
+            graph = onnx.load(options.optimized_model_filepath).graph
+        stored = {each.name for each in graph.initializer}
+        # A product of two activations is no layer.
+        self.ops = Counter(
+            node.op_type for node in graph.node if "MatMul" not in node.op_type or stored & set(node.input)
+        )
+
+    def layer_counts(self) -> tuple[int, int]:
+        """Of the convolutions and Linear layers that run in integers, and in float."""
+        return sum(self.ops[op] for op in _INTEGER_LAYERS), sum(self.ops[op] for op in _FLOAT_LAYERS)
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         names = [each.name for each in self.session.get_inputs()]

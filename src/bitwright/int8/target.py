@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -55,6 +56,8 @@ class Int8:
 
     per: Granularity = "channel"
     reduce_range: bool = False
+    keeps_ranges: ClassVar[bool] = True
+    preprocesses: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         Affine(per=self.per)  # refuses other words

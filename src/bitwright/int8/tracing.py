@@ -28,12 +28,21 @@ class _Flat(nn.Module):
         return tensors_in(self.model(*self.fill(iter(tensors))))
 
 
+def _is_batched(x: Tensor, tensors: list[Tensor]) -> bool:
+    """The batch is the first axis of the first input, and of every other that is as long."""
+    return x.dim() > 0 and x.shape[:1] == tensors[0].shape[:1]
+
+
+def with_batch(tensors: list[Tensor], count: int) -> list[Tensor]:
+    return [torch.cat([x[:1]] * count) if _is_batched(x, tensors) else x.clone() for x in tensors]
+
+
 def traced(model: nn.Module, arguments: tuple[Any, ...], outputs: int, dynamic_batch: bool) -> Any:
-    """The ONNX model. The batch is the first axis of the first input, and of every other that is as long."""
+    """The ONNX model."""
     tensors = tensors_in(arguments)
-    batched = [dynamic_batch and x.dim() > 0 and x.shape[:1] == tensors[0].shape[:1] for x in tensors]
+    batched = [_is_batched(x, tensors) for x in tensors]
     # The tracer takes a length of 1 for fixed.
-    examples = [torch.cat([x[:1]] * 2) if each else x.clone() for x, each in zip(tensors, batched, strict=True)]
+    examples = with_batch(tensors, 2) if dynamic_batch else [x.clone() for x in tensors]
     try:
         with _quiet():
             program = torch.onnx.export(

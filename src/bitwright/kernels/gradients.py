@@ -13,7 +13,7 @@ from .layout import channel_sums
 from .tracing import opaque
 
 
-class Return(NamedTuple):
+class BackwardPass(NamedTuple):
     """The way back through a pass. It has codes, a gate, or both."""
 
     grad: Tensor
@@ -33,7 +33,7 @@ class Return(NamedTuple):
         return torch.empty_permuted(self.grad.shape, self.order, dtype=self.grad.dtype, device=self.grad.device)
 
 
-def gate_gradient(back: Return) -> list[Tensor]:
+def gate_gradient(back: BackwardPass) -> list[Tensor]:
     """(parts, channels) whose columns add up to the sums; the source's gradient; and if it `splits`, the residual's."""
     if torch.compiler.is_compiling():
         return summed_gate_gradient(*back)
@@ -57,14 +57,14 @@ def gate_gradient(back: Return) -> list[Tensor]:
 
 
 def _fake(*fields: Any) -> list[Tensor]:
-    back = Return(*fields)
+    back = BackwardPass(*fields)
     return [channel_sums(back.grad, back.axis), *(back.empty() for _ in range(1 + back.splits))]
 
 
-@opaque(fake=_fake, fields_of=Return)
+@opaque(fake=_fake, fields_of=BackwardPass)
 def summed_gate_gradient(*fields: Any) -> list[Tensor]:
     """The compiler must know the results' shapes, so for it the sums come in one part."""
-    sums, *grads = gate_gradient(Return(*fields))
+    sums, *grads = gate_gradient(BackwardPass(*fields))
     return [sums.sum(0, keepdim=True), *grads]
 
 

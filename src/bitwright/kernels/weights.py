@@ -64,7 +64,7 @@ def fold_and_round(
     out = torch.empty(owners.shape[0] * BLOCK, dtype=dtype, device=eps.device)
     backend, units = backend_for(eps), input_units[picks[5]]
     if sharers is None:
-        z = getattr(backend, "round_weights_into", _round_each)(out, weights, scale, table, owners)
+        z = getattr(backend, "round_weights_into", _round_each_on_ladder)(out, weights, scale, table, owners)
         steps = rounding.decode(torch.zeros_like(z, dtype=torch.uint8), z, 8, torch.float32)[picks[5]]
     else:
 
@@ -96,7 +96,7 @@ def _round_each_on_grids(
     return grids
 
 
-def _round_each(out: Tensor, weights: list[Tensor], scale: Tensor, table: Tensor, owners: Tensor) -> Tensor:
+def _round_each_on_ladder(out: Tensor, weights: list[Tensor], scale: Tensor, table: Tensor, owners: Tensor) -> Tensor:
     reach, windows = scale.new_zeros(len(weights), 2), []
     for layer, (folded, _, results) in enumerate(_folded(weights, scale)):
         rounding.observe(reach, layer, folded)

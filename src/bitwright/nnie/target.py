@@ -1,6 +1,7 @@
 """The NNIE target."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from ..capture.graph import Node
 from ..formats import GFPQ
@@ -14,6 +15,8 @@ class NNIE:
     """HiSilicon's NNIE. `bits` is the width of the activations, 8 or 16. Weights always have 8."""
 
     bits: int = 8
+    keeps_ranges: ClassVar[bool] = False
+    preprocesses: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         GFPQ(self.bits)  # refuses other widths

@@ -42,7 +42,8 @@ def calibrate(model: nn.Module, batches: Batches, *, method: Method = "minmax", 
 
     Args:
         method: "minmax" takes the extremes, as NNIE's mapper does. For int8, "percentile" and "error" leave rare large
-            values out: a fixed share of them, or as many as gives the least squared error. Outputs keep their extremes.
+            values out: a fixed share of them, or as many as gives the least squared error.
+            What follows the last layers keeps its extremes.
         percentile: The share of the nonzero values that lie within each end of a range.
     """
     plan = required_simulation(model).plan
@@ -51,7 +52,7 @@ def calibrate(model: nn.Module, batches: Batches, *, method: Method = "minmax", 
             'method must be "minmax", "percentile" or "error", and percentile above 50 and at most 100. '
             f"Got {method!r} and {percentile!r}."
         )
-    if method != "minmax" and not plan.target.activation_format.clips:
+    if method != "minmax" and not plan.target.keeps_ranges:
         raise ArgumentError(f'The tools for {plan.target!r} measure the extremes themselves. Use method="minmax".')
     Survey(model, batches, counts=method != "minmax").apply(method, percentile)
 
@@ -85,7 +86,7 @@ class Survey:
             else:
                 reach = self.histograms.least_error(self.seen, [each.format for each in plan.quantizers])
             # An output's rare large values are the ones that its user looks for.
-            ends = [site.result.row for site in plan.sites if site.is_end and site.result is not None]
+            ends = [each.row for each in plan.quantizers if each.is_output]
             reach[ends] = self.seen[ends]
         self.simulation.ranges.start(reach)
-        self.simulation.ranges.forget_growth()
+        self.simulation.ranges.forget_stretch()

@@ -1,5 +1,6 @@
 """The static plan of a prepared model. At run time a call only looks its site up, and a chain may be cut short."""
 
+import math
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any
@@ -8,7 +9,7 @@ from torch import nn
 
 from ..capture.graph import CallKey
 from ..formats import Format
-from ..torch_internals import BatchNormBase
+from ..torch_internals import BatchNormBase, DropoutBase
 from .fold import Channels
 from .layout import Overrides
 from .target import Rule, Target
@@ -24,6 +25,13 @@ class Quantizer:
     readers: int = 0
     sources: tuple[int, ...] = ()  # rows whose ranges together make this one, as after a concatenation
     kept: bool = False  # whether a reader's backward needs the tensor
+    is_output: bool = False  # whether no layer comes after it
+    dropouts: tuple[tuple[nn.Module, float], ...] = ()  # just before it: the module that makes the call, and its p
+
+    def training_gain(self) -> float:
+        """How much dropout now enlarges the tensor. The range is the chip's, and must not grow with it."""
+        shares = (module.p if isinstance(module, DropoutBase) else p for module, p in self.dropouts if module.training)
+        return math.prod([1 / (1 - p) for p in shares if p < 1])
 
 
 @dataclass(eq=False)
@@ -111,6 +119,7 @@ class Plan:
     quantizers: list[Quantizer] = field(default_factory=list)
     formats: dict[int, Format] = field(default_factory=dict)  # those that the quantizers use, by bits
     fused_format: Format | None = None  # the one whose tensors are kept as bytes
+    dropped: list[Quantizer] = field(default_factory=list)  # those with dropouts
     gains: list[Gain] = field(default_factory=list)
     last_weighted: Site | None = None
     weighted_modules: set[str] = field(default_factory=set)  # all that made a weighted call, planned or not

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import cast
 
+from torch import nn
+
 from ..capture.graph import CallKey, Graph, Node, Value
 from ..capture.ops import MODULE_CALLS, VIEWS, WEIGHTED
 from ..formats import Format
@@ -54,6 +56,10 @@ class _Planner:
         self.shared: dict[tuple[Value, Format], Quantizer] = {}
         self.folded_gains: dict[Value, tuple[float, ...]] = {}
         self.non_negative: set[Value] = set()
+        graph = layout.graph
+        self.before_layers = graph.ancestors(
+            each for node in graph.nodes if node.kind in WEIGHTED for each in node.producers
+        )
         self.results: dict[Node, Format] = {}  # the calls that end in a layer's own rounding
         self.on_levels: dict[Value, Quantizer] = {}  # the values that are already rounded, and by what
 
@@ -119,19 +125,30 @@ class _Planner:
         if rule.rounds_result:
             self.results[self.layout.requantized_at(node)] = target.activation_format
         if (fmt := self.results.get(node)) and not self.layout.is_rounded_by_readers(node.outputs[0], fmt):
-            site.result = self.on_levels[node.outputs[0]] = self._new_quantizer(f"{name}:out", fmt)
+            site.result = self.on_levels[node.outputs[0]] = self._new_quantizer(f"{name}:out", fmt, node.outputs[0])
 
-    def _new_quantizer(self, name: str, fmt: Format) -> Quantizer:
+    def _new_quantizer(self, name: str, fmt: Format, value: Value | None = None) -> Quantizer:
         self.plan.formats[fmt.bits] = fmt
-        self.plan.quantizers.append(Quantizer(len(self.plan.quantizers), name, fmt))
+        is_output = value is not None and value.producer is not None and value.producer not in self.before_layers
+        self.plan.quantizers.append(Quantizer(len(self.plan.quantizers), name, fmt, is_output=is_output))
         return self.plan.quantizers[-1]
 
     def _input_quantizer(self, name: str, value: Value, fmt: Format) -> Quantizer:
         if (value, fmt) not in self.shared:
-            self.shared[value, fmt] = self._new_quantizer(name, fmt)
-            self.shared[value, fmt].sources = self._sources(value)
+            quantizer = self.shared[value, fmt] = self._new_quantizer(name, fmt, value)
+            quantizer.sources, quantizer.dropouts = self._sources(value), self._dropouts(value)
+            self.plan.dropped += [quantizer] if quantizer.dropouts else []
         self.shared[value, fmt].readers += 1
         return self.shared[value, fmt]
+
+    def _dropouts(self, value: Value) -> tuple[tuple[nn.Module, float], ...]:
+        """Those that training will switch on."""
+        node = value.producer
+        if node is None or node.kind not in VIEWS:
+            return ()
+        is_idle = node.name == "dropout" and not node.arguments.get("train", node.arguments["training"])
+        own = [(self.layout.modules[node.module], float(node.arguments["p"]))] if is_idle else []
+        return (*own, *self._dropouts(node.inputs[0]))
 
     def _sources(self, value: Value) -> tuple[int, ...]:
         """A maximum that was rounded once can measure a step too low, so such ranges are derived and not measured."""
@@ -184,9 +201,19 @@ class _Planner:
     def list_unused_weights(self) -> None:
         """Weights that no recorded layer used, such as a training-only head's, or those inside a fused attention op."""
         layers = [node for node in self.layout.graph.nodes if node.kind in WEIGHTED]
+        attention = {
+            name
+            for path, module in self.layout.modules.items()
+            if isinstance(module, nn.MultiheadAttention)
+            for name, _ in module.named_modules(prefix=path)
+        }
         used = {id(node.arguments["weight"]) for node in layers}
         for path, module in self.layout.modules.items():
             matrices = [each for each in module.parameters(recurse=False) if each.dim() > 1 and id(each) not in used]
             if matrices and path not in self.plan.weighted_modules and "parametrizations" not in path.split("."):
                 reason = "no convolution or Linear used these weights on the example inputs in eval mode"
+                if path in attention:
+                    reason = (
+                        "nn.MultiheadAttention runs its projections inside one op. Use Linear layers to quantize them"
+                    )
                 self.plan.floats.append((path or "(model)", reason))

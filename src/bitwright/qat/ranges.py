@@ -1,6 +1,6 @@
 """The activation ranges of a prepared model: its only state beyond the float model's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -13,7 +13,7 @@ from .plan import Quantizer
 
 RANGES = "bitwright"  # the attribute that holds them, and so a part of the state_dict keys
 STATE_VERSION = 1
-_GROWTH = ":growth"  # ends the key of a learned factor
+_STRETCH = ":stretch"  # ends the key of a learned factor
 _MOST_LEARNED = 30.0  # which keeps its exponential finite and above zero
 
 DATA_PARALLEL = (
@@ -37,7 +37,7 @@ class Ranges(nn.Module):
         self._known = self._complete = False
         self.register_buffer("bounds", torch.zeros(len(quantizers), 2, dtype=torch.float32, device=device), False)
         # The logarithm of a learned factor on each range, so that no step can make a scale negative.
-        self.growth = nn.Parameter(self.bounds.new_zeros(len(quantizers))) if policy == "learned" else None
+        self.stretch = nn.Parameter(self.bounds.new_zeros(len(quantizers))) if policy == "learned" else None
         # Index tensors that follow the model between devices, but are not buffers: weight averaging must skip them.
         ties = [(quantizer.row, row) for quantizer in quantizers for row in quantizer.sources]
         self.constants = {"ties": torch.tensor(ties, dtype=torch.int64, device=device).reshape(-1, 2)}
@@ -60,26 +60,28 @@ class Ranges(nn.Module):
             self._complete = bool(self.reach().any(1).all())
         return self._complete
 
-    def reach(self) -> Tensor:
-        """How far each range goes below and above zero."""
-        reach, ties = self._grown().abs(), self.constants["ties"]
+    def reach(self, gains: Sequence[tuple[int, float]] = ()) -> Tensor:
+        """How far each range goes below and above zero, with some rows multiplied."""
+        reach, ties = self._stretched().abs(), self.constants["ties"]
+        for row, gain in gains:
+            reach[row] *= gain
         if not ties.shape[0]:
             return reach
         return reach.scatter_reduce(0, ties[:, :1].expand(-1, 2), reach[ties[:, 1]], "amax", include_self=False)
 
-    def _grown(self) -> Tensor:
-        if self.growth is None or self.frozen:
+    def _stretched(self) -> Tensor:
+        if self.stretch is None or self.frozen:
             return self.bounds
-        return self.bounds * self.growth.detach().clamp(-_MOST_LEARNED, _MOST_LEARNED).exp()[:, None]
+        return self.bounds * self.stretch.detach().clamp(-_MOST_LEARNED, _MOST_LEARNED).exp()[:, None]
 
     def freeze(self) -> None:
-        self.bounds.copy_(self._grown())
-        self.forget_growth()
+        self.bounds.copy_(self._stretched())
+        self.forget_stretch()
         self.frozen = True
 
-    def forget_growth(self) -> None:
-        if self.growth is not None:
-            self.growth.detach().zero_()
+    def forget_stretch(self) -> None:
+        if self.stretch is not None:
+            self.stretch.detach().zero_()
 
     def replace(self, reach: Tensor) -> None:
         self.bounds.copy_(torch.stack([0.0 - reach[:, 0], reach[:, 1]], dim=1))
@@ -97,9 +99,7 @@ class Ranges(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow the model to another device, but not to another type."""
         device = fn(self.bounds).device
-        self.bounds = self.bounds.to(device)
-        if self.growth is not None:
-            self.growth.data = self.growth.data.to(device)
+        super()._apply(lambda x: x.to(device))
         self.constants = {name: each.to(device) for name, each in self.constants.items()}
         return self
 
@@ -110,9 +110,12 @@ class Ranges(nn.Module):
         destination[f"{prefix}version"] = torch.tensor(STATE_VERSION, device=self.bounds.device)
         destination[f"{prefix}frozen"] = torch.tensor(int(self.frozen), device=self.bounds.device)
         destination.update({prefix + name: row for name, row in zip(self.names, self.bounds, strict=True)})
-        if self.growth is not None:
-            growth = self.growth.detach()
-            destination.update({prefix + name + _GROWTH: each for name, each in zip(self.names, growth, strict=True)})
+        if self.stretch is not None:
+            stretch = self.stretch.detach()
+            destination[f"{prefix}stretch"] = (
+                self.stretch if keep_vars else stretch
+            )  # for code that looks parameters up
+            destination.update({prefix + name + _STRETCH: each for name, each in zip(self.names, stretch, strict=True)})
 
     def _load_from_state_dict(
         self,
@@ -125,6 +128,7 @@ class Ranges(nn.Module):
         error_msgs: list[str],
     ) -> None:
         stored = {key.removeprefix(prefix): value for key, value in state_dict.items() if key.startswith(prefix)}
+        stored.pop("stretch", None)
         if not stored:
             return  # a float checkpoint
         if int(stored.get("version", STATE_VERSION)) > STATE_VERSION:
@@ -132,18 +136,18 @@ class Ranges(nn.Module):
             return
         expected = dict.fromkeys(["version", "frozen", *self.names])
         missing_keys.extend(prefix + name for name in expected if name not in stored)
-        unexpected_keys.extend(prefix + name for name in stored if name.removesuffix(_GROWTH) not in expected)
+        unexpected_keys.extend(prefix + name for name in stored if name.removesuffix(_STRETCH) not in expected)
         rows = [stored.get(name, row) for name, row in zip(self.names, self.bounds, strict=True)]
         if any(row.shape != (2,) for row in rows):
             error_msgs.append(f"Each range under {prefix!r} must be a (low, high) pair.")
             return
         self.bounds.copy_(torch.stack([row.detach().to(self.bounds) for row in rows]))
         none = self.bounds.new_zeros(())
-        growth = torch.stack([stored.get(name + _GROWTH, none).detach().to(none) for name in self.names])
-        if self.growth is None:
-            self.bounds *= 1 if stored.get("frozen") else growth.clamp(-_MOST_LEARNED, _MOST_LEARNED).exp()[:, None]
+        stretch = torch.stack([stored.get(name + _STRETCH, none).detach().to(none) for name in self.names])
+        if self.stretch is None:
+            self.bounds *= 1 if stored.get("frozen") else stretch.clamp(-_MOST_LEARNED, _MOST_LEARNED).exp()[:, None]
         else:
-            self.growth.detach().copy_(growth)
+            self.stretch.detach().copy_(stretch)
         self.frozen = bool(stored.get("frozen", self.frozen))
         self._known = self._complete = False
         self.known()

@@ -81,8 +81,9 @@ class Simulation:
             self.ends = None
 
     def fixed_context(self) -> Context:
-        """For an executor that rounds with the present ranges and moves none."""
-        return Context(Windows(self.plan, self.ranges, False, not self.ranges.complete()), live=False, whole=True)
+        """For an executor that rounds as in eval mode, with the present ranges."""
+        windows = Windows(self.plan, self.ranges, measure=False, fills=not self.ranges.complete(), drops=False)
+        return Context(windows, live=False, whole=True)
 
     def run_outermost(self, module: nn.Module, path: str, forward: Forward, args: Any, kwargs: Any) -> Any:
         live, whole, windows = self.plan.live_batchnorm and not self.ranges.frozen, not path, None
@@ -110,13 +111,11 @@ class Simulation:
         executor.guard.check_survivors(result)
         if isinstance(executor, Chaining) and executor.rehearsal:
             self.rehearsed.add(module.training)
-        if learns and windows is not None and windows.seen is not None:
+        if learns and windows is not None and (seen := windows.measured()) is not None:
             if self.ranges.known():
-                self.ranges.follow(windows.seen)
+                self.ranges.follow(seen)
             else:
-                self.ranges.start(
-                    windows.seen * (windows.seen[0].any() | has_data((args, kwargs), windows.seen.device))
-                )
+                self.ranges.start(seen * (seen[0].any() | has_data((args, kwargs), seen.device)))
         return result
 
     def _quantizing(self, context: Context, training: bool) -> Executor:

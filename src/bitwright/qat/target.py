@@ -48,5 +48,13 @@ class Target(Protocol):
     @property
     def weight_format(self) -> Format: ...
 
+    @property
+    def keeps_ranges(self) -> bool:
+        """Whether the exported ranges are the ones used. If not, the chip's tools measure the extremes themselves."""
+
+    @property
+    def preprocesses(self) -> bool:
+        """Whether the chip can turn pixels into the model's input."""
+
     def rule(self, node: Node, alone: bool) -> Rule:
         """`alone` says that the node's input comes from a layer on the chip, and that nothing else reads it."""

@@ -17,15 +17,25 @@ from .ranges import Ranges
 
 
 class Windows:
-    def __init__(self, plan: Plan, ranges: Ranges, measure: bool, fills: bool) -> None:
-        """With `fills`, a tensor whose quantizer has no range yet is rounded in its own."""
-        reach = ranges.reach()
+    def __init__(self, plan: Plan, ranges: Ranges, measure: bool, fills: bool, drops: bool = True) -> None:
+        """With `fills`, a tensor with no range yet is rounded in its own. `drops` allows for dropout."""
+        self.gains = [(each.row, each.training_gain()) for each in plan.dropped if drops and each.training_gain() != 1]
+        reach = ranges.reach(self.gains)
         self.z = {bits: reach_window(fmt, reach) for bits, fmt in plan.formats.items()}
-        self.from_data, self.growth, self.is_frozen = fills, ranges.growth, ranges.frozen
+        self.from_data, self.stretch, self.is_frozen = fills, ranges.stretch, ranges.frozen
         self.has_range = reach.any(1) if fills else None
         self.seen = torch.zeros_like(reach) if measure or self.from_data else None
         # The BatchNorm factors that checkpointed layers rounded with. The statistics move before they run again.
         self.live_scales: dict[Site, Tensor] = {}
+
+    def measured(self) -> Tensor | None:
+        """What was seen, as it would be without dropout."""
+        if self.seen is None or not self.gains:
+            return self.seen
+        seen = self.seen.clone()
+        for row, gain in self.gains:
+            seen[row] /= gain
+        return seen
 
     def replaying(self) -> "Windows":
         """The same windows, for a second run that moves no range."""
@@ -54,7 +64,7 @@ class Windows:
         """The same with a gradient."""
         if measures:
             self.measure(x, quantizer)
-        growth = None if self.growth is None or quantizer.sources else self.growth[quantizer.row]
-        if growth is not None and self.is_frozen:
-            growth = growth * 0  # it still takes part, since DDP waits for every parameter
-        return rounded_through(x, quantizer.format, self.of(quantizer), growth)
+        stretch = None if self.stretch is None or quantizer.sources else self.stretch[quantizer.row]
+        if stretch is not None and self.is_frozen:
+            stretch = stretch * 0  # it still takes part, since DDP waits for every parameter
+        return rounded_through(x, quantizer.format, self.of(quantizer), stretch)

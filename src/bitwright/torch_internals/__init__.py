@@ -18,6 +18,7 @@ _AOT_AUTOGRAD = "torch._functorch._aot_autograd"
 
 BatchNormBase = nn.modules.batchnorm._BatchNorm
 ConvBase = nn.modules.conv._ConvNd
+DropoutBase = nn.modules.dropout._DropoutNd
 convolution_backward = torch.ops.aten.convolution_backward.default
 tree_flatten = _pytree.tree_flatten
 tree_map = _pytree.tree_map

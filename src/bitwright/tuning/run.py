@@ -47,8 +47,7 @@ class Run:
             self._say(f"On a CPU, fine-tuning stops after {self.budget.seconds / 60:.1f} minutes. Set steps for more.")
         self.held_out = list(joined(self.examples.held_out[: self.budget.held_out], self.batch))
         self.judge = Judge(self.teacher, self.held_out)
-        # A range that may clip is ours to choose. Any other is measured again by the chip's own tools.
-        self.ranging = (ChosenRanges if self.simulation.plan.target.activation_format.clips else MeasuredRanges)(
+        self.ranging = (ChosenRanges if self.simulation.plan.target.keeps_ranges else MeasuredRanges)(
             model, self.examples, self.budget.survey, self.batch
         )
         self._start_from([snapshot(model) if original else None, self.saved.get("best")])
@@ -84,6 +83,7 @@ class Run:
         settings: tuple[object, ...] = (
             [(each.name, each.format.bits) for each in plan.quantizers],
             [site.is_end for site in plan.sites],
+            # GFPQ weights have only one form.
             *(site.weights.format for site in plan.sites if site.weights and site.weights.format.clips),
         )
         with restored(self.model, self.teacher.state):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..epilogue import Pass
 from ..gates import PER_BYTE, STOPPED, SUMMAND_CLIPPED
-from ..gradients import Return
+from ..gradients import BackwardPass
 from ..ladder import BLOCKED, FLUSHED, octave
 from ..layout import channel_stride, channel_sums, laid_out_like, rows
 from .affine import on_grid
@@ -207,7 +207,7 @@ def _backward(parts: int, out: Any, shared: Any, grad: Any, codes: Any, gate: An
             _gate_span(_border(grad.size, part, parts), _border(grad.size, part + 1, parts), arrays, slope)
 
 
-def gate_gradient(back: Return) -> list[Tensor] | None:
+def gate_gradient(back: BackwardPass) -> list[Tensor] | None:
     if back.grad.dtype != torch.float32:
         return None
     out = back.empty()

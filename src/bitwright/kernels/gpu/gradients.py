@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..gradients import Return
+from ..gradients import BackwardPass
 from ..layout import channel_stride, dense, laid_out_like
 from .launch import INTERPRETED, Kernel, Launch, blocks, remembered, vector
 from .scalar import BLOCKED, STOPPED, SUMMAND_CLIPPED, as_stored, gather, narrow
@@ -139,7 +139,7 @@ def _launch(
     return Launch(_backward, bands * across, *sizes, slope != 0, down, v, tall, columns), sums
 
 
-def gate_gradient(back: Return) -> list[Tensor]:
+def gate_gradient(back: BackwardPass) -> list[Tensor]:
     (grad, twin, codes, gate, slopes), out = back[:5], back.empty()
     strides = (out.stride(), grad.stride(), None if twin is None else twin.stride())
     absent = (codes is None, gate is None, slopes is None, back.splits)

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...errors import PlanError
 from ...kernels import pooling
 from ...kernels.epilogue import lookup
-from ...kernels.gradients import Return, gate_gradient, partial_sums
+from ...kernels.gradients import BackwardPass, gate_gradient, partial_sums
 from ...kernels.weights import SCALE, unfold
 from ...torch_internals import convolution_backward, direct_apply
 
@@ -96,7 +96,7 @@ class Chain(torch.autograd.Function):
         axis = recipe.axis if unfolds or for_bias or for_beta else -1
         grad_residual = grad
         if mask is not None or gate is not None:
-            back = Return(
+            back = BackwardPass(
                 grad, twin, mask, gate, recipe.slopes, recipe.order, recipe.slope_row, recipe.slope, axis, recipe.splits
             )
             sums, *grads = gate_gradient(back)
@@ -180,7 +180,12 @@ class Gated(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         _refuse_second_order()
         (gate,) = ctx.saved_tensors
-        return gate_gradient(Return(grad, None, None, gate, None, ctx.order, 0, 0.0, -1, False))[1], None, None, None
+        return (
+            gate_gradient(BackwardPass(grad, None, None, gate, None, ctx.order, 0, 0.0, -1, False))[1],
+            None,
+            None,
+            None,
+        )
 
 
 def _refuse_second_order() -> None:

@@ -39,7 +39,12 @@ def plan_fusion(plan: Plan, layout: Layout, sites: dict[Node, Site]) -> None:
             group = groups.setdefault(key, [])
             site.table = (list(groups).index(key), len(group))
             group.append(site)
-        if site.weights is not None and _is_stock(site.weights.module) and site.weights.gain is None:
+        if (
+            site.weights is not None
+            and _is_stock(site.weights.module)
+            and site.weights.gain is None
+            and site.weights.format.bits == 8
+        ):
             site.weights.slot = len(plan.batched)
             plan.batched.append(site)
     plan.table_groups = list(groups.values())
