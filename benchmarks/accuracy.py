@@ -19,8 +19,9 @@ from bitwright.cli.convert import convert
 from bitwright.cli.models import load_model
 from bitwright.images import Framing, find_images
 from bitwright.nnie import Preprocess, Simulator
+from examples.boxes import map50, truth
 
-from .detection import detections, map50, on_host, truth
+from .detection import detections, on_host
 from .timing import default_device, describe, print_row
 
 
