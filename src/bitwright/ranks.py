@@ -10,8 +10,12 @@ from torch import Tensor
 T = TypeVar("T")
 
 
+def is_job() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
 def world_size() -> int:
-    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+    return dist.get_world_size() if is_job() else 1
 
 
 def rank() -> int:

@@ -251,7 +251,7 @@ def test_convert_to_int8(run, tmp_path, photos, device):
         assert (code, flags[-2] in text, out.exists()) == (2, True, False)
     given = ["--weights", tmp_path / "weights", "--steps", 2, "--device", device]
     code, text = run(*command, *given, "--target", "int8", "--per", "group")
-    assert (code, "7 layers in integers and 0 in float" in text) == (0, True)
+    assert (code, "7 weighted layers in integers and 0 in float" in text) == (0, True)
     assert sorted(each.name for each in out.iterdir()) == ["model.onnx", "model.report.html", "model.report.json"]
     x = pixels_of(photos) / 255
     assert (Runtime(out / "model.onnx")([x])[0] - model(x)).abs().max() < 0.05

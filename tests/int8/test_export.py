@@ -5,9 +5,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import bitwright as bw
+from bitwright.cli.models import load_model
 from bitwright.errors import ExportError
 from bitwright.int8.runtime import Runtime
-from tests.models import Block, Net, calibrated, conv, images, randomize_norms, relative_error, unit
+from tests.models import Block, Net, calibrated, conv, images, photos, randomize_norms, relative_error, unit
 
 
 def int8(model, x, **options):
@@ -93,6 +94,13 @@ def test_what_cannot_be_exported_leaves_the_old_file(tmp_path):
     with pytest.raises(bw.BitwrightError, match="Use export_onnx"):
         bw.export_nnie(fixed, x[:1], tmp_path)
     assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_detector_that_came_from_onnx(outside_data, tmp_path):
+    source, x = load_model(str(outside_data("weights/FastestDet.onnx")), None, None), photos(2, 352).sigmoid()
+    model = calibrated(source.model.eval(), x[:1], target=bw.Int8())
+    export = bw.export_onnx(model, x[:1], tmp_path / "model.onnx", dynamic_batch=source.batches)
+    assert (export.integer_layers, export.float_layers, export.error is None) == (70, 0, False)
 
 
 def conv_net():

@@ -107,6 +107,12 @@ def test_finetuning_and_its_report(device, per, tmp_path):
     assert Report.load(tmp_path / "report.json") == report
 
 
+def test_an_optimizer_without_the_learned_ranges_is_noticed():
+    model, x = prepared(ranges="learned"), torch.randn(4, 8)
+    with pytest.warns(bw.BitwrightWarning, match="have not moved"):
+        sum(model(x) for _ in range(101))
+
+
 def test_scores_before_a_softmax_keep_their_extremes():
     model, x = nn.Sequential(nn.Linear(8, 8), nn.Softmax(1)), torch.randn(4000, 8)
     extremes = [each.item() for each in model[0](x).aminmax()]
@@ -128,6 +134,7 @@ def test_attention_is_reported():
         (lambda m, x: bw.prepare(m, x, ranges="mean"), '"average"'),
         (lambda m, x: bw.prepare(m, x, overrides={"1": bw.Int8()}), "one chip"),
         (lambda m, x: bw.prepare(m, x, bw.Int8(), preprocess=bw.nnie.Preprocess()), "Only NNIE"),
+        (lambda m, x: bw.calibrate(bw.prepare(m, x, bw.Int8()), x, percentile=99), "no effect"),
         (lambda m, x: bw.calibrate(bw.prepare(m, x), x, method="error"), "measure the extremes"),
         (lambda m, x: bw.calibrate(bw.prepare(m, x, bw.Int8()), x, method="entropy"), '"percentile"'),
     ],

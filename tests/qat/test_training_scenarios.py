@@ -9,6 +9,7 @@ import pickle
 from functools import partial
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
@@ -547,3 +548,15 @@ def test_dropout_neither_clips_nor_widens_a_range(device, fuse):
             outputs.append(each(x))
     assert relative_error(*outputs) < 0.05
     assert next(row.high for row in bw.report(model).rows if row.site == "4: linear") == pytest.approx(6, rel=0.03)
+
+
+def test_a_state_dict_can_be_written_into_and_saved_as_safetensors(device, tmp_path):
+    """Q11"""
+    x = images(device=device)
+    model, fresh = calibrated(TinyResNet().to(device), x), bw.prepare(TinyResNet().to(device), x)
+    before = ranges(model)
+    for key, value in model.state_dict().items():  # as many averages do
+        value *= 2 if ":" in key else 1
+    safetensors.torch.save_model(model, tmp_path / "model.safetensors")
+    safetensors.torch.load_model(fresh, tmp_path / "model.safetensors")
+    assert torch.equal(ranges(fresh), 2 * before)

@@ -28,6 +28,10 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
+def is_intercepting() -> bool:
+    return _thread.interceptor is not None
+
+
 @run_while_tracing
 def _see_every_op() -> None:
     show_to_modes_when_traced(
@@ -85,6 +89,8 @@ def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _forward(owner: Owner, module: nn.Module, path: str, custom: Forward | None, /, *args: Any, **kwargs: Any) -> Any:
+    if args and args[0] is module:  # Accelerate binds what it takes for a plain function
+        args = args[1:]
     forward = type(module).forward if custom is None else partial(_custom_forward, custom)
     interceptor = _thread.interceptor
     if interceptor is not None and interceptor.owner is owner:
@@ -105,13 +111,17 @@ def _custom_forward(custom: Forward, module: nn.Module, /, *args: Any, **kwargs:
     return custom(*args, **kwargs)
 
 
-def _is_ours(forward: Any) -> bool:
-    return isinstance(forward, partial) and forward.func is _forward
+def _ours(module: nn.Module) -> partial[Any] | None:
+    """The module's forward, if it is ours. Another library may have wrapped it since, as for autocast."""
+    forward = vars(module).get("forward")
+    while forward is not None and not (isinstance(forward, partial) and forward.func is _forward):
+        forward = getattr(forward, "__func__", None) or getattr(forward, "__wrapped__", None)
+    return forward
 
 
 def owner_of(module: nn.Module) -> Owner | None:
-    forward = vars(module).get("forward")
-    return forward.args[0] if _is_ours(forward) else None  # type: ignore[union-attr]
+    ours = _ours(module)
+    return None if ours is None else ours.args[0]
 
 
 def attach(model: nn.Module, owner: Owner) -> None:
@@ -122,9 +132,8 @@ def attach(model: nn.Module, owner: Owner) -> None:
     """
     for path, module in model.named_modules():
         if not isinstance(module, ScriptModule):
-            custom = vars(module).get("forward")
-            if _is_ours(custom):
-                custom = custom.args[3]
+            ours = _ours(module)
+            custom = vars(module).get("forward") if ours is None else ours.args[3]
             vars(module)["forward"] = partial(_forward, owner, module, path, custom)
 
 

@@ -77,12 +77,15 @@ class OnnxFile:
         export_onnx(trial, example, folder / "trial.onnx", dynamic_batch=self.dynamic_batch)
 
     def write(self, network: nn.Module, example: Tensor, folder: Path, calibration: list[Inputs]) -> None:
+        example = calibration[0][0][:_VERIFIED].to(example.device) if self.dynamic_batch else example
         self.export = export_onnx(network, example, folder / f"{self.name}.onnx", dynamic_batch=self.dynamic_batch)
 
     def print_checks(self, folder: Path, device: torch.device) -> None:
         assert self.export is not None
         export = self.export
-        print(f"onnxruntime runs {export.integer_layers} layers in integers and {export.float_layers} in float.")
+        print(
+            f"onnxruntime runs {export.integer_layers} weighted layers in integers and {export.float_layers} in float."
+        )
         if export.error is not None:
-            print(f"On the first image it matches the simulation to a relative {export.error:.1e}.")
+            print(f"Its outputs are {export.error:.1%} from the simulation's, as single codes round the other way.")
         print(f"\nWrote {folder / export.path.name}. Its input is the model's own, preprocessed as above.")

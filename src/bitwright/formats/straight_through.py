@@ -71,7 +71,7 @@ def fake_quantize(
     tensor([-1.0000,  0.0000,  0.5000,  1.0000])
     """
     if not hasattr(fmt, "round_masked") or isinstance(fmt, type):
-        raise ArgumentError(f"fmt must be a number format such as bitwright.GFPQ(8), not {fmt!r}.")
+        raise ArgumentError(f"fmt must be a number format such as GFPQ(8) or Affine(8), not {fmt!r}.")
     check_type(x)
     outputs = x.shape[0] if x.dim() else 1
     if type(groups) is not int or groups < 1 or outputs % groups or (transposed and x.dim() < 2):

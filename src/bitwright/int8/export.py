@@ -13,6 +13,7 @@ from ..capture.record import as_arguments, evaluating, tensors_in
 from ..errors import ArgumentError, BitwrightWarning, ExportError
 from ..files import PathLike, staged
 from ..formats import Affine
+from ..qat.agreement import refuse_sharded
 from ..qat.calibration import explaining_bad_batches
 from ..qat.simulation import Simulation, required_simulation, unwrapped
 from ..qat.windows import Windows
@@ -45,6 +46,9 @@ def export_onnx(model: nn.Module, example_inputs: Any, path: PathLike, *, dynami
         dynamic_batch: False keeps the example's batch size, for a model that can take no other.
     """
     simulation, model, path = required_simulation(model), unwrapped(model), Path(path)
+    if not tensors_in(example_inputs):
+        raise ArgumentError("example_inputs must be a tensor, or a tuple of arguments that holds a tensor.")
+    refuse_sharded(model, "export_onnx")
     _check(simulation, model, example_inputs, path)
     import onnx
 

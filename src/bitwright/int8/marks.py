@@ -10,6 +10,7 @@ from ..capture.ops import Call
 from ..formats import Affine
 from ..qat.executors import Context, Executor, Reference
 from ..qat.plan import Quantizer, Site
+from ..torch_internals import is_jit_tracing
 
 DOMAIN = "bitwright"
 ACTIVATION, WEIGHT, BIAS = "Activation", "Weight", "Bias"  # each has the attribute `index`
@@ -90,4 +91,19 @@ class Marking(Executor):
 
 def _mark(kind: str, index: int, x: Tensor, shape: Any) -> Tensor:
     """A weight's mark reads x too, so that it is on x's device and is taken for no constant."""
+    if is_jit_tracing():
+        return _TracedMark.apply(x, kind, index, None if kind == ACTIVATION else tuple(shape))
     return torch.onnx.ops.symbolic(f"{DOMAIN}::{kind}", [x], {"index": index}, dtype=x.dtype, shape=shape, version=1)
+
+
+class _TracedMark(torch.autograd.Function):
+    """The same for the older exporter, which runs the model on real tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, kind: str, index: int, shape: tuple[int, ...] | None) -> Tensor:
+        return x.clone() if shape is None else x.new_zeros(shape)
+
+    @staticmethod
+    def symbolic(graph: Any, x: Any, kind: str, index: int, shape: tuple[int, ...] | None) -> Any:
+        described = x.type() if shape is None else x.type().with_sizes(list(shape))
+        return graph.op(f"{DOMAIN}::{kind}", x, index_i=index).setType(described)

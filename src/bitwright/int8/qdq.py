@@ -52,6 +52,11 @@ class _Graph:
     def __init__(self, model: ModelProto) -> None:
         self.graph, self.nodes = model.graph, list(model.graph.node)
         self.constants = {each.name: each for each in self.graph.initializer}
+        for node in self.nodes:
+            if node.op_type == "Constant" and (value := _attribute(node, "value")) is not None:
+                value.name = node.output[0]
+                self.constants[value.name] = value
+        self.nodes = [node for node in self.nodes if node.output[0] not in self.constants]
         self.outputs = {each.name for each in self.graph.output}
         self.prune()
 

@@ -1,9 +1,10 @@
 """Calls PyTorch's ONNX exporter."""
 
+import io
 import logging
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
 import torch
@@ -40,21 +41,15 @@ def with_batch(tensors: list[Tensor], count: int) -> list[Tensor]:
 def traced(model: nn.Module, arguments: tuple[Any, ...], outputs: int, dynamic_batch: bool) -> Any:
     """The ONNX model."""
     tensors = tensors_in(arguments)
-    batched = [_is_batched(x, tensors) for x in tensors]
     # The tracer takes a length of 1 for fixed.
     examples = with_batch(tensors, 2) if dynamic_batch else [x.clone() for x in tensors]
+    axes = [{0: "batch"} if dynamic_batch and _is_batched(x, tensors) else None for x in tensors]
+    names = {"input_names": _names("input", len(tensors)), "output_names": _names("output", outputs)}
+    # A model that was converted from ONNX keeps its shapes in tensors, which only the older exporter can read.
+    is_converted = any(type(each).__module__.startswith("onnx2torch") for each in model.modules())
     try:
         with _quiet():
-            program = torch.onnx.export(
-                _Flat(model, arguments),
-                (examples,),
-                dynamo=True,
-                verbose=False,
-                opset_version=OPSET,
-                input_names=_names("input", len(tensors)),
-                output_names=_names("output", outputs),
-                dynamic_shapes=([{0: "batch"} if each else None for each in batched],) if dynamic_batch else None,
-            )
+            proto = (_by_torchscript if is_converted else _by_export)(_Flat(model, arguments), examples, axes, names)
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         cure = "If the model takes only one batch size, pass dynamic_batch=False. " if dynamic_batch else ""
@@ -62,11 +57,25 @@ def traced(model: nn.Module, arguments: tuple[Any, ...], outputs: int, dynamic_b
             f"PyTorch cannot export this model to ONNX, so nothing was written: {cause}\n"
             f"{cure}If it branches on its data, export the part before that."
         ) from error
-    assert program is not None
-    proto = program.model_proto
     if dynamic_batch and not proto.graph.input[0].type.tensor_type.shape.dim[0].dim_param:
         raise ExportError("The model fixes its batch size, so nothing was written. Pass dynamic_batch=False.")
     return proto
+
+
+def _by_export(model: nn.Module, examples: list[Tensor], axes: list[Any], names: dict[str, Any]) -> Any:
+    shapes = (axes,) if any(axes) else None
+    program = torch.onnx.export(model, (examples,), verbose=False, opset_version=OPSET, dynamic_shapes=shapes, **names)
+    assert program is not None
+    return program.model_proto
+
+
+def _by_torchscript(model: nn.Module, examples: list[Tensor], axes: list[Any], names: dict[str, Any]) -> Any:
+    import onnx
+
+    file: Any = io.BytesIO()
+    dynamic = {name: own for name, own in zip(names["input_names"], axes, strict=True) if own}
+    torch.onnx.export(model, (examples,), file, dynamo=False, opset_version=OPSET, dynamic_axes=dynamic, **names)
+    return onnx.load_from_string(file.getvalue())
 
 
 def _names(stem: str, count: int) -> list[str]:
@@ -80,7 +89,7 @@ def _quiet() -> Iterator[None]:
     try:
         for logger in loggers:
             logger.setLevel(logging.ERROR)
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
             yield
     finally:
         for logger, level in loggers.items():

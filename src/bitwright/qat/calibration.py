@@ -5,11 +5,13 @@ from contextlib import contextmanager
 from typing import Literal, get_args
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..capture.record import evaluating
 from ..errors import ArgumentError, BitwrightError
 from ..kernels.rounding import observe
+from .agreement import sharding_of, widest
 from .batches import Batches, model_inputs, moved
 from .executors import Observer
 from .histograms import Histograms
@@ -34,19 +36,26 @@ def explaining_bad_batches() -> Iterator[None]:
         ) from error
 
 
-def calibrate(model: nn.Module, batches: Batches, *, method: Method = "minmax", percentile: float = 99.99) -> None:
+def calibrate(
+    model: nn.Module, batches: Batches, *, method: Method = "minmax", percentile: float | None = None
+) -> None:
     """Set each range from what the float model reaches on `batches`.
 
     A batch is a tensor, an `(input, label)` pair, or a tuple of the model's arguments. Earlier ranges are replaced,
     and nothing else changes. If a batch fails, the ranges stay as they were.
 
+    Given a DDP wrapper or a sharded model, every rank must call it, and all get the ranges of all their batches.
+
     Args:
         method: "minmax" takes the extremes, as NNIE's mapper does. For int8, "percentile" and "error" leave rare large
             values out: a fixed share of them, or as many as gives the least squared error.
             What follows the last layers keeps its extremes.
-        percentile: The share of the nonzero values that lie within each end of a range.
+        percentile: The share of the nonzero values that lie within each end of a range; by default 99.99.
     """
     plan = required_simulation(model).plan
+    if percentile is not None and method != "percentile":
+        raise ArgumentError(f'percentile= has no effect with method={method!r}. Pass method="percentile" too.')
+    percentile = 99.99 if percentile is None else percentile
     if method not in get_args(Method) or not isinstance(percentile, int | float) or not 50 < percentile <= 100:
         raise ArgumentError(
             'method must be "minmax", "percentile" or "error", and percentile above 50 and at most 100. '
@@ -61,14 +70,23 @@ class Survey:
     """One pass of the float model over some batches. With `counts`, it serves every method."""
 
     def __init__(self, model: nn.Module, batches: Batches, counts: bool) -> None:
+        groups = [model.process_group] if isinstance(model, nn.parallel.DistributedDataParallel) else []
         self.simulation, model = required_simulation(model), unwrapped(model)
+        if (peers := sharding_of(model)) is not None:
+            groups = peers.groups
         self.seen, real = torch.zeros_like(self.simulation.ranges.bounds), False
         self.histograms = Histograms(len(self.seen), self.seen.device) if counts else None
         with explaining_bad_batches(), torch.no_grad(), evaluating(model), self.simulation.probing(Observer(self._see)):
             for inputs in model_inputs(batches, self.simulation.plan.arity):
                 real = real or bool(has_data(inputs, self.seen.device))
                 model(*moved(inputs, self.seen.device))
-        if not (self.seen if real else self.seen[0]).any():
+        if not (real or self.seen[0].any()):  # biases give later tensors a range even then
+            self.seen.zero_()
+        widest(self.seen, groups)
+        if self.histograms is not None:
+            for group in groups:
+                dist.all_reduce(self.histograms.counts, group=group)
+        if not self.seen.any():
             raise ArgumentError(
                 "The calibration batches are empty or all zero. Pass real inputs, preprocessed as in use."
             )

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ..capture.graph import Graph, Node
 from ..capture.ops import WEIGHTED
+from ..errors import PlanError
 from ..kernels.folding import fold_vectors
 from ..kernels.layout import swap_channels
 from ..torch_internals import BatchNormBase
@@ -84,6 +85,10 @@ def norm_vectors(norm: BatchNormBase, bias: Tensor | None) -> tuple[Tensor, Tens
     """The factor on each output channel's weights, and the folded bias."""
     assert norm.running_mean is not None
     assert norm.running_var is not None
+    if hasattr(norm.weight, "device_mesh"):
+        raise PlanError(
+            "A BatchNorm is sharded apart from the layer that it folds into. Shard a module that holds both."
+        )
     mean, variance = wide(norm.running_mean), wide(norm.running_var)
     gamma = torch.ones_like(mean) if norm.weight is None else wide(norm.weight)
     beta, bias = (torch.zeros_like(mean) if each is None else wide(each) for each in (norm.bias, bias))

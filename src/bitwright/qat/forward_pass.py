@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..capture.intercept import Forward, Interceptor, Owner
+from ..capture.intercept import Forward, Interceptor, Owner, is_intercepting
 from ..capture.ops import METADATA, MODULE_CALLS, OPS, OPS_BY_NAME, WEIGHTED, Call
 from ..capture.record import tensors_in
 from ..errors import PlanError
@@ -52,10 +52,10 @@ class ForwardPass(Interceptor):
             if holds:
                 module.training = False
             if hooked:
-                _show_to_hooks(args)
+                show_to_hooks(args)
             result = forward(module, *args, **kwargs)
             if hooked:
-                _show_to_hooks(result)
+                show_to_hooks(result)
             return result
         finally:
             self.path = outer
@@ -65,7 +65,7 @@ class ForwardPass(Interceptor):
     def intercept(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if function in METADATA:
             return function(*args, **kwargs)
-        if function is _show_to_hooks:
+        if function is show_to_hooks:
             return self._release(args)
         op = OPS_BY_NAME.get(function.__name__) if self.tracing else OPS.get(function)
         if op is not None:
@@ -141,11 +141,11 @@ class ForwardPass(Interceptor):
                 raise _mismatch(slot.module, f"makes {count} of the {len(slot.sites)} {slot.kind} calls that it made")
 
 
-def _show_to_hooks(structure: Any) -> None:
+def show_to_hooks(structure: Any) -> None:
     """Goes through the torch function protocol, so that the work is done where torch calls are not intercepted."""
     tensors = tuple(tensors_in(structure))
-    if tensors:
-        torch.overrides.handle_torch_function(_show_to_hooks, tensors, *tensors)
+    if tensors and is_intercepting():
+        torch.overrides.handle_torch_function(show_to_hooks, tensors, *tensors)
 
 
 def _replay(start: Callable[[], ForwardPass], place: Any, segment: Callable[..., Any], *args: Any) -> Any:

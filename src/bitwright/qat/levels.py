@@ -20,7 +20,8 @@ def levels_of(
     fmt: Format, channels: Channels, weight: Tensor, bias: Tensor | None = None, input_unit: Tensor | None = None
 ) -> Levels:
     """They carry no gradient."""
-    rows = channels.outputs_first(weight.detach())
+    # Memory that NumPy has seen can no longer be resized, which is how FSDP2 frees a parameter.
+    rows = channels.outputs_first(weight.detach().clone() if weight.is_cpu and weight.is_leaf else weight.detach())
     if bias is None or input_unit is None:
         z = fmt.weight_window(rows, channels.groups, None)
         return Levels(z, channels.outputs_first(fmt.round(rows, z)), None, None)

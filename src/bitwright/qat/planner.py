@@ -209,9 +209,13 @@ class _Planner:
         }
         used = {id(node.arguments["weight"]) for node in layers}
         for path, module in self.layout.modules.items():
-            matrices = [each for each in module.parameters(recurse=False) if each.dim() > 1 and id(each) not in used]
+            matrices = [
+                name for name, each in module.named_parameters(recurse=False) if each.dim() > 1 and id(each) not in used
+            ]
             if matrices and path not in self.plan.weighted_modules and "parametrizations" not in path.split("."):
-                reason = "no convolution or Linear used these weights on the example inputs in eval mode"
+                reason = (
+                    f"no convolution or Linear used these weights ({', '.join(matrices)}) in the example's eval forward"
+                )
                 if path in attention:
                     reason = (
                         "nn.MultiheadAttention runs its projections inside one op. Use Linear layers to quantize them"

@@ -1,5 +1,6 @@
 """The activation ranges of a prepared model: its only state beyond the float model's."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -7,13 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from ..capture.record import tensors_in
-from ..errors import PlanError
+from ..errors import BitwrightWarning, PlanError
 from .following import Policy, followed_ranges
 from .plan import Quantizer
 
 RANGES = "bitwright"  # the attribute that holds them, and so a part of the state_dict keys
 STATE_VERSION = 1
 _STRETCH = ":stretch"  # ends the key of a learned factor
+_PATIENCE = 100  # training forwards
 _MOST_LEARNED = 30.0  # which keeps its exponential finite and above zero
 
 DATA_PARALLEL = (
@@ -35,12 +37,14 @@ class Ranges(nn.Module):
         self.names = [quantizer.name for quantizer in quantizers]
         self.frozen, self.policy = False, policy
         self._known = self._complete = False
+        self._forwards = 0
         self.register_buffer("bounds", torch.zeros(len(quantizers), 2, dtype=torch.float32, device=device), False)
         # The logarithm of a learned factor on each range, so that no step can make a scale negative.
         self.stretch = nn.Parameter(self.bounds.new_zeros(len(quantizers))) if policy == "learned" else None
-        # Index tensors that follow the model between devices, but are not buffers: weight averaging must skip them.
+        # These follow the model between devices, but are not buffers: weight averaging and DDP must skip them.
         ties = [(quantizer.row, row) for quantizer in quantizers for row in quantizer.sources]
         self.constants = {"ties": torch.tensor(ties, dtype=torch.int64, device=device).reshape(-1, 2)}
+        self.waiting = torch.zeros_like(self.bounds)  # what this rank has seen since the ranks last agreed
 
     def forward(self, x: Any) -> Any:
         return x  # for a container that calls all its children
@@ -95,13 +99,33 @@ class Ranges(nn.Module):
 
     def follow(self, seen: Tensor) -> None:
         self.replace(followed_ranges(self.bounds, seen, self.policy))
+        if self.stretch is not None and not torch.compiler.is_compiling():
+            self._forwards += 1
+            if self._forwards == _PATIENCE and self.stretch.requires_grad and not self.stretch.any():
+                message = "The learned ranges have not moved. Make the optimizer after prepare(), so that it has them."
+                warnings.warn(message, BitwrightWarning, stacklevel=1)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow the model to another device, but not to another type."""
         device = fn(self.bounds).device
         super()._apply(lambda x: x.to(device))
-        self.constants = {name: each.to(device) for name, each in self.constants.items()}
+        self.gather_on_device()
         return self
+
+    def gather_on_device(self) -> None:
+        """FSDP2 moves parameters and buffers without telling the module."""
+        device = self.bounds.device
+        if self.waiting.device != device:
+            self.waiting = torch.zeros_like(self.bounds)
+            self.constants = {name: each.to(device) for name, each in self.constants.items()}
+
+    def __getattr__(self, name: str) -> Any:
+        """Distributed checkpoints look each key of the state_dict up as an attribute."""
+        if name == "version":
+            return STATE_VERSION
+        if ":" in name and (own := name.removesuffix(_STRETCH)) in self.names:
+            return (self.bounds if own == name or self.stretch is None else self.stretch)[self.names.index(own)]
+        return super().__getattr__(name)
 
     def _replicate_for_data_parallel(self) -> Self:
         raise PlanError(DATA_PARALLEL)
@@ -109,13 +133,13 @@ class Ranges(nn.Module):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         destination[f"{prefix}version"] = torch.tensor(STATE_VERSION, device=self.bounds.device)
         destination[f"{prefix}frozen"] = torch.tensor(int(self.frozen), device=self.bounds.device)
-        destination.update({prefix + name: row for name, row in zip(self.names, self.bounds, strict=True)})
+        destination.update({prefix + name: row for name, row in zip(self.names, _apart(self.bounds), strict=True)})
         if self.stretch is not None:
             stretch = self.stretch.detach()
-            destination[f"{prefix}stretch"] = (
-                self.stretch if keep_vars else stretch
-            )  # for code that looks parameters up
-            destination.update({prefix + name + _STRETCH: each for name, each in zip(self.names, stretch, strict=True)})
+            destination[f"{prefix}stretch"] = stretch.clone()  # for code that looks parameters up by name
+            destination.update(
+                {prefix + name + _STRETCH: each for name, each in zip(self.names, _apart(stretch), strict=True)}
+            )
 
     def _load_from_state_dict(
         self,
@@ -152,6 +176,16 @@ class Ranges(nn.Module):
         self._known = self._complete = False
         self.known()
         self.complete()
+
+
+def _apart(x: Tensor) -> list[Tensor]:
+    """The rows, in x's own memory, so that an average can be written into them. Each has a storage of its own, though,
+    since safetensors takes views of one storage for ties, and drops them."""
+    if type(x) is not Tensor or x.is_meta:
+        return list(x)
+    starts = [row.storage_offset() * x.element_size() for row in x]
+    size, shape, memory = x[0].nbytes, x.shape[1:], x.untyped_storage()
+    return [x.new_empty(0).set_(memory[start : start + size]).view(shape) for start in starts]
 
 
 def has_data(inputs: Any, device: torch.device) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..capture.intercept import Forward, attach, owner_of
 from ..errors import ArgumentError, BitwrightWarning, PlanError
 from ..torch_internals import compiled_original, in_backward
+from .agreement import agreed, sharding_of
 from .executors import Context, Executor, Reference, channel_factors
 from .following import Policy
 from .forward_pass import ForwardPass
@@ -90,6 +91,8 @@ class Simulation:
         # Checkpointing other than torch's own replays a module from inside backward.
         replays = not torch.compiler.is_compiling() and in_backward()
         learns = module.training and not self.ranges.frozen and not replays
+        if (peers := sharding_of(module)) is not None:
+            self._suit_sharding()
         executor: Executor
         if self.probe is not None:
             executor = self.probe
@@ -112,11 +115,16 @@ class Simulation:
         if isinstance(executor, Chaining) and executor.rehearsal:
             self.rehearsed.add(module.training)
         if learns and windows is not None and (seen := windows.measured()) is not None:
-            if self.ranges.known():
-                self.ranges.follow(seen)
-            else:
-                self.ranges.start(seen * (seen[0].any() | has_data((args, kwargs), seen.device)))
+            known = self.ranges.known()
+            if not known:
+                seen = seen * (seen[0].any() | has_data((args, kwargs), seen.device))
+            (self.ranges.follow if known else self.ranges.start)(agreed(seen, self.ranges.waiting, peers))
         return result
+
+    def _suit_sharding(self) -> None:
+        self.ranges.gather_on_device()
+        if self.ranges.stretch is not None:
+            raise PlanError('Learned ranges cannot be sharded. Use DDP, or prepare with ranges="average".')
 
     def _quantizing(self, context: Context, training: bool) -> Executor:
         fmt = self.plan.fused_format

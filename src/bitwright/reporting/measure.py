@@ -10,6 +10,7 @@ from ..capture.record import evaluating
 from ..errors import ArgumentError
 from ..formats.base import reach_window
 from ..kernels.backends import backend_name
+from ..qat.agreement import refuse_sharded
 from ..qat.batches import Batches, Inputs, cut, example_count, labelled_inputs, moved, owned
 from ..qat.calibration import explaining_bad_batches
 from ..qat.origin import State, original_state, restored, tensors_of
@@ -43,6 +44,7 @@ def measured_report(model: nn.Module, batches: Batches | None, detailed: int) ->
     plain = Report(repr(plan.target), backend, str(device), ranges.frozen, rows, [*plan.notes], [*plan.floats])
     if batches is None:
         return plain
+    refuse_sharded(model, "A report on batches")
     if reach is None:
         raise ArgumentError("The model has no ranges to measure. Call bitwright.calibrate() first, or pass no batches.")
     with explaining_bad_batches(), evaluating(model), simulation.switched(True):

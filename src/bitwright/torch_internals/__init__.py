@@ -32,6 +32,7 @@ current_stream: Callable[[int], int] = getattr(torch._C, "_cuda_getCurrentRawStr
 unintercepted = torch._C.DisableTorchFunction
 # Truthy in code that runs eagerly inside `torch.compile`, which then tries to compile each function that it calls.
 dynamo_is_watching = torch._C._dynamo.eval_frame.get_eval_frame_callback
+is_jit_tracing = torch._C._is_tracing
 # The innermost saved-tensor hooks, or None.
 saved_tensor_hooks = partial(torch._C._autograd._top_saved_tensors_default_hooks, False)
 
@@ -172,7 +173,7 @@ def use_expandable_segments() -> None:
 
 def is_exporting() -> bool:
     """Whether `torch.export` or `torch.jit.trace` is writing down a graph, as for ONNX."""
-    return torch.compiler.is_exporting() or torch._C._is_tracing()
+    return torch.compiler.is_exporting() or is_jit_tracing()
 
 
 def in_backward() -> bool:

@@ -1,0 +1,46 @@
+"""The private APIs that tell how DDP and FSDP2 are running a model."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import nn
+
+_FSDP = "torch.distributed.fsdp"
+
+
+class Peers(NamedTuple):
+    """The ranks that run the same model on other data."""
+
+    groups: list[Any]  # together they span those ranks
+    accumulates: bool  # whether this forward's gradients stay local for now
+
+
+def ddp_peers() -> Peers | None:
+    """Of the DDP forward that is running. None under `join`, where a rank that is done would not take part."""
+    wrapper: Any = nn.parallel.DistributedDataParallel._get_active_ddp_module()
+    if wrapper is None or wrapper._join_config.enable:
+        return None
+    return Peers([wrapper.process_group], not wrapper.require_backward_grad_sync)
+
+
+def sharded_modules(model: nn.Module) -> list[nn.Module]:
+    """Those that `fully_shard` was called on. It imports nothing."""
+    kind = getattr(sys.modules.get(_FSDP), "FSDPModule", None)
+    return [] if kind is None else [module for module in model.modules() if isinstance(module, kind)]
+
+
+def fsdp_peers(sharded: list[Any]) -> Peers | None:
+    for state in (module._get_fsdp_state() for module in sharded):
+        groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+        for group in filter(None, groups):
+            return Peers(group.mesh_info.mesh.get_all_groups(), not group.reduce_grads)
+    return None
+
+
+def wrap_sharding_hooks(module: nn.Module, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """A hook that is already wrapped stays as it is."""
+    for hooks in (module._forward_pre_hooks, module._forward_hooks):
+        for key, hook in hooks.items():
+            if getattr(hook, "__module__", "").startswith(_FSDP):
+                hooks[key] = wrap(hook)
