@@ -1,6 +1,7 @@
 import contextlib
 import copy
 import itertools
+import shutil
 from pathlib import Path
 
 import pytest
@@ -262,3 +263,12 @@ def test_a_graph_module_can_be_copied_once_prepared():
     assert torch.equal(*tensors_in([twin(x), model(x)]))
     with bw.float_mode(twin):
         assert not torch.equal(twin(x), model(x))
+
+
+def test_a_stored_checkpoint_of_version_1_goes_on(tmp_path):
+    model, x = nn.Sequential(nn.Linear(4, 3)), torch.arange(160.0).reshape(40, 4) % 7 - 3
+    for each in model.parameters():
+        each.data = (torch.arange(each.numel()).reshape(each.shape) * 37 % 101 - 50) / 64
+    path = shutil.copy(Path(__file__).parents[1] / "data/finetune_v1.resume", tmp_path)
+    tuned = bw.finetune(bw.prepare(model, x), x, steps=2, checkpoint=path, progress=False)
+    assert tuned.steps == 3  # those in the file

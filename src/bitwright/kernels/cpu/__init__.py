@@ -1,7 +1,8 @@
 """The Numba back end."""
 
 from .affine import affine_into
-from .epilogue import epilogue_into, gate_gradient
+from .epilogue import epilogue_into
+from .gradients import gate_gradient
 from .packing import pack_into, unpack_into
 from .rounding import decode_into, encode_into, lookup_into, observe, round_into
 

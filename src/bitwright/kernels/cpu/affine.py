@@ -7,10 +7,8 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from ..layout import rows
+from .spans import NO_BYTES, NO_FLOATS, flat
 from .threads import inline, parallel, serial, spread
-
-_NO_FLOATS, _NO_BYTES = np.empty(0, np.float32), np.empty(0, np.uint8)
 
 
 @inline
@@ -64,12 +62,12 @@ def _affine(parts: int, count: int, x: Any, levels: Any, codes: Any, passes: Any
 
 def affine_into(out: Tensor, passes: Tensor | None, x: Tensor, grid: Tensor) -> None:
     wide = torch.empty_like(out, dtype=torch.float32) if out.element_size() == 2 else out
-    source, target = rows(x.float() if x.is_floating_point() else x)[0].numpy(), rows(wide)[0].numpy()
+    source, target = flat(x.float() if x.is_floating_point() else x), flat(wide)
     if not x.is_floating_point():
-        arrays = _NO_FLOATS, target, source
+        arrays = NO_FLOATS, target, source
     else:
-        arrays = (source, target, _NO_BYTES) if out.is_floating_point() else (source, _NO_FLOATS, target)
-    mask = _NO_BYTES if passes is None else rows(passes)[0].view(torch.uint8).numpy()
+        arrays = (source, target, NO_BYTES) if out.is_floating_point() else (source, NO_FLOATS, target)
+    mask = NO_BYTES if passes is None else flat(passes).view(np.uint8)
     spread(_affine, x.numel(), x.numel(), *arrays, mask, grid.detach().view(-1, 4).numpy())
     if wide is not out:
         out.copy_(wide)

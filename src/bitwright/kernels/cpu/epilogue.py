@@ -8,24 +8,16 @@ from typing import Any
 import numpy as np
 import torch
 from numba import prange
-from torch import Tensor
 
 from ..epilogue import Pass
 from ..gates import PER_BYTE, STOPPED, SUMMAND_CLIPPED
-from ..gradients import BackwardPass
 from ..ladder import BLOCKED, FLUSHED, octave
-from ..layout import channel_stride, channel_sums, laid_out_like, rows
+from ..layout import channel_stride
 from .affine import on_grid
 from .rounding import raise_reach, span_reach
 from .scalar import INFINITY, MAGNITUDE, nearest8, window_bits
-from .threads import inline, parallel, serial, spread
-
-_TILE = 2048
-_NO_FLOATS, _NO_BYTES = np.empty(0, np.float32), np.empty(0, np.uint8)
-
-
-def _flat(x: Tensor | None, absent: Any) -> Any:
-    return absent if x is None else rows(x).numpy()[0]
+from .spans import NO_BYTES, NO_FLOATS, TILE, border, flat
+from .threads import parallel, serial, spread
 
 
 @serial
@@ -71,12 +63,11 @@ def _round_on_grid(t: Any, codes: Any, flags: Any, flag: int, numbers: Any) -> N
 
 @serial
 def _span(start: int, stop: int, reach: Any, arrays: Any, numbers: Any) -> None:
-    """`start` is a multiple of 4, so that no two spans share a byte of the gate."""
     out, codes, gate, source, bias, residual, values, table, grids = arrays
     inner, sum_z, out_z, rounds, activates, slope, ceiling = numbers
-    tile, tile_codes, flags = np.empty(_TILE, np.float32), np.empty(_TILE, np.uint8), np.empty(_TILE, np.uint8)
-    for first in range(start, stop, _TILE):
-        last = min(first + _TILE, stop)
+    tile, tile_codes, flags = np.empty(TILE, np.float32), np.empty(TILE, np.uint8), np.empty(TILE, np.uint8)
+    for first in range(start, stop, TILE):
+        last = min(first + TILE, stop)
         t = tile[: last - first]
         bits, made = t.view(np.int32), codes[first:last] if codes.size else tile_codes
         flags[:] = 0
@@ -113,11 +104,6 @@ def _span(start: int, stop: int, reach: Any, arrays: Any, numbers: Any) -> None:
                 target[i] = t[i]
 
 
-@inline
-def _border(count: int, part: int, parts: int) -> int:
-    return count if part == parts else count * part // parts // PER_BYTE * PER_BYTE
-
-
 @parallel
 def _forward(
     parts: int,
@@ -139,7 +125,7 @@ def _forward(
     else:
         for part in prange(parts):
             arrays = (out, codes, gate, source, bias, residual, values, table, grids)
-            _span(_border(count, part, parts), _border(count, part + 1, parts), reach[part], arrays, numbers)
+            _span(border(count, part, parts), border(count, part + 1, parts), reach[part], arrays, numbers)
     return reach
 
 
@@ -154,67 +140,12 @@ def epilogue_into(step: Pass) -> bool:
     bounds = np.float32(step.slope or 0), np.float32(np.nan if step.ceiling is None else step.ceiling)
     numbers = (inner, *windows, step.out_row >= 0, step.slope is not None, *bounds)
     values = None if step.tables is None else step.tables[step.table_row]
-    floats = [_flat(each, _NO_FLOATS) for each in (source, step.bias, step.residual, values)]
-    written = (_flat(step.out, None), _flat(step.codes, _NO_BYTES), _flat(step.gate, _NO_BYTES))
-    grids = _flat(step.z if is_affine else None, _NO_FLOATS)
+    floats = [flat(each, NO_FLOATS) for each in (source, step.bias, step.residual, values)]
+    written = (flat(step.out), flat(step.codes, NO_BYTES), flat(step.gate, NO_BYTES))
+    grids = flat(step.z if is_affine else None, NO_FLOATS)
     reach = spread(_forward, count, count, *written, *floats, octave(16), grids, numbers)
     if seen is not None and step.residual is not None:
         raise_reach(seen, step.sum_row, reach[:, 0])
     if seen is not None and step.out_row >= 0 and step.measure_out:
         raise_reach(seen, step.out_row, reach[:, 1])
     return True
-
-
-@serial
-def _gate_span(start: int, stop: int, arrays: Any, slope: Any) -> None:
-    out, shared, grad, codes = (
-        arrays[0][start:stop],
-        arrays[1][start:stop],
-        arrays[2][start:stop],
-        arrays[3][start:stop],
-    )
-    gate, slopes = arrays[4][start // PER_BYTE :], arrays[5]
-    if slopes.size:
-        for i in range(grad.size):
-            out[i] = grad[i] * slopes[codes[i]]
-    elif codes.size:
-        for i in range(grad.size):
-            out[i] = (grad[i] * slope if slope else np.float32(0)) if codes[i] == BLOCKED else grad[i]
-    if gate.size:
-        tile = np.empty(_TILE, np.uint8)
-        for first in range(0, grad.size, _TILE):
-            last = min(first + _TILE, grad.size)
-            given, target, words = (out if codes.size else grad)[first:last], out[first:last], tile.view(np.uint32)
-            packed = gate[first // PER_BYTE : -(-last // PER_BYTE)]
-            for i in range(packed.size):
-                byte = np.uint32(packed[i])
-                words[i] = byte | byte >> 2 << 8 | byte >> 4 << 16 | byte >> 6 << 24
-            for i in range(given.size):
-                target[i] = (given[i] * slope if slope else np.float32(0)) if tile[i] & STOPPED else given[i]
-            other = shared[first:last]
-            for i in range(other.size):
-                other[i] = target[i]
-                target[i] = np.float32(0) if tile[i] & SUMMAND_CLIPPED else target[i]
-
-
-@parallel
-def _backward(parts: int, out: Any, shared: Any, grad: Any, codes: Any, gate: Any, slopes: Any, slope: Any) -> None:
-    if parts == 1:
-        _gate_span(0, grad.size, (out, shared, grad, codes, gate, slopes), slope)
-    else:
-        for part in prange(parts):
-            arrays = (out, shared, grad, codes, gate, slopes)
-            _gate_span(_border(grad.size, part, parts), _border(grad.size, part + 1, parts), arrays, slope)
-
-
-def gate_gradient(back: BackwardPass) -> list[Tensor] | None:
-    if back.grad.dtype != torch.float32:
-        return None
-    out = back.empty()
-    shared = torch.empty_like(out) if back.splits else None
-    grad = laid_out_like(back.grad, out) if back.twin is None else torch.add(back.grad, back.twin, out=out)
-    floats = [_flat(each, _NO_FLOATS) for each in (out, shared, grad)]
-    factors = _NO_FLOATS if back.slopes is None else back.slopes[back.row].numpy()
-    marks = _flat(back.codes, _NO_BYTES), _flat(back.gate, _NO_BYTES)
-    spread(_backward, out.numel(), *floats, *marks, factors, np.float32(back.slope))
-    return [channel_sums(out, back.axis), out, *([] if shared is None else [shared])]
