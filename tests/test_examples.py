@@ -21,16 +21,17 @@ from examples import cifar10, detector, imagenet
 from examples.imagenet_parts import labelled_files, pretrained_model
 
 COLOURS = np.array([[200, 40, 40], [40, 40, 200]])
-TINY = "torchvision:bitwright_tiny"
+TINY = "torchvision:resnet18"  # by name only, under `tiny_model`
 
 
-@torchvision.models._api.register_model("bitwright_tiny")
 def tiny(num_classes):
     layers = nn.Conv2d(3, 8, 3, 2), nn.BatchNorm2d(8), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
     return nn.Sequential(*layers, nn.Dropout(0.1), nn.Linear(8, num_classes))
 
 
-tiny.__module__ = "torchvision.models.tiny"  # `list_models` goes by the module
+@pytest.fixture
+def tiny_model(monkeypatch):
+    monkeypatch.setattr(torchvision.models, "get_model", lambda _, num_classes: tiny(num_classes))
 
 
 def picture(label, seed):
@@ -91,6 +92,7 @@ def tuning(photos, out, kind):
     return photos, *model, "--out", out, "--batch", 8, "--workers", 0, "--rate", 0.03, "--ema", 0.5
 
 
+@pytest.mark.usefixtures("tiny_model")
 def test_imagenet_resumes_exactly_and_evaluates_as_saved(photos, tmp_path, capsys, monkeypatch):
     run(imagenet, *tuning(photos, tmp_path / "whole", "nnie"))
     losses = numbers("loss", capsys.readouterr().out)
@@ -116,6 +118,7 @@ def test_imagenet_resumes_exactly_and_evaluates_as_saved(photos, tmp_path, capsy
     assert capsys.readouterr().out == f"Top-1: {torch.load(checkpoint)['top1']:.2f}%\n"
 
 
+@pytest.mark.usefixtures("tiny_model")
 def test_imagenet_exports_int8_after_mixed_precision(photos, tmp_path):
     import onnxruntime
 
@@ -159,6 +162,7 @@ def test_labels_from_a_table_or_from_folders(photos, tmp_path):
         labelled_files(tmp_path, "val")
 
 
+@pytest.mark.usefixtures("tiny_model")
 def test_weights_must_be_plain_and_fit(tmp_path):
     state, path = tiny(2).state_dict(), tmp_path / "weights.pt"
     torch.save({"state_dict": {f"module.{key}": x for key, x in state.items()}}, path)
