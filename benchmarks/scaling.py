@@ -20,7 +20,7 @@ import bitwright as bw
 
 from .timing import describe, print_row
 
-BLOCKS, SIZE = (3, 4, 6, 3), 64
+BLOCKS, SIZE = (3, 4, 6, 3), 64  # 11 times the blocks has 533 convolutions, to 53
 
 
 def resident():
@@ -67,7 +67,7 @@ def main():
     os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that freed tensors leave the process
     print(describe(torch.device("cpu")) + "\n")
     print_row("Work", "Ten times the", "CPU seconds", "Ratio", "MiB", "Ratio", header=True)
-    cases = dict.fromkeys(["prepare", "export_nnie", "export_onnx"], ("blocks", (10, 0)))
+    cases = dict.fromkeys(["prepare", "export_nnie", "export_onnx"], ("layers", (11, 0)))
     cases |= dict.fromkeys(["calibrate", "calibrate by error"], ("images", (1, 640)))
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         for verb, (what, larger) in cases.items():
