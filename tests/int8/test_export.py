@@ -31,7 +31,10 @@ def test_a_network_runs_in_integers_at_any_batch_size(tmp_path, device):
         "depthwise": conv(padding=0, stride=2, groups=8),
         "gate": conv(kernel=1),
     }
-    parts |= {"swish": unit(activation=nn.SiLU), "capped": nn.utils.parametrizations.weight_norm(conv())}
+    parts |= {
+        "swish": nn.Sequential(unit(activation=nn.SiLU), nn.BatchNorm2d(8)),
+        "capped": nn.utils.parametrizations.weight_norm(conv()),
+    }
     parts |= {"mix": nn.Linear(16, 4), "hidden": nn.Linear(64, 32), "fc": nn.Linear(32, 5)}
     x, path = images(16, device=device), tmp_path / "a 模型.onnx"
     model = int8(Net(mobile, **parts).to(device), x).train()

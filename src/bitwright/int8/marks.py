@@ -90,10 +90,11 @@ class Marking(Executor):
 
 
 def _mark(kind: str, index: int, x: Tensor, shape: Any) -> Tensor:
-    """A weight's mark reads x too, so that it is on x's device and is taken for no constant."""
+    """A weight's mark reads x too, so that it is taken for no constant."""
     if is_jit_tracing():
         return _TracedMark.apply(x, kind, index, None if kind == ACTIVATION else tuple(shape))
-    return torch.onnx.ops.symbolic(f"{DOMAIN}::{kind}", [x], {"index": index}, dtype=x.dtype, shape=shape, version=1)
+    marked = torch.onnx.ops.symbolic(f"{DOMAIN}::{kind}", [x], {"index": index}, dtype=x.dtype, shape=shape, version=1)
+    return marked.to(x.device)  # it is always made on the CPU
 
 
 class _TracedMark(torch.autograd.Function):
