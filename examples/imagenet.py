@@ -36,7 +36,7 @@ def parse(argv):
     add("--std", type=float, nargs="+", default=[0.229, 0.224, 0.225], help="in the model's channel order, as --mean")
     add("--scale", type=float, default=1 / 255, help="for pixels from 0 to 255")
     add("--bgr", action="store_true", help="the model takes blue first")
-    add("--epochs", type=positive, default=3, help="in all, with those before --resume")
+    add("--epochs", type=positive, default=3, help="of the whole schedule; the same again with --resume")
     add("--batch", type=positive, default=64, help="images a step in each process")
     add("--rate", type=float, default=3e-6, help="of Adam; raise it if the classes are new")
     add("--ema", type=float, metavar="DECAY", help="score and export a moving average of the weights")

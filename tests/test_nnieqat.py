@@ -1,4 +1,5 @@
 import copy
+import importlib
 import io
 from pathlib import Path
 
@@ -13,7 +14,17 @@ import quant_impl
 from nnieqat import merge_freeze_bn, quant_dequant_weight, register_quantization_hook, unquant_weight
 from nnieqat.quantize import QuantAndDeQuantGPU
 from tests.kernels.test_rounding import CASES, VECTORS
-from tests.models import Net, TinyResNet, assert_same_state, conv, images, norms_of, randomize_norms, relative_error
+from tests.models import (
+    Net,
+    TinyResNet,
+    assert_same_gradients,
+    assert_same_state,
+    conv,
+    images,
+    norms_of,
+    randomize_norms,
+    relative_error,
+)
 
 STORED = Path(__file__).parent / "data/nnieqat"  # written by nnieqat itself, over the vendor's library
 
@@ -142,3 +153,37 @@ def test_a_traced_or_exported_graph_is_the_float_model():
     model = merge_freeze_bn(register_quantization_hook(copy.deepcopy(plain)))
     for graph in (torch.jit.trace(model, x, check_trace=False), torch.export.export(model, (x,)).module()):
         torch.testing.assert_close(graph(other), plain(other))
+
+
+def test_training_goes_on_after_the_weights_were_rounded_for_saving():
+    model = register_quantization_hook(nn.Sequential(conv(3)))
+    before, optimizer = model[0].weight.detach().clone(), torch.optim.SGD(model.parameters(), 0.1)
+    model.apply(quant_dequant_weight)(images()).sum().backward()
+    optimizer.step()
+    torch.testing.assert_close(model.apply(unquant_weight)[0].weight, before - 0.1 * model[0].weight.grad)
+
+
+def test_replicas_round_and_send_their_gradients_home(monkeypatch):
+    """What DataParallel does on two devices, with copies in place of its broadcast."""
+    module = importlib.import_module("torch.nn.parallel.replicate")
+    monkeypatch.setattr(module, "_get_device_index", lambda device, optional=True: device)
+    monkeypatch.setattr(
+        module,
+        "_broadcast_coalesced_reshape",
+        lambda xs, devices, detach=False: [[x.clone() for x in xs] for _ in devices],
+    )
+    model, x = merge_freeze_bn(register_quantization_hook(TinyResNet(), quant_data=True)), images()
+    twin, outputs = copy.deepcopy(model), [replica(x) for replica in module.replicate(model, [0, 1])]
+    (sum(outputs) / 2).sum().backward()
+    (expected := twin(x)).sum().backward()
+    assert all(torch.equal(y, expected) for y in outputs)
+    assert_same_gradients(model, twin)
+
+
+def test_a_hooked_model_is_neither_prepared_nor_exported(tmp_path):
+    model, x = register_quantization_hook(TinyResNet()), images()
+    for call in (lambda: bw.prepare(model, x), lambda: bw.export_nnie(model, x, tmp_path)):
+        with pytest.raises(bw.BitwrightError, match="load_checkpoint"):
+            call()
+    with pytest.raises(bw.BitwrightError, match="already"):
+        register_quantization_hook(nn.DataParallel(bw.prepare(TinyResNet(), x)))

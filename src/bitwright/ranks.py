@@ -29,6 +29,13 @@ def summed(x: Tensor) -> Tensor:
     return x
 
 
+def reduced(x: Tensor, op: str, groups: Iterable[Any]) -> Tensor:
+    """In place, over each of the process groups."""
+    for group in groups:
+        dist.all_reduce(x, getattr(dist.ReduceOp, op), group)
+    return x
+
+
 def from_first(value: T) -> T:
     box: list[Any] = [value]
     if world_size() > 1:

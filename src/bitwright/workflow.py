@@ -12,12 +12,12 @@ from .capture.record import as_arguments, record, tensors_in
 from .errors import ArgumentError
 from .nnie.preprocess import Preprocess, input_gains
 from .nnie.target import NNIE
-from .qat.agreement import refuse_sharded
 from .qat.following import Policy
 from .qat.fused.planning import plan_fusion
 from .qat.layout import Overrides, lay_out
 from .qat.plan import Plan
 from .qat.planner import place_sites
+from .qat.refusals import require_plain
 from .qat.simulation import Simulation, required_simulation, unwrapped
 from .qat.target import Target
 
@@ -57,7 +57,7 @@ def prepare(
         raise ArgumentError(
             "The model, or a part of it, is already prepared. For other settings, start from a float copy."
         )
-    refuse_sharded(inner, "prepare")
+    require_plain(inner, "prepare")
     graph = record(inner, example_inputs)
     plan = Plan(target, dict(overrides or {}), batchnorm == "live", len(as_arguments(example_inputs)), preprocess)
     layout = lay_out(inner, graph, target, plan.overrides)

@@ -12,8 +12,9 @@ from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 from torch.nn.utils.parametrize import is_parametrized
 
 from bitwright import GFPQ, BitwrightWarning, fake_quantize
+from bitwright.capture.intercept import owner_of
 from bitwright.errors import ArgumentError
-from bitwright.qat.simulation import simulation_of
+from bitwright.qat.refusals import NNIEQAT_HOOKS
 from bitwright.torch_internals import BatchNormBase
 
 from ._weights import has_weight, hide_shown, is_paused, load_master, save_master, show_rounded
@@ -28,7 +29,7 @@ def register_quantization_hook(
     model: Model, quant_weight: bool = True, quant_activation: bool = True, quant_data: bool = False
 ) -> Model:
     """Make the model round its tensors, in place, and return it. A second call adds only what the first left out."""
-    if not isinstance(model, nn.DataParallel) and simulation_of(model) is not None:
+    if any(map(owner_of, model.modules())):
         raise ArgumentError("bitwright.prepare has already made this model round. Use one of the two.")
     device = next(model.parameters(), torch.empty(0)).device
     for module in model.modules():
@@ -62,6 +63,8 @@ def load_checkpoint(model: nn.Module, state_dict: Mapping[str, Any]) -> None:
 
     The weights are the float masters. This function is bitwright's own.
     """
+    if not isinstance(state_dict, Mapping) or not all(isinstance(x, Tensor) for x in state_dict.values()):
+        raise ArgumentError('This takes a state_dict. Pass torch.load(path), or its ["state_dict"] if it has more.')
     state = {key: x for key, x in state_dict.items() if key.rpartition(".")[2] != _PEAK}
     consume_prefix_in_state_dict_if_present(state, "module." * (not hasattr(model, "module")))
     for target in (copy.deepcopy(model), model):  # so that a checkpoint which does not fit changes nothing
@@ -74,12 +77,12 @@ def load_checkpoint(model: nn.Module, state_dict: Mapping[str, Any]) -> None:
                 target.load_state_dict(state)
             except RuntimeError as error:
                 raise ArgumentError(
-                    f"The checkpoint does not fit the model. Build it as for training.\n{error}"
+                    f"The checkpoint does not fit the model. Build the same network.\n{error}"
                 ) from error
 
 
 def _is_new(module: nn.Module, hook: str) -> bool:
-    done = vars(module).setdefault("_nnieqat_hooks", set())
+    done = vars(module).setdefault(NNIEQAT_HOOKS, set())
     new = hook not in done
     done.add(hook)
     return new

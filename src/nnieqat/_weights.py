@@ -58,7 +58,7 @@ def quant_dequant_weight(m: Any) -> None:
 
 
 def unquant_weight(m: Any) -> None:
-    """Undo `quant_dequant_weight`. Training needs no such call here, and is not harmed by it."""
+    """Undo `quant_dequant_weight`. A call without that one before it does nothing."""
     hide_shown(m)
     if (master := vars(m).pop(_MASTER, None)) is not None:
         m.weight.data.copy_(master)
@@ -66,6 +66,8 @@ def unquant_weight(m: Any) -> None:
 
 def show_rounded(module: Any, args: Any) -> None:
     hide_shown(module)  # in case Ctrl-C cut the last forward short
+    if module.training and torch.is_grad_enabled() and isinstance(module.weight, nn.Parameter):
+        unquant_weight(module)  # or the optimizer would step a weight that no forward reads
     if not is_paused():
         show(module, substitute(module.weight, fake_quantize(_master(module), GFPQ())))
 

@@ -10,7 +10,12 @@ from bitwright.kernels.gates import empty_gate, unpack_gate
 from bitwright.kernels.gradients import BackwardPass, gate_gradient
 from bitwright.kernels.layout import memory_order
 
-LAYOUTS = {"channels-last": ((3, 8, 14, 14), torch.channels_last), "odd": ((3, 5, 7, 7), torch.contiguous_format)}
+LAYOUTS = {
+    "wide": ((2, 128, 3, 4), torch.channels_last),
+    "planes": ((2, 3, 8, 8), torch.contiguous_format),
+    "channels-last": ((3, 8, 14, 14), torch.channels_last),
+    "odd": ((3, 5, 7, 7), torch.contiguous_format),
+}
 
 
 def both_ways(x, other, bias, grad, activation, rounds):
@@ -26,6 +31,7 @@ def both_ways(x, other, bias, grad, activation, rounds):
     return {"out": out, "codes": codes, "flags": unpack_gate(gate, x) & 3, "seen": seen, "grads": grads}, sums.sum(0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("has_bias", [False, True])
 @pytest.mark.parametrize(
@@ -33,10 +39,17 @@ def both_ways(x, other, bias, grad, activation, rounds):
     [(True, (None, None), True), (True, (None, None), False), (True, (0.0, None), True), (False, (0.0, 1.0), True)],
     ids=["sum", "unrounded sum", "sum and relu", "capped relu"],
 )
-def test_back_ends_agree(backend_device, adds, activation, rounds, has_bias, layout):
+def test_back_ends_agree(backend_device, adds, activation, rounds, has_bias, layout, dtype):
     shape, memory = LAYOUTS[layout]
-    x, other, grad = (torch.randn(shape).to(backend_device, memory_format=memory) for _ in range(3))
-    given = (x, other if adds else None, torch.randn(shape[1]).to(x) if has_bias else None, grad, activation, rounds)
+    x, other, grad = (torch.randn(shape).to(backend_device, dtype, memory_format=memory) for _ in range(3))
+    given = (
+        x,
+        other if adds else None,
+        torch.randn(shape[1]).to(x.device) if has_bias else None,
+        grad,
+        activation,
+        rounds,
+    )
     with forced_backend("reference"):
         expected, expected_sums = both_ways(*given)
     got, sums = both_ways(*given)

@@ -114,6 +114,10 @@ def one_rank(rank, folder):
     model = task("nnie")[0]
     train(wrapped(torch.compile(model, backend="aot_eager", fullgraph=True), "ddp"), [x.chunk(2)[rank] for x in steps])
     found["compiled"] = ranges(model)
+    model = wrapped(task("nnie")[0], "fsdp")
+    with pytest.warns(bw.BitwrightWarning, match="runs eagerly"):
+        train(torch.compile(model, backend="eager"), [x.chunk(2)[rank] for x in steps])
+    found["compiled and sharded"] = ranges(model)
     (folder / f"{rank}.pickle").write_bytes(pickle.dumps(found))
     dist.destroy_process_group()
 
@@ -153,8 +157,9 @@ def test_two_ranks(ranks):
             first, second = (torch.stack(each[wrapper, target, "uneven"]) for each in ranks)
             assert (torch.equal(first, second), first[:, 0, 1].tolist()) == (True, [10, 15, 7])
         if target == "nnie":
-            assert torch.equal(ranks[0]["compiled"], ranks[1]["compiled"])
-            assert relative_error(ranks[0]["compiled"], ranges(alone)) < 0.005
+            for case in ("compiled", "compiled and sharded"):
+                assert torch.equal(ranks[0][case], ranks[1][case])
+                assert relative_error(ranks[0][case], ranges(alone)) < 0.005
     assert ranks[0]["split"] < 1e-6
     assert ("before fully_shard" in ranks[0]["export"], "holds both" in ranks[0]["norm"]) == (True, True)
 

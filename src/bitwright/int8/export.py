@@ -13,8 +13,8 @@ from ..capture.record import as_arguments, evaluating, tensors_in
 from ..errors import ArgumentError, BitwrightWarning, ExportError
 from ..files import PathLike, staged
 from ..formats import Affine
-from ..qat.agreement import refuse_sharded
 from ..qat.calibration import explaining_bad_batches
+from ..qat.refusals import require_plain
 from ..qat.simulation import Simulation, required_simulation, unwrapped
 from ..qat.windows import Windows
 from .marks import Collecting, Marking
@@ -48,7 +48,7 @@ def export_onnx(model: nn.Module, example_inputs: Any, path: PathLike, *, dynami
     simulation, model, path = required_simulation(model), unwrapped(model), Path(path)
     if not tensors_in(example_inputs):
         raise ArgumentError("example_inputs must be a tensor, or a tuple of arguments that holds a tensor.")
-    refuse_sharded(model, "export_onnx")
+    require_plain(model, "export_onnx")
     _check(simulation, model, example_inputs, path)
     import onnx
 

@@ -14,8 +14,8 @@ from ..capture.graph import Graph, Value
 from ..capture.record import as_arguments, record, tensors_in
 from ..errors import ArgumentError, BitwrightWarning, ExportError
 from ..files import PathLike, staged
-from ..qat.agreement import refuse_sharded
 from ..qat.layout import Layout, lay_out
+from ..qat.refusals import require_plain
 from ..qat.representatives import COUNTS
 from ..qat.simulation import simulation_of, unwrapped
 from ..torch_internals import tree_map_only
@@ -74,7 +74,7 @@ def export_nnie(
     if not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII):
         raise ArgumentError(f"The name {name!r} cannot go in a cfg. Use letters, digits, '_', '-' and '.'.")
     model, simulation = unwrapped(model), simulation_of(model)
-    refuse_sharded(model, "export_nnie")
+    require_plain(model, "export_nnie")
     plan = None if simulation is None else simulation.plan
     if plan is not None and not isinstance(plan.target, NNIE):
         raise ArgumentError(f"The model was prepared for {plan.target!r}. Use export_onnx, or prepare it for NNIE().")

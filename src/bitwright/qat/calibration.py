@@ -5,18 +5,18 @@ from contextlib import contextmanager
 from typing import Literal, get_args
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
+from .. import ranks
 from ..capture.record import evaluating
 from ..errors import ArgumentError, BitwrightError
 from ..kernels.rounding import observe
-from .agreement import sharding_of, widest
 from .batches import Batches, model_inputs, moved
 from .executors import Observer
 from .histograms import Histograms
 from .plan import Quantizer
 from .ranges import has_data
+from .sharding import adapt_to_sharding
 from .simulation import required_simulation, unwrapped
 
 Method = Literal["minmax", "percentile", "error"]
@@ -45,6 +45,7 @@ def calibrate(
     and nothing else changes. If a batch fails, the ranges stay as they were.
 
     Given a DDP wrapper or a sharded model, every rank must call it, and all get the ranges of all their batches.
+    Under FSDP2 each must have as many batches.
 
     Args:
         method: "minmax" takes the extremes, as NNIE's mapper does. For int8, "percentile" and "error" leave rare large
@@ -72,8 +73,9 @@ class Survey:
     def __init__(self, model: nn.Module, batches: Batches, counts: bool) -> None:
         groups = [model.process_group] if isinstance(model, nn.parallel.DistributedDataParallel) else []
         self.simulation, model = required_simulation(model), unwrapped(model)
-        if (peers := sharding_of(model)) is not None:
+        if (peers := adapt_to_sharding(model)) is not None:
             groups = peers.groups
+            self.simulation.ranges.gather_on_device()
         self.seen, real = torch.zeros_like(self.simulation.ranges.bounds), False
         self.histograms = Histograms(len(self.seen), self.seen.device) if counts else None
         with explaining_bad_batches(), torch.no_grad(), evaluating(model), self.simulation.probing(Observer(self._see)):
@@ -82,10 +84,9 @@ class Survey:
                 model(*moved(inputs, self.seen.device))
         if not (real or self.seen[0].any()):  # biases give later tensors a range even then
             self.seen.zero_()
-        widest(self.seen, groups)
+        ranks.reduced(self.seen, "MAX", groups)
         if self.histograms is not None:
-            for group in groups:
-                dist.all_reduce(self.histograms.counts, group=group)
+            ranks.reduced(self.histograms.counts, "SUM", groups)
         if not self.seen.any():
             raise ArgumentError(
                 "The calibration batches are empty or all zero. Pass real inputs, preprocessed as in use."

@@ -93,6 +93,7 @@ class Ranges(nn.Module):
     def start(self, seen: Tensor) -> None:
         """Take the ranges from a batch, where there were none before."""
         self.replace(seen)
+        self.waiting.zero_()
         self._known, self._complete = torch.compiler.is_compiling(), False
         self.known()
         self.complete()
@@ -172,6 +173,7 @@ class Ranges(nn.Module):
             self.bounds *= 1 if stored.get("frozen") else stretch.clamp(-_MOST_LEARNED, _MOST_LEARNED).exp()[:, None]
         else:
             self.stretch.detach().copy_(stretch)
+        self.waiting.zero_()
         self.frozen = bool(stored.get("frozen", self.frozen))
         self._known = self._complete = False
         self.known()

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..capture.intercept import Forward, attach, owner_of
 from ..errors import ArgumentError, BitwrightWarning, PlanError
 from ..torch_internals import compiled_original, in_backward
-from .agreement import agreed, sharding_of
+from .agreement import agreed
 from .executors import Context, Executor, Reference, channel_factors
 from .following import Policy
 from .forward_pass import ForwardPass
@@ -24,6 +24,7 @@ from .fused.weights import WeightLayout
 from .origin import Origin
 from .plan import Plan
 from .ranges import DATA_PARALLEL, RANGES, Ranges, has_data
+from .sharding import adapt_to_sharding
 from .windows import Windows
 
 
@@ -91,7 +92,7 @@ class Simulation:
         # Checkpointing other than torch's own replays a module from inside backward.
         replays = not torch.compiler.is_compiling() and in_backward()
         learns = module.training and not self.ranges.frozen and not replays
-        if (peers := sharding_of(module)) is not None:
+        if (peers := adapt_to_sharding(module)) is not None:
             self._suit_sharding()
         executor: Executor
         if self.probe is not None:
@@ -118,7 +119,7 @@ class Simulation:
             known = self.ranges.known()
             if not known:
                 seen = seen * (seen[0].any() | has_data((args, kwargs), seen.device))
-            (self.ranges.follow if known else self.ranges.start)(agreed(seen, self.ranges.waiting, peers))
+            (self.ranges.follow if known else self.ranges.start)(agreed(seen, self.ranges.waiting, peers, known))
         return result
 
     def _suit_sharding(self) -> None:

@@ -10,11 +10,11 @@ from ..capture.record import evaluating
 from ..errors import ArgumentError
 from ..formats.base import reach_window
 from ..kernels.backends import backend_name
-from ..qat.agreement import refuse_sharded
 from ..qat.batches import Batches, Inputs, cut, example_count, labelled_inputs, moved, owned
 from ..qat.calibration import explaining_bad_batches
 from ..qat.origin import State, original_state, restored, tensors_of
 from ..qat.plan import Site
+from ..qat.refusals import require_plain
 from ..qat.simulation import required_simulation, unwrapped
 from ..tuning.sensitivity import blame
 from ..tuning.teacher import Teacher
@@ -44,7 +44,7 @@ def measured_report(model: nn.Module, batches: Batches | None, detailed: int) ->
     plain = Report(repr(plan.target), backend, str(device), ranges.frozen, rows, [*plan.notes], [*plan.floats])
     if batches is None:
         return plain
-    refuse_sharded(model, "A report on batches")
+    require_plain(model, "A report on batches")
     if reach is None:
         raise ArgumentError("The model has no ranges to measure. Call bitwright.calibrate() first, or pass no batches.")
     with explaining_bad_batches(), evaluating(model), simulation.switched(True):

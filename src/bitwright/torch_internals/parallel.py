@@ -24,10 +24,13 @@ def ddp_peers() -> Peers | None:
     return Peers([wrapper.process_group], not wrapper.require_backward_grad_sync)
 
 
+def is_sharded(module: nn.Module) -> bool:
+    """Whether `fully_shard` was called on it."""
+    return hasattr(type(module), "_get_fsdp_state")
+
+
 def sharded_modules(model: nn.Module) -> list[nn.Module]:
-    """Those that `fully_shard` was called on. It imports nothing."""
-    kind = getattr(sys.modules.get(_FSDP), "FSDPModule", None)
-    return [] if kind is None else [module for module in model.modules() if isinstance(module, kind)]
+    return list(filter(is_sharded, model.modules())) if _FSDP in sys.modules else []
 
 
 def fsdp_peers(sharded: list[Any]) -> Peers | None:

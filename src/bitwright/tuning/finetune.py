@@ -10,9 +10,9 @@ from .. import ranks
 from ..capture.record import evaluating
 from ..errors import ArgumentError
 from ..files import PathLike, check_writable
-from ..qat.agreement import refuse_sharded
 from ..qat.batches import Batches, Inputs
 from ..qat.origin import restore, snapshot
+from ..qat.refusals import require_plain
 from ..qat.simulation import required_simulation, unwrapped
 from .run import Run
 
@@ -51,7 +51,7 @@ def finetune(
         progress: Whether to show bars and remarks.
     """
     simulation, model = required_simulation(model), unwrapped(model)
-    refuse_sharded(model, "finetune")
+    require_plain(model, "finetune")
     if steps is not None and (type(steps) is not int or steps < 0):
         raise ArgumentError(f"steps must be None, or a whole number from 0 up. Got {steps!r}.")
     if steps != 0 and not any(each.requires_grad for each in model.parameters()):

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..gradients import BackwardPass
 from ..layout import channel_stride, dense, laid_out_like
 from .launch import INTERPRETED, Kernel, Launch, blocks, remembered, vector
-from .scalar import BLOCKED, STOPPED, SUMMAND_CLIPPED, as_stored, gather, narrow
+from .scalar import BLOCKED, STOPPED, SUMMAND_CLIPPED, as_stored, gather, narrow, where_flagged
 
 # Elements of a tile, and about how many programs share a large tensor.
 BLOCK, PROGRAMS = (1 << 13, 2) if INTERPRETED else (2048, 8192)
@@ -79,10 +79,10 @@ def _backward(
                     g = tl.where(code == BLOCKED, g * slope if LEAKS else 0.0, g)
             if gate is not None:
                 flags = _flags(gate, r, c, rows, width, V)
-                g = tl.where(flags & STOPPED != 0, g * slope if LEAKS else 0.0, g)
+                g = where_flagged(flags, STOPPED, g * slope if LEAKS else tl.zeros_like(g), g)
                 if shared is not None:
                     tl.store(shared + offsets, narrow(g, dtype), inside)
-                    g = tl.where(flags & SUMMAND_CLIPPED != 0, 0.0, g)
+                    g = where_flagged(flags, SUMMAND_CLIPPED, tl.zeros_like(g), g)
             stored = narrow(g, dtype)
             tl.store(out + offsets, stored, inside)
             g = stored.to(tl.float32)

@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import packing as spec
 from ..packing import Scheme, group_count
 from .launch import INTERPRETED, Kernel, Launch, blocks, remembered
-from .scalar import HAS_PTX, INFINITY, gather, narrow
+from .scalar import HAS_PTX, INFINITY, gather, narrow, where_flagged
 
 _GROUPS = 64 if INTERPRETED else 16  # that a program takes
 GROUP, RUN, RUNS, PIECES = (tl.constexpr(each) for each in (spec.GROUP, spec.RUN, spec.RUNS, spec.PIECES))
@@ -244,7 +244,7 @@ def _unpack(
         values = gather(levels, made)
     if mask is not None:
         passed = _byte_of(mask.to(tl.pointer_type(tl.uint32)) + source * WORDS + word, piece)
-        values = tl.where(passed & (1 << lane) != 0, values, 0.0)
+        values = where_flagged(passed.to(tl.int32), 1 << lane, values, tl.zeros_like(values))
     local = _by_run(runs) * RUN
     places = local + tl.arange(0, RUN)[None, :]
     inside = (local if WHOLE_RUNS else places) <= last

@@ -46,6 +46,20 @@ def gather(table, index):
 
 
 @triton.jit
+def where_flagged(flags, bits, value, other):
+    """`tl.where(flags & bits != 0, value, other)` for int32 flags and float32 values.
+
+    Triton 3.6's LLVM can gather such bit tests into one vector, and then mixes its elements up. It cannot see in here.
+    """
+    if HAS_PTX:
+        text: tl.constexpr = "{.reg .pred p; setp.ne.b32 p, $1, 0; selp.f32 $0, $2, $3, p;}"
+        result = tl.inline_asm_elementwise(text, "=r,r,r,r", [flags & bits, value, other], tl.float32, True, 1)
+    else:
+        result = tl.where(flags & bits != 0, value, other)
+    return result
+
+
+@triton.jit
 def rung_bits(octave, ROW: tl.constexpr, rung, STEPS: tl.constexpr):
     """The entry of `octave[ROW]` for any rung, as a float32 bit pattern."""
     return tl.load(octave + ROW * STEPS + (rung & (STEPS - 1))) + rung * (0x800000 // STEPS)
