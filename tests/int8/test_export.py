@@ -99,6 +99,32 @@ def test_what_cannot_be_exported_leaves_the_old_file(tmp_path):
     assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
 
 
+def shuffled(m, x):
+    a, b = m.stem(x).chunk(2, 1)
+    x = torch.cat([a, m.slope(m.branch(b))], 1)
+    count, channels, height, width = x.shape
+    x = x.view(count, 2, channels // 2, height, width).transpose(1, 2).reshape(count, -1, height, width)
+    x = torch.maximum(m.last(x[:, :6]), x)
+    x = x * m.gate(F.adaptive_avg_pool2d(x, 1)).sigmoid()
+    return m.fc(F.adaptive_avg_pool2d(x, 1).view(x.size(0), -1))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning", "ignore:Using a non-tuple")
+@pytest.mark.parametrize("opset", [11, 17])
+@pytest.mark.parametrize("axes", [None, {"x": {0: "batch"}}], ids=["fixed", "dynamic"])
+def test_a_model_that_came_from_onnx_keeps_all_its_rounding(tmp_path, opset, axes):
+    pytest.importorskip("onnx2torch")
+    parts = {"stem": unit(3), "branch": conv(4, 4), "slope": nn.PReLU(4), "last": conv(6), "gate": conv(8, 8, 1)}
+    original, x = Net(shuffled, **parts, fc=nn.Linear(8, 3)).eval(), photos(6, 16)
+    options = {"dynamo": False, "opset_version": opset, "input_names": ["x"], "dynamic_axes": axes}
+    torch.onnx.export(original, (x[:1],), tmp_path / "float.onnx", **options)
+    model = calibrated(load_model(str(tmp_path / "float.onnx"), None, None).model, x, target=bw.Int8())
+    export = bw.export_onnx(model, x[:1], tmp_path / "model.onnx")
+    assert (export.integer_layers, export.float_layers) == (5, 0)
+    (got,) = Runtime(export.path)([x])
+    assert relative_error(got, model(x)) < 1e-6 < relative_error(got, original(x)) < 0.02
+
+
 def test_a_detector_that_came_from_onnx(outside_data, tmp_path):
     source, x = load_model(str(outside_data("weights/FastestDet.onnx")), None, None), photos(2, 352).sigmoid()
     model = calibrated(source.model.eval(), x[:1], target=bw.Int8())

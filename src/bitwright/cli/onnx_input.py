@@ -16,7 +16,7 @@ MOST_BYTES = 2048 * MIB  # protobuf's own limit
 
 
 def from_onnx(path: Path) -> Source:
-    onnx, onnx2torch = require("onnx", "onnx"), require("onnx2torch", "onnx")
+    onnx = require("onnx", "onnx")
     try:
         file = onnx.load_model_from_string(read_bytes(path, MOST_BYTES))
         onnx.load_external_data_for_model(file, str(path.parent))
@@ -25,7 +25,7 @@ def from_onnx(path: Path) -> Source:
         shapes = [[axis.dim_value for axis in each.type.tensor_type.shape.dim] for each in inputs]
         if len(shapes) != 1 or len(shapes[0]) != 4 or shapes[0][1] not in (1, 3):
             raise ValueError(f"its inputs are {shapes}, not one (N, 1 or 3, H, W) image")
-        model = onnx2torch.convert(file).eval()
+        model = _converted(file)
     except (
         DecodeError,
         onnx.checker.ValidationError,
@@ -43,10 +43,20 @@ def from_onnx(path: Path) -> Source:
     source = Source(model, (height, width) if height and width else None, channels, batches=False)
     if source.size is not None:
         _free_batch(onnx, file)
-        freed = onnx2torch.convert(file).eval()
+        freed = _converted(file)
         if _batches_alike(model, freed, torch.rand(2, channels, height, width)):
             source.model, source.batches = freed, True
     return source
+
+
+def _converted(file: Any) -> nn.Module:
+    onnx2torch = require("onnx2torch", "onnx")
+    model, pools = onnx2torch.convert(file).eval(), onnx2torch.node_converters.global_average_pool
+    # Where shape inference fails, it takes the input for a scalar, and would average over the batch and channels too.
+    for name, module in list(model.named_children()):
+        if isinstance(module, pools.OnnxGlobalAveragePoolWithKnownInputShape):
+            setattr(model, name, pools.OnnxGlobalAveragePool().eval())
+    return model
 
 
 def _free_batch(onnx: Any, file: Any) -> None:
@@ -58,8 +68,8 @@ def _free_batch(onnx: Any, file: Any) -> None:
     shapes = [constants.get(node.input[1]) for node in file.graph.node if node.op_type == "Reshape"]
     for tensor in filter(None, shapes):
         shape = onnx.numpy_helper.to_array(tensor).copy()
-        if len(shape) and (shape > 0).all():
-            shape[0] = -1
+        if len(shape) and shape[0] > 0:
+            shape[0] = -1 if (shape > 0).all() else 0  # only one length can be inferred; 0 copies the input's
             tensor.CopyFrom(onnx.numpy_helper.from_array(shape, tensor.name))
 
 

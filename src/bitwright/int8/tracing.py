@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..capture.record import tensors_in
 from ..errors import ExportError
 from ..torch_internals import tree_map_only
+from .converted import exporting_converted, is_converted
 
 OPSET = 18
 
@@ -46,10 +47,10 @@ def traced(model: nn.Module, arguments: tuple[Any, ...], outputs: int, dynamic_b
     axes = [{0: "batch"} if dynamic_batch and _is_batched(x, tensors) else None for x in tensors]
     names = {"input_names": _names("input", len(tensors)), "output_names": _names("output", outputs)}
     # A model that was converted from ONNX keeps its shapes in tensors, which only the older exporter can read.
-    is_converted = any(type(each).__module__.startswith("onnx2torch") for each in model.modules())
+    export = _by_torchscript if is_converted(model) else _by_export
     try:
         with _quiet():
-            proto = (_by_torchscript if is_converted else _by_export)(_Flat(model, arguments), examples, axes, names)
+            proto = export(_Flat(model, arguments), examples, axes, names)
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         cure = "If the model takes only one batch size, pass dynamic_batch=False. " if dynamic_batch else ""
@@ -74,7 +75,8 @@ def _by_torchscript(model: nn.Module, examples: list[Tensor], axes: list[Any], n
 
     file: Any = io.BytesIO()
     dynamic = {name: own for name, own in zip(names["input_names"], axes, strict=True) if own}
-    torch.onnx.export(model, (examples,), file, dynamo=False, opset_version=OPSET, dynamic_axes=dynamic, **names)
+    with exporting_converted(OPSET):
+        torch.onnx.export(model, (examples,), file, dynamo=False, opset_version=OPSET, dynamic_axes=dynamic, **names)
     return onnx.load_from_string(file.getvalue())
 
 
