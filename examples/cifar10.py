@@ -12,7 +12,7 @@ import bitwright as bw
 
 from . import targets
 from .cifar10_parts import MEAN, STD, ResNet9, accuracy, as_input, load, train
-from .options import new_parser, plain_errors, positive
+from .options import new_parser, plain_errors, positive, stop_if_diverged
 
 PREPROCESS = bw.nnie.Preprocess(MEAN, STD, scale=1)
 CALIBRATION_IMAGES = 512
@@ -32,8 +32,9 @@ def parse(argv):
     return parser.parse_args(argv)
 
 
-def print_loss(epoch, loss):
+def end_epoch(model, epoch, loss):
     print(f"Epoch {epoch}: loss {loss:.3f}", flush=True)
+    stop_if_diverged(model)
 
 
 @plain_errors()
@@ -43,6 +44,7 @@ def main(argv=None):
         training, test = (load(args.file, name, args.images).to(args.device) for name in ("train", "test"))
     except (KeyError, TypeError, ValueError):
         raise SystemExit(f"error: {args.file} is not an .npz file as examples.cifar10_parts.load describes.") from None
+    (args.out / args.target).mkdir(parents=True, exist_ok=True)  # a bad path should fail before training
     torch.manual_seed(args.seed)
     model = ResNet9([args.width * each for each in (1, 4, 8, 16)]).to(args.device, memory_format=torch.channels_last)
     spread = training.pixels[:: max(1, len(training.pixels) // CALIBRATION_IMAGES)]  # the file may be sorted by class
@@ -50,7 +52,7 @@ def main(argv=None):
     fit = partial(train, model, training, batch=args.batch, bfloat16=args.device.type == "cuda")
 
     targets.prepare(model, calibration[0][:1], args.target, PREPROCESS, batchnorm="live")
-    fit(args.epochs, rate=args.rate, seed=args.seed, after_epoch=print_loss)
+    fit(args.epochs, rate=args.rate, seed=args.seed, after_epoch=partial(end_epoch, model))
 
     # The rate has fallen to zero, so the running statistics have caught up with the weights.
     targets.freeze(model, calibration, args.target)
@@ -59,7 +61,7 @@ def main(argv=None):
         1,
         rate=args.rate * FROZEN_RATE_SHARE,
         seed=args.seed + 1,
-        after_epoch=lambda _, loss: print_loss(args.epochs + 1, loss),
+        after_epoch=lambda _, loss: end_epoch(model, args.epochs + 1, loss),
     )
     print(f"Final test accuracy ({args.target}): {accuracy(model, test):.2f}%", flush=True)
     targets.export(model, calibration, args.target, args.out / args.target)

@@ -14,7 +14,7 @@ import bitwright as bw
 
 from . import targets
 from .boxes import load_split, map50
-from .options import new_parser, plain_errors, positive
+from .options import new_parser, plain_errors, positive, stop_if_diverged
 
 PREPROCESS = bw.nnie.Preprocess(mean=0.5, std=0.25)
 CALIBRATION_IMAGES = 50
@@ -117,6 +117,7 @@ def main(argv=None):
     args = parse(argv)
     splits = {name: load_split(args.data / name, args.size, args.device) for name in ("train", "val")}
     pixels, truths = splits["train"]
+    (args.out / args.target).mkdir(parents=True, exist_ok=True)  # a bad path should fail before training
     torch.manual_seed(args.seed)
     classes = 1 + int(torch.cat([labels for _, labels in truths]).max())
     model = Detector(classes, args.width).to(args.device)
@@ -125,6 +126,7 @@ def main(argv=None):
     targets.prepare(model, calibration[0][:1], args.target, PREPROCESS, batchnorm="live")
     for epoch, loss in enumerate(train(model, pixels, truths, args.epochs, args.rate, args.batch), 1):
         print(f"Epoch {epoch}: loss {loss:.3f}", flush=True)
+        stop_if_diverged(model)
     targets.freeze(model, calibration, args.target)
     (loss,) = train(model, pixels, truths, 1, args.rate * FROZEN_RATE_SHARE, args.batch)
     print(f"Epoch {args.epochs + 1}: loss {loss:.3f}")

@@ -18,7 +18,7 @@ import bitwright as bw
 
 from . import targets
 from .imagenet_parts import Images, labelled_files, new_model, pretrained_model, read_tensors, save_atomically
-from .options import new_parser, plain_errors, positive
+from .options import new_parser, plain_errors, positive, stop_if_diverged
 
 CALIBRATION_IMAGES = 256
 
@@ -171,12 +171,14 @@ def run(args, device, rank, ranks):
     log(f"Top-1: {top1(scored, validation):.2f}%", flush=True)
     if args.evaluate:
         return scored, calibration
+    (args.out / args.target).mkdir(parents=True, exist_ok=True)  # a bad path should fail before training
     wrapped = DistributedDataParallel(model) if dist.is_initialized() else model
     for epoch in range(done + 1, args.epochs + 1):
         # Each epoch seeds itself, so a resumed run draws what an uninterrupted one does.
         torch.manual_seed(args.seed + epoch * ranks + rank)
         sampler.set_epoch(epoch)
         loss = train_epoch(wrapped, training, optimizer, schedule, scaler, average, args.amp)
+        stop_if_diverged(model)
         targets.calibrate(scored, calibration, args.target)
         score = top1(scored, validation)
         log(f"Epoch {epoch}: loss {loss:.3f}, top-1 {score:.2f}%", flush=True)

@@ -31,6 +31,12 @@ def new_parser(description):
     return parser
 
 
+def stop_if_diverged(model):
+    """Before broken weights can replace good files."""
+    if not all(parameter.isfinite().all() for parameter in model.parameters()):
+        sys.exit("error: Training diverged, and the weights are no longer finite. Lower --rate.")
+
+
 @contextlib.contextmanager
 def plain_errors():
     """A missing file or a refusal by bitwright ends the program with its message, and no traceback."""

@@ -38,9 +38,8 @@ def freeze(model, batches, target):
 
 def export(model, batches, target, folder):
     """Writes the weights, and the target's files. `batches` are the inputs that the ranges came from."""
-    folder.mkdir(parents=True, exist_ok=True)
-    # safetensors takes neither views of one tensor, as the ranges are, nor channels-last.
-    save_file({key: x.contiguous().clone() for key, x in model.state_dict().items()}, folder / "model.safetensors")
+    # safetensors does not take channels-last.
+    save_file({key: x.contiguous() for key, x in model.state_dict().items()}, folder / "model.safetensors")
     if target == "nnie":
         bw.export_nnie(model, batches[0][:1], folder, calibration=batches)
     elif target == "int8":

@@ -75,6 +75,15 @@ def test_cifar10_learns_and_survives_the_freeze(kind, cifar_file, tmp_path, caps
         assert logits.flatten(1).argmax(1).tolist() == [0, 1]
 
 
+def test_a_bad_folder_or_rate_stops_the_run_early(cifar_file, tmp_path, capsys):
+    with pytest.raises(SystemExit, match="Not a directory"):
+        run(cifar10, cifar_file, "--out", cifar_file)
+    assert "Epoch" not in capsys.readouterr().out
+    with pytest.raises(SystemExit, match="Lower --rate"):
+        run(cifar10, cifar_file, "--out", tmp_path, "--batch", 8, "--width", 2, "--rate", 1e30)
+    assert not any((tmp_path / "nnie").iterdir())
+
+
 @pytest.fixture(scope="module")
 def photos(tmp_path_factory):
     root = tmp_path_factory.mktemp("photos")
