@@ -8,7 +8,8 @@ import matplotlib.pyplot as plt
 
 from .training import METHODS
 
-COLOURS = dict(zip(METHODS, ["#9aa0a6", "#5f6368", "#8ab4f8", "#f6aea9", "#188038"], strict=True))
+COLOURS = dict(zip(METHODS, ["#9aa0a6", "#5f6368", "#8ab4f8", "#f6aea9", "#188038", "#81c995"], strict=True))
+BAR = 0.85 / len(METHODS)  # of the space between two cases
 
 
 def main():
@@ -20,8 +21,8 @@ def main():
             ratios = {
                 at: rows[method][key] / rows["float"][key] for at, rows in enumerate(cases.values()) if method in rows
             }
-            places = [at + 0.17 * (offset - 2) for at in ratios]
-            bars = panel.barh(places, list(ratios.values()), 0.16, color=COLOURS[method], label=method)
+            places = [at + (offset - (len(METHODS) - 1) / 2) * BAR for at in ratios]
+            bars = panel.barh(places, list(ratios.values()), 0.95 * BAR, color=COLOURS[method], label=method)
             panel.bar_label(bars, fmt="%.2f", fontsize=7, padding=2)
         panel.set_title(f"{title}, as a ratio to float")
         panel.spines[["top", "right"]].set_visible(False)

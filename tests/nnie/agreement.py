@@ -16,6 +16,7 @@ from bitwright.nnie.caffe import write
 from bitwright.nnie.layers import WEIGHT_FORMAT, WEIGHTED
 from bitwright.nnie.opencv import run_in_opencv
 from bitwright.qat import executors
+from bitwright.qat.levels import levels_of
 from bitwright.qat.windows import Windows
 from tests.models import relative_error
 
@@ -71,15 +72,16 @@ class Training:
                 self.inner[label].append(Rounding(quantizer.format, windows.of(quantizer), result.clone()))
             return result
 
-        def spy_window(weight, fmt):
-            self.weight_windows[label] = z = own_window(weight, fmt)
-            return z
+        def spy_levels(*arguments):
+            levels = levels_of(*arguments)
+            self.weight_windows[label] = levels.z
+            return levels
 
         with (
             patch.object(executors.Reference, "run", spy_run),
             patch.object(executors.Reference, "take", spy_take),
             patch.object(Windows, "round", spy_round),
-            patch.object(executors, "own_window", spy_window),
+            patch.object(executors, "levels_of", spy_levels),
         ):
             self.outputs = forward()
 

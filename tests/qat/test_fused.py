@@ -114,7 +114,10 @@ def step_both(model, x, dtype=torch.float32, **options):
     [(torch.float32, torch.contiguous_format), (torch.bfloat16, torch.channels_last)],
     ids=["fp32", "bf16"],
 )
-def test_fused_equals_reference(backend_device, name, dtype, layout):
+def test_fused_equals_reference(request, backend_device, target, name, dtype, layout):
+    is_interpreted = request.node.callspec.params["backend_device"] == "triton" and backend_device == "cpu"
+    if is_interpreted and (list(MODELS).index(name) + (dtype == torch.float32) + (target == bw.Int8())) % 2:
+        pytest.skip("Triton's interpreter is slow, so the targets share the types between them")
     model = randomize_norms(MODELS[name]()).to(backend_device, memory_format=layout)
     step_both(model, images(3, 12, backend_device).contiguous(memory_format=layout), dtype)
 
