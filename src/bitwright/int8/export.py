@@ -107,7 +107,7 @@ def _check(simulation: Simulation, model: nn.Module, example_inputs: Any, path: 
             "Integer engines take float32 around their layers. Call .float() on the model and the inputs."
         )
     if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if importlib.util.find_spec(name) is None]:
-        raise ExportError(f"This needs {', '.join(missing)}. Install bitwright with its int8 extra.")
+        raise ExportError(f'This needs {", ".join(missing)}. In bitwright\'s folder, run: pip install ".[int8]"')
 
 
 def _check_ranges(simulation: Simulation, windows: Windows) -> None:
