@@ -124,6 +124,19 @@ def test_a_late_failure_keeps_the_training(run, tmp_path, photos):
     )
 
 
+# A group that outlives the command has threads that now and then abort the process as it exits.
+ENDS_ITS_GROUP = """
+import weakref, torch.distributed as dist
+from bitwright.cli import main
+groups, destroy = [], dist.destroy_process_group
+dist.destroy_process_group = lambda: (groups.append(weakref.ref(dist.group.WORLD)), destroy())
+try:
+    main()
+finally:
+    assert [group() for group in groups] == [None]
+"""
+
+
 def test_convert_under_torchrun(tmp_path, photos):
     save_file(TinyResNet().state_dict(), tmp_path / "weights")  # the ranks' own generators are not seeded
     command = [
@@ -134,7 +147,8 @@ def test_convert_under_torchrun(tmp_path, photos):
         "--local-addr=127.0.0.1",
         "--nproc-per-node=2",
     ]
-    command += ["-m", "bitwright", "convert", "tests.models:TinyResNet", "--size=16", "--steps=4", "--device=cpu"]
+    (tmp_path / "command.py").write_text(ENDS_ITS_GROUP)
+    command += [tmp_path / "command.py", "convert", "tests.models:TinyResNet", "--size=16", "--steps=4", "--device=cpu"]
     command += ["--weights", tmp_path / "weights"]
     done = subprocess.run(
         [*command, "--images", photos, "--out", tmp_path], capture_output=True, text=True, timeout=240, cwd=ROOT

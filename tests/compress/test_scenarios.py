@@ -5,12 +5,10 @@ import itertools
 import os
 import subprocess
 import sys
-from datetime import timedelta
 from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
@@ -18,6 +16,7 @@ import actnn
 import bitwright as bw
 from tests.compress.test_rules import kinds, step
 from tests.models import TinyResNet, assert_same_state, conv, images, relative_error
+from tests.two_ranks import on_two_ranks
 
 ROOT = Path(__file__).parents[2]
 
@@ -191,7 +190,6 @@ def weight_gradient(model, context, x, target):
 
 
 def one_rank(rank, folder):
-    dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=120), world_size=2, rank=rank)
     (plain, x, target), results = shared_task(), {}
     model, share = nn.parallel.DistributedDataParallel(copy.deepcopy(plain)), (x.chunk(2)[rank], target.chunk(2)[rank])
     for name, settings in RANK_SETTINGS.items():
@@ -200,15 +198,11 @@ def one_rank(rank, folder):
             "alone": weight_gradient(plain, compressor, x, target),  # the same data on both, so only noise can differ
             "reduced": [weight_gradient(model, compressor, *share) for _ in range(3)],
         }
-    torch.save(results, folder / f"{rank}.pt")
-    dist.destroy_process_group()
+    return results
 
 
-def test_two_ranks_share_a_close_gradient_and_not_their_noise(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(ROOT)
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
-    torch.multiprocessing.spawn(one_rank, (tmp_path,), 2)
-    ranks = [torch.load(tmp_path / f"{rank}.pt") for rank in range(2)]
+def test_two_ranks_share_a_close_gradient_and_not_their_noise(tmp_path):
+    ranks = on_two_ranks(one_rank, tmp_path)
     model, x, target = shared_task()
     exact = weight_gradient(model, torch.enable_grad(), x, target)
     for name in RANK_SETTINGS:

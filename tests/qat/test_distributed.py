@@ -2,8 +2,6 @@
 
 import contextlib
 import copy
-import pickle
-from datetime import timedelta
 from unittest import mock
 
 import pytest
@@ -16,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 
 import bitwright as bw
 from tests.models import Net, TinyResNet, assert_same_state, calibrated, conv, images, ranges, relative_error, unit
+from tests.two_ranks import on_two_ranks
 
 TARGETS = {"nnie": bw.NNIE(), "int8": bw.Int8()}
 WRAPPERS = ["ddp", "fsdp", "fsdp by block"]
@@ -77,8 +76,6 @@ def refusal(call):
 
 def one_rank(rank, folder):
     """Runs every case, since a job is slow to start."""
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{folder}/store", timedelta(seconds=120), world_size=2, rank=rank)
     found = {}
     for wrapper in WRAPPERS:
         for target in TARGETS:
@@ -118,15 +115,12 @@ def one_rank(rank, folder):
     with pytest.warns(bw.BitwrightWarning, match="runs eagerly"):
         train(torch.compile(model, backend="eager"), [x.chunk(2)[rank] for x in steps])
     found["compiled and sharded"] = ranges(model)
-    (folder / f"{rank}.pickle").write_bytes(pickle.dumps(found))
-    dist.destroy_process_group()
+    return found
 
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    torch.multiprocessing.spawn(one_rank, (folder,), nprocs=2)
-    return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(2)]
+    return on_two_ranks(one_rank, tmp_path_factory.mktemp("ranks"))
 
 
 def assert_tracks(state, alone, start):

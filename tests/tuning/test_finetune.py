@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
@@ -26,6 +25,7 @@ from tests.models import (
     settle_norms,
     unit,
 )
+from tests.two_ranks import on_two_ranks
 
 
 def tune(model, batches, steps=4, **options):
@@ -122,21 +122,17 @@ def test_the_error_does_not_depend_on_the_batch_size():
 
 
 def one_rank(rank, folder):
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     torch.manual_seed(rank)  # other weights and other data
     model = bw.prepare(TinyResNet(), photos(1), **WIDE)
     ends = []
     real = distillation.Distillation.step
     distillation.Distillation.step = lambda self, *rest: (real(self, *rest), ends.append(self.values.clone()))[0]
     result = tune(model, photos(24 + 16 * rank))
-    torch.save((model.state_dict(), ends[-1], result.error, result.calibration), folder / f"{rank}.pt")
-    dist.destroy_process_group()
+    return model.state_dict(), ends[-1], result.error, result.calibration
 
 
-def test_two_ranks_stay_equal(tmp_path, monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2])
-    torch.multiprocessing.spawn(one_rank, (tmp_path,), 2)
-    torch.testing.assert_close(*(torch.load(tmp_path / f"{rank}.pt") for rank in range(2)), rtol=0, atol=0)
+def test_two_ranks_stay_equal(tmp_path):
+    torch.testing.assert_close(*on_two_ranks(one_rank, tmp_path), rtol=0, atol=0)
 
 
 def test_training_that_does_harm_is_thrown_away(pair, monkeypatch):

@@ -1,5 +1,6 @@
 """The device that a command runs on."""
 
+import importlib
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -37,6 +38,9 @@ def joined_job(name: str | None) -> Iterator[torch.device]:
     if device.type == "cuda":
         device = choose_device(f"cuda:{os.environ.get('LOCAL_RANK', '0')}")
         torch.cuda.set_device(device)
+    # Optimizers import this module, whose default arguments then keep the group of that time alive for good. Its
+    # threads would outlast the interpreter, and can abort a rank as it exits, whereupon torchrun kills the others.
+    importlib.import_module("torch.distributed.nn")
     dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
     try:
         yield device
