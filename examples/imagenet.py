@@ -162,7 +162,8 @@ def run(args, device, rank, ranks):
     scored = average.module if average else model
     parts = {"model": model, "average": average} if average else {"model": model}
     keys = ["model", "target", "size", "mean", "std", "scale", "bgr", "ema"]
-    settings = {key: getattr(args, key) for key in [*keys, "epochs", "batch", "rate", "amp"]} | {"classes": classes}
+    settings = {key: getattr(args, key) for key in [*keys, "epochs", "batch", "rate", "amp"]}
+    settings |= {"classes": classes, "processes": ranks}  # the schedule counts steps, which more processes make fewer
     if not args.evaluate:
         parts |= {"optimizer": optimizer, "schedule": schedule, "scaler": scaler}
     binding = {key: settings[key] for key in [*keys, "classes"]} if args.evaluate else settings

@@ -1,4 +1,4 @@
-"""The benchmarks still run. Nothing here looks at a time."""
+"""The benchmarks still import, and the main one runs. Nothing here looks at a time."""
 
 import importlib
 import json
@@ -14,7 +14,7 @@ from benchmarks import plot, training
 
 
 @pytest.mark.parametrize("name", [each.name for each in pkgutil.iter_modules(benchmarks.__path__)])
-def test_each_says_what_it_is(name):
+def test_each_imports_and_says_what_it_is(name):
     assert importlib.import_module(f"benchmarks.{name}").__doc__
 
 

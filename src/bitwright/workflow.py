@@ -75,7 +75,7 @@ def prepare(
 
 
 def freeze(model: nn.Module) -> None:
-    """Stop the ranges and the BatchNorm statistics from changing. It outlasts `.train()`, and is saved."""
+    """Stop training from changing the ranges and the BatchNorm statistics. It outlasts `.train()`, and is saved."""
     ranges = required_simulation(model).ranges
     if not ranges.known():
         raise ArgumentError("There are no ranges to freeze yet. Call bitwright.calibrate(), or train, first.")

@@ -18,7 +18,7 @@ from bitwright.cli.models import load_model
 from bitwright.cli.weights import load_weights
 from bitwright.int8.runtime import Runtime
 from bitwright.reporting import Report
-from tests.models import Net, TinyResNet, assert_same_state, calibrated, conv, images, unit
+from tests.models import Net, TinyResNet, assert_same_state, calibrated, conv, images, relative_error, unit
 
 ROOT = Path(__file__).parents[2]
 
@@ -191,6 +191,7 @@ def test_compare_names_the_first_wrong_layer(run, tmp_path, outside_data):
         (["resnet18"], "names no model"),
         (["torchvision:nope"], "has no model"),
         (["nowhere:make"], "Cannot import"),
+        (["elsewhere/random.py:random"], "is missing"),
         (["tests.models:nothing"], "has nothing named"),
         (["tests.models:Net"], "takes no arguments"),
         (["tests.models:TinyResNet", "--size", "16", "--mean", "123.7"], "scale=1"),
@@ -220,6 +221,7 @@ CHECKPOINTS = {
     "bare": lambda state: state,
     "wrapped": lambda state: prefixed(state, "_orig_mod.module."),
     "nested": lambda state: {"epoch": 3, "args": argparse.Namespace(lr=1), "run": {"net": prefixed(state, "module.")}},
+    "averaged": lambda state: {"n_averaged": torch.tensor(7), **prefixed(state, "module.")},
     "with_ema": lambda state: {"ema": {key: x * 0 for key, x in state.items()}, "state_dict": state},
 }
 
@@ -269,3 +271,49 @@ def test_convert_to_int8(run, tmp_path, photos, device):
     assert sorted(each.name for each in out.iterdir()) == ["model.onnx", "model.report.html", "model.report.json"]
     x = pixels_of(photos) / 255
     assert (Runtime(out / "model.onnx")([x])[0] - model(x)).abs().max() < 0.05
+
+
+def small():
+    return nn.Sequential(conv(3), nn.ReLU(), conv())
+
+
+def test_int8_keeps_the_ranges_that_the_weights_trained_with(run, tmp_path, photos):
+    x = pixels_of(photos) / 255
+    model = calibrated(small(), x / 2, target=bw.Int8(), ranges="learned").eval()  # no method would choose these
+    save_file(model.state_dict(), tmp_path / "weights")
+    command = ["convert", f"{__name__}:small", "--images", photos, "--out", tmp_path, "--size", 16, "--target", "int8"]
+    command += ["--weights", tmp_path / "weights", "--steps", 0]
+    assert run(*command)[0] == 0
+    assert relative_error(Runtime(tmp_path / "model.onnx")([x])[0], model(x)) < 1e-3
+    save_file(calibrated(small(), x).state_dict(), tmp_path / "weights")
+    code, text = run(*command)
+    assert (code, "for another target" in text) == (0, True)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_an_onnx_file_of_any_size_keeps_its_batch_and_is_not_replaced(run, tmp_path, photos):
+    pytest.importorskip("onnx2torch")
+    path, axes = tmp_path / "model.onnx", {"x": {0: "batch", 2: "height", 3: "width"}}
+    torch.onnx.export(small(), (images(1),), path, dynamo=False, opset_version=13, input_names=["x"], dynamic_axes=axes)
+    command = ["convert", path, "--images", photos, "--out", tmp_path, "--size", 16, "--target", "int8", "--steps", 0]
+    before, (code, text) = path.read_bytes(), run(*command)
+    assert (code, "another --out" in text, path.read_bytes()) == (2, True, before)
+    assert run(*command, "--name", "other")[0] == 0
+    assert len(Runtime(tmp_path / "other.onnx")([images(3)])[0]) == 3
+
+
+def one_at_a_time():
+    return Net(lambda m, x: m.a(x.view(1, 3, 16, 16)), a=conv(3))
+
+
+def test_a_model_with_a_fixed_batch_converts_to_int8(run, tmp_path, photos):
+    given = ["--images", photos, "--out", tmp_path, "--size", 16, "--target", "int8", "--steps", 0, "--batch", 1]
+    code, text = run("convert", f"{__name__}:one_at_a_time", *given)
+    assert (code, "one image at a time" in text) == (0, True), text
+
+
+def test_a_file_is_not_taken_for_a_module_of_its_name(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (tmp_path / "random.py").write_text("import torch\nrandom = torch.nn.Linear(2, 7)")
+    assert load_model(f"{tmp_path / 'random.py'}:random", None, None).model.out_features == 7
+    assert hasattr(sys.modules["random"], "shuffle")

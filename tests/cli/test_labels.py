@@ -87,3 +87,9 @@ def test_a_path_that_leads_from_the_table_wins_over_a_name_in_the_images(folder)
     (folder.parent / "val/two.jpg").touch()
     (folder.parent / "labels.csv").write_text("val/two.jpg,1")
     assert read_labels(folder.parent / "labels.csv", folder).numbered(2) == {folder.parent / "val/two.jpg": 1}
+
+
+def test_a_match_in_another_folder_is_pointed_out(folder, capsys):
+    for written, remarked in [("D:/data/b/two.jpg", False), ("two.jpg", False), ("val/two.jpg", True)]:
+        assert read(folder, f"{written},1") == {"b/two.jpg": 1}
+        assert ("by its last name alone" in capsys.readouterr().err) == remarked

@@ -43,7 +43,8 @@ def assert_unbiased(function, inputs, bits=2, draws=48):
 
 def test_every_rule_names_a_node_of_this_torch():
     assert {name for name in rules_without(()) if not hasattr(torch._C._functions, name)} == {
-        "ChunkedConvolutionBackward"
+        "ChunkedConvolutionBackward",
+        "SyncBatchNormBackward",
     }
 
 

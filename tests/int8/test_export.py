@@ -7,6 +7,7 @@ from torch import nn
 import bitwright as bw
 from bitwright.cli.models import load_model
 from bitwright.errors import ExportError
+from bitwright.int8.marks import Marking
 from bitwright.int8.runtime import Runtime
 from tests.models import Block, Net, calibrated, conv, images, photos, randomize_norms, relative_error, unit
 
@@ -72,9 +73,15 @@ def test_a_bias_cannot_overflow(tmp_path, fuse):
     layer.bias.data = torch.tensor([50.0, -30.0])
     model = int8(nn.Sequential(layer), x, fuse=fuse)
     assert relative_error(model(x), layer(x)) < 0.01
-    if fuse:
-        export = bw.export_onnx(model, x, tmp_path / "model.onnx")
-        assert (export.integer_layers, export.error) == (1, 0)
+    export = bw.export_onnx(model, x, tmp_path / "model.onnx")
+    assert (export.integer_layers, export.error) == (1, 0)
+
+
+def test_rounding_that_the_exporter_loses_is_named(tmp_path, monkeypatch):
+    model, real = int8(nn.Sequential(conv(3), nn.Sigmoid(), nn.AvgPool2d(2), conv()), images()), Marking.rounded
+    monkeypatch.setattr(Marking, "rounded", lambda self, x, at: x if "avg_pool" in at.name else real(self, x, at))
+    with pytest.warns(bw.BitwrightWarning, match="does not round at 2:avg_pool"):
+        bw.export_onnx(model, images(), tmp_path / "model.onnx")
 
 
 def test_what_cannot_be_exported_leaves_the_old_file(tmp_path):

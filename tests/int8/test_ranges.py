@@ -90,7 +90,17 @@ def test_learned_scales_improve_stay_positive_and_are_saved():
     bw.freeze(frozen)
     for each in (frozen, model):
         simulation_of(each).ranges.stretch.data -= 1e4
-    assert (torch.equal(frozen(x), expected), all(row.scale > 0 for row in bw.report(model).rows)) == (True, True)
+    assert torch.equal(frozen(x), expected)
+    assert simulation_of(model).ranges.reach().amax(1).gt(0).all()
+
+
+def test_finetuning_leaves_frozen_ranges():
+    x, model = torch.randn(64, 8), prepared()
+    bw.calibrate(model, x / 4)
+    bw.freeze(model)
+    before = simulation_of(model).ranges.bounds.clone()
+    bw.finetune(model, x, steps=2, progress=False)
+    assert torch.equal(simulation_of(model).ranges.bounds, before)
 
 
 @pytest.mark.parametrize("per", ["tensor", "channel"])

@@ -110,7 +110,9 @@ def one_rank(rank, folder):
         bw.calibrate(train(model, steps), steps)
     model = task("nnie")[0]
     train(wrapped(torch.compile(model, backend="aot_eager", fullgraph=True), "ddp"), [x.chunk(2)[rank] for x in steps])
-    found["compiled"] = ranges(model)
+    found["compiled"] = ranges(model).clone()
+    bw.calibrate(torch.compile(wrapped(model, "ddp")), [torch.full((2, 3, 16, 16), (1.0, 7.0)[rank])])
+    found["calibrated, compiled"] = float(ranges(model)[0, 1])
     model = wrapped(task("nnie")[0], "fsdp")
     with pytest.warns(bw.BitwrightWarning, match="runs eagerly"):
         train(torch.compile(model, backend="eager"), [x.chunk(2)[rank] for x in steps])
@@ -154,6 +156,7 @@ def test_two_ranks(ranks):
             for case in ("compiled", "compiled and sharded"):
                 assert torch.equal(ranks[0][case], ranks[1][case])
                 assert relative_error(ranks[0][case], ranges(alone)) < 0.005
+    assert [each["calibrated, compiled"] for each in ranks] == [7, 7]
     assert ranks[0]["split"] < 1e-6
     assert ("before fully_shard" in ranks[0]["export"], "holds both" in ranks[0]["norm"]) == (True, True)
 

@@ -22,16 +22,17 @@ from ..nnie.target import NNIE
 from ..progress import remark
 from ..qat.batches import example_count
 from ..qat.planner import mark_ends
+from ..qat.ranges import RANGES
 from ..qat.simulation import required_simulation
 from ..reporting.measure import DETAILED_EXAMPLES, measured_report
 from ..reporting.outputs import gives_classes
 from ..reporting.terminal import as_text
 from ..tuning.finetune import finetune
-from ..workflow import prepare
+from ..workflow import freeze, prepare
 from .deliveries import MapperFiles, OnnxFile
 from .devices import Device, joined_job
 from .folders import ImageBatches
-from .input_flags import framing_of, preprocess_of
+from .input_flags import framing_of, preprocess_of, size_of
 from .labels import read_labels
 from .models import load_model
 from .promotion import promotions
@@ -74,8 +75,11 @@ def convert(
     """Fine-tune a float model without labels, write it for NNIE's mapper or as int8 ONNX, verify that, and report."""
     chosen, paths = _target(target, bits, high_precision, output, per, reduce_range), _own_images(images, out, name)
     answers = None if labels is None else read_labels(labels, images)
-    source = load_model(model, weights, classes)
-    framing, preprocess = framing_of(source, size, grey), preprocess_of(source, mean, std, scale, bgr)
+    if isinstance(chosen, Int8):
+        _spare(Path(model), out / f"{name}.onnx")
+    sides = size_of(size) if size else None
+    source = load_model(model, weights, classes, sides)
+    framing, preprocess = framing_of(source, sides, grey), preprocess_of(source, mean, std, scale, bgr)
     delivery = (
         MapperFiles(chosen, name, preprocess, output)
         if isinstance(chosen, NNIE)
@@ -100,6 +104,8 @@ def convert(
             if leads:
                 print(f"16 bits for: {', '.join(promoted) or 'nothing'}")
         _prepared(network, example, output, overrides=overrides, **delivery.options())
+        if source.ranges and chosen.keeps_ranges:
+            _keep_ranges(network, source.ranges)
         checkpoint = out / f"{name}.resume"
         with _resumable(checkpoint):
             tuned = finetune(network, batches, steps=steps, augment=augment, checkpoint=checkpoint)
@@ -144,6 +150,27 @@ def _own_images(images: Path, out: Path, name: str) -> list[Path]:
     if not paths:
         raise ArgumentError(f"The images are in {written}, which this command replaces. Choose another --out.")
     return paths
+
+
+def _spare(source: Path, written: Path) -> None:
+    if source.suffix.lower() == ".onnx" and source.exists() and written.exists() and written.samefile(source):
+        raise ArgumentError(f"The result would replace {source} itself. Choose another --out or --name.")
+
+
+def _keep_ranges(network: nn.Module, ranges: dict[str, Tensor]) -> None:
+    """The weights have learned to suit them."""
+    own = [key for key in network.state_dict() if RANGES in key.split(".")]
+    if set(own) == {key for key in ranges if not key.endswith("stretch")}:
+        network.load_state_dict(ranges, strict=False)
+        if required_simulation(network).ranges.known():
+            freeze(network)
+            remark("Keeping the ranges of --weights.")
+    else:
+        message = (
+            "The ranges in --weights are for another target or other overrides, so new ones are measured. "
+            "To keep them, prepare the model as in training, load it, and call bitwright.export_onnx."
+        )
+        warnings.warn(message, BitwrightWarning, stacklevel=1)
 
 
 def _rehearse(delivery: MapperFiles | OnnxFile, network: nn.Module, example: Tensor, out: Path) -> None:

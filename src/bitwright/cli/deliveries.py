@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import int8, nnie
-from ..errors import ArgumentError
+from ..errors import ArgumentError, ExportError
 from ..int8.export import export_onnx
 from ..int8.target import Int8
 from ..nnie import Preprocess, Simulator
@@ -74,7 +74,13 @@ class OnnxFile:
     def rehearse(self, network: nn.Module, example: Tensor, folder: Path) -> None:
         trial = prepare(copy.deepcopy(network), example, self.target)
         calibrate(trial, [torch.rand_like(example) + example])  # the first image may be black
-        export_onnx(trial, example, folder / "trial.onnx", dynamic_batch=self.dynamic_batch)
+        try:
+            export_onnx(trial, example, folder / "trial.onnx", dynamic_batch=self.dynamic_batch)
+        except ExportError:
+            if not self.dynamic_batch:
+                raise
+            self.dynamic_batch = False  # which `print_checks` says
+            export_onnx(trial, example, folder / "trial.onnx", dynamic_batch=False)
 
     def write(self, network: nn.Module, example: Tensor, folder: Path, calibration: list[Inputs]) -> None:
         example = calibration[0][0][:_VERIFIED].to(example.device) if self.dynamic_batch else example
@@ -88,4 +94,6 @@ class OnnxFile:
         )
         if export.error is not None:
             print(f"Its outputs are {export.error:.1%} from the simulation's, as single codes round the other way.")
+        if not self.dynamic_batch:
+            print("The model could not be exported for any batch size, so the file takes one image at a time.")
         print(f"\nWrote {folder / export.path.name}. Its input is the model's own, preprocessed as above.")

@@ -9,6 +9,7 @@ import typer
 from torch import Tensor, nn
 
 from ..errors import ExportError
+from ..extras import require
 from ..nnie import Preprocess, Simulator
 from ..nnie.export import export_nnie
 from ..nnie.opencv import run_in_opencv
@@ -16,7 +17,6 @@ from ..progress import track
 from ..qat.calibration import calibrate
 from ..tables import table
 from ..workflow import float_mode, freeze, prepare
-from .models import require
 
 _PREPROCESS = Preprocess(mean=0.3, std=0.4)  # with one std, the cfg gives the network exactly this
 _HELD_OUT, _BATCH = 500, 64

@@ -5,11 +5,11 @@ import re
 from ..errors import ArgumentError
 from ..images import Framing
 from ..nnie import Preprocess
-from .models import Source
+from .source import Source
 
 
-def framing_of(source: Source, size: str | None, grey: bool) -> Framing:
-    sides = _size(size) if size else source.size
+def framing_of(source: Source, size: tuple[int, int] | None, grey: bool) -> Framing:
+    sides = size or source.size
     if sides is None:
         raise ArgumentError("The model does not state its input size. Give it with --size.")
     return Framing(1 if grey else source.channels, *sides, crop=source.crop)
@@ -24,7 +24,7 @@ def preprocess_of(source: Source, mean: str | None, std: str | None, scale: floa
     )
 
 
-def _size(text: str) -> tuple[int, int]:
+def size_of(text: str) -> tuple[int, int]:
     match = re.fullmatch(r"(\d{1,4})(?:\s*[xX,]\s*(\d{1,4}))?", text.strip())
     if not match or not all(int(side) for side in match.groups(match[1])):
         raise ArgumentError(f"--size is {text!r}. Give one number, or height and width as 360x640.")

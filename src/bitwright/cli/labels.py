@@ -84,6 +84,11 @@ def _from_table(path: Path, images: Path) -> dict[Path, str]:
         if not label or labels.setdefault(image, label) != label:
             raise ArgumentError(f"{path}, line {line}: {name!r} must have exactly one label. Correct the row.")
     remark(f"Labels for {len(labels)} images in {finder.folder}")
+    for _, name in names:
+        folder, image = PurePosixPath(_composed(name).replace("\\", "/")).parent.name, finder.find(name)
+        if image and folder not in ("", "..") and folder.casefold() != _composed(image.parent.name).casefold():
+            remark(f"Check that they are the right ones: {name!r} was taken for {image}, by its last name alone.")
+            break
     return labels
 
 

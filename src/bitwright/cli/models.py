@@ -1,8 +1,7 @@
 """Builds the model that a command names, with what is known of its input."""
 
-import importlib
+import importlib.util
 import sys
-from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -10,28 +9,14 @@ from typing import Any
 from torch import nn
 
 from ..errors import ArgumentError
+from ..extras import require
 from ..nnie import Preprocess
+from .onnx_input import from_onnx
+from .source import Source
 from .weights import load_weights
 
 
-@dataclass
-class Source:
-    model: nn.Module
-    size: tuple[int, int] | None = None
-    channels: int = 3
-    preprocess: Preprocess = field(default_factory=Preprocess)
-    crop: float | None = None  # as in images.Framing
-    batches: bool = True  # whether it takes more than one image at a time
-
-
-def require(module: str, extra: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ArgumentError(f'This needs {module}. In bitwright\'s folder, run: pip install ".[{extra}]"') from error
-
-
-def load_model(spec: str, weights: Path | None, classes: int | None) -> Source:
+def load_model(spec: str, weights: Path | None, classes: int | None, size: tuple[int, int] | None = None) -> Source:
     library, _, name = spec.rpartition(":")
     options = {} if classes is None else {"num_classes": classes}
     if library in ("timm", "torchvision"):
@@ -41,9 +26,7 @@ def load_model(spec: str, weights: Path | None, classes: int | None) -> Source:
     elif options:
         raise ArgumentError("--classes only applies to timm: and torchvision: models. Leave it out.")
     elif spec.lower().endswith(".onnx"):
-        from .onnx_input import from_onnx
-
-        source = from_onnx(Path(spec))
+        source = from_onnx(Path(spec), size)
     elif library and name:
         source = Source(_from_factory(library, name))
         if weights is None:
@@ -53,7 +36,7 @@ def load_model(spec: str, weights: Path | None, classes: int | None) -> Source:
             f"{spec!r} names no model. Use timm:NAME, torchvision:NAME, module:factory, FILE.py:factory or FILE.onnx."
         )
     if weights is not None:
-        load_weights(source.model, weights)
+        source.ranges = load_weights(source.model, weights)
     source.model.eval().float()
     return source
 
@@ -91,13 +74,27 @@ def _from_torchvision(name: str, pretrained: bool, options: dict[str, int]) -> S
     return source
 
 
+def _imported(module: str) -> ModuleType:
+    if not module.endswith(".py"):
+        sys.path.insert(0, str(Path.cwd()))
+        return importlib.import_module(module)
+    path = Path(module).resolve()
+    if not path.is_file():
+        raise ArgumentError(f"The file {module} is missing. Check the path.")
+    sys.path.insert(0, str(path.parent))  # for the files beside it
+    # By its name alone, another module might be found.
+    name = f"{path.stem}_from_file" if path.stem in sys.modules else path.stem
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    loaded = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(loaded)
+    return loaded
+
+
 def _from_factory(module: str, name: str) -> nn.Module:
-    folder = Path.cwd()
-    if module.endswith(".py"):
-        folder, module = Path(module).resolve().parent, Path(module).stem
-    sys.path.insert(0, str(folder))
     try:
-        factory = getattr(importlib.import_module(module), name, None)
+        factory = getattr(_imported(module), name, None)
     except ModuleNotFoundError as error:
         raise ArgumentError(f"Cannot import {module}: {error}. Run from its folder, or give FILE.py:{name}.") from error
     if factory is None:

@@ -9,13 +9,15 @@ from torch import nn
 
 from ..capture.record import tensors_in
 from ..errors import ArgumentError
+from ..extras import require
 from ..files import MIB, read_bytes
-from .models import Source, require
+from .source import Source
 
 MOST_BYTES = 2048 * MIB  # protobuf's own limit
 
 
-def from_onnx(path: Path) -> Source:
+def from_onnx(path: Path, size: tuple[int, int] | None) -> Source:
+    """`size` serves where the file leaves its own open."""
     onnx = require("onnx", "onnx")
     try:
         file = onnx.load_model_from_string(read_bytes(path, MOST_BYTES))
@@ -40,11 +42,11 @@ def from_onnx(path: Path) -> Source:
             f"Cannot load {path}: {error}. Export it again, at opset 13 to 17, or give the model as module:factory."
         ) from error
     _, channels, height, width = shapes[0]
-    source = Source(model, (height, width) if height and width else None, channels, batches=False)
+    source = Source(model, (height, width) if height and width else size, channels, batches=False)
     if source.size is not None:
         _free_batch(onnx, file)
         freed = _converted(file)
-        if _batches_alike(model, freed, torch.rand(2, channels, height, width)):
+        if _batches_alike(model, freed, torch.rand(2, channels, *source.size)):
             source.model, source.batches = freed, True
     return source
 

@@ -20,8 +20,8 @@ MOST_NESTING = 4
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net", "module", "weights")
 
 
-def load_weights(model: nn.Module, path: Path) -> None:
-    """Every tensor of the model must be in the file. Ranges from a prepared model are passed over."""
+def load_weights(model: nn.Module, path: Path) -> dict[str, Tensor]:
+    """Every tensor of the model must be in the file. Returns the rest, which are the ranges of a prepared model."""
     wanted = model.state_dict()
     needed = [key for key in wanted if not key.endswith("num_batches_tracked")]
     candidates = {place: _without_prefix(found, needed) for place, found in _state_dicts(_read(path), "", 0)}
@@ -47,15 +47,17 @@ def load_weights(model: nn.Module, path: Path) -> None:
             f"{path} does not fit the model: {'; '.join(faults[:5])}{more}. "
             "Name the architecture that it was trained with, with --classes or as module:factory if need be."
         )
-    if len(found) < len(candidates[place]):
+    ranges = {key: x for key, x in candidates[place].items() if key not in found}
+    if ranges:
         message = (
-            f"{path} is from a prepared model. Give the --mean, --std, --scale, --bgr and --bits of its training, "
-            "and --steps 0 to keep its weights."
+            f"{path} is from a prepared model. Give the --mean, --std, --scale, --bgr and target settings of its "
+            "training, and --steps 0 to keep its weights."
         )
         warnings.warn(message, BitwrightWarning, stacklevel=1)
     if len(fitting) > 1:
         print(f"Using {place!r} of the {len(fitting)} models in {path}.")
     model.load_state_dict({**wanted, **found})
+    return ranges
 
 
 def _read(path: Path) -> Any:
@@ -89,6 +91,7 @@ def _state_dicts(content: Any, place: str, depth: int) -> list[tuple[str, dict[s
 
 def _without_prefix(found: dict[str, Tensor], needed: list[str]) -> dict[str, Tensor]:
     """Wrappers put their own name, such as `module.`, before every key."""
+    found = {key: x for key, x in found.items() if key != "n_averaged"}  # which AveragedModel keeps beside its model
     for _ in range(MOST_NESTING):
         heads = {key.partition(".")[0] for key in found}
         if len(heads) != 1 or any(key in found for key in needed):

@@ -84,6 +84,7 @@ class compress_activations:
         self._allocator = Allocator(bits) if bits is not None and (adaptive or is_fraction) else None
         self._ledger, is_adaptive = Ledger(), self._allocator is not None
         self._settings = Settings(None if bits is None else int(bits), frozenset(self._exact), is_adaptive, offload)
+        self._defragment = defragment
         if defragment and torch.cuda.is_available():
             use_expandable_segments()
 
@@ -137,6 +138,7 @@ class compress_activations:
             "seed": self._seed,
             "offload": self._offload,
             "chunk_bytes": self._chunk_bytes,
+            "defragment": self._defragment,
         }
         return partial(compress_activations, self._bits, **settings), ()
 

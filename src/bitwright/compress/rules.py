@@ -19,7 +19,7 @@ from .allocation import MOST_BITS
 from .claim import Claim, saved_by
 from .codecs import Window
 from .lineage import is_feature, is_weight, softmax_behind
-from .policy import LEAST_ATTENTION_BITS, MOST_IMAGE_CHANNELS, SOFTMAX_BITS
+from .policy import LEAST_ATTENTION_BITS, LEAST_ROWS, MOST_IMAGE_CHANNELS, SOFTMAX_BITS
 from .recompute import VARIANTS, Recomputed, Reconvolved, Rerun
 
 Rule = Callable[[Claim], None]
@@ -27,13 +27,13 @@ Rule = Callable[[Claim], None]
 _NONE = math.nan  # as a bound of a mask
 _LEAST_WIDENING = 3
 _GEOMETRY = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
-_LEAST_ROWS = 1024  # with fewer, the scales would take a noticeable share of the memory
+_SYNCED = ("tensors0", "tensors2", "tensors3")  # SyncBatchNorm's input, mean and inverse deviation
 _ATTENTION_CALLS = ("scaled_dot_product_attention", "multi_head_attention_forward")
 
 
 def _by_channel(axis: int, x: Tensor) -> tuple[Tensor, Tensor, int] | None:
     channels = x.shape[axis]
-    if x.stride(axis) != 1 or not 1 < channels <= x.numel() // _LEAST_ROWS:
+    if x.stride(axis) != 1 or not 1 < channels <= x.numel() // LEAST_ROWS:
         return None
     return *channel_scales(x, channels), 1
 
@@ -68,11 +68,11 @@ def _convolution_and_norm(fan: float | None, claim: Claim, following: Claim | No
     made again, and the smaller tensor gets the bits of both. Without `fan` it stays exact."""
     x, bits = claim.saved["input"], 0
     if following is not None and following.name.endswith("BatchNorm") and following.source(0) is claim.node:
-        y = following.tensor("input")
-        if x.tensor is not None and y is not None and following.is_open("input") and not version(y):
+        y = following.tensor(slot := _SYNCED[0] if following.name == "SyncBatchNorm" else "input")
+        if x.tensor is not None and y is not None and following.is_open(slot) and not version(y):
             bits = min(int((claim.shared.bits or 0) * (1 + y.numel() / x.tensor.numel())), MOST_BITS)
             geometry = [saved_value(claim.node, name) for name in _GEOMETRY]
-            following.recompute("input", Reconvolved(x, claim.saved["weight"], geometry, y.stride()))
+            following.recompute(slot, Reconvolved(x, claim.saved["weight"], geometry, y.stride()))
     if fan is not None:
         claim.code("input", fan, _BY_CHANNEL, least_bits=bits)
 
@@ -110,16 +110,16 @@ def _elementwise_product(claim: Claim) -> None:
             claim.code(slot, fan=1, role="factor")
 
 
-def _batch_norm(claim: Claim) -> None:
-    x, centres, factors = (claim.tensor(slot) for slot in ("input", "result1", "result2"))
+def _batch_norm(claim: Claim, slots: tuple[str, str, str] = ("input", "result1", "result2")) -> None:
+    x, centres, factors = map(claim.tensor, slots)
     if x is None or centres is None or factors is None:
         return
-    if not saved_value(claim.node, "training"):
+    if slots != _SYNCED and not saved_value(claim.node, "training"):
         centres, variances = claim.tensor("running_mean"), claim.tensor("running_var")
         assert centres is not None
         assert variances is not None
         centres, factors = centres.clone(), (variances.float() + 1e-5).rsqrt()
-    claim.code("input", is_norm=True, standard=lambda x: (centres, factors, channel_stride(x.shape, x.stride(), 1)))
+    claim.code(slots[0], is_norm=True, standard=lambda x: (centres, factors, channel_stride(x.shape, x.stride(), 1)))
 
 
 def _row_norm(claim: Claim) -> None:
@@ -193,7 +193,10 @@ LOSSY: dict[str, dict[str, Rule]] = {
         "BaddbmmBackward0": partial(_product, "batch1", "batch2", 1),
     },
     "multiply": {"MulBackward0": _elementwise_product},
-    "batch_norm": {f"{maker}BatchNormBackward0": _batch_norm for maker in ("Native", "Cudnn", "Miopen")},
+    "batch_norm": {
+        **{f"{maker}BatchNormBackward0": _batch_norm for maker in ("Native", "Cudnn", "Miopen")},
+        "SyncBatchNormBackward": partial(_batch_norm, slots=_SYNCED),
+    },
     "layer_norm": {
         **dict.fromkeys(["NativeLayerNormBackward0", "NativeGroupNormBackward0"], _row_norm),
         "FusedRmsNormBackward0": lambda claim: claim.code("input", is_norm=True),

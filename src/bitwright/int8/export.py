@@ -1,6 +1,5 @@
 """Writes a model as standard ONNX with QuantizeLinear and DequantizeLinear."""
 
-import importlib.util
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +10,11 @@ from torch import Tensor, nn
 
 from ..capture.record import as_arguments, evaluating, tensors_in
 from ..errors import ArgumentError, BitwrightWarning, ExportError
+from ..extras import require
 from ..files import PathLike, staged
 from ..formats import Affine
 from ..qat.calibration import explaining_bad_batches
+from ..qat.plan import Plan
 from ..qat.refusals import require_plain
 from ..qat.simulation import Simulation, required_simulation, unwrapped
 from ..qat.windows import Windows
@@ -52,7 +53,7 @@ def export_onnx(model: nn.Module, example_inputs: Any, path: PathLike, *, dynami
     _check(simulation, model, example_inputs, path)
     import onnx
 
-    from .qdq import Grid, write_qdq
+    from .qdq import Grid, marked_rows, write_qdq
     from .runtime import Runtime
 
     arguments, collector = as_arguments(example_inputs), Collecting(simulation.fixed_context())
@@ -65,6 +66,7 @@ def export_onnx(model: nn.Module, example_inputs: Any, path: PathLike, *, dynami
         _check_ranges(simulation, collector.windows)
         with simulation.probing(Marking(collector.layers)):
             proto = traced(model, arguments, len(expected), dynamic_batch)
+    _check_marks(simulation.plan, marked_rows(proto))
     grids = []
     for quantizer in simulation.plan.quantizers:
         fmt, z = quantizer.format, collector.windows.of(quantizer)
@@ -106,8 +108,8 @@ def _check(simulation: Simulation, model: nn.Module, example_inputs: Any, path: 
         raise ArgumentError(
             "Integer engines take float32 around their layers. Call .float() on the model and the inputs."
         )
-    if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if importlib.util.find_spec(name) is None]:
-        raise ExportError(f'This needs {", ".join(missing)}. In bitwright\'s folder, run: pip install ".[int8]"')
+    for module in ("onnx", "onnxscript", "onnxruntime"):
+        require(module, "int8")
 
 
 def _check_ranges(simulation: Simulation, windows: Windows) -> None:
@@ -117,6 +119,19 @@ def _check_ranges(simulation: Simulation, windows: Windows) -> None:
             raise ArgumentError(
                 f"{simulation.ranges.names[row]} has no range, as when training skips it. Call bitwright.calibrate()."
             )
+
+
+def _check_marks(plan: Plan, marked: set[int]) -> None:
+    """No comparison of outputs would show this: a file without rounding is as close to the model as a right one."""
+    for site in plan.sites:
+        for quantizer in filter(None, (*(each for _, each in site.inputs), site.result)):
+            if quantizer.row not in marked:
+                message = (
+                    f"The file does not round at {quantizer.name}, as the model does. That is harmless if no output "
+                    "depends on it; otherwise PyTorch's exporter has replaced that op, and the file runs it in float."
+                )
+                warnings.warn(message, BitwrightWarning, stacklevel=4)
+                return
 
 
 def _compared(got: list[Tensor], expected: list[Tensor], exact: list[Tensor]) -> float | None:

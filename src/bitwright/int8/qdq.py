@@ -34,6 +34,11 @@ def write_qdq(model: ModelProto, grids: Sequence[Grid], layers: Sequence[Integer
     model.opset_import.extend(kept)
 
 
+def marked_rows(model: ModelProto) -> set[int]:
+    """The activations' quantizers that came through the exporter."""
+    return {_attribute(node, "index") for node in model.graph.node if _is_mark(node, ACTIVATION)}
+
+
 def _is_mark(node: NodeProto | None, kind: str) -> bool:
     return node is not None and node.domain == DOMAIN and node.op_type == kind
 

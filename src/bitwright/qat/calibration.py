@@ -6,6 +6,7 @@ from typing import Literal, get_args
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from .. import ranks
 from ..capture.record import evaluating
@@ -71,7 +72,7 @@ class Survey:
     """One pass of the float model over some batches. With `counts`, it serves every method."""
 
     def __init__(self, model: nn.Module, batches: Batches, counts: bool) -> None:
-        groups = [model.process_group] if isinstance(model, nn.parallel.DistributedDataParallel) else []
+        groups = [each.process_group for each in model.modules() if isinstance(each, DistributedDataParallel)]
         self.simulation, model = required_simulation(model), unwrapped(model)
         if (peers := adapt_to_sharding(model)) is not None:
             groups = peers.groups

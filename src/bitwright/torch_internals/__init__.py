@@ -126,7 +126,7 @@ def packed_in(node: Any, slot: str) -> list[Any]:
         found = getattr(node, f"_raw_saved_{slot}")
     except RuntimeError:  # a backward has freed them
         return []
-    return [each.data for each in (found if isinstance(found, tuple) else [found]) if each is not None]
+    return [None if each is None else each.data for each in (found if isinstance(found, tuple) else [found])]
 
 
 def saved_value(node: Any, name: str) -> Any:

@@ -40,13 +40,18 @@ class MeasuredRanges:
 
 
 class ChosenRanges:
-    """The ranges travel with the model, so the best of each method's, and of the user's own, are kept."""
+    """The ranges travel with the model, so the best of each method's, and of the user's own, are kept.
+
+    Frozen ones stay.
+    """
 
     def __init__(self, model: nn.Module, examples: Examples, count: int, batch: int) -> None:
         self.model, self.ranges = model, required_simulation(model).ranges
         self.batches = [moved(each, "cpu") for each in joined((examples.pool + examples.held_out)[:count], batch)]
 
     def start(self, judge: Callable[[], float]) -> float:
+        if self.ranges.frozen:
+            return judge()
         survey = Survey(self.model, self.batches, counts=True)
         least, best = (judge(), snapshot(self.model)) if self.ranges.known() else (None, {})
         for method in _METHODS:

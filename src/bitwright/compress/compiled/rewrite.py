@@ -10,14 +10,13 @@ from torch.fx import Node
 from ...errors import PlanError
 from ...kernels.packing import MOST_PERIOD
 from ...torch_internals.aot import Partition, convert, size_hint
-from ..policy import LEAST_ELEMENTS
+from ..policy import LEAST_ELEMENTS, LEAST_ROWS
 from . import ops  # noqa: F401 (registers them)
 from .attention import rerun_attention
 from .cuts import Cut, choose_cuts
 from .graphs import Graphs, aten, call_before, elements, origin, owner, value
 from .uses import MASK, SHAPE_ONLY, Uses, join_derivatives
 
-_LEAST_ROWS = 256  # with fewer, the channels' scales would take a noticeable share of the memory
 _ops = torch.ops.bitwright
 
 
@@ -162,7 +161,7 @@ def _channel_axis(x: Node, order: list[int], family: str) -> int:
         return -1
     sizes = [size_hint(value(x).shape[each]) for each in order]
     period = torch.Size(sizes[axis:]).numel()
-    return axis if 1 < sizes[axis] <= elements(x) // _LEAST_ROWS and period < MOST_PERIOD else -1
+    return axis if 1 < sizes[axis] <= elements(x) // LEAST_ROWS and period < MOST_PERIOD else -1
 
 
 def _large_saved(graphs: Graphs) -> list[Node]:
