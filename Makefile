@@ -8,7 +8,7 @@ demo: .venv/.installed
 
 # Some tests start processes, and each would compile torch's source anew if no bytecode were kept.
 test: lint
-	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal $(TESTS)
 
 lint: .venv/.installed
 	$(BIN)/ruff check .

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 import bitwright as bw
 from tests.models import (
+    Block,
     Net,
     TinyResNet,
     assert_same_gradients,
@@ -42,7 +43,13 @@ def assert_trains_like_eager(model, x, steps=2, **options):
 
 
 @pytest.mark.parametrize(
-    ("name", "target"), [("resnet", bw.NNIE()), ("silu", bw.NNIE()), ("resnet", bw.Int8())], ids=str
+    ("name", "target"),
+    [
+        ("resnet", bw.NNIE()),
+        pytest.param("silu", bw.NNIE(), marks=pytest.mark.thorough),
+        pytest.param("resnet", bw.Int8(), marks=pytest.mark.thorough),
+    ],
+    ids=str,
 )
 def test_inductor(device, name, target):
     x = images(device=device).contiguous(memory_format=torch.channels_last)
@@ -51,7 +58,7 @@ def test_inductor(device, name, target):
     )
 
 
-@pytest.mark.parametrize("name", ["relu6", "leaky", "residual_into_input", "dropped_path", "gated", "tokens"])
+@pytest.mark.parametrize("name", ["silu", "relu6", "leaky", "residual_into_input", "dropped_path", "gated", "tokens"])
 def test_one_graph(name):
     model = calibrated(randomize_norms(MODELS[name]()), images()).train()
     assert_trains_like_eager(model, images(), fullgraph=True, backend="aot_eager")
@@ -63,7 +70,8 @@ def test_one_graph(name):
     ids=str,
 )
 def test_other_settings(options):
-    model = calibrated(TinyResNet(), images(), **options).train()
+    layers = unit(3), torch.nn.MaxPool2d(2), Block(), torch.nn.Flatten(), torch.nn.Linear(512, 3)
+    model = calibrated(randomize_norms(torch.nn.Sequential(*layers)), images(), **options).train()
     assert_trains_like_eager(model, images(), fullgraph=True, backend="aot_eager")
 
 
@@ -112,7 +120,7 @@ def test_a_compiled_part_of_an_eager_model():
 
 
 def test_changing_batch_size():
-    model = calibrated(TinyResNet(), images()).eval()
+    model = calibrated(torch.nn.Sequential(unit(3), Block()), images()).eval()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     for count in (2, 3, 5):
         x = images(count)

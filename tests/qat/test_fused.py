@@ -19,6 +19,7 @@ from tests.models import (
     TinyResNet,
     assert_same_gradients,
     calibrated,
+    cases,
     conv,
     images,
     loss_of,
@@ -116,8 +117,9 @@ def step_both(model, x, dtype=torch.float32, **options):
 )
 def test_fused_equals_reference(request, backend_device, target, name, dtype, layout):
     is_interpreted = request.node.callspec.params["backend_device"] == "triton" and backend_device == "cpu"
-    if is_interpreted and (list(MODELS).index(name) + (dtype == torch.float32) + (target == bw.Int8())) % 2:
-        pytest.skip("Triton's interpreter is slow, so the targets share the types between them")
+    is_its_turn = list(MODELS).index(name) % 4 == 2 * (dtype == torch.float32) + (target == bw.Int8())
+    if is_interpreted and not is_its_turn and not request.config.getoption("thorough"):
+        pytest.skip("Triton's interpreter is slow, so without --thorough each model has one target and type")
     model = randomize_norms(MODELS[name]()).to(backend_device, memory_format=layout)
     step_both(model, images(3, 12, backend_device).contiguous(memory_format=layout), dtype)
 
@@ -138,7 +140,11 @@ def test_other_settings(device, target, name, setting, dtype, layout):
 
 
 @pytest.mark.parametrize(
-    "name", ["resnet50", "mobilenet_v2", "mobilenet_v3_small", "shufflenet_v2_x0_5", "yolov5s", "yolov8n"]
+    "name",
+    cases(
+        ["resnet50", "mobilenet_v2", "mobilenet_v3_small", "shufflenet_v2_x0_5", "yolov5s", "yolov8n"],
+        thorough=["resnet50", "mobilenet_v2", "yolov8n"],
+    ),
 )
 def test_real_networks(device, name):
     import torchvision

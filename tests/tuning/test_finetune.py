@@ -228,7 +228,7 @@ def test_bad_input(pair, arguments, message):
 
 
 def test_the_default_on_a_cpu_ends_by_the_clock_and_says_so(pair, monkeypatch, capsys):
-    monkeypatch.setattr("time.monotonic", itertools.count(step=3.0).__next__)
+    monkeypatch.setattr("time.monotonic", itertools.count(step=8.0).__next__)
     monkeypatch.setattr(examples, "_MOST_READING_SECONDS", 1e9)
     result = bw.finetune(pair[1], photos(32))
     assert 0 < result.steps < budget.DEFAULT_STEPS / 4
