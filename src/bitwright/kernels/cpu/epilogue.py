@@ -17,7 +17,7 @@ from .affine import on_grid
 from .rounding import raise_reach, span_reach
 from .scalar import INFINITY, MAGNITUDE, nearest8, window_bits
 from .spans import NO_BYTES, NO_FLOATS, TILE, border, flat
-from .threads import parallel, serial, spread
+from .threads import parallel, serial, spread, zeroed_words
 
 
 @serial
@@ -119,7 +119,7 @@ def _forward(
     grids: Any,
     numbers: Any,
 ) -> Any:
-    reach = np.zeros((parts, 2, 2), np.int32)
+    reach = zeroed_words((parts, 2, 2))
     if parts == 1:
         _span(0, count, reach[0], (out, codes, gate, source, bias, residual, values, table, grids), numbers)
     else:

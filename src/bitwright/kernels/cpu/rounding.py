@@ -14,7 +14,7 @@ from .. import reference
 from ..ladder import LEVEL, Ladder, octave
 from ..layout import pieces, rows
 from .scalar import nearest8, rung_bits, widen_reach, window_bits
-from .threads import parallel, serial, spread
+from .threads import parallel, serial, spread, zeroed_words
 
 _NO_LEVELS, _NO_CODES = np.empty(0, np.int32), np.empty(0, np.uint8)
 
@@ -108,7 +108,7 @@ def span_reach(x: Any, reach: Any) -> None:
 
 @parallel
 def _reach(parts: int, x: Any) -> Any:
-    found = np.zeros((parts, 2), np.int32)
+    found = zeroed_words((parts, 2))
     if parts == 1:
         span_reach(x, found[0])
     else:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 
 _GRAIN = 1 << 15  # fewer elements than this are not worth waking the other threads
@@ -23,6 +24,12 @@ if torch.get_num_threads() != _torch_threads:
 serial = numba.njit(nogil=True, cache=True, error_model="numpy")
 inline = numba.njit(inline="always", error_model="numpy")
 parallel = numba.njit(nogil=True, cache=True, error_model="numpy", parallel=True)
+
+
+@serial
+def zeroed_words(shape: Any) -> Any:
+    """Inside a `parallel` kernel, `np.zeros` is a parallel loop too, and would wake the threads for a few numbers."""
+    return np.zeros(shape, np.int32)
 
 
 def spread(kernel: Callable[..., Any], elements: int, *args: Any) -> Any:
