@@ -2,7 +2,6 @@
 
 import copy
 
-import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -137,9 +136,3 @@ def assert_same_gradients(got, expected, tolerance=1e-4):
 def assert_same_state(got, expected):
     assert got.keys() == expected.keys()
     assert not [key for key in got if not torch.equal(got[key].cpu(), expected[key].cpu())]
-
-
-def cases(names, thorough):
-    """For `parametrize`. Those in `thorough` are slow, and much like one of the others."""
-    assert set(thorough) <= set(names)
-    return [pytest.param(name, marks=pytest.mark.thorough if name in thorough else ()) for name in names]

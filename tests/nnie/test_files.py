@@ -21,7 +21,7 @@ from bitwright.nnie.caffe.read import read_blob, read_caffemodel, read_prototxt
 from bitwright.nnie.chip import to_fixed_point
 from bitwright.nnie.compare import compare_dumps
 from bitwright.nnie.config import read_config
-from tests.models import Net, cases, conv
+from tests.models import Net, conv
 
 ORANGE = (200, 100, 50)
 
@@ -228,7 +228,7 @@ def fuzz(paths, read, rounds):
 
 @pytest.mark.filterwarnings("ignore::bitwright.errors.BitwrightWarning")
 @pytest.mark.parametrize("pattern", ["*.cfg", "model.prototxt", "*.caffemodel", "*.txt"])
-@pytest.mark.parametrize("rounds", cases([40, 200], thorough=[200]))
+@pytest.mark.parametrize("rounds", [40, pytest.param(200, marks=pytest.mark.thorough)])
 def test_fuzzed_model_files(cfg, pattern, rounds):
     fuzz(sorted(cfg.parent.glob(pattern)), lambda: simulate(cfg), rounds)
 

@@ -11,7 +11,7 @@ from torchvision import models
 
 import bitwright as bw
 from benchmarks.detectors import yolov5s_style, yolov8n_style
-from tests.models import cases, conv, images, settle_norms, unit
+from tests.models import conv, images, settle_norms, unit
 from tests.nnie.agreement import check_export, results_of
 
 
@@ -74,10 +74,7 @@ def settled(model):
     return settle_norms(model, images(8, 64))
 
 
-@pytest.mark.parametrize(
-    "name",
-    cases(NETWORKS, thorough=["resnet50", "resnext50_32x4d", "mobilenet_v3_large", "efficientnet_b0", "densenet121"]),
-)
+@pytest.mark.parametrize("name", NETWORKS)
 def test_network(name, folder):
     check_export(settled(NETWORKS[name]()), (images(2, 64),), folder)
 

@@ -19,7 +19,6 @@ from tests.models import (
     TinyResNet,
     assert_same_gradients,
     calibrated,
-    cases,
     conv,
     images,
     loss_of,
@@ -140,11 +139,7 @@ def test_other_settings(device, target, name, setting, dtype, layout):
 
 
 @pytest.mark.parametrize(
-    "name",
-    cases(
-        ["resnet50", "mobilenet_v2", "mobilenet_v3_small", "shufflenet_v2_x0_5", "yolov5s", "yolov8n"],
-        thorough=["resnet50", "mobilenet_v2", "yolov8n"],
-    ),
+    "name", ["resnet50", "mobilenet_v2", "mobilenet_v3_small", "shufflenet_v2_x0_5", "yolov5s", "yolov8n"]
 )
 def test_real_networks(device, name):
     import torchvision

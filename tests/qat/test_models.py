@@ -10,7 +10,7 @@ from torch import nn
 import bitwright as bw
 from benchmarks import detectors
 from bitwright.capture.record import tensors_in
-from tests.models import cases, gradients, images, loss_of, norms_of, randomize_norms, ranges
+from tests.models import gradients, images, loss_of, norms_of, randomize_norms, ranges
 
 
 def vision(name, **options):
@@ -65,7 +65,7 @@ def parameters_reached(model):
     return {name for name, grad in gradients(model).items() if grad is not None}
 
 
-@pytest.mark.parametrize("name", cases(MODELS, thorough=["mnasnet", "ghostnet", "lraspp", "yolov8"]))
+@pytest.mark.parametrize("name", MODELS)
 def test_model_keeps_its_float_self_and_trains(name):
     original = build(name)
     model = bw.prepare(copy.deepcopy(original), images(1, 32), batchnorm="live")
