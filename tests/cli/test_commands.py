@@ -14,6 +14,7 @@ from torch import nn
 
 import bitwright as bw
 from bitwright.cli import main
+from bitwright.cli.deliveries import OnnxFile
 from bitwright.cli.models import load_model
 from bitwright.cli.weights import load_weights
 from bitwright.int8.runtime import Runtime
@@ -285,6 +286,7 @@ def test_int8_keeps_the_ranges_that_the_weights_trained_with(run, tmp_path, phot
     command += ["--weights", tmp_path / "weights", "--steps", 0]
     assert run(*command)[0] == 0
     assert relative_error(Runtime(tmp_path / "model.onnx")([x])[0], model(x)) < 1e-3
+    assert "changes the outputs greatly" in run(*command, "--scale", 1)[1]
     save_file(calibrated(small(), x).state_dict(), tmp_path / "weights")
     code, text = run(*command)
     assert (code, "for another target" in text) == (0, True)
@@ -300,6 +302,15 @@ def test_an_onnx_file_of_any_size_keeps_its_batch_and_is_not_replaced(run, tmp_p
     assert (code, "another --out" in text, path.read_bytes()) == (2, True, before)
     assert run(*command, "--name", "other")[0] == 0
     assert len(Runtime(tmp_path / "other.onnx")([images(3)])[0]) == 3
+    assert "already quantized" in run("convert", tmp_path / "other.onnx", *command[2:])[1]
+
+
+def test_a_tensor_that_is_zero_on_noise_does_not_stop_the_rehearsal(tmp_path):
+    model = nn.Sequential(conv(3, 1, 1), nn.AdaptiveAvgPool2d(1), nn.ReLU(), conv(1, 2, 1))
+    model[0].weight.data.fill_(-1)
+    model[0].bias.data.fill_(0.5)
+    OnnxFile(bw.Int8(), "model", True).rehearse(model, torch.zeros(1, 3, 8, 8), tmp_path)
+    assert (tmp_path / "trial.onnx").exists()
 
 
 def one_at_a_time():

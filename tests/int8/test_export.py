@@ -1,4 +1,5 @@
 import onnx
+import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
@@ -75,6 +76,18 @@ def test_a_bias_cannot_overflow(tmp_path, fuse):
     assert relative_error(model(x), layer(x)) < 0.01
     export = bw.export_onnx(model, x, tmp_path / "model.onnx")
     assert (export.integer_layers, export.error) == (1, 0)
+
+
+@pytest.mark.parametrize("reduce_range", [False, True])
+def test_saturation_in_a_default_session_is_warned_of(tmp_path, recwarn, reduce_range):
+    layer, x, path = conv(16, 4, 1, bias=False), torch.rand(2, 16, 4, 4) + 9, str(tmp_path / "model.onnx")
+    layer.weight.data.fill_(1)
+    model = int8(nn.Sequential(layer), x, target=bw.Int8(reduce_range=reduce_range))
+    bw.export_onnx(model, x, path)
+    (got,) = onnxruntime.InferenceSession(path).run(None, {"input": x.numpy()})
+    saturates = relative_error(torch.from_numpy(got), model(x)) > 0.1  # it depends on the CPU
+    assert any("no VNNI" in str(each.message) for each in recwarn) == saturates
+    assert not (saturates and reduce_range)
 
 
 def test_rounding_that_the_exporter_loses_is_named(tmp_path, monkeypatch):

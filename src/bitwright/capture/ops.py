@@ -111,9 +111,15 @@ def _clamp(call: Call) -> str:
     return "relu" if high is None else "relu6"
 
 
+def index_parts(index: Any) -> tuple[Any, ...]:
+    """Torch takes a list that holds a slice for a tuple, and onnx2torch writes its slices that way."""
+    is_tuple = isinstance(index, tuple) or (isinstance(index, list) and any(isinstance(each, slice) for each in index))
+    return tuple(index) if is_tuple else (index,)
+
+
 def _index(call: Call) -> str:
     x, index = call.args
-    parts = index if isinstance(index, tuple) else (index,)
+    parts = index_parts(index)
     if all(part is None or part is ... or (isinstance(part, slice) and part == slice(None)) for part in parts):
         return "reshape"
     return "slice" if x.dim() >= 2 and all(part is ... or isinstance(part, slice) for part in parts) else "other"

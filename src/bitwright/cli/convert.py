@@ -24,6 +24,7 @@ from ..qat.batches import example_count
 from ..qat.planner import mark_ends
 from ..qat.ranges import RANGES
 from ..qat.simulation import required_simulation
+from ..reporting import Report
 from ..reporting.measure import DETAILED_EXAMPLES, measured_report
 from ..reporting.outputs import gives_classes
 from ..reporting.terminal import as_text
@@ -38,6 +39,7 @@ from .models import load_model
 from .promotion import promotions
 
 _OWN = "the model's own"
+_FEW_EXAMPLES, _POOR_SQNR = 20, 6.0  # at 6 dB, the error is half the size of the outputs
 
 
 def convert(
@@ -121,6 +123,7 @@ def convert(
     if steps != 0:
         checkpoint.unlink(missing_ok=True)
     print(as_text(report, by_layer=False), end="\n\n")
+    _comment_on(report)
     if steps != 0:
         print(f"{tuned.steps} steps took the held-out error from {tuned.calibrated_error:.2g} to {tuned.error:.2g}.")
     delivery.print_checks(out, where)
@@ -150,6 +153,19 @@ def _own_images(images: Path, out: Path, name: str) -> list[Path]:
     if not paths:
         raise ArgumentError(f"The images are in {written}, which this command replaces. Choose another --out.")
     return paths
+
+
+def _comment_on(report: Report) -> None:
+    if report.examples < _FEW_EXAMPLES:
+        print(
+            f"Figures from {report.examples} images are rough. With hundreds in --images, more are held out for them."
+        )
+    if (sqnr := report.stages[-1].sqnr) is not None and sqnr < _POOR_SQNR:
+        message = (
+            f"Rounding changes the outputs greatly: their SQNR is {sqnr:.1f} dB. Check --mean, --std, --scale and the "
+            "images. If they are right, the report names the layers that lose most."
+        )
+        warnings.warn(message, BitwrightWarning, stacklevel=1)
 
 
 def _spare(source: Path, written: Path) -> None:
@@ -182,7 +198,7 @@ def _rehearse(delivery: MapperFiles | OnnxFile, network: nn.Module, example: Ten
             if error.__cause__ is None:
                 raise
             raise ArgumentError(
-                f"{str(error).splitlines()[0]}\nCheck --size, and give --grey for one channel."
+                f"{str(error).splitlines()[0]}\nCheck --size. Give --grey for one channel, and only then."
             ) from error
     if ranks.rank() == 0:
         check_writable(out)

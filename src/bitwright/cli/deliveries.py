@@ -73,7 +73,7 @@ class OnnxFile:
 
     def rehearse(self, network: nn.Module, example: Tensor, folder: Path) -> None:
         trial = prepare(copy.deepcopy(network), example, self.target)
-        calibrate(trial, [torch.rand_like(example) + example])  # the first image may be black
+        calibrate(trial, [example, torch.rand_like(example) + example])  # the first image may be black
         try:
             export_onnx(trial, example, folder / "trial.onnx", dynamic_batch=self.dynamic_batch)
         except ExportError:
@@ -83,7 +83,7 @@ class OnnxFile:
             export_onnx(trial, example, folder / "trial.onnx", dynamic_batch=False)
 
     def write(self, network: nn.Module, example: Tensor, folder: Path, calibration: list[Inputs]) -> None:
-        example = calibration[0][0][:_VERIFIED].to(example.device) if self.dynamic_batch else example
+        example = calibration[0][0][: _VERIFIED if self.dynamic_batch else 1].to(example.device)
         self.export = export_onnx(network, example, folder / f"{self.name}.onnx", dynamic_batch=self.dynamic_batch)
 
     def print_checks(self, folder: Path, device: torch.device) -> None:
@@ -93,7 +93,7 @@ class OnnxFile:
             f"onnxruntime runs {export.integer_layers} weighted layers in integers and {export.float_layers} in float."
         )
         if export.error is not None:
-            print(f"Its outputs are {export.error:.1%} from the simulation's, as single codes round the other way.")
+            print(f"Its outputs are {export.error:.1%} from the simulation's.")
         if not self.dynamic_batch:
             print("The model could not be exported for any batch size, so the file takes one image at a time.")
         print(f"\nWrote {folder / export.path.name}. Its input is the model's own, preprocessed as above.")

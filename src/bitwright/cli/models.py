@@ -33,7 +33,8 @@ def load_model(spec: str, weights: Path | None, classes: int | None, size: tuple
             print(f"There is no --weights, so the weights are those that {name} gives.")
     else:
         raise ArgumentError(
-            f"{spec!r} names no model. Use timm:NAME, torchvision:NAME, module:factory, FILE.py:factory or FILE.onnx."
+            f"{spec!r} names no model. Use timm:NAME, torchvision:NAME, module:factory, FILE.py:factory or FILE.onnx. "
+            "A checkpoint goes in --weights."
         )
     if weights is not None:
         source.ranges = load_weights(source.model, weights)

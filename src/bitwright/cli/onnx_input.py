@@ -11,6 +11,7 @@ from ..capture.record import tensors_in
 from ..errors import ArgumentError
 from ..extras import require
 from ..files import MIB, read_bytes
+from .onnx_opsets import constants_of, make_readable
 from .source import Source
 
 MOST_BYTES = 2048 * MIB  # protobuf's own limit
@@ -27,6 +28,9 @@ def from_onnx(path: Path, size: tuple[int, int] | None) -> Source:
         shapes = [[axis.dim_value for axis in each.type.tensor_type.shape.dim] for each in inputs]
         if len(shapes) != 1 or len(shapes[0]) != 4 or shapes[0][1] not in (1, 3):
             raise ValueError(f"its inputs are {shapes}, not one (N, 1 or 3, H, W) image")
+        if any(node.op_type == "DequantizeLinear" for node in file.graph.node):
+            raise ArgumentError(f"{path} is already quantized. Give the float model.")
+        make_readable(onnx, file)
         model = _converted(file)
     except (
         DecodeError,
@@ -39,7 +43,8 @@ def from_onnx(path: Path, size: tuple[int, int] | None) -> Source:
         if isinstance(error, ArgumentError):
             raise
         raise ArgumentError(
-            f"Cannot load {path}: {error}. Export it again, at opset 13 to 17, or give the model as module:factory."
+            f"Cannot load {path}: {error}. Give the model as module:factory, or export it again at opset 17 "
+            "(in PyTorch, with dynamo=False)."
         ) from error
     _, channels, height, width = shapes[0]
     source = Source(model, (height, width) if height and width else size, channels, batches=False)
@@ -63,10 +68,7 @@ def _converted(file: Any) -> nn.Module:
 
 def _free_batch(onnx: Any, file: Any) -> None:
     """Exporters write the batch into each Reshape. Let its first axis follow the input instead."""
-    constants = {each.name: each for each in file.graph.initializer}
-    for node in file.graph.node:
-        if node.op_type == "Constant" and node.attribute[0].name == "value":
-            constants[node.output[0]] = node.attribute[0].t
+    constants = constants_of(file.graph)
     shapes = [constants.get(node.input[1]) for node in file.graph.node if node.op_type == "Reshape"]
     for tensor in filter(None, shapes):
         shape = onnx.numpy_helper.to_array(tensor).copy()

@@ -50,8 +50,8 @@ def load_weights(model: nn.Module, path: Path) -> dict[str, Tensor]:
     ranges = {key: x for key, x in candidates[place].items() if key not in found}
     if ranges:
         message = (
-            f"{path} is from a prepared model. Give the --mean, --std, --scale, --bgr and target settings of its "
-            "training, and --steps 0 to keep its weights."
+            f"{path} is from a prepared model, and does not record its settings. Check that --mean, --std, --scale, "
+            "--bgr and the target's are those of its training. Only --steps 0 keeps its weights as they are."
         )
         warnings.warn(message, BitwrightWarning, stacklevel=1)
     if len(fitting) > 1:

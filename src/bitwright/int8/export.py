@@ -24,6 +24,8 @@ from .tracing import traced, with_batch
 
 # One code that rounds the other way changes later roundings, so a right file can differ by as much as rounding does.
 _MOST_ERROR, _MOST_ERROR_RATIO = 0.02, 2.0
+_TELLING_ERROR = 0.2  # past it, passing that check means little
+_MOST_SATURATION = 1e-3
 
 
 @dataclass(frozen=True)
@@ -79,11 +81,13 @@ def export_onnx(model: nn.Module, example_inputs: Any, path: PathLike, *, dynami
             onnx.checker.check_model(proto)
             runtime = Runtime(stage / path.name)
             got = runtime(tensors_in(arguments))
+            by_default = Runtime(stage / path.name, precise=False)(tensors_in(arguments))
             if dynamic_batch:
                 runtime(with_batch(tensors_in(arguments), len(tensors_in(arguments)[0]) + 1))
         except Exception as error:  # onnxruntime's errors have no common base
             raise ExportError(f"onnxruntime cannot run the exported model, so nothing was written: {error}") from error
         error_found = _compared(got, expected, exact)
+        _check_saturation(by_default, got)
         integers, floats = runtime.layer_counts()
         if integers < len(collector.layers):
             message = (
@@ -117,7 +121,8 @@ def _check_ranges(simulation: Simulation, windows: Windows) -> None:
     if windows.has_range is not None and windows.seen is not None:
         for row in (windows.seen.any(1) & ~windows.has_range).nonzero().flatten().tolist():
             raise ArgumentError(
-                f"{simulation.ranges.names[row]} has no range, as when training skips it. Call bitwright.calibrate()."
+                f"{simulation.ranges.names[row]} has no range: training skipped it, or it was always zero. Call "
+                "bitwright.calibrate() on data that includes the example."
             )
 
 
@@ -132,6 +137,18 @@ def _check_marks(plan: Plan, marked: set[int]) -> None:
                 )
                 warnings.warn(message, BitwrightWarning, stacklevel=4)
                 return
+
+
+def _check_saturation(by_default: list[Tensor], precise: list[Tensor]) -> None:
+    for a, b in zip(by_default, precise, strict=True):
+        if a.shape != b.shape or (a.double() - b.double()).norm() > _MOST_SATURATION * b.double().norm():
+            message = (
+                "This CPU has no VNNI, so sums saturate in a default onnxruntime session, and its outputs are wrong. "
+                'To run the file on such a CPU, set the session entry "session.x64quantprecision" to "1", or quantize '
+                "with Int8(reduce_range=True), which is --reduce-range."
+            )
+            warnings.warn(message, BitwrightWarning, stacklevel=4)
+            return
 
 
 def _compared(got: list[Tensor], expected: list[Tensor], exact: list[Tensor]) -> float | None:
@@ -149,5 +166,11 @@ def _compared(got: list[Tensor], expected: list[Tensor], exact: list[Tensor]) ->
             errors.append(error)
     if len(errors) < len(got):
         message = f"{len(got) - len(errors)} of the outputs are integers or vary in shape, and were not verified."
+        warnings.warn(message, BitwrightWarning, stacklevel=4)
+    if errors and max(errors) > _TELLING_ERROR:
+        message = (
+            f"onnxruntime's outputs differ from the model's by {max(errors):.0%}. Rounding itself changes them about "
+            "as much, so this cannot show that the file is right. Fine-tune the model, and check the file on your data."
+        )
         warnings.warn(message, BitwrightWarning, stacklevel=4)
     return max(errors, default=None)

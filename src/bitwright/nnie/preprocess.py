@@ -43,7 +43,9 @@ class Preprocess:
         if not all(map(math.isfinite, (*means, *stds, scale))) or min(*stds, scale) <= 0:
             raise ArgumentError(f"mean must be finite, and std and scale above 0. Got {self}.")
         if max(means) > 256 * scale:
-            raise ArgumentError(f"The mean of {self} is above every scaled pixel. For a mean in 0 to 255, set scale=1.")
+            raise ArgumentError(
+                f"The mean of {self} is above every scaled pixel. For a mean in 0 to 255, set scale=1 (--scale 1)."
+            )
         if order not in ("RGB", "BGR"):
             raise ArgumentError(f'order must be "RGB" or "BGR", not {order!r}.')
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...capture.ops import index_parts
 from ...qat.target import Arguments
 from ..layers import Pair
 from .builder import Builder, Unsupported
@@ -132,7 +133,7 @@ def channel_shuffle(net: Builder, op: Arguments, x: Tensor) -> Tensor:
 def index(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     """Not a Slice layer, since the pieces that nothing reads would become outputs."""
     require_image(x)
-    parts = list(op["index"]) if isinstance(op["index"], tuple) else [op["index"]]
+    parts = list(index_parts(op["index"]))
     at = parts.index(...) if ... in parts else len(parts)
     rest = parts[at + 1 :]
     parts = parts[:at] + [slice(None)] * (4 - at - len(rest)) + rest
