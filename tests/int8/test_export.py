@@ -145,6 +145,7 @@ def test_a_model_that_came_from_onnx_keeps_all_its_rounding(tmp_path, opset, axe
     assert relative_error(got, model(x)) < 1e-6 < relative_error(got, original(x)) < 0.02
 
 
+@pytest.mark.filterwarnings("ignore:onnxruntime.s outputs differ")  # these are no photos, and it is not fine-tuned
 def test_a_detector_that_came_from_onnx(outside_data, tmp_path):
     source, x = load_model(str(outside_data("weights/FastestDet.onnx")), None, None), photos(2, 352).sigmoid()
     model = calibrated(source.model.eval(), x[:1], target=bw.Int8())
