@@ -9,26 +9,27 @@ import matplotlib.pyplot as plt
 from .training import METHODS
 
 COLOURS = dict(zip(METHODS, ["#9aa0a6", "#5f6368", "#8ab4f8", "#f6aea9", "#188038", "#81c995"], strict=True))
-BAR = 0.85 / len(METHODS)  # of the space between two cases
 
 
 def main():
     figures, picture = json.loads(Path(sys.argv[1]).read_text()), sys.argv[2]
     cases = {name: rows for name, rows in figures["cases"].items() if rows["float"]["peak"]}
+    methods = [method for method in METHODS if any(method in rows for rows in cases.values())]
+    bar = 0.85 / len(methods)  # of the space between two cases
     figure, panels = plt.subplots(1, 2, figsize=(11, 1 + 0.9 * len(cases)), sharey=True, layout="constrained")
     for panel, key, title in zip(panels, ("seconds", "peak"), ("Step time", "Peak activation memory"), strict=True):
-        for offset, method in enumerate(METHODS):
+        for offset, method in enumerate(methods):
             ratios = {
                 at: rows[method][key] / rows["float"][key] for at, rows in enumerate(cases.values()) if method in rows
             }
-            places = [at + (offset - (len(METHODS) - 1) / 2) * BAR for at in ratios]
-            bars = panel.barh(places, list(ratios.values()), 0.95 * BAR, color=COLOURS[method], label=method)
+            places = [at + (offset - (len(methods) - 1) / 2) * bar for at in ratios]
+            bars = panel.barh(places, list(ratios.values()), 0.95 * bar, color=COLOURS[method], label=method)
             panel.bar_label(bars, fmt="%.2f", fontsize=7, padding=2)
         panel.set_title(f"{title}, as a ratio to float")
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].set_yticks(range(len(cases)), [name.replace(", ", "\n", 1) for name in cases])
     panels[0].invert_yaxis()
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(METHODS), frameon=False)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=len(methods), frameon=False)
     figure.suptitle(figures["machine"], fontsize=9)
     figure.savefig(picture, dpi=110)
 
