@@ -16,7 +16,8 @@ from .conf import WITHOUT_EFFECT, config
 
 
 class _Thread(threading.local):
-    group: int | None = None  # that of the block which is open
+    def __init__(self) -> None:
+        self.group: int | None = None  # that of the block which is open
 
 
 _thread = _Thread()

@@ -19,7 +19,8 @@ _MASTER, _SHOWN = "_nnieqat_master", "_nnieqat_shown"
 
 
 class _Thread(threading.local):
-    paused = False
+    def __init__(self) -> None:
+        self.paused = False
 
 
 _thread = _Thread()

@@ -22,7 +22,9 @@ Forward = Callable[..., Any]
 
 
 class _Thread(threading.local):
-    interceptor: "Interceptor | None" = None
+    def __init__(self) -> None:
+        # No class attribute: torch 2.11's compiler would read that in place of the thread's own value.
+        self.interceptor: Interceptor | None = None
 
 
 _thread = _Thread()

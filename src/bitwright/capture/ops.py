@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -128,6 +129,11 @@ def _index(call: Call) -> str:
 OPS: dict[Function, Op] = {}
 
 
+def _call_method(name: str, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """By name, since torch 2.11 cannot trace a method of Tensor that is kept in an attribute."""
+    return getattr(x, name)(*args, **kwargs)
+
+
 def _add(name: str, spellings: str, kind: Any = None, operands: int = 1, **parameters: Any) -> None:
     """Enter every function of these names that torch, Tensor or torch.nn.functional has."""
     if name != "cat":
@@ -140,7 +146,8 @@ def _add(name: str, spellings: str, kind: Any = None, operands: int = 1, **param
             if callable(function):
                 OPS[function] = Op(name, kind or name, parameters, operands, None, inplace_at)
                 if hasattr(owner, changing):
-                    OPS[getattr(owner, changing)] = Op(name, kind or name, parameters, operands, function, inplace_at)
+                    pure = partial(_call_method, spelling) if owner is Tensor else function
+                    OPS[getattr(owner, changing)] = Op(name, kind or name, parameters, operands, pure, inplace_at)
 
 
 _WEIGHTS: dict[str, Any] = {"weight": None, "bias": None}

@@ -67,6 +67,8 @@ class ForwardPass(Interceptor):
             return function(*args, **kwargs)
         if function is show_to_hooks:
             return self._release(args)
+        if self.tracing and function.__name__ == "unflatten":
+            function = torch.unflatten  # torch 2.11 cannot trace the method from inside a mode
         op = OPS_BY_NAME.get(function.__name__) if self.tracing else OPS.get(function)
         if op is not None:
             call = Call(function, op, args, kwargs)

@@ -305,7 +305,7 @@ class Chaining(Coding):
 def _activate(chain: _Open, site: Site, call: Call) -> None:
     chain.tabled = site.table is not None
     if chain.tabled:
-        if site.arguments and not site.arguments.items() <= call.arguments().items():
+        if site.arguments and _has_changed(site.arguments, call.arguments()):
             raise PlanError(
                 f"The bounds or slope of {site.label} have changed since prepare(). To vary them, pass fuse=False."
             )
@@ -314,6 +314,10 @@ def _activate(chain: _Open, site: Site, call: Call) -> None:
         chain.slope = float(call.arguments()["negative_slope"])
     else:
         chain.slope, chain.ceiling = 0.0, ceiling_of(call.arguments()) if site.kind == "relu6" else None
+
+
+def _has_changed(planned: dict[str, Any], given: dict[str, Any]) -> bool:
+    return any(given.get(name) != value for name, value in planned.items())
 
 
 def _geometry(axes: int, stride: Any, padding: Any, dilation: Any, groups: int) -> Geometry:
