@@ -20,6 +20,7 @@ from tests.models import (
     ranges,
     unit,
 )
+from tests.nnie.test_lowering import CASES, around
 from tests.qat.test_fused import MODELS
 
 
@@ -94,6 +95,26 @@ def test_every_spelling_is_seen_when_traced():
     model = calibrated(Net(forward, a=conv(3), b=conv(6)), images()).train()
     assert not bw.report(model).floats
     assert_trains_like_eager(model, images(), steps=1, fullgraph=True, backend="aot_eager")
+
+
+HOST_WEIGHTS = {"avg_pool-padding_not_counted", "adaptive_avg_pool-uneven"} | {
+    f"resize-{name}" for name in ("nearest_uneven", "bilinear", "bilinear_odd", "aligned", "smaller", "bicubic")
+}
+
+
+@pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(
+    ("op", "target"),
+    [pytest.param(case.values[1], bw.Int8(), id=f"int8-{case.id}") for case in CASES]
+    + [pytest.param(case.values[1], bw.NNIE(), id=f"nnie-{case.id}") for case in CASES if case.id not in HOST_WEIGHTS],
+)
+def test_every_op_compiles(op, target):
+    x = 6 * torch.randn(2, 3, 12, 10)
+    model = calibrated(around(op, x), x, target=target).train()
+    if isinstance(model.op, torch.nn.Dropout):
+        model.op.p = 0.0  # compiled code draws other masks
+    assert_trains_like_eager(model, x, steps=1, fullgraph=True, backend="aot_eager")
 
 
 def test_without_calibration():
