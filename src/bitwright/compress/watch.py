@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..capture.record import tensors_in
-from ..torch_internals import never_compiled, next_node_number, node_number, saved_slots
+from ..torch_internals import never_compiled, next_node_number, node_number, saved_slots, traceable_in_mode
 from .chunking import chunked
 from .claim import Claim, saved_by
 from .rules import Rule
@@ -27,8 +27,7 @@ class Watch(TorchFunctionMode):
     @never_compiled
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling():
-            # Under a function mode, torch 2.11's Dynamo cannot trace this one method.
-            return (torch.unflatten if func is Tensor.unflatten else func)(*args, **(kwargs or {}))
+            return traceable_in_mode(func)(*args, **(kwargs or {}))
         if not torch.is_grad_enabled():
             return func(*args, **(kwargs or {}))
         first_own = next_node_number()

@@ -12,7 +12,7 @@ from ..capture.ops import METADATA, MODULE_CALLS, OPS, OPS_BY_NAME, WEIGHTED, Ca
 from ..capture.record import tensors_in
 from ..errors import PlanError
 from ..store import foreign_hooks
-from ..torch_internals import BatchNormBase, enclosing_checkpoints, has_hooks, unintercepted
+from ..torch_internals import BatchNormBase, enclosing_checkpoints, has_hooks, traceable_in_mode, unintercepted
 from .executors import Executor
 from .plan import Plan, Slot
 
@@ -67,8 +67,8 @@ class ForwardPass(Interceptor):
             return function(*args, **kwargs)
         if function is show_to_hooks:
             return self._release(args)
-        if self.tracing and function.__name__ == "unflatten":
-            function = torch.unflatten  # torch 2.11 cannot trace the method from inside a mode
+        if self.tracing:
+            function = traceable_in_mode(function)
         op = OPS_BY_NAME.get(function.__name__) if self.tracing else OPS.get(function)
         if op is not None:
             call = Call(function, op, args, kwargs)

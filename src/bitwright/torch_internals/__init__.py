@@ -187,6 +187,11 @@ def show_to_modes_when_traced(functions: Iterable[Callable[..., Any]]) -> None:
     get_overridable_functions().update(functions, [torch._C._nn.pad])
 
 
+def traceable_in_mode(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Under a function mode, torch 2.11's Dynamo cannot trace this one method."""
+    return torch.unflatten if function is Tensor.unflatten else function
+
+
 def run_while_tracing(function: Callable[[], None]) -> Callable[[], None]:
     """`torch.compiler.assume_constant_result`, without importing the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
