@@ -1,0 +1,63 @@
+"""The classes that the stored pickles name. Like a user's own code, they must stay here and must not change."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import bitwright as bw
+
+PREPROCESS = bw.nnie.Preprocess((0.4, 0.5, 0.6), (0.2, 0.3, 0.4))
+
+
+def unit(inputs, outputs, activation):
+    return nn.Sequential(nn.Conv2d(inputs, outputs, 3, padding=1, bias=False), nn.BatchNorm2d(outputs), activation)
+
+
+class EveryRewrite(nn.Module):
+    """Has each op that a target rewrites, since a pickled plan names those functions."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.body = unit(3, 4, nn.ReLU6()), unit(4, 4, nn.SiLU())
+        self.branch, self.gate = unit(4, 4, nn.LeakyReLU(0.1)), nn.Conv2d(4, 4, 1)
+        self.mix, self.dropout, self.fc = unit(8, 4, nn.Hardswish()), nn.Dropout(0.25), nn.Linear(4, 5)
+
+    def forward(self, x):
+        x = F.max_pool2d(self.stem(x), 2)
+        x = F.relu(self.body(x) + x)
+        y = F.interpolate(F.lp_pool2d(self.branch(x), 2, 2), scale_factor=2, mode="bilinear")
+        y = y * F.hardsigmoid(self.gate(y.mean((2, 3), keepdim=True)))
+        x = F.avg_pool2d(self.mix(torch.cat([x, y], 1)), 3, 1, 1, count_include_pad=False)
+        return self.fc(self.dropout(F.adaptive_avg_pool2d(x, 1).flatten(1)))
+
+
+class NormAndReLU(nn.BatchNorm2d):
+    def forward(self, x):
+        return super().forward(x).relu()
+
+
+def plain():
+    return nn.Sequential(*unit(3, 4, nn.ReLU()), nn.Conv2d(4, 2, 1))
+
+
+def pool_first():
+    """No convolution reads the image, so unequal deviations need a layer of their own."""
+    return nn.Sequential(nn.AvgPool2d(2), *plain())
+
+
+# The model, and the arguments of `prepare`.
+CASES = {
+    "nnie": (EveryRewrite, {"preprocess": PREPROCESS, "overrides": {"gate": bw.NNIE(16)}}),
+    "nnie_frozen": (pool_first, {"preprocess": PREPROCESS, "fuse": False}),
+    "int8": (EveryRewrite, {"target": bw.Int8("group"), "batchnorm": "live", "overrides": {"gate": None}}),
+    "int8_learned": (plain, {"target": bw.Int8(reduce_range=True), "ranges": "learned"}),
+}
+
+
+def training_step(model, x):
+    """Return the output and the first weight's gradient."""
+    torch.manual_seed(0)
+    model.train().zero_grad()
+    y = model(x)
+    y.square().sum().backward()
+    return y.detach(), next(model.parameters()).grad.clone()

@@ -1,0 +1,106 @@
+"""What users stored with the release opens whole. `record.py` made the files."""
+
+import copy
+import io
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import bitwright as bw
+from bitwright.cli import main
+from tests.models import assert_same_state, relative_error
+from tests.released.models import CASES, PREPROCESS, training_step
+
+FOLDER = Path(__file__).parents[1] / "data/released"
+EXPECTED = torch.load(FOLDER / "expected.pth")
+EXAMPLES = PREPROCESS(EXPECTED["pixels"])
+X = EXAMPLES[:8]
+
+
+def unpickled(name):
+    return torch.load(FOLDER / f"{name}.pickle", weights_only=False)
+
+
+def saved_again(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def from_state_dict(name, suffix="pth"):
+    build, options = CASES[name]
+    model = bw.prepare(build(), X[:2], **options)
+    model.load_state_dict(torch.load(FOLDER / f"{name}.{suffix}"))
+    return model
+
+
+OPENERS = {
+    "state_dict": from_state_dict,
+    "pickle": unpickled,
+    "pickle, copied": lambda name: copy.deepcopy(unpickled(name)),
+    "pickle, saved again": lambda name: saved_again(unpickled(name)),
+    "state_dict, then pickled": lambda name: saved_again(from_state_dict(name)),
+}
+
+
+@pytest.mark.parametrize("way", OPENERS)
+@pytest.mark.parametrize("name", CASES)
+def test_a_prepared_model_gives_the_same_outputs_and_trains_alike(name, way):
+    model, expected = OPENERS[way](name), EXPECTED[name]
+    # Another CPU may round a few values the other way. That is far less than all of rounding does.
+    tolerance = relative_error(expected["float"], expected["eval"]) / 5
+    assert relative_error(model.eval()(X), expected["eval"]) < tolerance
+    with bw.float_mode(model):
+        torch.testing.assert_close(model(X), expected["float"])
+    y, gradient = training_step(model, X)
+    assert relative_error(y, expected["train"]) < tolerance
+    assert relative_error(gradient, expected["gradient"]) < 0.02
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_pickle_keeps_its_state_and_its_report(name):
+    model, stored = unpickled(name), torch.load(FOLDER / f"{name}.pth")
+    kept = [key for key in stored if not key.endswith("bitwright.version")]
+    assert_same_state({key: model.state_dict()[key] for key in kept}, {key: stored[key] for key in kept})
+    then, now = bw.reporting.Report.load(FOLDER / f"{name}.json"), bw.report(model)
+    assert (now.target, now.frozen, now.rows, now.floats) == (then.target, then.frozen, then.rows, then.floats)
+    assert [each.name for each in bw.report(model, X[:4]).stages] == [each.name for each in then.stages]
+
+
+@pytest.mark.filterwarnings("ignore:The mapper gets 8")
+def test_a_pickle_exports_as_its_state_dict_does(tmp_path):
+    for way in ("pickle", "state_dict"):
+        bw.export_nnie(OPENERS[way]("nnie"), X[:1], tmp_path / way)
+        bw.export_onnx(OPENERS[way]("int8_learned"), X, tmp_path / way / "model.onnx")
+    for file in ("model.prototxt", "model.caffemodel", "model.cfg", "model.onnx"):
+        assert (tmp_path / "pickle" / file).read_bytes() == (tmp_path / "state_dict" / file).read_bytes()
+
+
+@pytest.mark.parametrize("name", ["uncalibrated", "graph_module", "folded", "nnieqat", "actnn"])
+def test_other_whole_models(name):
+    for model in (unpickled(name), saved_again(unpickled(name)), copy.deepcopy(unpickled(name))):
+        assert relative_error(training_step(model, X)[0], EXPECTED[name]["train"]) < 2e-3
+
+
+def test_settings_that_were_saved_beside_a_model():
+    stored = unpickled("settings")
+    assert (stored["preprocess"], type(stored["compressor"])) == (PREPROCESS, bw.compress_activations)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_finetune_goes_on_from_a_resume_file(name, tmp_path):
+    path = shutil.copy(FOLDER / f"{name}.resume", tmp_path)
+    tuned = bw.finetune(from_state_dict(name, "untuned.pth"), EXAMPLES, steps=1, checkpoint=path, progress=False)
+    assert tuned.steps == 2  # those in the file
+
+
+@pytest.mark.parametrize(("target", "flags"), [("nnie", ["--output", "2"]), ("int8", [])])
+def test_convert_goes_on_from_a_resume_file(target, flags, tmp_path, capsys):
+    shutil.copy(FOLDER / f"convert_{target}.resume", tmp_path / "model.resume")
+    command = ["convert", "tests.released.models:plain", "--weights", FOLDER / "convert.pth", "--out", tmp_path]
+    command += ["--images", FOLDER / "images", "--target", target, "--size", 8, "--steps", 1, "--std", "0.2,0.3,0.4"]
+    with pytest.raises(SystemExit, match="0"):
+        main([*map(str, command), *flags, "--device", "cpu"])
+    assert "3 steps took" in capsys.readouterr().out
