@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test lint schema
 
 demo: .venv/.installed
 	$(BIN)/bitwright demo
@@ -15,6 +15,9 @@ lint: .venv/.installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+schema: .venv/.installed
+	$(BIN)/python -m grpc_tools.protoc -I src/bitwright/nnie -o src/bitwright/nnie/caffe.binpb caffe.proto
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv

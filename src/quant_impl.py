@@ -6,5 +6,5 @@ import bitwright
 
 
 def fake_quantize(tensor: Tensor, bit_width: int = 8) -> Tensor:
-    """A rounded copy, in the window of the tensor's own largest magnitude."""
+    """Return a rounded copy, with the range of the tensor's own largest magnitude."""
     return bitwright.fake_quantize(tensor, bitwright.GFPQ(bit_width))

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import bitwright as bw
-from bitwright.capture.record import tensors_in
-from bitwright.qat.simulation import simulation_of
+from bitwright.graph.trace import tensors_in
+from bitwright.runtime.prepared import runtime_of
 
 
 class Net(nn.Module):
@@ -104,7 +104,7 @@ def calibrated(model, x, **options):
 
 
 def ranges(model):
-    return simulation_of(model).ranges.bounds.clone()
+    return runtime_of(model).observers.min_max.clone()
 
 
 def loss_of(outputs):

@@ -13,7 +13,7 @@ import nnieqat
 import quant_impl
 from nnieqat import merge_freeze_bn, quant_dequant_weight, register_quantization_hook, unquant_weight
 from nnieqat.quantize import QuantAndDeQuantGPU
-from tests.kernels.test_rounding import CASES, VECTORS
+from tests.kernels.test_gfpq import CASES, VECTORS
 from tests.models import (
     Net,
     TinyResNet,

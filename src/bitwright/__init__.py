@@ -1,4 +1,4 @@
-"""Quantized training for PyTorch that matches the chip."""
+"""Quantization-aware training (QAT) and post-training quantization (PTQ) for PyTorch that match the chip."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -6,38 +6,41 @@ from typing import TYPE_CHECKING, Any
 from .errors import BitwrightError, BitwrightWarning
 
 if TYPE_CHECKING:
-    from . import int8, nnie, reporting, tuning
+    from . import extend, int8, nnie, reporting, tuning
+    from .api import float_mode, freeze, prepare
     from .compress import compress_activations
+    from .conversion import Conversion, convert
+    from .folded_copy import fold_batchnorm
     from .formats import GFPQ, Affine, fake_quantize
-    from .int8.export import export_onnx
-    from .int8.target import Int8
-    from .nnie.export import export_nnie
-    from .nnie.target import NNIE
-    from .qat.calibration import calibrate
-    from .qat.folded_copy import fold_batchnorm
+    from .int8.target import Int8, export_onnx
+    from .io.sources import load
+    from .nnie.target import NNIE, export_nnie
     from .reporting.measure import report
+    from .runtime.calibration import calibrate
     from .tuning.finetune import finetune
-    from .workflow import float_mode, freeze, prepare
 
-__version__ = "0.1.0"
-
+__version__ = "0.2.0"
 __all__ = [
     "GFPQ",
     "NNIE",
     "Affine",
     "BitwrightError",
     "BitwrightWarning",
+    "Conversion",
     "Int8",
     "calibrate",
     "compress_activations",
+    "convert",
     "export_nnie",
     "export_onnx",
+    "extend",
     "fake_quantize",
     "finetune",
     "float_mode",
     "fold_batchnorm",
     "freeze",
     "int8",
+    "load",
     "nnie",
     "prepare",
     "report",
@@ -47,17 +50,17 @@ __all__ = [
 
 # Each name is imported at its first use, since most programs need only a part of the library.
 _HOMES = {
-    "compress_activations": "compress",
+    **dict.fromkeys(["float_mode", "freeze", "prepare"], "api"),
+    **dict.fromkeys(["Conversion", "convert"], "conversion"),
     **dict.fromkeys(["GFPQ", "Affine", "fake_quantize"], "formats"),
-    "export_onnx": "int8.export",
-    "Int8": "int8.target",
-    "export_nnie": "nnie.export",
-    "NNIE": "nnie.target",
-    "calibrate": "qat.calibration",
-    "fold_batchnorm": "qat.folded_copy",
-    "report": "reporting.measure",
+    **dict.fromkeys(["Int8", "export_onnx"], "int8.target"),
+    **dict.fromkeys(["NNIE", "export_nnie"], "nnie.target"),
+    "calibrate": "runtime.calibration",
+    "compress_activations": "compress",
     "finetune": "tuning.finetune",
-    **dict.fromkeys(["float_mode", "freeze", "prepare"], "workflow"),
+    "fold_batchnorm": "folded_copy",
+    "load": "io.sources",
+    "report": "reporting.measure",
 }
 
 if not TYPE_CHECKING:

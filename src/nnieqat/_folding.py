@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from bitwright import BitwrightError, BitwrightWarning
 from bitwright.errors import PlanError
-from bitwright.qat.fold import Channels, effective_weights
-from bitwright.qat.folded_copy import foldable_modules
+from bitwright.folded_copy import foldable_modules
+from bitwright.plan.folding import Channels, fold_weights
 from bitwright.torch_internals import BatchNormBase, ConvBase
 
 from ._weights import hide_shown, is_paused, rounding_paused, show, unquant_weight
@@ -100,7 +100,7 @@ def _fold(layer: Any, channels: Channels, norm: Any) -> None:
         norm.register_forward_hook(hide_shown, always_call=True)
     hide_shown(norm)
     unquant_weight(layer)
-    weight, bias = effective_weights(layer.weight, layer.bias, channels, norm)
+    weight, bias = fold_weights(layer.weight, layer.bias, channels, norm)
     assert bias is not None
     layer.weight.copy_(weight)
     norm.running_mean.zero_()

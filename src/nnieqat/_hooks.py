@@ -12,9 +12,9 @@ from torch.nn.modules.utils import consume_prefix_in_state_dict_if_present
 from torch.nn.utils.parametrize import is_parametrized
 
 from bitwright import GFPQ, BitwrightWarning, fake_quantize
-from bitwright.capture.intercept import owner_of
 from bitwright.errors import ArgumentError
-from bitwright.qat.refusals import NNIEQAT_HOOKS
+from bitwright.graph.intercept import owner_of
+from bitwright.runtime.prepared import NNIEQAT_HOOKS
 from bitwright.torch_internals import BatchNormBase
 
 from ._weights import has_weight, hide_shown, is_paused, load_master, save_master, show_rounded
@@ -95,7 +95,7 @@ def _round_input(module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _round_output(module: nn.Module, args: Any, y: Tensor) -> Tensor:
-    """The window covers the largest value of training, and of this batch. Only training keeps it."""
+    """The range covers the largest value of training, and of this batch. Only training keeps it."""
     if is_paused() or not y.numel():
         return y
     kept = getattr(module, _PEAK)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from bitwright import GFPQ, fake_quantize
-from bitwright.formats import substitute
+from bitwright.formats import straight_through
 from bitwright.torch_internals import BatchNormBase, is_exporting
 
 _MASTER, _SHOWN = "_nnieqat_master", "_nnieqat_shown"
@@ -70,7 +70,7 @@ def show_rounded(module: Any, args: Any) -> None:
     if module.training and torch.is_grad_enabled() and isinstance(module.weight, nn.Parameter):
         unquant_weight(module)  # or the optimizer would step a weight that no forward reads
     if not is_paused():
-        show(module, substitute(module.weight, fake_quantize(_master(module), GFPQ())))
+        show(module, straight_through(module.weight, fake_quantize(_master(module), GFPQ())))
 
 
 def show(module: nn.Module, weight: Tensor) -> None:

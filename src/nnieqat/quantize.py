@@ -7,7 +7,6 @@ from torch import Tensor
 
 from bitwright import GFPQ, BitwrightError
 from bitwright.errors import ArgumentError
-from bitwright.formats.base import own_window
 
 from ._folding import freeze_bn, merge_freeze_bn
 from ._hooks import register_quantization_hook
@@ -42,7 +41,7 @@ class QuantAndDeQuantGPU:
         if mode == _APPLY_ONLY and self._z is None:
             raise ArgumentError("Mode 2 keeps the range, and there is none yet. Call with mode 0 first.")
         for x in tensor if isinstance(tensor, tuple | list) else [tensor]:
-            z = own_window(x, self._format)
+            z = self._format.qparams_of(x)
             if self._z is not None and mode != _INIT:
                 z = self._z.to(x.device).maximum(z) if mode == _UPDATE else self._z.to(x.device)
             self._z = z

@@ -15,8 +15,8 @@ from torch import nn
 import bitwright as bw
 from bitwright.cli import main
 from bitwright.cli.deliveries import OnnxFile
-from bitwright.cli.models import load_model
-from bitwright.cli.weights import load_weights
+from bitwright.io.sources import open_source
+from bitwright.io.weights import load_weights
 from bitwright.int8.runtime import Runtime
 from bitwright.reporting import Report
 from tests.models import Net, TinyResNet, assert_same_state, calibrated, conv, images, relative_error, unit

@@ -1,7 +1,7 @@
 import pytest
 
 import bitwright as bw
-from bitwright.cli.labels import read_labels
+from bitwright.io.labels import read_labels
 
 NAMES = ["a/one.jpg", "a/my 照片.PNG", "b/one.jpg", "b/two.jpg"]
 
@@ -37,7 +37,11 @@ TABLES = {
     "label first": rows('"{n}","{name}"'),
     "pandas index": ",path,class_id,note\n" + rows("7{n},{name},{n}.0,ok"),
     "windows paths": rows("D:/data/{name},{n}").replace("/", "\\"),
-    "no suffix": "id,label\n" + rows("{name},{n}").replace(".jpg", "").replace(".PNG", ""),
+    "decimal commas and no header": rows("{name};{n},0"),
+    "aligned": "".join(f'"{name}"'.ljust(20) + f"{n}\n" for n, name in enumerate(NAMES)),
+    "separators in quotes": rows('{name},"kind {n}; ""a"", b"').replace(", b", ",, b", 1),
+    "apostrophes": rows("{name},a 'kind' of {n}"),
+    "commas between tabs": rows("{name}\tkind{n}, small"),
     "names": "file,class\n" + rows("{name},kind{n}"),
     "repeated row": PLAIN + "b/two.jpg,3",
 }
@@ -52,7 +56,13 @@ def test_tables_as_people_save_them(folder, form):
     ("content", "message"),
     [
         ("", "names no images"),
-        ("a/one.jpg\nb/two.jpg", "names no images"),
+        ("a/one.jpg\nb/two.jpg", "no separator"),
+        ("a/one.jpg,0\nb/two.jpg;1", "no separator"),
+        ("a/one.jpg,cat; small", "Put quotes around"),
+        ("a/one.jpg,\nb/two.jpg,", "no labels"),
+        ("id,label\na/one,0\nb/two,1", "with its suffix"),
+        ("file,class_id,class_name\n" + rows("{name},{n},kind{n}"), "2 columns that are headed as labels"),
+        ("file label\na/one.jpg bald eagle\nb/two.jpg golden eagle", "line 2 has more cells than the header"),
         (PLAIN + "gone.jpg,1", "line 6: 'gone.jpg' is no single image"),
         ("one.jpg,1", "no single image"),
         (PLAIN + "b/two.jpg,1", "line 6.*exactly one label"),

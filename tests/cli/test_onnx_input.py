@@ -6,10 +6,11 @@ import torch.nn.functional as F
 from torch import nn
 
 import bitwright as bw
-from bitwright.cli.models import load_model
+from bitwright.io.sources import open_source
 from tests.models import Net, conv, images, randomize_norms, unit
 
 pytest.importorskip("onnx2torch")
+onnx = pytest.importorskip("onnx")
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
 
 
@@ -49,3 +50,21 @@ def test_what_has_no_older_form_is_named(tmp_path, layer, cause):
     else:
         with pytest.raises(bw.BitwrightError, match=cause):
             load_model(str(path), None, None)
+
+
+def test_shared_weights_and_one_output_of_a_split(tmp_path):
+    text = """
+    <ir_version: 8, opset_import: ["": 13]>
+    net (float[1, 3, 4, 4] x) => (float[1, 1, 4, 4] y) <float[1, 1, 1, 1] w = {2}> {
+        shared = Identity(w)
+        a, b, c = Split<axis = 1>(x)
+        doubled = Conv(b, w)
+        d = Conv(doubled, shared)
+        joined = Concat<axis = 1>(a, d)
+        first, second = Split<axis = 1>(joined)
+        y = Identity(second)
+    }
+    """
+    onnx.save(onnx.parser.parse_model(text), path := tmp_path / "float.onnx")
+    x = torch.rand(1, 3, 4, 4)
+    torch.testing.assert_close(load_model(str(path), None, None).model(x), 4 * x[:, 1:2])

@@ -150,12 +150,13 @@ def test_a_tensor_with_an_unknown_reader_gets_no_codes(device):
 
 def test_weights_stay_exact_under_autocast(device):
     model = nn.Sequential(nn.Linear(32, 128), nn.Linear(128, 128)).to(device)
-    x, found = batch(device).requires_grad_(), []
-    for run, block in ((traced(model), bw.compress_activations(1)), (model, nullcontext())):
+    x, compressor, found = batch(device).requires_grad_(), bw.compress_activations(1), []
+    for run, block in ((traced(model), compressor), (model, nullcontext())):
         with torch.autocast(device, torch.bfloat16), block:
             y = run(x)
         found += torch.autograd.grad(y.float().square().sum(), x)
     assert relative_error(*found) < 0.01
+    assert ("matmul", "1 bits") in lines(compressor)
 
 
 def test_autocast_and_channels_last(device):

@@ -71,7 +71,7 @@ def test_changes_in_place_and_a_second_backward(device):
         given.zero_()
         unknown.zero_()
     once, twice = (torch.autograd.grad(loss, layer.weight, retain_graph=True)[0] for _ in range(2))
-    assert (torch.equal(once, twice), relative_error(once, exact) < 0.02) == (True, True)
+    assert (torch.equal(once, twice), 1e-4 < relative_error(once, exact) < 0.02) == (True, True)
     with pytest.raises(RuntimeError, match="inplace"):
         unknown.sum().backward()
 
@@ -88,19 +88,21 @@ def test_a_gan_with_a_gradient_penalty_trains(device):
             (slope,) = torch.autograd.grad(score, fake, create_graph=True)
             loss = score + (slope.flatten(1).norm(dim=1) - 1).square().mean()
             results.append((loss, torch.autograd.grad(loss, [*maker.parameters(), *critic.parameters()])))
-    assert (torch.equal(results[0][0], results[1][0]), worst(results[1][1], results[0][1]) < 0.05) == (True, True)
+    assert torch.equal(results[0][0], results[1][0])
+    assert 1e-4 < worst(results[1][1], results[0][1]) < 0.05
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing_and_dropout_are_undisturbed(device, reentrant):
     parts = {"a": unit(3), "b": nn.Sequential(conv(), nn.Dropout(), nn.ReLU()), "c": conv()}
     plain = Net(lambda m, x: m.c(checkpoint(m.b, m.a(x), use_reentrant=reentrant)), **parts).to(device)
-    model, x = copy.deepcopy(plain), images(4, 32, device)
-    for each, context in [(plain, torch.enable_grad()), (model, bw.compress_activations(8))]:
+    model, x, compressor = copy.deepcopy(plain), images(4, 32, device), bw.compress_activations(8)
+    for each, context in [(plain, torch.enable_grad()), (model, compressor)]:
         torch.manual_seed(1)
         with context:
             loss_of(each(x)).backward()
     assert_same_gradients(model, plain, 0.03)
+    assert "8 bits" in kinds(compressor)
 
 
 @pytest.mark.parametrize("batchnorm", ["frozen", "live"])
@@ -230,7 +232,7 @@ def test_a_whole_loop_in_one_block_learns_and_holds_nothing_back():
             for layer in layers:
                 x = checkpoint(segment, layer, x, use_reentrant=True)
             loss_of(layers[0](x)).backward()
-    assert (max(alive), len(compressor._allocator.accounts), len(compressor._allocator.widths)) == (0, 1, 1)
+    assert (max(alive), len(compressor._allocator.noise_stats), len(compressor._allocator.widths)) == (0, 1, 1)
 
 
 def test_a_seed_repeats_the_noise():
@@ -249,7 +251,9 @@ def test_an_unseen_product_is_not_taken_for_the_dropout_after_it():
             y = x * factors
         return F.dropout(y)
 
-    torch.testing.assert_close(step(function, [x], bw.compress_activations(2)), step(function, [x]))
+    compressor = bw.compress_activations(2)
+    torch.testing.assert_close(step(function, [x], compressor), step(function, [x]))
+    assert kinds(compressor) == {"exact", "mask"}
 
 
 def test_a_step_of_two_blocks_shares_one_budget_and_norms_never_fall_short():

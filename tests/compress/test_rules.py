@@ -145,14 +145,14 @@ def test_losses_stay_exact(name):
     torch.testing.assert_close(step(LOSSES[name], [z], bw.compress_activations(2)), step(LOSSES[name], [z]))
 
 
-def test_attention_that_is_written_out_and_a_gain_on_the_left():
+def test_attention_that_is_written_out_and_a_weight_on_the_left():
     class Block(nn.TransformerEncoderLayer):
         def forward(self, x):
             return super().forward(self.norm1.weight * x)
 
     block, x, compressor = Block(64, 4, 128, batch_first=True), torch.randn(4, 32, 64), bw.compress_activations(8)
     got, exact = step(block, [x], compressor)[1], step(block, [x])[1]
-    assert max(map(relative_error, got, exact)) < 0.03
+    assert 1e-4 < max(map(relative_error, got, exact)) < 0.03
     assert [line[:3] for line in compressor.summary().lines if line.kept_as == "exact"] == [("Mul", "exact", 1)]
 
 
@@ -198,10 +198,11 @@ def test_attention(device, backend, masked):
             return F.scaled_dot_product_attention(*inputs, mask, is_causal=causal, scale=0.2)
 
     y, exact = step(attend, inputs)
-    for bits, most in [(8, 0.04), (4, 0.35)]:
+    for bits, limit in [(8, 0.04), (4, 0.35)]:
         compressor = bw.compress_activations(bits)
         same, got = step(attend, inputs, compressor)
-        assert (torch.equal(same, y), max(map(relative_error, got, exact)) < most) == (True, True)
+        assert torch.equal(same, y)
+        assert 1e-3 < max(map(relative_error, got, exact)) < limit
     assert ("computed again" in kinds(compressor)) == (backend != "MATH")
 
 
@@ -210,7 +211,9 @@ def test_weights_stay_exact_when_frozen_cast_or_computed(device):
     model = nn.Sequential(nn.Linear(128, 128).requires_grad_(False), normed, nn.Linear(128, 128)).to(device)
     with torch.autocast(device, torch.bfloat16, cache_enabled=False):
         x = torch.randn(64, 128).to(device)
-        assert torch.equal(step(model, [x], bw.compress_activations(1))[1][0], step(model, [x])[1][0])
+        got, exact = step(model, [x], bw.compress_activations(1))[1], step(model, [x])[1]
+    assert torch.equal(got[0], exact[0])
+    assert relative_error(got[-2], exact[-2]) > 0.1  # the last weight's, since its input was compressed
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
@@ -243,7 +246,9 @@ def test_a_value_that_the_channels_sample_missed_does_no_harm(device):
     layer, x = nn.Linear(64, 32).to(device), torch.randn(4096, 64).to(device)
     for quiet in (slice(48, None), slice(None)):
         x[:, quiet], x[1, 50] = 0, 1
-        assert relative_error(step(layer, [x], bw.compress_activations(8))[1][1], step(layer, [x])[1][1]) < 0.02
+        compressor = bw.compress_activations(8)
+        assert relative_error(step(layer, [x], compressor)[1][1], step(layer, [x])[1][1]) < 0.02
+        assert kinds(compressor) == {"8 bits"}
 
 
 def test_a_gate_does_not_meet_its_own_noise():
@@ -255,3 +260,4 @@ def test_a_gate_does_not_meet_its_own_noise():
             return torch.autograd.grad(model(x.requires_grad_()).sum(), model.fc.weight)[0].diagonal().mean().item()
 
     assert gradient(compressor) == pytest.approx(gradient(torch.enable_grad()), rel=0.05)
+    assert {("Mul", "2 bits"), ("Addmm", "2 bits")} <= {line[:2] for line in compressor.summary().lines}

@@ -70,6 +70,7 @@ def test_it_is_compressed_as_batchnorm_is(device, affine):
         model = nn.Sequential(*widening, nn.Conv2d(32, 8, 3, bias=False), norm(8, affine=affine), nn.ReLU()).to(device)
         compressor = bw.compress_activations(4, seed=0)
         exact, got = (step(model, [x], each)[1] for each in (None, compressor))
+        assert compressor.summary().before > 4 * compressor.summary().after
         found.append((compressor.summary().after, max(map(relative_error, got, exact))))
     (size, error), (synced_size, synced_error) = found
     assert (synced_size, synced_error) == (size, pytest.approx(error, rel=0.2))

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import bitwright as bw
-from bitwright.cli.models import load_model
+from bitwright.io.sources import open_source
 from bitwright.errors import ExportError
 from bitwright.int8.marks import Marking
 from bitwright.int8.runtime import Runtime

@@ -1,14 +1,13 @@
-"""Each back end's fused pass and its backward, on affine grids, against the plain-torch steps."""
+"""Each back end's fused pass and its backward, with affine qparams, against the plain-torch steps."""
 
 import pytest
 import torch
 
 import bitwright as bw
 from bitwright.kernels.backends import forced_backend
-from bitwright.kernels.epilogue import epilogue_into
-from bitwright.kernels.gates import empty_gate, unpack_gate
+from bitwright.kernels.epilogue import empty_gate, epilogue_into, unpack_gate
 from bitwright.kernels.gradients import BackwardPass, gate_gradient
-from bitwright.kernels.layout import memory_order
+from bitwright.kernels.strides import memory_order
 
 LAYOUTS = {
     "wide": ((2, 128, 3, 4), torch.channels_last),
@@ -19,16 +18,22 @@ LAYOUTS = {
 
 
 def both_ways(x, other, bias, grad, activation, rounds):
-    grids = bw.Affine().window(x.new_tensor([-1.0, -0.7]).float(), x.new_tensor([1.5, 2.0]).float())
+    qparams = bw.Affine().window(x.new_tensor([-1.0, -0.7]).float(), x.new_tensor([1.5, 2.0]).float())
     out, codes, gate = torch.empty_like(x), torch.zeros_like(x, dtype=torch.uint8), empty_gate(x)
-    seen, axis = grids.new_zeros(2, 2), -1 if bias is None else 1
+    observed, axis = qparams.new_zeros(2, 2), -1 if bias is None else 1
     rows = (0, 1 if rounds else -1, 0)
     epilogue_into(
-        out, codes if rounds else None, gate, seen, x, bias, other, grids, None, axis, *rows, True, *activation
+        out, codes if rounds else None, gate, observed, x, bias, other, qparams, None, axis, *rows, True, *activation
     )
     back = BackwardPass(grad, None, None, gate, None, memory_order(x), 0, 0.0, axis, other is not None)
     sums, *grads = gate_gradient(back)
-    return {"out": out, "codes": codes, "flags": unpack_gate(gate, x) & 3, "seen": seen, "grads": grads}, sums.sum(0)
+    return {
+        "out": out,
+        "codes": codes,
+        "flags": unpack_gate(gate, x) & 3,
+        "observed": observed,
+        "grads": grads,
+    }, sums.sum(0)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -4,8 +4,16 @@ import pytest
 import torch
 
 from bitwright.kernels.backends import forced_backend
-from bitwright.kernels.packing import CURVE_BINS, GROUP, Scheme, group_bounds, group_count, pack, unpack_into
-from bitwright.kernels.scales import channel_scales
+from bitwright.kernels.packing import (
+    CURVE_BINS,
+    GROUP,
+    Scheme,
+    channel_scales,
+    group_bounds,
+    group_count,
+    pack,
+    unpack_into,
+)
 
 
 def round_trip(x, scheme, mask=None, first=0):
@@ -45,6 +53,7 @@ def test_back_ends_agree(backend_device, name):
         x, scheme = (torch.randn(count) * 3).to(dtype), SCHEMES[name]()
         with forced_backend("reference"):
             expected = round_trip(x, scheme)
+        assert (expected != x).float().mean() > 0.5
         for first in (0, 9):
             got = round_trip(x.to(backend_device), on(backend_device, scheme), first=first).cpu()
             # A fused multiply-add can tip a value that lies on a threshold.

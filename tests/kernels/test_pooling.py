@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from bitwright.qat.fused.functions import MaxPool
+from bitwright.runtime.fused_autograd import MaxPool
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])

@@ -9,13 +9,12 @@ import torch
 from torch import Tensor
 
 import bitwright as bw
-from bitwright.capture.record import tensors_in
-from bitwright.formats.base import own_window
-from bitwright.nnie import Simulator
-from bitwright.nnie.caffe import write
+from bitwright.graph.trace import tensors_in
+from bitwright.formats.base import qparams_of
+from bitwright.nnie import Simulator, caffe
 from bitwright.nnie.layers import WEIGHT_FORMAT, WEIGHTED
-from bitwright.nnie.opencv import run_in_opencv
-from bitwright.qat import executors
+from tests.nnie.opencv import run_in_opencv
+from bitwright.runtime import executors
 from bitwright.qat.levels import levels_of
 from bitwright.qat.windows import Windows
 from tests.models import relative_error
@@ -112,7 +111,7 @@ def replay(chip, origins, inputs, training):
                 chip.windows[layer.name] = torch.cat(windows)
                 z = chip.windows[layer.name].amax(0, keepdim=True)
             if layer.type in WEIGHTED and origin in training.weight_windows:
-                assert int(own_window(layer.blobs[0], WEIGHT_FORMAT)) == int(training.weight_windows[origin]), origin
+                assert int(qparams_of(layer.blobs[0], WEIGHT_FORMAT)) == int(training.weight_windows[origin]), origin
                 weighted.add(origin)
             results = chip.step(layer, operands, quantized=True)
             tensors.update(zip(layer.tops, results, strict=True))
@@ -150,7 +149,7 @@ def check_export(model, inputs, folder, *, ends=returned, host=lambda x: x, outp
     expected = ends(model.eval(), *inputs)
     bw.prepare(model, inputs, fuse=False, **options)
     bw.calibrate(model, [inputs])
-    with patch.object(write, "caffemodel", wraps=write.caffemodel) as writer:
+    with patch.object(caffe, "caffemodel", wraps=caffe.caffemodel) as writer:
         export = bw.export_nnie(model, inputs, folder, outputs=outputs)
     origins = {layer.name: layer.origin for layer in writer.call_args.args[0].layers}  # the files do not hold these
     given = [host(inputs[0]), *inputs[1:]]
@@ -164,7 +163,7 @@ def check_export(model, inputs, folder, *, ends=returned, host=lambda x: x, outp
     training = Training(lambda: ends(model, *inputs))
     tensors, shares = replay(Simulator(export.cfg).chip, origins, given, training)
     for name, y in zip(export.outputs, training.outputs, strict=False):
-        shares[name] = Rounding(bw.GFPQ(), own_window(y, bw.GFPQ()), y).share_equal(tensors[name])
+        shares[name] = Rounding(bw.GFPQ(), qparams_of(y, bw.GFPQ()), y).share_equal(tensors[name])
     low = {name: share for name, share in shares.items() if not share >= LEAST_EQUAL_CODES}
     assert not low, f"too few codes are equal: {low}"
     print(f"OpenCV error {error:.1e}, lowest share of equal codes {min(shares.values()):.5f}")

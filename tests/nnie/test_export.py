@@ -9,11 +9,11 @@ from torch import nn
 
 import bitwright as bw
 from bitwright.errors import ArgumentError, ExportError
-from bitwright.images import save_image
+from bitwright.io.images import save_image
 from bitwright.nnie import Preprocess, Simulator
-from bitwright.nnie.caffe.read import read_prototxt
+from bitwright.nnie.caffe import read_prototxt
 from bitwright.nnie.config import read_config
-from bitwright.nnie.opencv import run_in_opencv
+from tests.nnie.opencv import run_in_opencv
 from bitwright.nnie.preprocess import chip_step
 from tests.models import Net, TinyResNet, conv, images, relative_error
 from tests.nnie.agreement import check_export, results_of

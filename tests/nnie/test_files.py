@@ -3,21 +3,25 @@
 import random
 import re
 import struct
+import subprocess
+import sys
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from PIL import Image
 from torch import nn
 
 import bitwright as bw
 from bitwright import images
 from bitwright.errors import ArgumentError
-from bitwright.files import MIB, staged
-from bitwright.images import Framing, evenly, find_images
-from bitwright.nnie import Preprocess, Simulator
-from bitwright.nnie.caffe.read import read_blob, read_caffemodel, read_prototxt
+from bitwright.io.files import MIB, read_text, staged
+from bitwright.io.images import Framing, evenly, find_images
+from bitwright.nnie import Preprocess, Simulator, caffe
+from bitwright.nnie.caffe import read_blob, read_caffemodel, read_prototxt
 from bitwright.nnie.chip import to_fixed_point
 from bitwright.nnie.compare import compare_dumps
 from bitwright.nnie.config import read_config
@@ -141,6 +145,47 @@ def test_text_from_windows(cfg, encoding):
     torch.testing.assert_close(simulate(cfg), expected, rtol=0, atol=0)
 
 
+HANZI = [bytes([row, cell]).decode("gbk") for row in range(0xB0, 0xD7) for cell in range(0xA1, 0xFF)]
+FORMS = ["{}", "{}.jpg,1\n", "[image_list] ./{}/list.txt\n", "D:\\{}\\{}_01.png\n", "# coding: gbk\n{};{}\n"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "gbk"])
+def test_short_text_is_read_as_written(encoding, tmp_path):
+    rng, path = random.Random(0), tmp_path / "text"
+    for _ in range(500):
+        letters = HANZI if encoding == "gbk" else rng.choice([HANZI, "abcéüñßÅžłдяλβ한あ😀—°"])
+        text = rng.choice(FORMS).format(*("".join(rng.choices(letters, k=rng.randint(1, 4))) for _ in range(2)))
+        path.write_bytes(data := text.encode(encoding))
+        if encoding == "gbk":
+            with suppress(UnicodeDecodeError):
+                text = data.decode()  # a few words in GBK are valid UTF-8 too, and then that wins
+        assert read_text(path, MIB) == text
+
+
+def test_binary_files_are_not_text(tmp_path):
+    rng = random.Random(0)
+    for data in [bytes(64), "no mark".encode("utf-16-le"), *(rng.randbytes(1000) for _ in range(200))]:
+        (tmp_path / "junk").write_bytes(data)
+        with pytest.raises(ArgumentError, match="not text"):
+            read_text(tmp_path / "junk", MIB)
+
+
+def test_layer_names_in_a_caffemodel(tmp_path):
+    weights = caffe.message("Weights")
+    for name in ("卷积1".encode(), "卷积2".encode("gbk"), b"\xff"):
+        weights.layer.add(name=name).blobs.add(data=[1])
+    (tmp_path / "weights").write_bytes(weights.SerializeToString())
+    assert list(read_caffemodel(tmp_path / "weights")) == ["卷积1", "卷积2"]
+
+
+def test_the_compiled_schema_is_up_to_date(tmp_path):
+    pytest.importorskip("grpc_tools")
+    folder, fresh = Path(caffe.__file__).parent, tmp_path / "fresh"
+    subprocess.run([sys.executable, "-m", "grpc_tools.protoc", "-I", folder, "-o", fresh, "caffe.proto"], check=True)
+    wanted, stored = (FileDescriptorSet.FromString(path.read_bytes()) for path in (fresh, folder / "caffe.binpb"))
+    assert stored == wanted, "Run: make schema"
+
+
 def test_paths_from_another_machine(cfg):
     expected = simulate(cfg)
     cfg.write_text(cfg.read_text().replace("./", "D:\\工作\\my net\\"))
@@ -148,19 +193,20 @@ def test_paths_from_another_machine(cfg):
         torch.testing.assert_close(simulate(cfg), expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("read", "most"), [(read_config, 1), (read_prototxt, 4), (read_caffemodel, 2048)])
-def test_size_limits(read, most, tmp_path):
+@pytest.mark.parametrize(("read", "max_mib"), [(read_config, 1), (read_prototxt, 4), (read_caffemodel, 2048)])
+def test_size_limits(read, max_mib, tmp_path):
     with (tmp_path / "large").open("wb") as file:
-        file.truncate(most * MIB + 1)
-    with pytest.raises(ArgumentError, match=f"the limit is {most} MiB"):
+        file.truncate(max_mib * MIB + 1)
+    with pytest.raises(ArgumentError, match=f"the limit is {max_mib} MiB"):
         read(tmp_path / "large")
 
 
 @pytest.mark.parametrize("opening", ["layer {", "layer <"])
-def test_nesting_limit(opening, tmp_path):
+def test_endless_nesting_is_refused(opening, tmp_path):
     (tmp_path / "deep").write_text(opening * 100_000)
-    with pytest.raises(ArgumentError, match="more than 16 levels"):
+    with pytest.raises(ArgumentError, match=r"line 1:8 .* check the braces") as raised:
         read_prototxt(tmp_path / "deep")
+    assert len(str(raised.value)) < 500
 
 
 @pytest.mark.parametrize(

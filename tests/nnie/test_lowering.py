@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import bitwright as bw
-from bitwright.capture.record import record
+from bitwright.graph.trace import trace
 from bitwright.nnie.lowering import LOWERINGS
 from tests.models import Net, conv, randomize_norms
 from tests.nnie.agreement import check_export

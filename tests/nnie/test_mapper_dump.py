@@ -7,15 +7,15 @@ import torch
 from torch import nn
 
 import bitwright as bw
-from bitwright.formats.base import own_window
-from bitwright.nnie.caffe.read import attach_blobs, read_prototxt
+from bitwright.formats.base import qparams_of
+from bitwright.nnie.caffe import attach_blobs, read_prototxt
 from bitwright.nnie.chip import Chip, to_fixed_point
 from bitwright.nnie.compare import compare_dumps
 from bitwright.nnie.config import read_config
 from bitwright.nnie.dumps import Dumps
 from bitwright.nnie.layers import chip_blobs
-from bitwright.qat.executors import Reference
-from bitwright.qat.simulation import simulation_of
+from bitwright.runtime.executors import Reference
+from bitwright.runtime.prepared import runtime_of
 
 CFG, MAXOUT, FORMAT = "sfd_simulator.cfg", "fire5_norm_mbox_conf_maxout", bw.GFPQ()
 CONVOLUTIONS = ["conv7_1", "conv7_2", *(f"conv{n}_2_mbox_{head}" for n in (6, 7) for head in ("loc", "conf"))]
@@ -48,7 +48,7 @@ def by_training(network, layer, x, z, monkeypatch):
         parameter.copy_(blob.reshape(parameter.shape))
     bw.prepare(model, x, fuse=False)
     bw.calibrate(model, [torch.full_like(x, 2 ** ((int(z) + 127.5) / 16))])
-    assert int(FORMAT.window(*simulation_of(model).ranges.bounds[0])) == int(z)
+    assert int(FORMAT.window(*runtime_of(model).ranges.bounds[0])) == int(z)
     rounded, original = [], Reference.rounded_weights
     monkeypatch.setattr(Reference, "rounded_weights", lambda *args: rounded.append(original(*args)) or rounded[0])
     y = model.eval()(x)
@@ -65,7 +65,7 @@ def test_convolution_is_the_mappers(folder, name, compute, monkeypatch):
     x = FORMAT.decode(dumps.words(name, "input0").to(torch.uint8), z).reshape(dumps.input_shape(name))
     weight, bias, y = compute(network, layer, x, z, monkeypatch)
 
-    z_weight = own_window(layer.blobs[0], FORMAT)
+    z_weight = qparams_of(layer.blobs[0], FORMAT)
     assert (FORMAT.encode(weight, z_weight).flatten() == dumps.words(name, "weight")).double().mean() >= 0.999
     steps = (bias.double() / 2 ** (int(z + z_weight) / 16)).round()
     assert (steps - dumps.words(name, "bias")).abs().max() <= 1

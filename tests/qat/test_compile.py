@@ -152,7 +152,7 @@ def test_changing_batch_size():
 def test_compiled_with_cuda_graphs(target):
     from torch._dynamo.utils import counters
 
-    from bitwright.kernels.gpu.launch import octave_on
+    from bitwright.kernels.gpu.gfpq import octave_on
 
     octave_on.cache_clear()  # the compiled step must be able to be the first that rounds
     x = images(device="cuda")

@@ -10,9 +10,9 @@ from torch import nn
 
 import bitwright as bw
 from benchmarks.detectors import yolov5s_style, yolov8n_style
-from bitwright.capture.record import tensors_in
+from bitwright.graph.trace import tensors_in
 from bitwright.errors import PlanError
-from bitwright.qat.simulation import simulation_of
+from bitwright.runtime.prepared import runtime_of
 from tests.models import (
     Block,
     Net,
@@ -105,7 +105,7 @@ def step_both(model, x, dtype=torch.float32, **options):
         assert_same_gradients(*pair, tolerance)
         # A table measures every code between its input's extremes, whether or not it occurred.
         torch.testing.assert_close(*(ranges(each).abs().amax(1) for each in pair), rtol=1e-3, atol=0)
-        simulation_of(pair[0]).ranges.bounds.copy_(ranges(pair[1]))
+        runtime_of(pair[0]).ranges.bounds.copy_(ranges(pair[1]))
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -11,9 +11,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import bitwright as bw
-from bitwright.capture.record import tensors_in
+from bitwright.graph.trace import tensors_in
 from bitwright.tuning import budget, distillation, examples
-from bitwright.tuning.examples import Examples
+from bitwright.tuning.data import TuningData
 from tests.models import (
     Net,
     TinyResNet,

@@ -8,14 +8,14 @@ from torch import nn
 
 import bitwright as bw
 from bitwright.cli.promotion import promotions
-from bitwright.formats.base import own_window
+from bitwright.formats.base import qparams_of
 from bitwright.nnie import Preprocess
-from bitwright.qat.origin import snapshot
-from bitwright.qat.representatives import cover
-from bitwright.qat.simulation import simulation_of
+from bitwright.tuning.teacher import snapshot
+from bitwright.nnie.calibration import cover
+from bitwright.runtime.prepared import runtime_of
 from bitwright.tuning import moments
-from bitwright.tuning.layers import editable_layers
-from bitwright.tuning.rounding import compensated, round_layer
+from bitwright.tuning.layers import tunable_layers
+from bitwright.tuning.gptq import compensated, round_layer
 from bitwright.tuning.teacher import Teacher
 from tests.models import Net, TinyResNet, calibrated, conv, photos, randomize_norms, relative_error, settle_norms
 
@@ -29,7 +29,7 @@ LAYERS = {
 
 
 def measured(model, x):
-    layers = editable_layers(model, simulation_of(model).plan)
+    layers = tunable_layers(model, runtime_of(model).plan)
     return list(moments.measured_layers(Teacher(model, snapshot(model)), layers, [(x,)]))
 
 
@@ -48,7 +48,7 @@ def test_moments_predict_the_layers_squared_output(kind):
 def test_compensation_equals_solving_anew_after_each_column(width):
     fmt, rows = bw.GFPQ(), torch.randn(1, 6, width).double()
     x = torch.randn(600, width).double() @ torch.randn(width, width).double()
-    products, z = x.T @ x, own_window(rows, fmt)
+    products, z = x.T @ x, qparams_of(rows, fmt)
     got = compensated(rows, products[None], fmt, z)[0]
     diagonal = products.diagonal()
     damped = products + torch.diag(1.01 * (diagonal + 0.01 * diagonal.mean()) - diagonal)

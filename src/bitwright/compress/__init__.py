@@ -1,4 +1,4 @@
-"""Shrinks what autograd saves, and leaves the forward exact."""
+"""Activation compression: shrinks the tensors that autograd saves, and leaves the forward exact."""
 
 from .compressor import compress_activations
 

@@ -1,4 +1,4 @@
-"""A convolution whose backward restores its input a few samples at a time."""
+"""A convolution whose backward restores its input a few samples at a time, to lower the peak memory."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..capture.ops import OPS, Call, per_axis
-from ..store import Saved
+from ..graph.ops import OPS_BY_FUNCTION, Call, per_axis
+from ..saved_tensors import Saved
 from ..torch_internals import convolution_backward, packed_in
 from .codecs import Codes
 
 
-def chunked(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], most_bytes: int) -> Tensor | None:
-    """None unless this is a convolution that trains on an input of over `most_bytes`."""
-    op = OPS.get(function)
-    if op is None or op.name != "conv" or (args[0] if args else kwargs["input"]).nbytes <= most_bytes:
+def chunked(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], max_bytes: int) -> Tensor | None:
+    """Run the call as a `ChunkedConvolution`. Return None unless it trains a convolution on over `max_bytes`."""
+    op = OPS_BY_FUNCTION.get(function)
+    if op is None or op.name != "conv" or (args[0] if args else kwargs["input"]).nbytes <= max_bytes:
         return None
     x, weight, bias, stride, padding, dilation, groups = Call(function, op, args, kwargs).positional()
     if x.dim() != weight.dim() or isinstance(padding, str) or not weight.requires_grad:
@@ -25,7 +25,7 @@ def chunked(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], mos
         x, weight, bias = (None if each is None else each.to(dtype) for each in (x, weight, bias))
     axes = x.dim() - 2
     geometry = (*(per_axis(each, axes) for each in (stride, padding, dilation)), False, (0,) * axes, groups)
-    return ChunkedConvolution.apply(x, weight, bias, geometry, max(len(x) * most_bytes // x.nbytes, 1))
+    return ChunkedConvolution.apply(x, weight, bias, geometry, max(len(x) * max_bytes // x.nbytes, 1))
 
 
 class ChunkedConvolution(torch.autograd.Function):
@@ -39,7 +39,7 @@ class ChunkedConvolution(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         wanted = list(ctx.needs_input_grad[:3])
         saved = packed_in(ctx, "tensors")
-        if torch.is_grad_enabled() or not saved or not _splits(saved[0]):
+        if torch.is_grad_enabled() or not saved or not _can_split(saved[0]):
             return *convolution_backward(grad, *ctx.saved_tensors, [grad.shape[1]], *ctx.geometry, wanted), None, None
         x, weight, width = saved[0], saved[1].restore(), saved[0].strides[0]
         grad_x = grad.new_empty_strided(x.shape, x.strides) if wanted[0] else None
@@ -57,8 +57,8 @@ class ChunkedConvolution(torch.autograd.Function):
         return grad_x, *(total if needed else None for total, needed in zip(sums, wanted[1:], strict=True)), None, None
 
 
-def _splits(x: Any) -> bool:
-    """Whether it is coded, with one sample after another."""
+def _can_split(x: Any) -> bool:
+    """Return whether x is kept as codes, with the batch axis outermost."""
     if not isinstance(x, Saved) or not isinstance(x.form, Codes) or x.strides is None:
         return False
     return x.strides[0] * x.shape[0] == x.form.count

@@ -1,30 +1,49 @@
-"""The forms in which a saved tensor can be kept."""
+"""The forms in which a saved tensor can be kept. Each is a `store.Packed`, whose `restore` gives the tensor back."""
 
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import lru_cache
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import BitwrightWarning
-from ..kernels.packing import GROUP, Scheme, group_count, pack, unpack_into
-from .offload import Fetch
+from ..kernels.packing import CURVE_BINS, CURVE_LIMIT, GROUP, Scheme, group_count, pack, unpack_into
+from ..saved_tensors import Saved
+from ..torch_internals import fused_attention
+from .offload import Fetch, Keep
 
-Keep = Callable[[Tensor], Fetch]  # takes charge of a form's data, on the device or off it
+# What is encoded, and at how many bits. Eager and compiled compression share these.
+FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+MIN_ELEMENTS = 4096  # statistics, losses and the like stay as they are
+MIN_ATTENTION_BITS, SOFTMAX_BITS = 4, 8
+MAX_IMAGE_CHANNELS = 4
+MIN_ROWS = 1024  # with fewer, the channels' scales would take a noticeable share of the memory
+
+SMOOTH_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "silu": F.silu,
+    "mish": F.mish,
+    "hardswish": F.hardswish,
+}
+MIN_DERIVATIVE_BITS = 2  # four levels: the minimum, zero, one and the maximum
+_FAR = 200.0  # where each of these is flat in float32
 
 
 @dataclass(eq=False)
 class Codes:
-    """Any of the kinds in `kernels.packing`."""
+    """A flat tensor packed by `kernels.packing`."""
 
     count: int
     scheme: Scheme
     codes: Fetch
     bounds: Fetch | None
-    zeros: "Codes | None" = None  # a mask that is off just where the tensor is zero
+    zeros: "Codes | None" = None  # a mask that is off exactly where the tensor is zero
 
     def restore(self, dtype: torch.dtype) -> Tensor:
         if self.scheme.curve is not None and torch.is_grad_enabled():
@@ -35,6 +54,7 @@ class Codes:
         return self.part(0, self.count, dtype)
 
     def part(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
+        """Restore the elements from `start` to `stop` of the flat tensor."""
         codes, first = self.codes(), start // GROUP
         out = codes.new_empty(stop - first * GROUP, dtype=torch.uint8 if dtype == torch.bool else dtype)
         bounds = None if self.bounds is None else self.bounds()
@@ -43,26 +63,70 @@ class Codes:
         return out.view(dtype) if dtype == torch.bool else out
 
 
-def coded(flat: Tensor, scheme: Scheme, keep: Keep, planes: int | None = None) -> Codes:
+def encode_flat(flat: Tensor, scheme: Scheme, keep: Keep, planes: int | None = None) -> Codes:
+    """Pack a flat tensor. `planes` is the sum of the groups' bit widths, if those vary."""
     source = flat.view(torch.uint8) if flat.dtype == torch.bool else flat
     codes, bounds = pack(source, scheme, planes or group_count(flat.numel()) * scheme.bits)
     return Codes(flat.numel(), scheme, keep(codes), None if bounds is None else keep(bounds))
 
 
 def mask_scheme(low: float, high: float, on: float, off: float, device: torch.device) -> Scheme:
-    """What lies between `low` and `high` comes back as `on`, and the rest as `off`. NaN stands for no bound."""
+    """Return a 1-bit scheme that restores values between `low` and `high` as `on`, and the rest as `off`.
+
+    A bound of NaN means that there is none.
+    """
     return Scheme(1, levels=_pair(off, on, device), passes=(low, high))
 
 
 @lru_cache(maxsize=256)
 def _pair(first: float, second: float, device: torch.device) -> Tensor:
-    # Filled on the device: a copy from the host would wait for it.
+    # Filled on the device: a copy from the host would synchronize.
     return torch.stack([torch.full((), each, dtype=torch.float32, device=device) for each in (first, second)])
 
 
+@cache
+def derivative_scheme(name: str, bits: int, dtype: torch.dtype, device: torch.device) -> Scheme:
+    """Return a scheme for the input of a smooth activation, whose backward uses only the derivative.
+
+    Each level is an input with a known derivative, one of them exactly 0. An input is rounded at random to one of the
+    two levels around its own derivative, so the derivative that backward computes is unbiased.
+    """
+    with torch.inference_mode(False), torch.device("cpu"):
+        centres = ((torch.arange(CURVE_BINS, dtype=torch.float64) + 0.5) / CURVE_BINS * 2 - 1) * CURVE_LIMIT
+        inputs = torch.cat([torch.tensor([-_FAR, _FAR]), centres]).to(dtype).double()
+        wanted, slopes = _slopes(name, centres), _slopes(name, inputs)
+        picked = _levels(slopes, 2**bits)
+        levels = slopes[picked]
+        below = (torch.searchsorted(levels, wanted, right=True) - 1).clamp(0, len(levels) - 2)
+        curve = below + ((wanted - levels[below]) / (levels[below + 1] - levels[below])).clamp(0, 1)
+        padded = F.pad(inputs[picked], (0, 2**bits - len(picked)), value=float(inputs[picked[-1]]))
+        padded, curve = (each.float().to(device, non_blocking=True) for each in (padded, curve))
+        return Scheme(bits, levels=padded, curve=curve)
+
+
+def _slopes(name: str, x: Tensor) -> Tensor:
+    # The caller's saved-tensor hooks must not see this graph.
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved):
+        x = x.clone().requires_grad_()
+        return torch.autograd.grad(SMOOTH_ACTIVATIONS[name](x).sum(), x)[0]
+
+
+def _levels(slopes: Tensor, count: int) -> Tensor:
+    """Pick levels: both extremes, zero, and even steps on each side. Return their indices, sorted by slope.
+
+    `slopes[0]` must be 0.
+    """
+    low, high = float(slopes.min()), float(slopes.max())
+    below = max(round((count - 1) * low / (low - high)), 1)
+    goals = torch.cat([torch.linspace(low, 0, below + 1)[:-1], torch.linspace(0, high, count - below)[1:]])
+    picked = torch.cat([torch.zeros(1, dtype=torch.int64), (slopes - goals[:, None]).abs().argmin(1)])
+    picked = picked[slopes[picked].argsort(stable=True)]
+    return picked[F.pad(slopes[picked].diff(), (1, 0), value=1.0) > 0]
+
+
 @dataclass(eq=False)
-class Unread:
-    """A tensor of which backward only needs the shape."""
+class ShapeOnly:
+    """A tensor of which backward needs only the shape."""
 
     count: int
     device: torch.device
@@ -72,8 +136,8 @@ class Unread:
 
 
 @dataclass(eq=False)
-class Whole:
-    """An exact tensor, wherever `Keep` put it."""
+class Exact:
+    """An uncompressed tensor, wherever `Keep` put it."""
 
     values: Fetch
 
@@ -82,7 +146,7 @@ class Whole:
 
 
 @dataclass(frozen=True)
-class Window:
+class PoolWindow:
     """A pool's geometry, with an entry for each spatial axis."""
 
     size: tuple[int, ...]  # of the input
@@ -95,7 +159,7 @@ class Window:
         return [math.prod(self.size[axis + 1 :]) for axis in range(len(self.size))]
 
     def corners(self, indices: Tensor) -> Tensor:
-        """The index of each window's first element."""
+        """Return the index of each window's first element."""
         found = indices.new_zeros((), dtype=torch.int64)
         counts = indices.shape[-len(self.size) :]
         for count, stride, padding, pitch in zip(counts, self.stride, self.padding, self.pitches(), strict=True):
@@ -107,14 +171,14 @@ class Window:
 
 
 @dataclass(eq=False)
-class Positions:
-    """A max pool's indices, counted from each window's corner."""
+class PoolIndices:
+    """A max pool's indices, kept as small offsets from each window's first element."""
 
     offsets: Fetch
-    window: Window
+    window: PoolWindow
 
     @staticmethod
-    def of(indices: Tensor, window: Window, keep: Keep) -> "Positions":
+    def of(indices: Tensor, window: PoolWindow, keep: Keep) -> "PoolIndices":
         span = sum(
             k * d * pitch
             for k, d, pitch in zip([k - 1 for k in window.kernel], window.dilation, window.pitches(), strict=True)
@@ -122,8 +186,83 @@ class Positions:
         offsets = torch.empty_like(
             indices, dtype=torch.uint8 if span < 1 << 8 else torch.int16 if span < 1 << 15 else torch.int32
         )
-        return Positions(keep(torch.sub(indices, window.corners(indices), out=offsets)), window)
+        return PoolIndices(keep(torch.sub(indices, window.corners(indices), out=offsets)), window)
 
     def restore(self, dtype: torch.dtype) -> Tensor:
         offsets = self.offsets()
         return torch.add(offsets, self.window.corners(offsets), out=torch.empty_like(offsets, dtype=dtype))
+
+
+class AttentionVariant(NamedTuple):
+    """How to call one of the fused attention kernels again."""
+
+    op: str
+    logsumexp: str  # the slot that holds it
+    mask: str | None  # likewise; also the op's keyword
+    extra: dict[str, Any]  # further keywords
+
+
+ATTENTION_VARIANTS = {
+    "ScaledDotProductFlashAttentionForCpuBackward0": AttentionVariant(
+        "flash_attention_for_cpu", "logsumexp", "attn_mask", {}
+    ),
+    "ScaledDotProductFlashAttentionBackward0": AttentionVariant("flash_attention", "logsumexp", None, {}),
+    "ScaledDotProductEfficientAttentionBackward0": AttentionVariant(
+        "efficient_attention", "log_sumexp", "attn_bias", {"compute_log_sumexp": True}
+    ),
+    "ScaledDotProductCudnnAttentionBackward0": AttentionVariant(
+        "cudnn_attention", "logsumexp", "attn_bias", {"compute_log_sumexp": True}
+    ),
+}
+
+
+@dataclass(eq=False)
+class AttentionRerun:
+    """Runs fused attention again on its restored inputs.
+
+    Its backward takes exp(q·k - logsumexp) as the softmax, so logsumexp must come from the same noisy q and k.
+    """
+
+    variant: AttentionVariant
+    inputs: list[Saved]  # query, key and value
+    mask: Saved | None
+    options: dict[str, Any]
+    unread: dict[int, Tensor] = field(default_factory=dict)  # the result that backward has yet to ask for
+
+    def result(self, index: int) -> Tensor:
+        if index not in self.unread:
+            options = {**self.options, **self.variant.extra}
+            if self.variant.mask is not None:
+                options[self.variant.mask] = None if self.mask is None else self.mask.restore()
+            inputs = [each.restore() for each in self.inputs]
+            with torch.no_grad(), torch.autocast(inputs[0].device.type, enabled=False):
+                results = fused_attention(self.variant.op)(*inputs, **options)
+            self.unread = dict(enumerate(results[:2]))
+        return self.unread.pop(index)
+
+
+@dataclass(eq=False)
+class RecomputedAttention:
+    """The output (index 0) or logsumexp (1) of fused attention, computed again in backward."""
+
+    rerun: AttentionRerun
+    index: int
+
+    def restore(self, dtype: torch.dtype) -> Tensor:
+        return self.rerun.result(self.index)
+
+
+@dataclass(eq=False)
+class RecomputedConvolution:
+    """The output of a convolution without a bias, computed again in backward."""
+
+    source: Saved
+    weight: Saved
+    geometry: list[Any]
+    strides: tuple[int, ...]
+
+    def restore(self, dtype: torch.dtype) -> Tensor:
+        x = self.source.restore()
+        with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+            y = torch.convolution(x, self.weight.restore(), None, *self.geometry)
+            return y if y.stride() == self.strides else y.new_empty_strided(y.shape, self.strides).copy_(y)

@@ -1,9 +1,8 @@
-"""`compress_activations`."""
+"""The public context manager, `compress_activations`."""
 
 import itertools
 import random
 import threading
-import weakref
 from collections.abc import Collection
 from contextlib import ExitStack
 from functools import partial
@@ -11,18 +10,16 @@ from typing import Any, Self
 
 import torch
 
-from .. import ranks
+from .. import distributed
 from ..errors import ArgumentError, BitwrightError
 from ..torch_internals import breaks_graph, cause_in_compiler, is_exporting, never_compiled, use_expandable_segments
-from .allocation import MOST_BITS, Allocator
-from .boxes import boxes_for
-from .claim import Shared
+from .allocation import MAX_BITS, Allocator
 from .compiled import Settings
+from .context import BlockState, active
+from .hooks import CompressionMode, pack_hook_for
 from .offload import Offloader, on_device
 from .rules import LOSSY, rules_without
-from .running import Block, running
-from .summary import Ledger, Summary
-from .watch import Watch
+from .summary import ByteCounter, Summary
 
 
 class _Exits(threading.local):
@@ -31,24 +28,24 @@ class _Exits(threading.local):
 
 
 _exits = _Exits()
-_process_block_count = itertools.count()  # so that a compressor which is made anew for each step gets new noise
+_process_block_count = itertools.count()  # so that a compressor which is built for each step gets new noise
 
 
 class compress_activations:
-    """In a `with` block, autograd saves compressed tensors. The forward is exact, and the gradients are noisy.
+    """Compress the tensors that autograd saves in a `with` block. The forward is exact; the gradients are noisy.
 
     Make one and use it for every step, since it keeps what it learns. Backward may run outside the block.
 
     Args:
-        bits: For each value, from 1 to 8. None keeps to what is exact: masks and positions.
+        bits: Bits per value, from 1 to 8. With None, only masks and pool indices are packed, which loses nothing.
         adaptive: Whether `bits` is an average, with more for the tensors and samples that matter. By default it is
             if `bits` is a fraction.
         exact: Which ops to leave alone, of "convolution", "matmul", "multiply", "batch_norm", "layer_norm",
             "activation" and "attention".
         offload: Whether to keep a GPU's saved data in pinned host memory.
-        chunk_bytes: A convolution restores a larger input than this in parts. None never does.
+        chunk_bytes: A convolution's backward restores an input of more bytes than this in parts. None turns that off.
         defragment: Whether to switch CUDA's allocator to expandable segments, for the whole process.
-        seed: Of the rounding noise. By default it follows torch's seed and the number of blocks so far in the process.
+        seed: Seeds the rounding noise. By default it follows torch's seed and the process's count of blocks so far.
     """
 
     def __init__(
@@ -69,7 +66,7 @@ class compress_activations:
                 "adaptive must be True, False or None, seed a whole number or None, and exact a list of names. "
                 f"Got {adaptive!r}, {seed!r} and {exact!r}."
             )
-        if bits is not None and (type(bits) not in (int, float) or not 1 <= bits <= MOST_BITS):
+        if bits is not None and (type(bits) not in (int, float) or not 1 <= bits <= MAX_BITS):
             raise ArgumentError(f"bits must be a number from 1 to 8, or None. Got {bits!r}.")
         is_fraction = bits is not None and bits % 1 != 0
         if (adaptive is False and is_fraction) or (adaptive and bits is None):
@@ -82,7 +79,7 @@ class compress_activations:
         self._rules, self._seed, self._block_count = rules_without(self._exact), seed, itertools.count()
         self._bits, self._offload, self._chunk_bytes = bits, offload, None if bits is None else chunk_bytes
         self._allocator = Allocator(bits) if bits is not None and (adaptive or is_fraction) else None
-        self._ledger, is_adaptive = Ledger(), self._allocator is not None
+        self._counter, is_adaptive = ByteCounter(), self._allocator is not None
         self._settings = Settings(None if bits is None else int(bits), frozenset(self._exact), is_adaptive, offload)
         self._defragment = defragment
         if defragment and torch.cuda.is_available():
@@ -99,7 +96,7 @@ class compress_activations:
     @breaks_graph
     def _open(self) -> None:
         offloader = Offloader()
-        shared = Shared(
+        block = BlockState(
             self._bits,
             self._exact,
             self._allocator,
@@ -108,17 +105,16 @@ class compress_activations:
             self._seeds(),
         )
         if torch.is_grad_enabled():
-            self._ledger = shared.ledger
-        state = Block(weakref.WeakKeyDictionary(), shared)
-        watch = Watch(state, self._rules, self._chunk_bytes)
-        with ExitStack() as block:
-            running.blocks.append(state)
-            block.callback(running.blocks.pop)
-            block.callback(offloader.release)
-            block.callback(watch.settle, [])
-            block.enter_context(boxes_for(self._settings).installed())
-            block.enter_context(watch)
-            _exits.open.append(block.pop_all())
+            self._counter = block.counter
+        mode = CompressionMode(block, self._rules, self._chunk_bytes)
+        with ExitStack() as stack:
+            active.blocks.append(block)
+            stack.callback(active.blocks.pop)
+            stack.callback(offloader.release)
+            stack.callback(mode.apply_rules, [])
+            stack.enter_context(pack_hook_for(self._settings).installed())
+            stack.enter_context(mode)
+            _exits.open.append(stack.pop_all())
 
     @never_compiled
     def __exit__(self, *error: Any) -> None:
@@ -127,11 +123,11 @@ class compress_activations:
             raise refusal from None
 
     def summary(self) -> Summary:
-        """Bytes before and after, by op, in the last block. What was left alone is there as "exact"."""
-        return self._ledger.summary()
+        """Return the last block's saved bytes, before and after, by op. Uncompressed tensors are listed as "exact"."""
+        return self._counter.summary()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy has the settings, and learns anew."""
+        """Pickle only the settings. A copy learns its adaptive bits again."""
         settings: dict[str, Any] = {
             "adaptive": self._allocator is not None,
             "exact": self._exact,
@@ -143,10 +139,10 @@ class compress_activations:
         return partial(compress_activations, self._bits, **settings), ()
 
     def _seeds(self) -> random.Random:
-        """A stream that draws nothing from torch's, so dropout and checkpoint replay are as without compression."""
+        """Return a block's seeds. Torch's generator is not advanced, so dropout and checkpoint replay are unchanged."""
         start = (
             (torch.initial_seed(), next(_process_block_count))
             if self._seed is None
             else (self._seed, next(self._block_count))
         )
-        return random.Random(f"{start} {ranks.rank()}")
+        return random.Random(f"{start} {distributed.rank()}")

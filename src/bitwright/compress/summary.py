@@ -1,22 +1,24 @@
-"""Counts the bytes that autograd would keep, and those that it does."""
+"""Counts the bytes that autograd saves, before and after compression."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..tables import table
+from ..console import table
 
 
 class Line(NamedTuple):
+    """The tensors that one op keeps in one way."""
+
     op: str
     kept_as: str
     tensors: int
-    before: int  # bytes; a tensor that several ops save counts for the first
+    before: int  # bytes; a tensor that several ops save counts for the first one
     after: int
 
 
 @dataclass(frozen=True)
 class Summary:
-    """`print` it for a table. Weights and small tensors are left out. Offloaded bytes are counted."""
+    """Saved bytes by op; `print` it for a table. It counts offloaded bytes, but not weights or small tensors."""
 
     lines: list[Line]
 
@@ -37,7 +39,9 @@ class Summary:
         return table(f"Saved for backward: {self.before / max(self.after, 1):.1f} times less", header, rows, header[2:])
 
 
-class Ledger:
+class ByteCounter:
+    """Sums tensors and bytes by op and by how they are kept, for one block."""
+
     def __init__(self) -> None:
         self.sums: dict[tuple[str, str], tuple[int, int, int]] = {}
 

@@ -9,20 +9,19 @@ from torch import Tensor
 
 from ..errors import ArgumentError
 from ..kernels import affine
-from ..kernels.affine import HIGHEST, LOWEST, SCALE
-from .base import check_rows, check_type
-
-Granularity = Literal["tensor", "group", "channel"]
+from ..kernels.affine import QMAX, QMIN, SCALE
+from .base import Format, Granularity, check_rows, check_type
 
 
 @dataclass(frozen=True)
-class Affine:
+class Affine(Format):
     """Levels (code - zero point) * scale, for unsigned codes of 2 to 8 bits.
 
     Symmetric codes are signed, with zero point 0, and leave the most negative one out: -127 to 127 at 8 bits. `per`
     says whether a weight has one scale, one for each convolution group, or one for each output channel.
 
-    The methods take z from `window`, and carry no gradient. With k windows in z, the data is read as k rows.
+    `window` gives the qparams, z, that the other methods take. With k sets in z, the data is read as k rows. No
+    method carries a gradient.
 
     >>> fmt, x = Affine(), torch.tensor([-1.0, 0.0, 0.5, 3.0])
     >>> z = fmt.window(x.min(), x.max())
@@ -49,87 +48,98 @@ class Affine:
         )
 
     @property
-    def clips(self) -> bool:
-        return True
-
-    @property
-    def octaves(self) -> float:
-        return math.log2(self._highest_code)
-
-    @property
-    def _highest_code(self) -> int:
+    def _max_code(self) -> int:
         return 2 ** (self.bits - self.symmetric) - 1
 
     def window(self, low: Tensor, high: Tensor) -> Tensor:
-        """z for each pair of bounds, which are first stretched to include 0."""
+        """Return the qparams for each pair of bounds, which are first stretched to include 0."""
         if low.shape != high.shape or low.dtype != high.dtype or not low.is_floating_point():
             low, high = torch.broadcast_tensors(low.double(), high.double())
-        return affine.grid_between(low.detach(), high.detach(), self.bits, self.symmetric)
+        return affine.affine_qparams(low.detach(), high.detach(), self.bits, self.symmetric)
 
     def unit(self, z: Tensor) -> Tensor:
-        """Each window's scale."""
+        """Return the scales."""
         return z[..., SCALE]
 
     def zero_point(self, z: Tensor) -> Tensor:
-        """Each window's code for zero, as int32."""
-        return (z[..., LOWEST] * (0 if self.symmetric else -1)).int()
+        """Return the codes for zero, as int32."""
+        return (z[..., QMIN] * (0 if self.symmetric else -1)).int()
 
     def round(self, x: Tensor, z: Tensor) -> Tensor:
-        """Each value's nearest level, found with the scale's reciprocal. NaN and infinity pass through."""
+        """Return each value's nearest level, found with the scale's reciprocal. NaN and infinity pass through."""
         _check(x, z)
-        return affine.round_to_grid(x, z)
+        return affine.affine_round(x, z)
 
     def encode(self, x: Tensor, z: Tensor) -> Tensor:
-        """Each value's code: uint8, or int8 if symmetric."""
+        """Return each value's code: uint8, or int8 if symmetric."""
         _check(x, z)
-        codes = affine.encode_on_grid(x, z)
-        return (codes - self._highest_code).view(torch.int8) if self.symmetric else codes
+        codes = affine.affine_encode(x, z)
+        return (codes - self._max_code).view(torch.int8) if self.symmetric else codes
 
     def decode(self, codes: Tensor, z: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Each code's level."""
+        """Return each code's level."""
         check_rows(codes, z, torch.float32, 4)
         if codes.dtype != (torch.int8 if self.symmetric else torch.uint8):
             raise ArgumentError(f"{self} has no codes of {codes.dtype}. Pass what encode() returned.")
-        return affine.decode_from_grid(
-            codes.view(torch.uint8) + self._highest_code if self.symmetric else codes, z, dtype
-        )
+        return affine.affine_decode(codes.view(torch.uint8) + self._max_code if self.symmetric else codes, z, dtype)
 
-    # The rest serves training, and `Format` explains it.
+    # The rest implements `Format`, which documents it.
 
-    def round_masked(self, x: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
-        _check(x, z)
-        return affine.round_and_mask(x, z)
+    @property
+    def kernel(self) -> Literal["affine"]:
+        return "affine"
 
-    def clipped(self, x: Tensor, z: Tensor) -> Tensor:
-        return ~self.round_masked(x, z)[1]
+    @property
+    def weight_kernel(self) -> Literal["int8"] | None:
+        return "int8" if self.symmetric and self.bits == 8 else None
 
-    def row_count(self, outputs: int, groups: int) -> int:
-        return outputs if self.per == "channel" else groups if self.per == "group" else 1
+    @property
+    def octaves(self) -> float:
+        return math.log2(self._max_code)
 
-    def weight_window(self, weight: Tensor, groups: int, biases: Tensor | None) -> Tensor:
+    def qparams(self, low: Tensor, high: Tensor) -> Tensor:
+        return self.window(low, high)
+
+    def scale(self, qparams: Tensor) -> Tensor:
+        return self.unit(qparams)
+
+    def limits(self, qparams: Tensor) -> tuple[Tensor, Tensor]:
+        return qparams[..., QMIN] * qparams[..., SCALE], qparams[..., QMAX] * qparams[..., SCALE]
+
+    def clipped(self, x: Tensor, qparams: Tensor) -> Tensor:
+        _check(x, qparams)
+        return ~affine.affine_round_with_mask(x, qparams)[1]
+
+    def round_with_mask(self, x: Tensor, qparams: Tensor) -> tuple[Tensor, Tensor | None]:
+        if self.kernel is None:  # a subclass, which may have its own `round`
+            return super().round_with_mask(x, qparams)
+        _check(x, qparams)
+        return affine.affine_round_with_mask(x, qparams)
+
+    def weight_qparams(self, weight: Tensor, groups: int, biases: Tensor | None = None) -> Tensor:
         if not self.symmetric:
-            raise ArgumentError("Integer engines take symmetric weights. Use Affine(symmetric=True) for them.")
-        rows = self.row_count(weight.shape[0], groups)
-        peaks = weight.detach().abs().nan_to_num(0.0, 0.0).reshape(rows, -1).amax(1)
-        return affine.weight_grid(peaks, None if biases is None else biases.reshape(rows, -1).amax(1), self.bits)
+            return super().weight_qparams(weight, groups)
+        rows = self.scale_count(weight.shape[0], groups)
+        amax = weight.detach().abs().nan_to_num(0.0, 0.0).reshape(rows, -1).amax(1)
+        amax = affine.weight_amax(amax, None if biases is None else biases.reshape(rows, -1).amax(1), self.bits)
+        return self.qparams(-amax, amax)
 
-    def rescaled(self, z: Tensor, sixteenths: int) -> Tensor:
-        scale = z[..., SCALE] * 2 ** (sixteenths / 16)
-        return self.window(z[..., LOWEST] * scale, z[..., HIGHEST] * scale)
+    def rescaled(self, qparams: Tensor, octaves: float) -> Tensor:
+        scale = qparams[..., SCALE] * 2**octaves
+        return self.qparams(qparams[..., QMIN] * scale, qparams[..., QMAX] * scale)
 
-    def anchored(self, levels: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
-        """A scale comes from the largest weight, so that one goes to the top level, and no weight there may move."""
-        rows, scale = levels.reshape(z.numel() // 4, -1).clone(), z.view(-1, 4)[:, SCALE, None]
-        top, places = scale * self._highest_code, rows.abs().argmax(1, keepdim=True)
+    def anchored(self, levels: Tensor, qparams: Tensor) -> tuple[Tensor, Tensor]:
+        if not self.symmetric or type(self) is not Affine:
+            return super().anchored(levels, qparams)
+        # The scale comes from the largest weight, so that one goes to the top level, and no weight there may move.
+        rows, scale = levels.reshape(qparams.numel() // 4, -1).clone(), qparams.view(-1, 4)[:, SCALE, None]
+        top, places = scale * self._max_code, rows.abs().argmax(1, keepdim=True)
         largest = rows.gather(1, places)
-        rows.scatter_(1, places, top.copysign(largest).where(scale > 1.001 * affine.LEAST_SYMMETRIC_SCALE, largest))
+        rows.scatter_(1, places, top.copysign(largest).where(scale > 1.001 * affine.MIN_SYMMETRIC_SCALE, largest))
         return rows.view(levels.shape), (rows.abs() > top - scale / 2).view(levels.shape)
 
-    def top(self, z: Tensor) -> Tensor:
-        return z[..., SCALE] * z[..., HIGHEST].maximum(-z[..., LOWEST])
-
-    def figures(self, z: Tensor) -> dict[str, int | float]:
-        return {"scale": float(self.unit(z)), "zero_point": int(self.zero_point(z))}
+    def report_fields(self, qparams: Tensor) -> dict[str, int | float]:
+        return {"scale": float(self.scale(qparams)), "zero_point": int(self.zero_point(qparams))}
 
 
 def _check(x: Tensor, z: Tensor) -> None:

@@ -1,75 +1,114 @@
-"""What training asks of a number format."""
+"""The base class of number formats."""
 
-from typing import Protocol
+import math
+from abc import ABC, abstractmethod
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from ..errors import ArgumentError
-from ..kernels.rounding import observe
+from ..kernels.epilogue import observe
+
+Granularity = Literal["tensor", "group", "channel"]
 
 
-class Format(Protocol):
-    """A window, z, holds the parameters for one range. With k of them, a tensor is read as k rows."""
+class Format(ABC):
+    """A number format. A subclass is a frozen dataclass with `bits` and the four abstract methods.
+
+    Qparams are one tensor of the format's own choosing, whose leading axes are those of the ranges that made it.
+    Given k sets of them, a method reads its tensor as k equal rows. No method carries a gradient.
+    """
+
+    bits: int
+    per: Granularity = "tensor"  # what has a scale of its own in a weight
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        # A subclass may change the arithmetic, which a fused kernel would ignore. So kernels are never inherited.
+        super().__init_subclass__(**options)
+        for name in ("kernel", "weight_kernel"):
+            if name not in vars(cls):
+                setattr(cls, name, None)
+
+    @abstractmethod
+    def qparams(self, low: Tensor, high: Tensor) -> Tensor:
+        """Return the qparams for each range. A range of zero must give usable ones too."""
+
+    @abstractmethod
+    def scale(self, qparams: Tensor) -> Tensor:
+        """Return the smallest positive level, as float32. A bias counts in the input's scale times the weight's."""
+
+    @abstractmethod
+    def limits(self, qparams: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the lowest and the highest level, as float32."""
+
+    @abstractmethod
+    def round(self, x: Tensor, qparams: Tensor, /) -> Tensor:
+        """Return each value's nearest level, in x's type and layout. NaN and infinity pass through."""
 
     @property
-    def bits(self) -> int: ...
+    def kernel(self) -> Literal["affine", "gfpq"] | None:
+        """The fused kernel that rounds activations just as `round` does, from the same qparams. None runs unfused."""
+        return None
 
     @property
-    def clips(self) -> bool:
-        """Whether gradients stop at values beyond the window. The fused kernels take such a format for affine."""
+    def weight_kernel(self) -> Literal["int8", "gfpq"] | None:
+        """The kernel that both finds the qparams of all weights and rounds them. None goes layer by layer."""
+        return None
 
     @property
     def octaves(self) -> float:
-        """From the lowest level to the highest."""
+        """How far the largest level is above the smallest."""
+        qparams = self.qparams(torch.zeros((), device="cpu"), torch.ones((), device="cpu"))
+        return math.log2(float(self.max_level(qparams) / self.scale(qparams)))
 
-    def window(self, low: Tensor, high: Tensor) -> Tensor: ...
+    def max_level(self, qparams: Tensor) -> Tensor:
+        low, high = self.limits(qparams)
+        return high.maximum(-low)
 
-    def row_count(self, outputs: int, groups: int) -> int:
-        """How many windows a layer's weight has."""
+    def clipped(self, x: Tensor, qparams: Tensor) -> Tensor:
+        """Return which values lie beyond the levels."""
+        low, high, scale = (each.reshape(-1, 1) for each in (*self.limits(qparams), self.scale(qparams)))
+        rows = x.detach().reshape(len(scale), x.numel() // len(scale))
+        return (rows.isfinite() & ((rows < low - scale / 2) | (rows > high + scale / 2))).reshape(x.shape)
 
-    def weight_window(self, weight: Tensor, groups: int, biases: Tensor | None) -> Tensor:
-        """For a weight with its output channels first. `biases` has their sizes, in units of the layer's input."""
+    def round_with_mask(self, x: Tensor, qparams: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Return the levels, and where the gradient passes; None if that is everywhere."""
+        return self.round(x.detach(), qparams), ~self.clipped(x, qparams)
 
-    def rescaled(self, z: Tensor, sixteenths: int) -> Tensor:
-        """The windows, moved up by sixteenths of an octave."""
+    def scale_count(self, outputs: int, groups: int) -> int:
+        """Return how many sets of qparams a layer's weight has."""
+        return outputs if self.per == "channel" else groups if self.per == "group" else 1
 
-    def anchored(self, levels: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
-        """Weights at or near these levels whose own window gives the same ones; and which must stay for that."""
+    def qparams_from_amax(self, amax: Tensor) -> Tensor:
+        """Return the qparams for (..., 2) pairs of -min and max, as observers measure them."""
+        return self.qparams(-amax[..., 0], amax[..., 1])
 
-    def unit(self, z: Tensor) -> Tensor:
-        """The lowest level of each window, as float32. A layer's bias counts in the product of two of these."""
+    def qparams_of(self, x: Tensor, rows: int = 1) -> Tensor:
+        """Return the qparams that cover x's finite values, or those of each of its rows."""
+        if x.numel() and (rows > 1 or x.dtype == torch.float64):  # float32 could round the maximum up onto a level
+            finite = x.detach().nan_to_num(0.0, 0.0, 0.0)
+            return self.qparams(*(finite.reshape(rows, -1).aminmax(dim=1) if rows > 1 else finite.aminmax()))
+        amax = torch.zeros(1, 2, dtype=torch.float32, device=x.device)
+        observe(amax, 0, x)
+        return self.qparams_from_amax(amax[0])
 
-    def top(self, z: Tensor) -> Tensor:
-        """The largest magnitude among each window's levels, as float32."""
+    def weight_qparams(self, weight: Tensor, groups: int, biases: Tensor | None = None) -> Tensor:
+        """Return the qparams of a weight with its output channels first. `biases` is |bias| / the input's scale."""
+        return self.qparams_of(weight, self.scale_count(weight.shape[0], groups))
 
-    def round(self, x: Tensor, z: Tensor) -> Tensor: ...
+    def rescaled(self, qparams: Tensor, octaves: float) -> Tensor:
+        """Return the qparams for a range that is 2^octaves times as wide."""
+        low, high = self.limits(qparams)
+        return self.qparams(low * 2**octaves, high * 2**octaves)
 
-    def round_masked(self, x: Tensor, z: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The levels, and where the gradient passes, unless that is everywhere."""
+    def anchored(self, levels: Tensor, qparams: Tensor) -> tuple[Tensor, Tensor]:
+        """Return float weights that round to `levels` under their own qparams, and which of them must not train."""
+        return levels, torch.zeros_like(levels, dtype=torch.bool)
 
-    def clipped(self, x: Tensor, z: Tensor) -> Tensor:
-        """Which values lie beyond their window."""
-
-    def decode(self, codes: Tensor, z: Tensor, dtype: torch.dtype = torch.float32) -> Tensor: ...
-
-    def figures(self, z: Tensor) -> dict[str, int | float]:
-        """One window, by the names of the report's fields."""
-
-
-def reach_window(fmt: Format, reach: Tensor) -> Tensor:
-    """The last axis of `reach` says how far a range goes below and above zero."""
-    return fmt.window(-reach[..., 0], reach[..., 1])
-
-
-def own_window(x: Tensor, fmt: Format, rows: int = 1) -> Tensor:
-    """The window of x's finite values, or one for each of several rows."""
-    if x.numel() and (rows > 1 or x.dtype == torch.float64):  # float32 could round the maximum up onto a level
-        finite = x.detach().nan_to_num(0.0, 0.0, 0.0)
-        return fmt.window(*(finite.reshape(rows, -1).aminmax(dim=1) if rows > 1 else finite.aminmax()))
-    reach = torch.zeros(1, 2, dtype=torch.float32, device=x.device)
-    observe(reach, 0, x)
-    return reach_window(fmt, reach[0])
+    def report_fields(self, qparams: Tensor) -> dict[str, int | float]:
+        """Return one set of qparams under the names of the report's fields."""
+        return {"scale": float(self.scale(qparams))}
 
 
 def check_type(x: Tensor) -> None:
@@ -80,7 +119,7 @@ def check_type(x: Tensor) -> None:
 
 
 def check_rows(x: Tensor, z: Tensor, dtype: torch.dtype, numbers: int) -> None:
-    """Each window is this many `numbers`."""
+    """Check that z holds sets of that many `numbers`, and that x splits into a row for each."""
     if not isinstance(z, Tensor) or z.dtype != dtype or z.device != x.device or z.numel() % numbers:
         kind = str(dtype).removeprefix("torch.")
         raise ArgumentError(f"z must be a tensor of {kind} on {x.device}. Take it from window().")

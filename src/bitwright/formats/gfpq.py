@@ -1,22 +1,22 @@
 """NNIE's logarithmic number format."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from ..errors import ArgumentError
-from ..kernels import rounding
-from ..kernels.ladder import LADDERS
-from .base import check_rows, check_type, own_window
+from ..kernels.gfpq import GFPQ_SPECS, gfpq_decode, gfpq_encode, gfpq_round, gfpq_z
+from .base import Format, check_rows, check_type
 
 
 @dataclass(frozen=True)
-class GFPQ:
-    """Levels ±2^(n/16) at 8 bits and ±2^(n/128) at 16, in a window that ends at the largest magnitude.
+class GFPQ(Format):
+    """Levels ±2^(n/16) at 8 bits and ±2^(n/128) at 16, up to the largest magnitude.
 
-    A window is one integer, z: the n of its lowest level. The methods take z as an int32 tensor on the data's device,
-    and carry no gradient. With k entries in z, the data is read as k rows, each with its own window.
+    The qparams are one integer, z: the n of the smallest level. The methods take z as an int32 tensor on the data's
+    device, and carry no gradient. With k entries in z, the data is read as k rows.
 
     >>> fmt, x = GFPQ(), torch.tensor([-3.0, 0.001, 0.5, 4.0])
     >>> z = fmt.window(x.min(), x.max())
@@ -29,73 +29,78 @@ class GFPQ:
     bits: int = 8
 
     def __post_init__(self) -> None:
-        if self.bits not in LADDERS:
+        if self.bits not in GFPQ_SPECS:
             raise ArgumentError(f"GFPQ has no {self.bits!r}-bit form. Use bits=8 or bits=16.")
 
     def __str__(self) -> str:
         return f"GFPQ-{self.bits}"
 
     def window(self, low: Tensor, high: Tensor) -> Tensor:
-        """z for each pair of bounds."""
-        return rounding.window(torch.maximum(low.abs(), high.abs()).nan_to_num(0.0), self.bits)
+        """Return z for each pair of bounds."""
+        return gfpq_z(torch.maximum(low.abs(), high.abs()).nan_to_num(0.0), self.bits)
 
     def unit(self, z: Tensor) -> Tensor:
-        """The lowest level of each window, as float32. A layer's bias counts in the product of two of these."""
+        """Return the smallest level for each z, as float32. A layer's bias counts in the product of two of these."""
         return self.decode(torch.zeros_like(z, dtype=torch.uint8), z, torch.float32)
 
     def round(self, x: Tensor, z: Tensor) -> Tensor:
-        """Each value's nearest level. NaN and infinity pass through."""
+        """Return each value's nearest level. NaN and infinity pass through."""
         _check(x, z)
-        return rounding.round_to_ladder(x, z, self.bits)
+        return gfpq_round(x, z, self.bits)
 
     def encode(self, x: Tensor, z: Tensor) -> Tensor:
-        """Each value's code: uint8 with the sign at 0x80, or int16 with it at 0x800. The sign bit alone is zero."""
+        """Return the codes: uint8 with the sign at 0x80, or int16 with it at 0x800. The sign bit alone is zero."""
         _check(x, z)
-        return rounding.encode(x, z, self.bits)
+        return gfpq_encode(x, z, self.bits)
 
     def decode(self, codes: Tensor, z: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        """Each code's level."""
+        """Return each code's level."""
         check_rows(codes, z, torch.int32, 1)
         if codes.is_floating_point():
             raise ArgumentError(f"Codes are integers, not {codes.dtype}. Pass what encode() returned.")
-        return rounding.decode(codes, z, self.bits, dtype)
+        return gfpq_decode(codes, z, self.bits, dtype)
 
-    # The rest serves training, and `Format` explains it.
+    # The rest implements `Format`, which documents it.
 
     @property
-    def clips(self) -> bool:
-        return False  # the mapper ends each window at the largest magnitude
+    def kernel(self) -> Literal["gfpq"] | None:
+        return "gfpq" if self.bits == 8 else None
+
+    @property
+    def weight_kernel(self) -> Literal["gfpq"] | None:
+        return self.kernel
 
     @property
     def octaves(self) -> float:
-        return LADDERS[self.bits].top / LADDERS[self.bits].steps
+        return GFPQ_SPECS[self.bits].top / GFPQ_SPECS[self.bits].steps
 
-    def round_masked(self, x: Tensor, z: Tensor) -> tuple[Tensor, None]:
-        return self.round(x, z), None
+    def qparams(self, low: Tensor, high: Tensor) -> Tensor:
+        return self.window(low, high)
 
-    def clipped(self, x: Tensor, z: Tensor) -> Tensor:
-        """By more than a level, since the top one is below the largest magnitude."""
-        return x.isfinite() & (x.float().abs() > self.top(z + 1))
+    def scale(self, qparams: Tensor) -> Tensor:
+        return self.unit(qparams)
 
-    def row_count(self, outputs: int, groups: int) -> int:
-        return 1
+    def limits(self, qparams: Tensor) -> tuple[Tensor, Tensor]:
+        top = self.scale(qparams) * 2**self.octaves
+        return -top, top
 
-    def weight_window(self, weight: Tensor, groups: int, biases: Tensor | None) -> Tensor:
-        return own_window(weight, self)
+    def clipped(self, x: Tensor, qparams: Tensor) -> Tensor:
+        # By more than a level, since the top one lies below the largest magnitude.
+        return x.isfinite() & (x.float().abs() > self.max_level(qparams + 1))
 
-    def rescaled(self, z: Tensor, sixteenths: int) -> Tensor:
-        return z + sixteenths * LADDERS[self.bits].steps // 16
+    def round_with_mask(self, x: Tensor, qparams: Tensor) -> tuple[Tensor, None]:
+        return self.round(x, qparams), None  # on the chip the range is the largest magnitude, so nothing clips
 
-    def anchored(self, levels: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
-        """A largest weight that sits on its level can be stored just under it, and the mapper's window would drop."""
-        lower = levels.abs() < levels.abs().amax()
-        return levels.where(lower, levels * 2 ** (1 / 64)), torch.zeros_like(lower)
+    def rescaled(self, qparams: Tensor, octaves: float) -> Tensor:
+        return qparams + round(octaves * GFPQ_SPECS[self.bits].steps)
 
-    def top(self, z: Tensor) -> Tensor:
-        return self.unit(z) * 2**self.octaves
+    def anchored(self, levels: Tensor, qparams: Tensor) -> tuple[Tensor, Tensor]:
+        # A largest weight that sits on its level can be stored just under it, and z would then drop by one.
+        smaller = levels.abs() < levels.abs().amax()
+        return levels.where(smaller, levels * 2 ** (1 / 64)), torch.zeros_like(smaller)
 
-    def figures(self, z: Tensor) -> dict[str, int | float]:
-        return {"z": int(z)}
+    def report_fields(self, qparams: Tensor) -> dict[str, int | float]:
+        return {"z": int(qparams)}
 
 
 def _check(x: Tensor, z: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Runs a prepared model for PyTorch's ONNX exporter, with a mark wherever a quantized tensor belongs."""
+"""Run a prepared model for PyTorch's ONNX exporter, with a mark wherever a quantized tensor belongs."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..capture.ops import Call
 from ..formats import Affine
-from ..qat.executors import Context, Executor, Reference
-from ..qat.plan import Quantizer, Site
+from ..graph.ops import Call
+from ..plan.plan import Quantizer, Site
+from ..runtime.executors import Executor, LayerWeights
 from ..torch_internals import is_jit_tracing
 
 DOMAIN = "bitwright"
@@ -27,37 +27,34 @@ class Integers:
     bias_scale: Tensor | None
 
 
-class Collecting(Reference):
-    """A real forward, since a weight may be computed."""
+class IntegerLayers(dict[Site, Integers]):
+    """Filled by a callback in a real forward, since a weight may be computed."""
 
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
-        self.layers: dict[Site, Integers] = {}
-
-    def rounded_weights(self, site: Site, call: Call, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        spec, (folded, folded_bias) = site.weights, self.folded_weights(site, call, x)
-        assert spec is not None
-        fmt = spec.format
+    def collect(self, site: Site, call: Call, operands: list[Any], weights: LayerWeights | None, y: Any) -> None:
+        if site.weights is None or weights is None:
+            return
+        fmt, rows = site.weights.format, site.weights.channels.outputs_first(weights.folded)
         assert isinstance(fmt, Affine)
-        levels, rows = self.levels_for(site, folded, folded_bias), spec.channels.outputs_first(folded)
 
         def spread(scales: Tensor) -> Tensor:
             return scales.reshape(()) if len(scales) == 1 else scales.repeat_interleave(len(rows) // len(scales))
 
         bias = bias_scale = None
-        if folded_bias is not None and levels.bias_steps is not None:
-            bias_scale = spread(levels.bias_steps)
-            bias = (folded_bias / bias_scale).round().int()
-        self.layers[site] = Integers(site, fmt.encode(rows, levels.z), spread(fmt.unit(levels.z)), bias, bias_scale)
-        return super().rounded_weights(site, call, x)
+        if weights.folded_bias is not None and weights.bias_scale is not None:
+            bias_scale = spread(weights.bias_scale)
+            bias = (weights.folded_bias / bias_scale).round().int()
+        codes, scale = fmt.encode(rows, weights.qparams), spread(fmt.scale(weights.qparams))
+        self[site] = Integers(site, codes, scale, bias, bias_scale)
 
 
 class Marking(Executor):
-    def __init__(self, layers: dict[Site, Integers]) -> None:
-        super().__init__(live=False)
-        self.layers = {site: (index, each.bias is not None) for index, (site, each) in enumerate(layers.items())}
+    """Runs each site as the ONNX file will, with marks in place of quantizers and weights."""
 
-    def rounded(self, x: Tensor, quantizer: Quantizer) -> Tensor:
+    def __init__(self, layers: IntegerLayers) -> None:
+        super().__init__()
+        self.layers = {site.index: (index, each.bias is not None) for index, (site, each) in enumerate(layers.items())}
+
+    def quantize(self, x: Tensor, quantizer: Quantizer, site: Site | None = None) -> Tensor:
         return _mark(ACTIVATION, quantizer.row, x, x.shape)
 
     def run(self, site: Site, call: Call) -> Any:
@@ -68,20 +65,20 @@ class Marking(Executor):
             result = self._weighted(site, call, operands[0])
         elif site.inputs or call.in_place:
             for position, quantizer in site.inputs:
-                operands[position] = self.rounded(operands[position], quantizer)
+                operands[position] = self.quantize(operands[position], quantizer)
             result = call.run_on(operands)
         else:
             result = call.run()
-        if site.result is not None:
-            result = self.rounded(result, site.result)
+        if site.output is not None:
+            result = self.quantize(result, site.output)
         return call.operands()[0].copy_(result) if call.in_place else result
 
     def _weighted(self, site: Site, call: Call, x: Tensor) -> Tensor:
-        spec, (index, has_bias) = site.weights, self.layers[site]
+        spec, (index, has_bias) = site.weights, self.layers[site.index]
         assert spec is not None
         # Engines run a Linear in integers only as a product of two matrices.
-        flattens = site.kind == "linear" and x.dim() != 2
-        source = self.rounded(x.reshape(-1, spec.shape[1]) if flattens else x, site.inputs[0][1])
+        flattens = site.op.name == "linear" and x.dim() != 2
+        source = self.quantize(x.reshape(-1, spec.shape[1]) if flattens else x, site.inputs[0][1])
         groups, (first, second, *kernel) = spec.channels.groups, spec.shape
         shape = (second * groups, first // groups, *kernel) if spec.channels.transposed else spec.shape
         weight = spec.channels.outputs_first(_mark(WEIGHT, index, source, shape))
@@ -90,7 +87,7 @@ class Marking(Executor):
 
 
 def _mark(kind: str, index: int, x: Tensor, shape: Any) -> Tensor:
-    """A weight's mark reads x too, so that it is taken for no constant."""
+    """Return a placeholder op. A weight's reads x too, so that the exporter does not fold it as a constant."""
     if is_jit_tracing():
         return _TracedMark.apply(x, kind, index, None if kind == ACTIVATION else tuple(shape))
     marked = torch.onnx.ops.symbolic(f"{DOMAIN}::{kind}", [x], {"index": index}, dtype=x.dtype, shape=shape, version=1)

@@ -1,11 +1,12 @@
 """Turns the marks in an ONNX graph into QuantizeLinear and DequantizeLinear, placed so that engines can fuse them."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import ModelProto, NodeProto, helper, numpy_helper
+import onnx_ir as ir
+from onnx import ModelProto
+from onnx_ir.passes import common as passes
 from torch import Tensor
 
 from .marks import ACTIVATION, DOMAIN, WEIGHT, Integers
@@ -13,176 +14,144 @@ from .marks import ACTIVATION, DOMAIN, WEIGHT, Integers
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
 
 
-class Grid(NamedTuple):
-    """One activation's quantizer."""
+class ActivationQParams(NamedTuple):
+    """Describes one activation's quantizer. `qmin` and `qmax` are its lowest and highest uint8 code."""
 
     name: str
     scale: float
     zero_point: int
-    top: int  # the highest code
+    qmin: int
+    qmax: int
 
 
-def write_qdq(model: ModelProto, grids: Sequence[Grid], layers: Sequence[Integers]) -> None:
-    graph = _Graph(model)
-    for step in (graph.detach_weights, graph.fold_pads, graph.merge_marks):
-        step()
-        graph.prune()
-    graph.expand(grids, layers)
-    graph.prune()
-    kept = [each for each in model.opset_import if each.domain != DOMAIN]
-    del model.opset_import[:]
-    model.opset_import.extend(kept)
+def write_qdq(model: ModelProto, activations: Sequence[ActivationQParams], layers: Sequence[Integers]) -> None:
+    """Replace the marks in place. A mark's `index` selects its entry of `activations` or `layers`."""
+    edited = ir.from_proto(model)
+    graph = edited.graph
+    for node in graph:
+        if node.domain == DOMAIN and node.op_type != ACTIVATION:
+            node.resize_inputs(0)  # a weight's mark reads the activation only to get through the exporter
+    passes.LiftConstantsToInitializersPass(size_limit=0)(edited)
+    passes.RemoveUnusedNodesPass()(edited)
+    _fold_pads(graph)
+    passes.CommonSubexpressionEliminationPass()(edited)  # a layer is fused only if its result has one quantizer
+    _shield_float_layers(graph)
+    for mark in [node for node in graph if node.domain == DOMAIN]:
+        if mark.op_type == ACTIVATION:
+            nodes = _activation_nodes(graph, mark, activations[_index(mark)])
+        else:
+            nodes = [_parameter_node(graph, mark, layers[_index(mark)])]
+        ir.convenience.replace_nodes_and_values(graph, mark, [mark], nodes, mark.outputs, nodes[-1].outputs)
+    passes.RemoveUnusedNodesPass()(edited)
+    passes.RemoveUnusedOpsetsPass()(edited)
+    passes.ClearMetadataAndDocStringPass()(edited)  # the exporter's stack traces hold this machine's paths
+    for value in (*graph.inputs, *graph.outputs):  # which that pass leaves out
+        value.metadata_props.clear()
+    model.CopyFrom(ir.to_proto(edited))
+    model.graph.ClearField("value_info")
 
 
 def marked_rows(model: ModelProto) -> set[int]:
-    """The activations' quantizers that came through the exporter."""
-    return {_attribute(node, "index") for node in model.graph.node if _is_mark(node, ACTIVATION)}
+    """Return the indices of the activation quantizers that came through the exporter."""
+    return {_index(node) for node in ir.from_proto(model).graph if _is_activation_mark(node)}
 
 
-def _is_mark(node: NodeProto | None, kind: str) -> bool:
-    return node is not None and node.domain == DOMAIN and node.op_type == kind
+def _is_activation_mark(node: ir.Node | None) -> bool:
+    return node is not None and node.domain == DOMAIN and node.op_type == ACTIVATION
 
 
-def _attribute(node: NodeProto, name: str, default: Any = None) -> Any:
-    return next((helper.get_attribute_value(each) for each in node.attribute if each.name == name), default)
+def _index(mark: ir.Node) -> int:
+    return mark.attributes["index"].as_int()
 
 
-def _reads(node: NodeProto) -> list[str]:
-    """The branches of an If read the outer graph's tensors too."""
-    inner = [name for each in node.attribute for child in each.g.node for name in _reads(child)]
-    return [*node.input, *inner]
+def _input(node: ir.Node, position: int = 0) -> ir.Value:
+    """Return an input that the op requires."""
+    value = node.inputs[position]
+    assert value is not None
+    return value
 
 
-class _Graph:
-    def __init__(self, model: ModelProto) -> None:
-        self.graph, self.nodes = model.graph, list(model.graph.node)
-        self.constants = {each.name: each for each in self.graph.initializer}
-        for node in self.nodes:
-            if node.op_type == "Constant" and (value := _attribute(node, "value")) is not None:
-                value.name = node.output[0]
-                self.constants[value.name] = value
-        self.nodes = [node for node in self.nodes if node.output[0] not in self.constants]
-        self.outputs = {each.name for each in self.graph.output}
-        self.prune()
-
-    def prune(self) -> None:
-        """Drop what no output needs, and note who makes and who reads each tensor."""
-        needed, kept = set(self.outputs), []
-        self.readers: dict[str, list[NodeProto]] = defaultdict(list)
-        for node in reversed(self.nodes):
-            if not needed.isdisjoint(node.output):
-                kept.append(node)
-                for name in _reads(node):
-                    needed.add(name)
-                    self.readers[name].append(node)
-        self.nodes, self.needed = kept[::-1], needed
-        self.makers = {name: node for node in self.nodes for name in node.output}
-
-    def _constant(self, node: NodeProto, position: int, default: Any) -> Any:
-        """None if it is computed."""
-        if position >= len(node.input) or not node.input[position]:
-            return default
-        found = self.constants.get(node.input[position])
-        return None if found is None else numpy_helper.to_array(found)
-
-    def detach_weights(self) -> None:
-        for node in self.nodes:
-            if node.domain == DOMAIN and node.op_type != ACTIVATION:
-                del node.input[:]
-
-    def fold_pads(self) -> None:
-        """Zero padding before a convolution's quantizer becomes the convolution's own."""
-        for mark in self.nodes:
-            pad = self.makers.get(mark.input[0]) if _is_mark(mark, ACTIVATION) else None
-            if pad is None or pad.op_type != "Pad" or _attribute(pad, "mode", b"constant") != b"constant":
-                continue
-            sides, layers = self._constant(pad, 1, None), self.readers[mark.output[0]]
-            if sides is None or len(pad.input) > 3 or self._constant(pad, 2, 0) != 0 or sides.min() < 0:
-                continue
-            sides = sides.reshape(2, -1)
-            explicit = all(each.op_type == "Conv" and _attribute(each, "pads") for each in layers)
-            if explicit and not sides[:, :2].any() and mark.output[0] not in self.outputs:
-                mark.input[0] = pad.input[0]
-                for layer in layers:
-                    pads = next(each for each in layer.attribute if each.name == "pads")
-                    pads.ints[:] = (sides[:, 2:].flatten() + pads.ints).tolist()
-
-    def merge_marks(self) -> None:
-        """A layer is fused only if its result has one quantizer."""
-        first: dict[tuple[str, int], str] = {}
-        for mark in self.nodes:
-            if _is_mark(mark, ACTIVATION):
-                name = first.setdefault((mark.input[0], _attribute(mark, "index")), mark.output[0])
-                for reader in self.readers[mark.output[0]]:
-                    reader.input[:] = [name if each == mark.output[0] else each for each in reader.input]
-
-    def expand(self, grids: Sequence[Grid], layers: Sequence[Integers]) -> None:
-        nodes = []
-        for node in self.nodes:
-            is_float_layer = node.op_type in _LAYERS and node.input[1] in self.constants
-            if is_float_layer and _is_mark(self.makers.get(node.input[0]), ACTIVATION):
-                # onnxruntime would quantize a float layer that lies between quantizers. A sum of one term hides that.
-                nodes += [_node("Sum", [node.input[0]], f"{node.output[0]}/input"), node]
-                node.input[0] = nodes[-2].output[0]
-            elif node.domain != DOMAIN:
-                nodes.append(node)
-            elif node.op_type == ACTIVATION:
-                nodes += self._activation(node, grids[_attribute(node, "index")])
-            else:
-                nodes.append(self._stored(node, layers[_attribute(node, "index")]))
-        self.nodes = nodes
-        self.prune()
-        self._write()
-
-    def _add(self, name: str, values: Any, dtype: Any) -> str:
-        values = values.cpu().numpy() if isinstance(values, Tensor) else values
-        self.constants[name] = numpy_helper.from_array(np.asarray(values, dtype), name)
-        return name
-
-    def _activation(self, mark: NodeProto, grid: Grid) -> list[NodeProto]:
-        source, result, low, high = mark.input[0], mark.output[0], 0, grid.top
-        # Clamping the codes gives the same as clamping the values, and leaves the quantizer next to the layer.
-        clamp = self.makers.get(source)
-        if clamp is not None and clamp.op_type in ("Relu", "Clip"):
-            ends = (
-                [0, np.inf]
-                if clamp.op_type == "Relu"
-                else [self._constant(clamp, 1, -np.inf), self._constant(clamp, 2, np.inf)]
-            )
-            if all(end is not None for end in ends):
-                codes = np.rint(np.array(ends, np.float32) * (1 / np.float32(grid.scale))) + grid.zero_point
-                source, (low, high) = clamp.input[0], codes.clip(0, grid.top).astype(int).tolist()
-        numbers = [
-            self._add(f"{grid.name}/scale", grid.scale, np.float32),
-            self._add(f"{grid.name}/zero_point", grid.zero_point, np.uint8),
-        ]
-        nodes = [_node("QuantizeLinear", [source, *numbers], f"{result}/codes")]
-        if (low, high) != (0, 255):
-            limits = [self._add(f"code{each}", each, np.uint8) for each in (low, high)]
-            nodes.append(_node("Clip", [nodes[0].output[0], *limits], f"{result}/clipped"))
-        return [*nodes, _node("DequantizeLinear", [nodes[-1].output[0], *numbers], result)]
-
-    def _stored(self, mark: NodeProto, layer: Integers) -> NodeProto:
-        is_weight = mark.op_type == WEIGHT
-        codes, scale = (layer.weight, layer.weight_scale) if is_weight else (layer.bias, layer.bias_scale)
-        assert scale is not None
-        name, dtype = f"{layer.site.name}:{mark.op_type.lower()}", np.int8 if is_weight else np.int32
-        inputs = [self._add(name, codes, dtype), self._add(f"{name}/scale", scale, np.float32)]
-        if is_weight:
-            inputs.append(self._add(f"{name}/zero_point", np.zeros(scale.shape), dtype))
-        return _node("DequantizeLinear", inputs, mark.output[0], **({"axis": 0} if scale.dim() else {}))
-
-    def _write(self) -> None:
-        """Without the exporter's notes, which hold stack traces and so the paths of this machine."""
-        graph = self.graph
-        for each in (*self.nodes, *self.constants.values(), *graph.input, *graph.output, graph):
-            each.ClearField("metadata_props")
-            each.ClearField("doc_string")
-        for field in ("node", "initializer", "value_info"):
-            graph.ClearField(field)
-        graph.node.extend(self.nodes)
-        graph.initializer.extend(each for name, each in self.constants.items() if name in self.needed)
+def _constant_input(node: ir.Node, position: int, default: Any) -> Any:
+    """Return an input as an array, `default` if it is omitted, or None if it is computed."""
+    if position >= len(node.inputs) or (value := node.inputs[position]) is None:
+        return default
+    return None if value.const_value is None else value.const_value.numpy()
 
 
-def _node(op: str, inputs: list[str], output: str, **attributes: Any) -> NodeProto:
-    return helper.make_node(op, inputs, [output], f"{output}/{op}", **attributes)
+def _fold_pads(graph: ir.Graph) -> None:
+    """Move zero padding that precedes a convolution's quantizer into the convolution."""
+    for mark in filter(_is_activation_mark, graph):
+        pad, result = _input(mark).producer(), mark.outputs[0]
+        if pad is None or pad.op_type != "Pad" or pad.attributes.get_string("mode", "constant") != "constant":
+            continue
+        sides = _constant_input(pad, 1, None)
+        if sides is None or len(pad.inputs) > 3 or _constant_input(pad, 2, 0) != 0 or sides.min() < 0:
+            continue
+        sides, layers = sides.reshape(2, -1), result.consumers()
+        explicit = all(each.op_type == "Conv" and "pads" in each.attributes for each in layers)
+        if explicit and not sides[:, :2].any() and not result.is_graph_output():
+            mark.replace_input_with(0, _input(pad))
+            for layer in layers:
+                pads = sides[:, 2:].flatten() + layer.attributes["pads"].as_ints()
+                layer.attributes["pads"] = ir.AttrInt64s("pads", pads.tolist())
+
+
+def _shield_float_layers(graph: ir.Graph) -> None:
+    """Put a sum of one term before each float layer that follows a quantizer, or onnxruntime would quantize it."""
+    for layer in graph:
+        is_float_layer = layer.op_type in _LAYERS and _input(layer, 1).is_initializer()
+        if is_float_layer and _is_activation_mark(_input(layer).producer()):
+            shield = _node("Sum", [_input(layer)], f"{layer.outputs[0].name}/input")
+            layer.prepend(shield)
+            layer.replace_input_with(0, shield.outputs[0])
+
+
+def _activation_nodes(graph: ir.Graph, mark: ir.Node, qparams: ActivationQParams) -> list[ir.Node]:
+    """Build the QuantizeLinear and DequantizeLinear, with a Clip between them unless all 256 codes are used."""
+    result, (source, low, high) = mark.outputs[0].name, _fold_clamp(_input(mark), qparams)
+    scale = _initializer(graph, f"{qparams.name}/scale", qparams.scale, np.float32)
+    zero_point = _initializer(graph, f"{qparams.name}/zero_point", qparams.zero_point, np.uint8)
+    nodes = [_node("QuantizeLinear", [source, scale, zero_point], f"{result}/codes")]
+    if (low, high) != (0, 255):
+        limits = [_initializer(graph, f"code{each}", each, np.uint8) for each in (low, high)]
+        nodes.append(_node("Clip", [nodes[0].outputs[0], *limits], f"{result}/clipped"))
+    return [*nodes, _node("DequantizeLinear", [nodes[-1].outputs[0], scale, zero_point], result)]
+
+
+def _fold_clamp(source: ir.Value, qparams: ActivationQParams) -> tuple[ir.Value, int, int]:
+    """Return the value to quantize and its lowest and highest code, skipping a Relu or Clip that makes `source`.
+
+    Clamping the codes gives the same as clamping the values, and leaves the quantizer next to the layer.
+    """
+    clamp = source.producer()
+    if clamp is not None and clamp.op_type in ("Relu", "Clip"):
+        ends = [_constant_input(clamp, 1, 0 if clamp.op_type == "Relu" else -np.inf), _constant_input(clamp, 2, np.inf)]
+        if all(end is not None for end in ends):
+            codes = np.rint(np.array(ends, np.float32) * (1 / np.float32(qparams.scale))) + qparams.zero_point
+            low, high = codes.clip(qparams.qmin, qparams.qmax).astype(int).tolist()
+            return _input(clamp), low, high
+    return source, qparams.qmin, qparams.qmax
+
+
+def _parameter_node(graph: ir.Graph, mark: ir.Node, layer: Integers) -> ir.Node:
+    """Store a weight as int8 or a bias as int32, and build its DequantizeLinear."""
+    is_weight = mark.op_type == WEIGHT
+    codes, scale = (layer.weight, layer.weight_scale) if is_weight else (layer.bias, layer.bias_scale)
+    assert scale is not None
+    name, dtype = f"{layer.site.name}:{mark.op_type.lower()}", np.int8 if is_weight else np.int32
+    inputs = [_initializer(graph, name, codes, dtype), _initializer(graph, f"{name}/scale", scale, np.float32)]
+    if is_weight:
+        inputs.append(_initializer(graph, f"{name}/zero_point", np.zeros(scale.shape), dtype))
+    return _node("DequantizeLinear", inputs, mark.outputs[0].name, **({"axis": 0} if scale.dim() else {}))
+
+
+def _initializer(graph: ir.Graph, name: str, values: Any, dtype: Any) -> ir.Value:
+    """Return the initializer of that name, and add it if it is new."""
+    if name not in graph.initializers:
+        array = np.asarray(values.cpu().numpy() if isinstance(values, Tensor) else values, dtype)
+        graph.register_initializer(ir.Value(name=name, const_value=ir.tensor(array, name=name)))
+    return graph.initializers[name]
+
+
+def _node(op: str, inputs: list[ir.Value], output: str | None, **attributes: Any) -> ir.Node:
+    return ir.node(op, inputs, attributes, outputs=[ir.Value(name=output)], name=f"{output}/{op}")

@@ -1,52 +1,29 @@
-"""The int8 target."""
+"""The int8 target, and `export_onnx`."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import ClassVar
+from pathlib import Path
+from typing import Any
 
-import torch.nn.functional as F
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-from ..capture.graph import Node
-from ..capture.ops import POOLS, VIEWS, WEIGHTED
-from ..errors import ArgumentError
-from ..formats.affine import Affine, Granularity
-from ..qat import slopes
-from ..qat.target import Arguments, InnerRounding, Rewrite, Rule
+from ..errors import ArgumentError, ExportError
+from ..formats import Affine
+from ..formats.base import Granularity
+from ..graph.nodes import Node
+from ..graph.trace import Inputs
+from ..io.files import PathLike
+from ..plan.target import QuantSpec, Rewrite, Target
+from ..runtime.prepared import runtime_of, unwrapped
+from .export import Export, write_onnx
 
-
-def _leaky_relu(rounding: InnerRounding, op: Arguments, x: Tensor) -> Tensor:
-    return F.leaky_relu(x, op["negative_slope"])
-
-
-def _itself(function: Callable[[Tensor], Tensor], rounding: InnerRounding, op: Arguments, x: Tensor) -> Tensor:
-    return function(x)
-
-
-_RULES = {
-    **dict.fromkeys(WEIGHTED, Rule(rounds=True, rounds_result=True)),
-    **dict.fromkeys(POOLS | {"mean", "add", "mul", "maximum", "resize"}, Rule(rounds=True)),
-    **dict.fromkeys(["sigmoid", "tanh", "softmax", "prelu", "batch_norm"], Rule(rounds=True)),
-    **dict.fromkeys(["max_pool", "adaptive_max_pool", "amax"], Rule(rounds=True, keeps_levels=True)),
-    "cat": Rule(rounds=True, rounds_if_read=True, keeps_range=True),
-    # An engine clamps while it requantizes.
-    **dict.fromkeys(["relu", "relu6"], Rule()),
-    # These are tables over the input's codes.
-    "leaky_relu": Rule(rounds=True, rewrite=Rewrite(_leaky_relu, 0, slopes.leaky_relu)),
-    "silu": Rule(rounds=True, rewrite=Rewrite(partial(_itself, F.silu), 0, slopes.silu)),
-    "hardswish": Rule(rounds=True, rewrite=Rewrite(partial(_itself, F.hardswish), 0, slopes.hardswish)),
-    "hardsigmoid": Rule(rounds=True, rewrite=Rewrite(partial(_itself, F.hardsigmoid), 0, slopes.hardsigmoid)),
-    **dict.fromkeys(
-        VIEWS | {"split", "slice", "pick_channels", "channel_shuffle", "pixel_shuffle", "pixel_unshuffle"},
-        Rule(passes=True, keeps_levels=True),
-    ),
-}
-_FLOAT = Rule(obstacle="it has no integer form here, and runs in float between the quantized ops")
+_VERIFIED_IMAGES = 8
+_FLOAT = QuantSpec(unsupported="it has no integer form here, and runs in float between the quantized ops")
+_OTHER_INTEGER_OPS = ("add", "mul", "maximum", "resize", "softmax", "prelu", "batch_norm")
 
 
 @dataclass(frozen=True)
-class Int8:
+class Int8(Target):
     """FBGEMM's affine int8: uint8 activations, symmetric int8 weights and int32 biases.
 
     Args:
@@ -56,8 +33,8 @@ class Int8:
 
     per: Granularity = "channel"
     reduce_range: bool = False
-    keeps_ranges: ClassVar[bool] = True
-    preprocesses: ClassVar[bool] = False
+
+    name = "int8"
 
     def __post_init__(self) -> None:
         Affine(per=self.per)  # refuses other words
@@ -72,7 +49,58 @@ class Int8:
     def weight_format(self) -> Affine:
         return Affine(8, symmetric=True, per=self.per)
 
-    def rule(self, node: Node, alone: bool) -> Rule:
+    def annotate(self, node: Node, sole_reader: bool) -> QuantSpec:
+        op = node.op
+        if node.name in ("div", "pad"):
+            return _FLOAT
         if node.name == "dropout":  # in training it scales the levels
-            return Rule(passes=True)
-        return _FLOAT if node.name == "div" else _RULES.get(node.kind, _FLOAT)
+            return QuantSpec("pass")
+        if op.weighted:
+            return QuantSpec("own", "own")
+        if op.clamps:  # an engine clamps while it requantizes
+            return QuantSpec()
+        if op.derivative is not None:
+            return QuantSpec("own", rewrite=Rewrite.as_table(op))
+        if node.kind == "cat":
+            return QuantSpec("if_read", "derived")
+        if op.copies:
+            return QuantSpec("own" if op.reduces else "pass", "shared")
+        return QuantSpec("own") if op.reduces or op.pointwise or node.kind in _OTHER_INTEGER_OPS else _FLOAT
+
+    def export(
+        self, model: nn.Module, example: Tensor, folder: Path, name: str, calibration: list[Inputs], any_batch: bool
+    ) -> Export:
+        images = calibration[0][0].to(example.device) if calibration else example
+        if any_batch:
+            try:
+                return export_onnx(model, images[:_VERIFIED_IMAGES], folder / f"{name}.onnx")
+            except ExportError:  # if the batch was not the cause, it is raised again
+                pass
+        return export_onnx(model, images[:1], folder / f"{name}.onnx", dynamic_batch=False)
+
+    def describe_export(self, export: Export, device: torch.device) -> str:
+        lines = [
+            f"onnxruntime runs {export.integer_layers} weighted layers in integers and {export.float_layers} in float."
+        ]
+        if export.error is not None:
+            lines.append(f"Its outputs are {export.error:.1%} from the simulation's.")
+        if not export.dynamic_batch:
+            lines.append("The model could not be exported for any batch size, so the file takes one image at a time.")
+        return "\n".join([*lines, f"\nWrote {export.path}. Its input is the model's own, preprocessed as above."])
+
+    def replaced_paths(self, name: str) -> list[str]:
+        return [f"{name}.onnx"]
+
+
+def export_onnx(model: nn.Module, example_inputs: Any, path: PathLike, *, dynamic_batch: bool = True) -> Export:
+    """Write a model that was prepared for `Int8`, with int8 weights and the very scales that it trained with.
+
+    The file is first run in onnxruntime against the model. On any error, `path` stays as it was.
+
+    Args:
+        example_inputs: A tensor, or a tuple of arguments. The file's inputs are the tensors among them.
+        dynamic_batch: False keeps the example's batch size, for a model that can take no other.
+    """
+    if not isinstance(target := runtime_of(model).settings.target, Int8):
+        raise ArgumentError(f"The model was prepared for {target!r}. Use export_nnie, or prepare it for Int8().")
+    return write_onnx(unwrapped(model), example_inputs, Path(path), dynamic_batch)

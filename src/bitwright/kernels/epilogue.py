@@ -1,11 +1,12 @@
-"""Everything between two convolutions in one pass, for formats of up to 8 bits.
+"""The fused epilogue: everything between two convolutions in one pass, for formats of up to 8 bits.
 
     t = source + bias
     t = round(t) + residual
     t = min(relu(t), ceiling) or leaky_relu(t)
     code = encode(t);  t = round(t), or table[code]
 
-Each step is optional, and each result is narrowed to the tensor's type, as it would be between separate ops.
+Each step is optional, and each result is narrowed to the tensor's dtype, as it would be between separate ops. The pass
+also observes the min and max before each rounding. `observe` and `lookup` run those two steps alone.
 """
 
 from typing import Any, NamedTuple
@@ -13,27 +14,31 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from . import affine, rounding
-from .backends import backend_for
-from .gates import STOPPED, SUMMAND_CLIPPED, pack_gate
-from .ladder import BLOCKED, FLUSHED
-from .tracing import opaque
+from .affine import affine_encode, affine_round_with_mask
+from .backends import backend_for, opaque
+from .gfpq import BLOCKED, FLUSHED, gfpq_encode, gfpq_round
+from .strides import dense, pieces, rows
+
+# A gate is the gradient's mask: two flag bits per element, four elements to a byte, in memory order.
+STOPPED = 1  # the activation was on its flat or leaky side, or the output's rounding clipped
+SUMMAND_CLIPPED = 2  # the rounding before the residual add clipped
+PER_BYTE = 4
 
 
-class Pass(NamedTuple):
-    """All the large tensors are dense and share a layout."""
+class EpilogueArgs(NamedTuple):
+    """The arguments of `epilogue_into`. All the large tensors are dense and have the same strides."""
 
     out: Tensor  # may be `source` or `residual`
-    codes: Tensor | None  # in GFPQ, after a ReLU, they also hold its mask
-    gate: Tensor | None  # as in `kernels.gates`
-    seen: Tensor | None
+    codes: Tensor | None  # after a ReLU, GFPQ codes also hold its mask
+    gate: Tensor | None  # from `empty_gate`
+    observed: Tensor | None  # the observers' amax, as in `observe`
     source: Tensor
     bias: Tensor | None
     residual: Tensor | None
-    z: Tensor  # GFPQ's windows, or affine grids
+    qparams: Tensor  # int32 z for GFPQ, or float32 (n, 4) for affine
     tables: Tensor | None
     axis: int  # of the bias
-    # The rows pick the z, and the row of `seen` to raise, for the two roundings. -1 leaves the last one out.
+    # Each rounding's row in `qparams` and `observed`. An `out_row` of -1 skips the output's rounding.
     sum_row: int
     out_row: int
     table_row: int
@@ -42,58 +47,99 @@ class Pass(NamedTuple):
     ceiling: float | None  # of a ReLU
 
 
-@opaque(fake=lambda *args: None, mutates=("out", "codes", "gate", "seen"), fields_of=Pass)
+@opaque(fake=lambda *args: None, mutates=("out", "codes", "gate", "observed"), fields_of=EpilogueArgs)
 def epilogue_into(*fields: Any) -> None:
-    """Takes the fields of a `Pass`."""
-    step = Pass(*fields)
-    if step.source.numel():
-        kernel = getattr(backend_for(step.source), "epilogue_into", None)
-        if kernel is None or not kernel(step):
-            _in_steps(step)
+    """Run the epilogue. Takes the fields of `EpilogueArgs`, in order."""
+    args = EpilogueArgs(*fields)
+    if args.source.numel():
+        kernel = getattr(backend_for(args.source), "epilogue_into", None)
+        if kernel is None or not kernel(args):
+            _unfused(args)
 
 
-def _in_steps(step: Pass) -> None:
-    t, flags = step.source.detach(), torch.zeros_like(step.source, dtype=torch.uint8)
-    if step.bias is not None:
-        t = (t + step.bias.detach().reshape(-1, *[1] * (t.dim() - 1 - step.axis))).to(t.dtype)
-    if step.residual is not None:
-        if step.seen is not None:
-            rounding.observe(step.seen, step.sum_row, t)
-        t = _rounded(t, step.z[step.sum_row], flags, SUMMAND_CLIPPED) + step.residual.detach()
-    if step.slope is not None:
-        stopped = t <= 0 if step.ceiling is None else (t <= 0) | (t >= step.ceiling)
+def _unfused(args: EpilogueArgs) -> None:
+    """Run the epilogue op by op. This is the specification."""
+    t, flags = args.source.detach(), torch.zeros_like(args.source, dtype=torch.uint8)
+    if args.bias is not None:
+        t = (t + args.bias.detach().reshape(-1, *[1] * (t.dim() - 1 - args.axis))).to(t.dtype)
+    if args.residual is not None:
+        if args.observed is not None:
+            observe(args.observed, args.sum_row, t)
+        t = _round_and_flag(t, args.qparams[args.sum_row], flags, SUMMAND_CLIPPED) + args.residual.detach()
+    if args.slope is not None:
+        stopped = t <= 0 if args.ceiling is None else (t <= 0) | (t >= args.ceiling)
         flags |= stopped.to(torch.uint8) * STOPPED
-        t = torch.nn.functional.leaky_relu(t, step.slope) if step.slope else t.clamp(0, step.ceiling)
-    if step.out_row >= 0:
-        z = step.z[step.out_row]
-        if step.seen is not None and step.measure_out:
-            rounding.observe(step.seen, step.out_row, t)
-        if step.codes is not None or step.tables is not None:
-            codes = affine.encode_on_grid(t, z) if z.is_floating_point() else rounding.encode(t, z, 8)
-            if step.slope == 0 and not z.is_floating_point():
+        t = torch.nn.functional.leaky_relu(t, args.slope) if args.slope else t.clamp(0, args.ceiling)
+    if args.out_row >= 0:
+        qparams = args.qparams[args.out_row]
+        if args.observed is not None and args.measure_out:
+            observe(args.observed, args.out_row, t)
+        if args.codes is not None or args.tables is not None:
+            codes = affine_encode(t, qparams) if qparams.is_floating_point() else gfpq_encode(t, qparams, 8)
+            if args.slope == 0 and not qparams.is_floating_point():
                 codes = codes.masked_fill((codes == BLOCKED) & ~stopped, FLUSHED)
-            if step.codes is not None:
-                step.codes.copy_(codes)
-        t = _rounded(t, z, flags, STOPPED)
-        if step.tables is not None:
-            t = lookup(codes, step.tables, step.table_row, t.dtype).where(t.isfinite(), t)
-    if step.gate is not None:
-        pack_gate(step.gate, flags)
-    step.out.data.copy_(t)  # like a kernel, unseen by autograd
+            if args.codes is not None:
+                args.codes.copy_(codes)
+        t = _round_and_flag(t, qparams, flags, STOPPED)
+        if args.tables is not None:
+            t = lookup(codes, args.tables, args.table_row, t.dtype).where(t.isfinite(), t)
+    if args.gate is not None:
+        _pack_gate(args.gate, flags)
+    args.out.data.copy_(t)  # hidden from autograd, as a kernel's write is
 
 
-def _rounded(t: Tensor, z: Tensor, flags: Tensor, flag: int) -> Tensor:
-    if not z.is_floating_point():
-        return rounding.round_to_ladder(t, z, 8)
-    levels, passes = affine.round_and_mask(t, z)
+def _round_and_flag(t: Tensor, qparams: Tensor, flags: Tensor, flag: int) -> Tensor:
+    """Return t rounded, and set `flag` in `flags` where an affine rounding clipped."""
+    if not qparams.is_floating_point():
+        return gfpq_round(t, qparams, 8)
+    levels, passes = affine_round_with_mask(t, qparams)
     flags |= (~passes).to(torch.uint8) * flag
     return levels
 
 
 @opaque(fake=lambda codes, tables, row, dtype: torch.empty_like(codes, dtype=dtype))
 def lookup(codes: Tensor, tables: Tensor, row: int, dtype: torch.dtype) -> Tensor:
-    """tables[row][codes], for dense byte codes and contiguous float32 tables of 256 entries."""
+    """Return `tables[row][codes]`, for dense byte codes and contiguous float32 tables of 256 entries."""
     out = torch.empty_like(codes, dtype=dtype)
     if codes.numel():
-        backend_for(codes).lookup_into(out, codes, tables, row)
+        getattr(backend_for(codes), "lookup_into", _lookup_into)(out, codes, tables, row)
     return out
+
+
+def _lookup_into(out: Tensor, codes: Tensor, tables: Tensor, row: int) -> None:
+    for target, source in pieces(1, out, codes):
+        target.copy_(tables[row][source.int()])
+
+
+@opaque(fake=lambda amax, row, x: None, mutates=("amax",))
+def observe(amax: Tensor, row: int, x: Tensor) -> None:
+    """Raise `amax[row]` to (-min, max) of x's finite values, in place. `amax` is float32 (n, 2) and never negative."""
+    if x.numel():
+        getattr(backend_for(x), "observe", _observe)(amax, row, dense(x))
+
+
+def _observe(amax: Tensor, row: int, x: Tensor) -> None:
+    for (piece,) in pieces(1, x):
+        low, high = piece.nan_to_num(0.0, 0.0, 0.0).aminmax()
+        found = torch.stack([-low, high]).to(amax.dtype).clamp(0, torch.finfo(amax.dtype).max)
+        amax[row] = torch.maximum(amax[row], found)
+
+
+def empty_gate(x: Tensor) -> Tensor:
+    """Allocate the gate for a tensor of x's size."""
+    return x.new_empty((x.numel() + PER_BYTE - 1) // PER_BYTE, dtype=torch.uint8)
+
+
+def _shifts(device: torch.device) -> Tensor:
+    return torch.arange(0, 2 * PER_BYTE, 2, dtype=torch.uint8, device=device)
+
+
+def _pack_gate(gate: Tensor, flags: Tensor) -> None:
+    """Pack dense uint8 `flags` into `gate`."""
+    padded = torch.nn.functional.pad(rows(flags)[0], (0, -flags.numel() % PER_BYTE))
+    gate.copy_((padded.view(-1, PER_BYTE) << _shifts(gate.device)).sum(1, dtype=torch.uint8))
+
+
+def unpack_gate(gate: Tensor, like: Tensor) -> Tensor:
+    """Return a byte for each element of `like`, with its flags in the low two bits. The other bits are arbitrary."""
+    return (gate[:, None] >> _shifts(gate.device)).as_strided(like.shape, like.stride())

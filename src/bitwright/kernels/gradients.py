@@ -1,40 +1,42 @@
-"""The backward of `kernels.epilogue`: what stops or scales the gradient, and the bias's sums, in one pass."""
+"""The epilogue's backward: masks or scales the gradient, and sums it for the bias, in one pass."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .backends import backend_for
-from .epilogue import lookup
-from .gates import STOPPED, SUMMAND_CLIPPED, unpack_gate
-from .ladder import BLOCKED
-from .layout import channel_sums
-from .tracing import opaque
+from .backends import backend_for, opaque
+from .epilogue import STOPPED, SUMMAND_CLIPPED, lookup, unpack_gate
+from .gfpq import BLOCKED
+from .strides import channel_sums
 
 
 class BackwardPass(NamedTuple):
-    """The way back through a pass. It has codes, a gate, or both."""
+    """The arguments of `gate_gradient`. At least one of `codes` and `gate` is set."""
 
     grad: Tensor
     twin: Tensor | None  # a second gradient, to add first
     codes: Tensor | None
     gate: Tensor | None
-    slopes: Tensor | None  # the gradient is multiplied by `slopes[row][code]`. Without them, a BLOCKED code is a flag
-    order: list[int]  # of the axes in the pass's memory
+    slopes: Tensor | None  # the gradient is multiplied by `slopes[row][code]`; if None, BLOCKED codes flag it
+    order: list[int]  # the forward's axes in memory order
     row: int
     slope: float  # the factor where the gradient is flagged
-    axis: int  # of the sums, or -1 for none
+    axis: int  # the bias's axis, or -1 for no sums
     splits: bool  # whether the residual's gradient differs from the source's
 
     def empty(self) -> Tensor:
+        """Allocate a gradient with the forward's strides."""
         if self.codes is not None:
             return torch.empty_like(self.codes, dtype=self.grad.dtype)
         return torch.empty_permuted(self.grad.shape, self.order, dtype=self.grad.dtype, device=self.grad.device)
 
 
 def gate_gradient(back: BackwardPass) -> list[Tensor]:
-    """(parts, channels) whose columns add up to the sums; the source's gradient; and if it `splits`, the residual's."""
+    """Return the bias gradient's partial sums, the source's gradient and, if `splits`, the residual's.
+
+    The partial sums are (parts, channels), and add up over the parts.
+    """
     if torch.compiler.is_compiling():
         return summed_gate_gradient(*back)
     kernel = getattr(backend_for(back.grad), "gate_gradient", None)
@@ -63,13 +65,13 @@ def _fake(*fields: Any) -> list[Tensor]:
 
 @opaque(fake=_fake, fields_of=BackwardPass)
 def summed_gate_gradient(*fields: Any) -> list[Tensor]:
-    """The compiler must know the results' shapes, so for it the sums come in one part."""
+    """Run `gate_gradient` with the sums in one part, since the compiler must know the results' shapes."""
     sums, *grads = gate_gradient(BackwardPass(*fields))
     return [sums.sum(0, keepdim=True), *grads]
 
 
 def partial_sums(grad: Tensor, axis: int) -> Tensor:
-    """The sums of `gate_gradient`, where nothing stops the gradient."""
+    """Return the partial sums of `gate_gradient` for a gradient that needs no mask."""
     if torch.compiler.is_compiling() or not grad.numel():
         return channel_sums(grad, axis)
     return getattr(backend_for(grad), "partial_sums", channel_sums)(grad, axis)

@@ -1,4 +1,4 @@
-"""Folds and rounds the weights of many layers at once, and takes one layer's gradient back through the fold."""
+"""BatchNorm folding and weight rounding for many layers at once, and one layer's backward through the fold."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
@@ -7,21 +7,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import affine, rounding
-from .backends import backend_for
-from .folding import fold_vectors, round_bias
-from .layout import laid_out_like, rows
-from .tracing import opaque
+from . import affine
+from .backends import backend_for, opaque
+from .epilogue import observe
+from .gfpq import gfpq_decode, gfpq_round, gfpq_z
+from .strides import laid_out_like, rows
 
 BLOCK = 4096  # each layer's result starts on a multiple of this
-# Columns of the table of layers.
+# Columns of `layer_table`'s table.
 SOURCE, FIRST_BLOCK, COUNT, WIDTH, FIRST_CHANNEL = range(5)
-# Rows of `folds`.
+# Rows of `folds`, in the order that `fold_vectors` returns them.
 SCALE, BIAS, DEVIATION, CENTRED = range(4)
 
 
+def fold_vectors(
+    gamma: Tensor, beta: Tensor, mean: Tensor, variance: Tensor, bias: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Fold BatchNorm. Return the weights' factor, the folded bias, and for backward the deviation and centred bias.
+
+    The vectors are one layer's, or many layers' concatenated. `variance` includes eps. Nothing is divided by gamma, so
+    a zero is harmless.
+    """
+    deviation, centred = variance.sqrt(), bias - mean
+    scale = gamma / deviation
+    return scale, centred * scale + beta, deviation, centred
+
+
+def round_bias(bias: Tensor, step: Tensor) -> Tensor:
+    """Round the bias to a multiple of `step`."""
+    return (bias / step).round() * step
+
+
 def layer_table(shapes: Sequence[Sequence[int]]) -> tuple[list[list[int]], list[int]]:
-    """Where each layer lies among the joined weights, results and channels; and the layer of each block of results."""
+    """Return each layer's offsets into the concatenated weights, results and channels, and each block's layer."""
     counts = [torch.Size(shape).numel() for shape in shapes]
     blocks = [-(-count // BLOCK) for count in counts]
     starts = [list(accumulate(sizes, initial=0)) for sizes in (counts, blocks, [shape[0] for shape in shapes])]
@@ -31,12 +49,12 @@ def layer_table(shapes: Sequence[Sequence[int]]) -> tuple[list[list[int]], list[
     return table, [layer for layer, count in enumerate(blocks) for _ in range(count)]
 
 
-def _fake(weights: list[Tensor], vectors: list[Tensor], picks: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
-    *_, owners, _, _, dtype = rest
-    assert isinstance(owners, Tensor)
+def _fake(weights: list[Tensor], vectors: list[Tensor], vector_index: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
+    *_, block_layers, _, _, dtype = rest
+    assert isinstance(block_layers, Tensor)
     assert isinstance(dtype, torch.dtype)
-    return picks.new_empty(owners.shape[0] * BLOCK, dtype=dtype), picks.new_empty(
-        (4, picks.shape[1]), dtype=torch.float32
+    return vector_index.new_empty(block_layers.shape[0] * BLOCK, dtype=dtype), vector_index.new_empty(
+        (4, vector_index.shape[1]), dtype=torch.float32
     )
 
 
@@ -44,80 +62,89 @@ def _fake(weights: list[Tensor], vectors: list[Tensor], picks: Tensor, *rest: ob
 def fold_and_round(
     weights: list[Tensor],
     vectors: list[Tensor],
-    picks: Tensor,
+    vector_index: Tensor,
     eps: Tensor,
     table: Tensor,
-    owners: Tensor,
-    sharers: Tensor | None,
-    input_units: Tensor,
+    block_layers: Tensor,
+    scale_groups: Tensor | None,
+    input_scales: Tensor,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
-    """The rounded weights, joined, each in its own layout; and `folds`, which has a column for each output channel.
+    """Fold and round every layer. Return the concatenated weights, each in its own memory order, and `folds`.
 
-    Each weight is dense with its output channel outermost. `picks` has six rows for each channel: where its gamma,
-    beta, mean, variance and bias are in [0, 1, *vectors], and its layer. Without `sharers` the format is GFPQ.
-    With them it is symmetric int8, and they name, for each channel, the first one with the same scale.
+    Each weight is dense with its output channel outermost. `folds` is (4, channels). `table` and `block_layers` come
+    from `layer_table`. `vector_index` is (6, channels): the index of each channel's gamma, beta, mean, variance and
+    bias in [0, 1, *vectors], then its layer. Without `scale_groups` the format is GFPQ. With it the format is symmetric
+    int8, and it holds, for each channel, the first channel that shares its scale.
     """
     joined = torch.cat([torch.arange(2.0, dtype=torch.float32, device=eps.device), *vectors]).float()
-    gamma, beta, mean, variance, bias = joined[picks[:5]]
+    gamma, beta, mean, variance, bias = joined[vector_index[:5]]
     scale, bias, deviation, centred = fold_vectors(gamma, beta, mean, variance + eps, bias)
-    out = torch.empty(owners.shape[0] * BLOCK, dtype=dtype, device=eps.device)
-    backend, units = backend_for(eps), input_units[picks[5]]
-    if sharers is None:
-        z = getattr(backend, "round_weights_into", _round_each_on_ladder)(out, weights, scale, table, owners)
-        steps = rounding.decode(torch.zeros_like(z, dtype=torch.uint8), z, 8, torch.float32)[picks[5]]
+    out = torch.empty(block_layers.shape[0] * BLOCK, dtype=dtype, device=eps.device)
+    backend, input_scale = backend_for(eps), input_scales[vector_index[5]]
+    if scale_groups is None:
+        z = getattr(backend, "gfpq_round_weights_into", _gfpq_round_into)(out, weights, scale, table, block_layers)
+        weight_scale = gfpq_decode(torch.zeros_like(z, dtype=torch.uint8), z, 8, torch.float32)[vector_index[5]]
     else:
 
-        def grids_for(peaks: Tensor) -> Tensor:
-            needs = torch.stack([peaks, bias.abs() / units])
-            shared = needs.scatter_reduce(1, sharers.expand(2, -1), needs, "amax")[:, sharers]
-            return affine.weight_grid(shared[0], shared[1], 8)
+        def qparams_for(peaks: Tensor) -> Tensor:
+            needs = torch.stack([peaks, bias.abs() / input_scale])
+            shared = needs.scatter_reduce(1, scale_groups.expand(2, -1), needs, "amax")[:, scale_groups]
+            amax = affine.weight_amax(shared[0], shared[1], 8)
+            return affine.affine_qparams(amax, amax, 8, True)
 
-        kernel = getattr(backend, "round_on_grids_into", _round_each_on_grids)
-        steps = kernel(out, weights, scale, table, owners, picks[5], grids_for)[:, affine.SCALE]
-    return out, torch.stack([scale, round_bias(bias, steps * units), deviation, centred])
+        kernel = getattr(backend, "affine_round_weights_into", _affine_round_into)
+        weight_scale = kernel(out, weights, scale, table, block_layers, vector_index[5], qparams_for)[:, affine.SCALE]
+    return out, torch.stack([scale, round_bias(bias, weight_scale * input_scale), deviation, centred])
 
 
 def _folded(weights: list[Tensor], scale: Tensor) -> Iterator[tuple[Tensor, slice, slice]]:
-    """Each layer's folded rows, and where its channels and its results lie."""
-    for weight, place in zip(weights, layer_table([each.shape for each in weights])[0], strict=True):
-        channels, start = slice(place[FIRST_CHANNEL], place[FIRST_CHANNEL] + len(weight)), place[FIRST_BLOCK] * BLOCK
-        yield rows(weight, len(weight)).float() * scale[channels, None], channels, slice(start, start + place[COUNT])
+    """Yield each layer's folded rows, its slice of the channels and its slice of the results."""
+    for weight, entry in zip(weights, layer_table([each.shape for each in weights])[0], strict=True):
+        channels, start = slice(entry[FIRST_CHANNEL], entry[FIRST_CHANNEL] + len(weight)), entry[FIRST_BLOCK] * BLOCK
+        yield rows(weight, len(weight)).float() * scale[channels, None], channels, slice(start, start + entry[COUNT])
 
 
-def _round_each_on_grids(
-    out: Tensor, weights: list[Tensor], scale: Tensor, table: Tensor, owners: Tensor, layers: Tensor, grids_for: Any
+def _affine_round_into(
+    out: Tensor,
+    weights: list[Tensor],
+    scale: Tensor,
+    table: Tensor,
+    block_layers: Tensor,
+    layers: Tensor,
+    qparams_for: Any,
 ) -> Tensor:
-    """`grids_for` turns each channel's largest magnitude into its grid. Returns those."""
+    """Round into `out`, and return the qparams that `qparams_for` computes from each channel's largest magnitude."""
     folded = list(_folded(weights, scale))
-    grids = grids_for(torch.cat([each.abs().nan_to_num_(0.0, 0.0).amax(1) for each, _, _ in folded]))
+    qparams = qparams_for(torch.cat([each.abs().nan_to_num_(0.0, 0.0).amax(1) for each, _, _ in folded]))
     for each, channels, results in folded:
-        out[results] = affine.round_to_grid(each, grids[channels]).flatten()
-    return grids
+        out[results] = affine.affine_round(each, qparams[channels]).flatten()
+    return qparams
 
 
-def _round_each_on_ladder(out: Tensor, weights: list[Tensor], scale: Tensor, table: Tensor, owners: Tensor) -> Tensor:
-    reach, windows = scale.new_zeros(len(weights), 2), []
+def _gfpq_round_into(out: Tensor, weights: list[Tensor], scale: Tensor, table: Tensor, block_layers: Tensor) -> Tensor:
+    """Round into `out`, and return each layer's z."""
+    amax, zs = scale.new_zeros(len(weights), 2), []
     for layer, (folded, _, results) in enumerate(_folded(weights, scale)):
-        rounding.observe(reach, layer, folded)
-        windows.append(rounding.window(reach[layer].max(), 8))
-        out[results] = rounding.round_to_ladder(folded, windows[-1], 8).flatten()
-    return torch.stack(windows)
+        observe(amax, layer, folded)
+        zs.append(gfpq_z(amax[layer].max(), 8))
+        out[results] = gfpq_round(folded, zs[-1], 8).flatten()
+    return torch.stack(zs)
 
 
-def _unfolded(grad: Tensor, sums: Tensor, weight: Tensor, *rest: object) -> tuple[Tensor, Tensor, Tensor]:
+def _empty_gradients(grad: Tensor, sums: Tensor, weight: Tensor, *rest: object) -> tuple[Tensor, Tensor, Tensor]:
     grad_gamma = sums.new_empty(sums.shape[1])
     return torch.empty_like(weight), grad_gamma, torch.empty_like(grad_gamma)
 
 
-@opaque(fake=_unfolded)
+@opaque(fake=_empty_gradients)
 def unfold(grad: Tensor, sums: Tensor, weight: Tensor, folds: Tensor, first: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of the weight, gamma and beta, from that of the folded weight and partial `sums` of the bias's.
+    """Return the gradients of the weight, gamma and beta, given the folded weight's and the bias's partial `sums`.
 
     `first` is the layer's first column in `folds`.
     """
     grad = laid_out_like(grad, weight)
-    results = grad_weight, grad_gamma, grad_beta = _unfolded(grad, sums, weight)
+    results = grad_weight, grad_gamma, grad_beta = _empty_gradients(grad, sums, weight)
     if kernel := getattr(backend_for(weight), "unfold_into", None):
         kernel(results, grad, sums, weight, folds, first)
         return results

@@ -1,4 +1,4 @@
-"""Runs a Caffe network in float, or under the mapper's arithmetic."""
+"""Run a Caffe network in float, or under the mapper's arithmetic."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,20 +9,20 @@ from torch import Tensor
 
 from ..errors import ArgumentError
 from ..formats import GFPQ
-from ..kernels.rounding import observe
+from ..kernels.epilogue import observe
 from .layers import TRANSPARENT, WEIGHTED, Layer, Network, chip_blobs, run_layer
 
-MOST_ELEMENTS = 1 << 30  # in one tensor, for one image
+MAX_ELEMENTS = 1 << 30  # in one tensor, for one image
 _FIXED_ONE = 4096
 
 
 def to_fixed_point(x: Tensor) -> Tensor:
-    """The chip's outputs: signed 20.12, truncated toward zero."""
+    """Return the chip's output words: signed 20.12, truncated toward zero."""
     return (x.double() * _FIXED_ONE).trunc().clamp(-(2**31), 2**31 - 1).to(torch.int32)
 
 
 def from_fixed_point(words: object) -> Tensor:
-    """The values of NNIE's 20.12 output words, as float32. Words may be read as signed or as unsigned.
+    """Return the values of NNIE's 20.12 output words, as float32. Words may be read as signed or as unsigned.
 
     >>> from_fixed_point([0x1000, 0xFFFFF800, -1])
     tensor([ 1.0000e+00, -5.0000e-01, -2.4414e-04])
@@ -42,28 +42,28 @@ class Chip:
             layer.name: GFPQ(16 if compile_mode == 1 or (compile_mode == 2 and layer.name.endswith("_hp")) else 8)
             for layer in _rounding_layers(self.network.layers)
         }
-        self.windows: dict[str, Tensor] = {}  # by layer, a z for each input
+        self.z: dict[str, Tensor] = {}  # by layer, a z for each input
 
     def check(self) -> None:
         """Run on shapes alone, so that a broken or huge network is refused before any work."""
         for layer, _, outputs in self.trace(
             [torch.empty(shape, device="meta") for shape in self.network.inputs.values()]
         ):
-            if max(y.numel() for y in outputs) > MOST_ELEMENTS or not all(y.numel() for y in outputs):
+            if max(y.numel() for y in outputs) > MAX_ELEMENTS or not all(y.numel() for y in outputs):
                 raise ArgumentError(
-                    f"Layer {layer.name!r} makes an empty tensor, or one of over {MOST_ELEMENTS:,} values."
+                    f"Layer {layer.name!r} makes an empty tensor, or one of over {MAX_ELEMENTS:,} values."
                 )
 
     def calibrate(self, batches: Iterable[Sequence[Tensor]]) -> None:
-        """Take each window from the largest magnitude that the float network gives."""
-        reach: dict[str, Tensor] = {}
+        """Take each z from the largest magnitude that the float network gives."""
+        observed: dict[str, Tensor] = {}
         for batch in batches:
             for layer, inputs, _ in self.trace(batch):
                 if layer.name in self.formats:
-                    seen = reach.setdefault(layer.name, torch.zeros(len(inputs), 2, device=inputs[0].device))
+                    amax = observed.setdefault(layer.name, torch.zeros(len(inputs), 2, device=inputs[0].device))
                     for row, x in enumerate(inputs):
-                        observe(seen, row, x)
-        self.windows = {name: self.formats[name].window(*seen.unbind(1)) for name, seen in reach.items()}
+                        observe(amax, row, x)
+        self.z = {name: self.formats[name].qparams(*amax.unbind(1)) for name, amax in observed.items()}
 
     def run(self, inputs: Sequence[Tensor], quantized: bool) -> dict[str, Tensor]:
         made = {}
@@ -76,7 +76,7 @@ class Chip:
     def trace(
         self, inputs: Sequence[Tensor], quantized: bool = False
     ) -> Iterator[tuple[Layer, list[Tensor], list[Tensor]]]:
-        """Each layer with its inputs, before rounding, and its outputs."""
+        """Yield each layer with its inputs, before rounding, and its outputs."""
         tensors = dict(zip(self.network.inputs, inputs, strict=True))
         readers = Counter(bottom for layer in self.network.layers for bottom in layer.bottoms)
         for layer in self.network.layers:
@@ -94,9 +94,9 @@ class Chip:
     def step(self, layer: Layer, inputs: Sequence[Tensor], quantized: bool) -> list[Tensor]:
         blobs = None
         if quantized and layer.name in self.formats:
-            fmt, windows = self.formats[layer.name], self.windows[layer.name].to(inputs[0].device)
-            inputs = [fmt.round(x, z) for x, z in zip(inputs, windows, strict=True)]
-            blobs = chip_blobs(layer, fmt.unit(windows[0])) if layer.type in WEIGHTED else None
+            fmt, exponents = self.formats[layer.name], self.z[layer.name].to(inputs[0].device)
+            inputs = [fmt.round(x, z) for x, z in zip(inputs, exponents, strict=True)]
+            blobs = chip_blobs(layer, fmt.scale(exponents[0])) if layer.type in WEIGHTED else None
         try:
             outputs = run_layer(layer, inputs, blobs)
             if len(outputs) != len(layer.tops):
@@ -113,7 +113,7 @@ class Chip:
 
 
 def _rounding_layers(layers: list[Layer]) -> list[Layer]:
-    """A Concat rounds its inputs only if a layer that rounds reads its result."""
+    """Return the layers that round their inputs. A Concat does only if such a layer reads its result."""
     found: list[Layer] = []
     rounded: set[str] = set()
     for layer in reversed(layers):
@@ -127,7 +127,7 @@ def _rounding_layers(layers: list[Layer]) -> list[Layer]:
 
 
 def _in_pairs(layer: Layer) -> list[Layer]:
-    """The mapper runs an Eltwise two inputs at a time. The steps are <name>_0 and so on, and the last has the name."""
+    """Split an Eltwise into pairs, as the mapper does. They are <name>_0 and so on, and the last has the name."""
     coeff = layer.params.get("coeff") or [1.0] * len(layer.bottoms)
     if layer.type != "Eltwise" or len(layer.bottoms) <= 2 or len(coeff) != len(layer.bottoms):
         return [layer]
@@ -140,7 +140,7 @@ def _in_pairs(layer: Layer) -> list[Layer]:
 
 
 def _with_norms_folded(layers: list[Layer]) -> list[Layer]:
-    """BatchNorm and Scale written in place after a convolution are assumed to be folded by the mapper."""
+    """Fold BatchNorm and Scale that are written in place after a convolution, as the mapper is assumed to."""
     folded: list[Layer] = []
     for layer in layers:
         last = folded[-1] if folded else layer

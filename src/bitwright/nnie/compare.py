@@ -1,4 +1,4 @@
-"""Holds a mapper's dumps against the simulation, a layer at a time.
+"""Compare a mapper's dumps with the simulation, a layer at a time.
 
 Each layer is replayed from the mapper's own input, so a fault shows in the layer that has it and not in all after it.
 """
@@ -11,16 +11,16 @@ import torch
 from torch import Tensor
 
 from ..errors import ArgumentError
-from ..formats.base import own_window
-from .caffe.read import attach_blobs, blobs_needed, read_caffemodel, read_prototxt
+from .caffe import attach_blobs, blobs_needed, read_caffemodel, read_prototxt
 from .chip import Chip, from_fixed_point, to_fixed_point
 from .config import locate, read_config
 from .dumps import Dumps
 from .layers import WEIGHT_FORMAT, WEIGHTED, Layer
+from .simulator import cosine
 
-LEAST_EQUAL_CODES = 0.999  # the mapper's float dumps have six digits
-LEAST_COSINE = 0.999
-MOST_RELATIVE_ERROR = 0.02  # of the largest output: half a step of the ladder
+MIN_EQUAL_CODES = 0.999  # the mapper's float dumps have six digits
+MIN_COSINE = 0.999
+MAX_RELATIVE_ERROR = 0.02  # of the largest output: half a GFPQ step
 _UNIT = 1 / 4096
 
 
@@ -70,26 +70,21 @@ def compare_dumps(cfg: Path, folder: Path) -> Comparison:
     return Comparison(findings, source)
 
 
-def cosine(a: Tensor, b: Tensor) -> float:
-    a, b = a.flatten().double(), b.flatten().double()
-    return 1.0 if torch.equal(a, b) else float(a @ b / (a.norm() * b.norm()).clamp(min=1e-300))
-
-
 class _Replay:
     def __init__(self, chip: Chip, dumps: Dumps, layer: Layer) -> None:
         self.chip, self.dumps, self.layer, self.finding = chip, dumps, layer, Finding(layer.name)
         self.format = chip.formats.get(layer.name)
-        self.windows = torch.tensor(dumps.windows(layer.name), dtype=torch.int32)
+        self.z = torch.tensor(dumps.input_z(layer.name), dtype=torch.int32)
 
     def check(self, before: list[Tensor | None], merged: list[Layer], outputs: list[Tensor | None]) -> Finding:
         # No dump of a 16-bit layer is known, so neither is the layout of its codes.
-        known = self.format is None or (self.format.bits == 8 and len(self.windows) == len(before))
+        known = self.format is None or (self.format.bits == 8 and len(self.z) == len(before))
         has_blobs = all(len(each.blobs) == blobs_needed(each) or each.blobs for each in (self.layer, *merged))
         if self.layer.type in WEIGHTED and self.layer.blobs:
             self._check_weights(known)
         inputs = [self._input(index, x) for index, x in enumerate(before)] if known else [None]
         if has_blobs and all(x is not None for x in inputs) and any(y is not None for y in outputs):
-            self.chip.windows[self.layer.name] = self.windows
+            self.chip.z[self.layer.name] = self.z
             results = self.chip.step(self.layer, [x for x in inputs if x is not None], quantized=True)
             for activation in merged:
                 results[:1] = self.chip.step(activation, results[:1], quantized=True)
@@ -97,37 +92,37 @@ class _Replay:
             self._check_output(*(torch.cat([y.flatten() for y in side]) for side in zip(*pairs, strict=True)))
         return self.finding
 
-    def _check_weights(self, has_window: bool) -> None:
+    def _check_weights(self, has_z: bool) -> None:
         weight, *bias = self.layer.blobs
-        z = own_window(weight, WEIGHT_FORMAT)
+        z = WEIGHT_FORMAT.qparams_of(weight)
         if (codes := self.dumps.words(self.layer.name, "weight")) is not None:
             ours = WEIGHT_FORMAT.encode(weight, z).flatten()
             share = self.finding.equal_weight_codes = (
                 float((ours == codes).double().mean()) if len(ours) == len(codes) else 0.0
             )
-            if share < LEAST_EQUAL_CODES:
+            if share < MIN_EQUAL_CODES:
                 self.finding.faults.append("its weights differ")
         words = self.dumps.words(self.layer.name, "bias")
-        if bias and words is not None and has_window and self.format is not None:
-            ours = (bias[0].flatten() / (WEIGHT_FORMAT.unit(z) * self.format.unit(self.windows[0]))).round()
+        if bias and words is not None and has_z and self.format is not None:
+            ours = (bias[0].flatten() / (WEIGHT_FORMAT.scale(z) * self.format.scale(self.z[0]))).round()
             errors = (ours - words).abs() if len(ours) == len(words) else torch.tensor(torch.inf)
             self.finding.bias_error = float(errors.max())
             if (errors > 1 + 1e-5 * ours.abs()).any():
                 self.finding.faults.append("its bias differs")
 
     def _input(self, index: int, before: Tensor | None) -> Tensor | None:
-        """The dumped codes if there are any. The output before is second best, as truncation moves some codes."""
+        """Decode the dumped codes, or else use the previous layer's output, in which truncation moves some codes."""
         codes = self.dumps.words(self.layer.name, f"input{index}")
         shape = self.dumps.input_shape(self.layer.name) if before is None else tuple(before.shape)
         if codes is None or self.format is None or shape is None or (before is None and self.layer.type == "Concat"):
             return before
-        z = self.windows[index]
+        z = self.z[index]
         x = self.format.decode(self.dumps.shaped(self.layer.name, codes, shape).to(torch.uint8), z)
         if before is not None:
             similarity = cosine(x, self.format.round(before, z))
             lowest = self.finding.input_cosine
             self.finding.input_cosine = similarity if lowest is None else min(similarity, lowest)
-            if similarity < LEAST_COSINE:
+            if similarity < MIN_COSINE:
                 self.finding.faults.append(f"its input {index} is not the output before it")
         return x
 
@@ -138,6 +133,6 @@ class _Replay:
         ours = from_fixed_point(to_fixed_point(ours))
         self.finding.cosine, error = cosine(ours, theirs), float((ours - theirs).abs().max())
         self.finding.largest_error = error
-        allowed = MOST_RELATIVE_ERROR * float(theirs.abs().max())
-        if error > 2 * _UNIT and (self.finding.cosine < LEAST_COSINE or error > allowed):
+        allowed = MAX_RELATIVE_ERROR * float(theirs.abs().max())
+        if error > 2 * _UNIT and (self.finding.cosine < MIN_COSINE or error > allowed):
             self.finding.faults.append("its output differs")

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import ArgumentError, BitwrightWarning
-from ..files import MIB, read_text
+from ..io.files import MIB, read_text
 
-MOST_CONFIG = 1 * MIB
+MAX_CONFIG = 1 * MIB
 TENSOR, IMAGE = 0, 1  # image_type
 _LINE = re.compile(r"\[\s*(\w+)\s*\]\s*(.*)")
 _COMMENT = re.compile(r"(?:^|\s)(?:#|//).*")
@@ -63,7 +63,7 @@ class Config:
 
 def read_config(path: Path) -> Config:
     values: dict[str, list[str]] = defaultdict(list)
-    for number, raw in enumerate(read_text(path, MOST_CONFIG).split("\n"), 1):
+    for number, raw in enumerate(read_text(path, MAX_CONFIG).split("\n"), 1):
         if line := _COMMENT.sub("", raw).strip():
             if not (match := _LINE.fullmatch(line)):
                 raise ArgumentError(f"{path}, line {number}: expected `[key] value`, not {line[:60]!r}.")
@@ -107,7 +107,7 @@ def _scale(path: Path, text: str) -> float:
 
 
 def locate(written: str, *folders: Path) -> Path:
-    """A path from a cfg or an image list, relative to one of `folders`.
+    """Find a path from a cfg or an image list, relative to one of `folders`.
 
     Such files travel between machines. If the path is not there, its last parts are looked for, with a warning.
     """

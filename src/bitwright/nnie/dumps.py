@@ -1,4 +1,4 @@
-"""Reads what the mapper writes at log_level 3, for the last calibration image."""
+"""Read what the mapper writes at log_level 3, for the last calibration image."""
 
 import re
 from pathlib import Path
@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ..errors import ArgumentError
-from ..files import MIB, read_text
+from ..io.files import MIB, read_text
 from .chip import from_fixed_point
 
-MOST_DUMP = 1024 * MIB
+MAX_DUMP = 1024 * MIB
 _SUBFOLDERS = ("", "mapper_quant", "mapper_param")
 _NAME = re.compile(
     r"(?P<layer>.+?)_(?:(?P<role>input|output)(?P<index>\d+)_(?P<shape>\d+_\d+_\d+)_quant\.(?:non)?linear\.hex"
@@ -47,8 +47,8 @@ class Dumps:
             )
         self.boxes = {file_stem(box["name"]): box["body"] for box in _BOX.finditer(read_text(trees[0], 64 * MIB))}
 
-    def windows(self, layer: str) -> list[int]:
-        """The z of each input of an 8-bit layer. The graph stores 8 z."""
+    def input_z(self, layer: str) -> list[int]:
+        """Return the z of each input of an 8-bit layer. The graph stores 8 z."""
         found = re.search(r"data_delta: \(?(-?\d{1,6}(?:, -?\d{1,6})*)", self.boxes.get(file_stem(layer), ""))
         return [int(each) // 8 for each in found[1].split(", ")] if found else []
 
@@ -57,7 +57,7 @@ class Dumps:
         return None if found is None else (1, *map(int, found.groups()))
 
     def words(self, layer: str, part: str) -> Tensor | None:
-        """A .hex file's values as int32: "weight" or "input0" codes, the "bias", or "output0" in 20.12."""
+        """Return a .hex file's values as int32: "weight" or "input0" codes, the "bias", or "output0" in 20.12."""
         path = self.files.get((file_stem(layer), part))
         if path is None:
             return None
@@ -79,7 +79,7 @@ class Dumps:
         return values.reshape(shape)
 
     def float_blobs(self, layer: str) -> list[Tensor]:
-        """The mapper's own copy of a layer's float weights, to six digits."""
+        """Return the mapper's own copy of a layer's float weights, to six digits."""
         blobs: list[Tensor] = []
         while (path := self.files.get((file_stem(layer), f"blob{len(blobs)}"))) is not None:
             try:
@@ -92,6 +92,6 @@ class Dumps:
 
 
 def _tokens(path: Path) -> list[str]:
-    if not (tokens := read_text(path, MOST_DUMP).split()):
+    if not (tokens := read_text(path, MAX_DUMP).split()):
         raise ArgumentError(f"{path} is empty. Copy it again, or remove it.")
     return tokens

@@ -1,46 +1,49 @@
-"""Turns a laid-out graph into a Caffe network."""
+"""Turn an annotated graph into a Caffe network."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from string import digits
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from ..capture.graph import Node, Value
-from ..capture.ops import VIEWS, WEIGHTED
-from ..qat.fold import Channels, effective_weights
-from ..qat.layout import Layout
-from ..qat.ranges import RANGES
+from ..graph.nodes import Node, Value
+from ..plan.annotation import Annotation
+from ..plan.folding import Channels, fold_weights
+from ..runtime.observers import OBSERVERS
 from ..torch_internals import BatchNormBase
 from .layers import Layer, Network, run_layer
-from .limits import MOST_NAME
+from .limits import MAX_NAME
 from .lowering import lower, placeholder
 from .lowering.builder import Builder, Unsupported
 
-_ELEMENTWISE = frozenset({"relu", "leaky_relu", "sigmoid", "tanh", "relu6", "silu", "hardswish", "hardsigmoid"})
-_MOST_STEM = MOST_NAME - len("_report")
+_MAX_STEM = MAX_NAME - len("_report")
 
 
-def boundary(layout: Layout) -> tuple[list[Value], list[Value]]:
-    """The network's inputs and outputs: the model's own, or where the host's work ends and begins again."""
-    nodes = [node for node in layout.graph.nodes if node in layout.network]
-    read = dict.fromkeys(value for node in nodes for value in node.inputs if value.producer not in layout.network)
+def boundary(annotation: Annotation) -> tuple[list[Value], list[Value]]:
+    """Return the network's inputs and outputs: the model's own, or where the host's work ends and begins again."""
+    nodes = [node for node in annotation.graph.nodes if node in annotation.network]
+    read = dict.fromkeys(value for node in nodes for value in node.inputs if value.producer not in annotation.network)
     made = dict.fromkeys(value for node in nodes for value in node.outputs)
-    needed = layout.graph.ancestors(value.producer for value in layout.graph.outputs if value.producer is not None)
-    cut = [value for value in made if any(each in needed and each not in layout.network for each in value.consumers)]
-    inputs = [value for value in layout.graph.inputs if value in read] + list(read)
-    outputs = [value for value in layout.graph.outputs if value in made] + cut
+    needed = annotation.graph.needed_for(annotation.graph.outputs)
+    cut = [
+        value for value in made if any(each in needed and each not in annotation.network for each in value.consumers)
+    ]
+    inputs = [value for value in annotation.graph.inputs if value in read] + list(read)
+    outputs = [value for value in annotation.graph.outputs if value in made] + cut
     return list(dict.fromkeys(inputs)), list(dict.fromkeys(outputs))
 
 
 class Emitter(Builder):
-    """Tensors here are shapes only. A view makes no layer, so a tensor can differ in shape from its value."""
+    """Collects the layers of each lowering.
 
-    def __init__(self, layout: Layout, name: str, gains: Mapping[Value, tuple[float, ...]]) -> None:
+    Tensors here are shapes only. A view makes no layer, so a tensor can differ in shape from its value.
+    """
+
+    def __init__(self, annotation: Annotation, name: str) -> None:
         super().__init__()
-        self.layout, self.gains = layout, gains
+        self.annotation = annotation
         self.network = Network(name, {}, [])
         self.problems: list[str] = []
         self.shapes: dict[str, tuple[int, ...]] = {}
@@ -48,28 +51,28 @@ class Emitter(Builder):
         self.tensors: dict[Value, Tensor] = {}
         self.names: dict[Tensor, str] = {}
         self.taken: dict[str, int] = {}
-        self.stem, self.origin, self.bits = "data", "(model)", 8
+        self.stem, self.label, self.bits = "data", "(model)", 8
         self.shared: Sequence[Tensor] = ()
 
     def emit(self, inputs: list[Value], outputs: list[Value]) -> list[str]:
-        """Returns the names of the output tensors."""
+        """Add all layers, and return the names of the output tensors."""
         for value in inputs:
             self.tensors[value] = x = placeholder(value)
             self.network.inputs[self._name_tensor(x, self._unique("data"))] = tuple(x.shape)
-        for value, factors in self.gains.items():
-            if value in self.tensors and not self.layout.takes_gain(value):
+        for value, factors in self.annotation.input_scales.items():
+            if value in self.tensors and self.annotation.folded_scales(value) is None:
                 self.bits = self._bits(value.consumers[0])
                 self.tensors[value] = self.add("Scale", self.tensors[value], blobs=[torch.tensor(factors)])
-        needed = self.layout.graph.ancestors(value.producer for value in outputs if value.producer is not None)
-        for node in self.layout.graph.nodes:
-            if node in needed and node in self.layout.network:
+        needed = self.annotation.graph.needed_for(outputs)
+        for node in self.annotation.graph.nodes:
+            if node in needed and node in self.annotation.network:
                 self._emit_node(node)
         self.stem = "output"
         return self._expose([self.names[self.reshape(self.tensors[value], *value.shape[1:])] for value in outputs])
 
     def make(self, layer: Layer, inputs: Sequence[Tensor], in_place: bool) -> list[Tensor]:
         layer.blobs = [blob.detach().to("cpu", torch.float32).contiguous() for blob in layer.blobs]
-        layer.name, layer.origin = self._unique(self.stem), self.origin
+        layer.name, layer.lowered_from = self._unique(self.stem), self.label
         layer.bottoms = [self.names[x] for x in inputs]
         outputs = run_layer(layer, inputs)
         tops = layer.bottoms if in_place else [layer.name, *(self._unique(self.stem) for _ in outputs[1:])]
@@ -83,25 +86,25 @@ class Emitter(Builder):
         return not any(x is each for each in self.shared)
 
     def _bits(self, node: Node) -> int:
-        target = self.layout.targets[node]
+        target = self.annotation.targets[node]
         return 8 if target is None else target.activation_format.bits
 
     def _emit_node(self, node: Node) -> None:
-        self.stem, self.origin, self.bits = _stem(node, self.layout), str(node), self._bits(node)
+        self.stem, self.label, self.bits = _stem(node, self.annotation), str(node), self._bits(node)
         try:
-            if node not in self.layout.rules:
+            if node not in self.annotation.specs:
                 raise Unsupported(
                     "an override keeps it in float, which NNIE lacks. Use NNIE(bits=16), or cut with outputs="
                 )
-            if self.layout.rules[node].obstacle:
-                raise Unsupported(self.layout.rules[node].obstacle)
+            if self.annotation.specs[node].unsupported:
+                raise Unsupported(self.annotation.specs[node].unsupported)
             inputs = [self._operand(node, value) for value in node.inputs]
-            self.shared = () if self.layout.reads_alone(node) else inputs
-            results = inputs if self.layout.is_folded(node) else lower(self, node, inputs, **self._changes(node))
-        except Unsupported as obstacle:
+            self.shared = () if self.annotation.is_sole_reader(node) else inputs
+            results = inputs if self.annotation.is_folded(node) else lower(self, node, inputs, **self._changes(node))
+        except Unsupported as reason:
             # Go on from a stand-in, so that every problem is found in one run. Only the first of a run is news.
-            if node.kind not in VIEWS or all(self.names[self.tensors[value]] != "?" for value in node.inputs):
-                self.problems.append(f"{node}: {obstacle}")
+            if not node.op.view or all(self.names[self.tensors[value]] != "?" for value in node.inputs):
+                self.problems.append(f"{node}: {reason}")
             results = [placeholder(value) for value in node.outputs]
             self.names.update(dict.fromkeys(results, "?"))
             self.shapes["?"] = (1, 1, 1, 1)
@@ -109,37 +112,35 @@ class Emitter(Builder):
 
     def _operand(self, node: Node, value: Value) -> Tensor:
         x, shape = self.tensors[value], value.shape[1:]
-        any_shape = node.kind in _ELEMENTWISE or node.kind in ("identity", "reshape", "linear")
+        any_shape = node.op.pointwise or node.kind in ("identity", "reshape", "linear")
         by_channel = node.kind in ("batch_norm", "prelu") and x.shape[1] == shape[0]
         return x if any_shape or by_channel else self.reshape(x, *shape)
 
     def _changes(self, node: Node) -> dict[str, Any]:
-        if node.kind not in WEIGHTED:
+        if not node.op.weighted:
             return {}
-        folded = self.layout.norms.get(node)
-        norm = None if folded is None else cast(BatchNormBase, self.layout.modules[folded.module])
-        source = node.inputs[0]
-        gain = torch.tensor(self.gains[source]) if source in self.gains and self.layout.takes_gain(source) else None
-        weight, bias = effective_weights(
-            node.arguments["weight"], node.arguments["bias"], Channels.of(node), norm, gain
-        )
-        return {"weight": weight, "bias": bias, "last": node.kind == "linear" and _ends_network(node, self.layout)}
+        folded = self.annotation.norms.get(node)
+        norm = None if folded is None else cast(BatchNormBase, self.annotation.modules[folded.module])
+        factors = self.annotation.folded_scales(node.inputs[0])
+        scales = None if factors is None else torch.tensor(factors)
+        weight, bias = fold_weights(node.arguments["weight"], node.arguments["bias"], Channels.of(node), norm, scales)
+        return {"weight": weight, "bias": bias, "last": node.kind == "linear" and _ends_network(node, self.annotation)}
 
     def _name_tensor(self, x: Tensor, name: str) -> str:
         self.names[x], self.shapes[name] = name, tuple(x.shape)
         return name
 
     def _unique(self, stem: str) -> str:
-        name = first = _shortened(stem, _MOST_STEM)
+        name = first = _shortened(stem, _MAX_STEM)
         while name in self.taken:
             self.taken[first] += 1
             suffix = f"_{self.taken[first]}"
-            name = _shortened(stem, _MOST_STEM - len(suffix)) + suffix
+            name = _shortened(stem, _MAX_STEM - len(suffix)) + suffix
         self.taken[name] = 0
         return name
 
     def _expose(self, outputs: list[str]) -> list[str]:
-        """An output that a layer also reads needs a suffix for the mapper to report it."""
+        """Give each output that a layer also reads the suffix that makes the mapper report it."""
         unread = self.network.outputs()
         renamed = {name: f"{name}_report" for name in outputs if name not in unread and name not in self.network.inputs}
         for layer in self.network.layers:
@@ -148,29 +149,29 @@ class Emitter(Builder):
         return [renamed.get(name, name) for name in outputs]
 
 
-def _ends_network(node: Node, layout: Layout) -> bool:
-    after = [each for each in node.consumers if each in layout.network]
-    harmless = _ELEMENTWISE | {"identity", "reshape", "softmax", "batch_norm"}
-    return all(each.kind in harmless and _ends_network(each, layout) for each in after)
+def _ends_network(node: Node, annotation: Annotation) -> bool:
+    after = [each for each in node.consumers if each in annotation.network]
+    harmless = ("identity", "reshape", "softmax", "batch_norm")
+    return all((each.op.pointwise or each.kind in harmless) and _ends_network(each, annotation) for each in after)
 
 
-def _stem(node: Node, layout: Layout) -> str:
-    """The module's path, and the op's name if the module does more than that op."""
-    is_leaf = all(name == RANGES for name, _ in layout.modules[node.module].named_children())
+def _stem(node: Node, annotation: Annotation) -> str:
+    """Return the module's path, and the op's name if the module does more than that op."""
+    is_leaf = all(name == OBSERVERS for name, _ in annotation.modules[node.module].named_children())
     text = node.module if is_leaf and node.module else f"{node.module}_{node.name}"
     return re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_") or node.kind
 
 
-def _shortened(stem: str, most: int) -> str:
-    """The longest words lose their ends first. Numbers tell layers apart, so they go last."""
+def _shortened(stem: str, max_length: int) -> str:
+    """Shorten the longest words first. Numbers tell layers apart, so they go last."""
     words = [[text := word.rstrip(digits), word[len(text) :]] for word in stem.split("_")]
-    while len(name := "_".join(map("".join, words))) > most:
+    while len(name := "_".join(map("".join, words))) > max_length:
         longest = max(words, key=lambda word: len(word[0]))
         if len(longest[0]) > 1:
             longest[0] = longest[0][:-1]
         elif len(words) > 2:
             del words[1]
         else:
-            name = name[:most]
+            name = name[:max_length]
             break
     return re.sub(r"_(?=(hp|report)$)", "", name)  # which the mapper would take as marks

@@ -1,8 +1,7 @@
-"""Writes a model as the files that HiSilicon's mapper takes."""
+"""Write a model as the files that HiSilicon's mapper takes, and verify them."""
 
 import re
 import warnings
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,29 +9,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..capture.graph import Graph, Value
-from ..capture.record import as_arguments, record, tensors_in
 from ..errors import ArgumentError, BitwrightWarning, ExportError
-from ..files import PathLike, staged
-from ..qat.layout import Layout, lay_out
-from ..qat.refusals import require_plain
-from ..qat.representatives import COUNTS
-from ..qat.simulation import simulation_of, unwrapped
+from ..graph.nodes import Graph, Value
+from ..graph.trace import as_arguments, tensors_in, trace
+from ..io.files import staged
+from ..plan.annotation import Annotation, annotate
+from ..plan.plan import Plan
+from ..plan.settings import Settings
+from ..preprocess import Preprocess, steps_by_input
+from ..runtime.prepared import find_runtime, require_plain
 from ..torch_internals import tree_map_only
-from . import limits
-from .caffe import write
+from . import caffe, limits
+from .calibration import COUNTS, Calibration, calibration_samples, write_input
 from .config import Config
 from .emit import Emitter, boundary
-from .handoff import Calibration, calibration_samples, write_input
-from .preprocess import Preprocess, for_each_input, input_gains
 from .simulator import Simulator
-from .target import NNIE
 
 # Room for TF32 and half precision in the model. A wrong layer is off by far more.
-_MOST_ERROR = {torch.float16: 0.1, torch.bfloat16: 0.2}
-_MOST_FLOAT_ERROR = 0.02
-# A window that moves keeps its levels, so a small gap only changes which extremes are clipped or flushed.
-_MOST_GAP = 8
+_MAX_ERROR = {torch.float16: 0.1, torch.bfloat16: 0.2}
+_MAX_FLOAT_ERROR = 0.02
+# The levels stay when z moves, so a small gap only changes which extremes are clipped or flushed.
+_MAX_GAP = 8
 
 
 @dataclass(frozen=True)
@@ -48,52 +45,31 @@ class Export:
 
 
 @torch.no_grad()
-def export_nnie(
-    model: nn.Module,
-    example_inputs: Any,
-    folder: PathLike,
-    *,
-    name: str = "model",
-    preprocess: Preprocess | Sequence[Preprocess | None] | None = None,
-    calibration: Calibration | None = None,
-    outputs: Sequence[str] | str | None = None,
+def write_mapper_files(
+    model: nn.Module, example_inputs: Any, folder: Path, name: str, settings: Settings, calibration: Calibration | None
 ) -> Export:
-    """Write `<name>.prototxt`, `.caffemodel`, `.cfg` and `.stock.prototxt` for a prepared or a float model.
+    """Do the work of `export_nnie`.
 
-    The files are read back and run against the float model first. On any error, `folder` stays as it was.
-
-    Args:
-        example_inputs: A tensor, or a tuple of arguments, of the size that the chip will run.
-        preprocess: Makes the chip take 8-bit images. None means what `prepare` was given; failing that, the network
-            takes the model's own input tensor.
-        calibration: For the mapper: batches as for `calibrate`, image paths, or a folder of images. From more than
-            50, those are picked that best reproduce the model's ranges.
-        outputs: Paths of the modules whose results are the outputs. By default the network ends where the model
-            does, or before post-processing that the chip cannot run.
+    It traces anew, since the chip's input size and the present weights are not in the plan, and checks that trace
+    against the plan of a prepared model.
     """
     if not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII):
         raise ArgumentError(f"The name {name!r} cannot go in a cfg. Use letters, digits, '_', '-' and '.'.")
-    model, simulation = unwrapped(model), simulation_of(model)
     require_plain(model, "export_nnie")
-    plan = None if simulation is None else simulation.plan
-    if plan is not None and not isinstance(plan.target, NNIE):
-        raise ArgumentError(f"The model was prepared for {plan.target!r}. Use export_onnx, or prepare it for NNIE().")
-    graph = record(model, example_inputs, samples=True)
-    if outputs is not None:
-        graph.end_at([outputs] if isinstance(outputs, str) else outputs)
-    preprocess = plan.preprocess if plan and preprocess is None else preprocess
-    steps, gains = for_each_input(preprocess, graph), input_gains(preprocess, graph)
-    notices = []
-    if plan and gains != input_gains(plan.preprocess, graph):
-        notices.append("The first layer is rounded otherwise than in training. Give prepare() the same preprocess=.")
-
-    layout = lay_out(model, graph, *((plan.target, plan.overrides) if plan else (NNIE(), {})))
-    sources, results = boundary(layout)
-    emitter = Emitter(layout, name, {graph.inputs[index]: factors for index, factors in gains.items()})
+    graph, runtime, notices = trace(model, example_inputs, keep_values=True), find_runtime(model), []
+    annotation = annotate(model, graph, settings)
+    if runtime is not None:
+        notices += _differences(annotation, runtime.plan)
+    if settings.outputs:
+        graph.end_at(settings.outputs)
+        annotation = annotate(model, graph, settings)
+    steps = steps_by_input(settings.preprocess, [value.shape for value in graph.inputs])
+    sources, results = boundary(annotation)
+    emitter = Emitter(annotation, name)
     names = emitter.emit(sources, results)
     step_of = dict(zip(graph.inputs, steps, strict=True))
-    _check(emitter, sources, results, step_of, exact=outputs is not None)
-    notices += _host_work(layout, sources, results)
+    _check(emitter, sources, results, step_of, settings)
+    notices += _host_work(annotation, sources, results)
 
     samples: list[list[Tensor]] = []
     gaps: dict[str, int] = {}
@@ -102,42 +78,74 @@ def export_nnie(
         samples = [_network_inputs(model, call, graph, sources, tensors_in(example_inputs)) for call in calls]
         if len(samples) not in COUNTS:
             notices.append(f"The mapper gets {len(samples)} calibration inputs. Its vendor advises 20 to 50.")
-        if far := [f"{name} ({gap:+} steps)" for name, gap in gaps.items() if abs(gap) > _MOST_GAP]:
+        if far := [f"{name} ({gap:+} steps)" for name, gap in gaps.items() if abs(gap) > _MAX_GAP]:
             notices.append(
                 f"The mapper will find other ranges than the model has, at {_some(far)}. "
                 "Give more images like those of training, or calibrate() on these."
             )
 
     network, mode = emitter.network, _mark_widths(emitter)
-    with staged(Path(folder)) as stage:
+    with staged(folder) as scratch:
         configs = []
         for index, value in enumerate(sources):
             stem = name if len(sources) == 1 else f"{name}.{index}"
             configs.append(
-                write_input(stage, stem, value.shape[1], step_of.get(value), [each[index] for each in samples])
+                write_input(scratch, stem, value.shape[1], step_of.get(value), [each[index] for each in samples])
             )
         config = Config(f"./{name}.prototxt", f"./{name}.caffemodel", f"./{name}", tuple(configs), mode)
-        (stage / f"{name}.cfg").write_text(config.text(), newline="\n")
-        (stage / f"{name}.prototxt").write_text(write.prototxt(network), newline="\n")
-        (stage / f"{name}.stock.prototxt").write_text(write.prototxt(network, stock=True), newline="\n")
-        (stage / f"{name}.caffemodel").write_bytes(write.caffemodel(network))
-        error = _verify(Simulator(stage / f"{name}.cfg"), emitter, sources, dict(zip(names, results, strict=True)))
+        (scratch / f"{name}.cfg").write_text(config.text(), newline="\n")
+        (scratch / f"{name}.prototxt").write_text(caffe.prototxt(network), newline="\n")
+        (scratch / f"{name}.stock.prototxt").write_text(caffe.prototxt(network, stock=True), newline="\n")
+        (scratch / f"{name}.caffemodel").write_bytes(caffe.caffemodel(network))
+        error = _verify(Simulator(scratch / f"{name}.cfg"), emitter, sources, dict(zip(names, results, strict=True)))
         for notice in notices:
-            warnings.warn(notice, BitwrightWarning, stacklevel=3)
+            warnings.warn(notice, BitwrightWarning, stacklevel=4)
     shapes = {each: emitter.shapes[each] for each in (*names, *network.outputs())}
-    return Export(Path(folder) / f"{name}.cfg", network.inputs, shapes, error, gaps)
+    return Export(folder / f"{name}.cfg", network.inputs, shapes, error, gaps)
+
+
+def _differences(annotation: Annotation, plan: Plan) -> list[str]:
+    """Describe where the traced model rounds otherwise than the planned one. Other layers than those are an error."""
+    others, scales = [], [(each.argument, each.factors) for each in plan.scaled_inputs]
+    inputs, is_rescaled = annotation.graph.inputs, False
+    for node, spec in annotation.specs.items():
+        site = plan.site_of(node.call)
+        if node.op.weighted:
+            if site is None or site.weights is None or site.weights.shape != node.arguments["weight"].shape:
+                raise ExportError(
+                    f"On these inputs the model runs {node}, which it did not run in that form when it was prepared, "
+                    "so nothing was written. Export with inputs that take the same path, or prepare it again."
+                )
+            is_rescaled |= site.weights.input_scales != annotation.folded_scales(node.inputs[0])
+        planned = (bool(site and site.inputs), len(site.inner) if site else 0)
+        if planned != (spec.inputs == "own" and not node.op.view, spec.rewrite.inner if spec.rewrite else 0):
+            others.append(str(node))
+    unfolded = [each for each in annotation.input_scales if annotation.folded_scales(each) is None]
+    notices = []
+    if is_rescaled or scales != [(inputs.index(each), annotation.input_scales[each]) for each in unfolded]:
+        notices.append("The first layer is rounded otherwise than in training. Give prepare() the same preprocess=.")
+    if others:
+        notices.append(
+            f"On these inputs the chip rounds otherwise than training did, at {_some(others)}. Prepare the model with "
+            "an example of the size that you export."
+        )
+    return notices
 
 
 def _check(
-    emitter: Emitter, sources: list[Value], results: list[Value], steps: dict[Value, Preprocess | None], exact: bool
+    emitter: Emitter,
+    sources: list[Value],
+    results: list[Value],
+    steps: dict[Value, Preprocess | None],
+    settings: Settings,
 ) -> None:
-    layout, problems = emitter.layout, list(emitter.problems)
+    annotation, problems = emitter.annotation, list(emitter.problems)
     if not results or not (emitter.network.layers or problems):
         problems.append("(model): no convolution or Linear lies between its inputs and its outputs")
-    if exact:  # the caller chose the outputs, so nothing before them may be left to the host
-        for node in layout.graph.nodes:
-            if node not in layout.network and any(value in results for value in node.inputs):
-                problems.append(f"{node}: {NNIE().rule(node, False).obstacle or _HOST_ONLY}")
+    if settings.outputs:  # the caller chose the outputs, so nothing before them may be left to the host
+        for node in annotation.graph.nodes:
+            if node not in annotation.network and any(value in results for value in node.inputs):
+                problems.append(f"{node}: {settings.target.annotate(node, False).unsupported or _HOST_ONLY}")
     for value, step in steps.items():
         if step is not None and value not in sources and value.consumers:
             problems.append(
@@ -156,15 +164,15 @@ def _check(
 _HOST_ONLY = "it leads to an op that NNIE cannot run. Name earlier modules in outputs="
 
 
-def _host_work(layout: Layout, sources: list[Value], results: list[Value]) -> list[str]:
+def _host_work(annotation: Annotation, sources: list[Value], results: list[Value]) -> list[str]:
     notices = []
     readers = [node for value in sources if value.producer is not None for node in value.consumers]
-    if starts := list(dict.fromkeys(str(node) for node in readers if node in layout.network)):
+    if starts := list(dict.fromkeys(str(node) for node in readers if node in annotation.network)):
         notices.append(
             f"The network starts at {_some(starts)}. The host must run what comes before; report() lists it."
         )
-    cut = [value for value in results if any(node not in layout.network for node in value.consumers)]
-    if cut and any(value not in results for value in layout.graph.outputs):
+    cut = [value for value in results if any(node not in annotation.network for node in value.consumers)]
+    if cut and any(value not in results for value in annotation.graph.outputs):
         ends = _some([str(value.producer) for value in cut])
         notices.append(f"The network ends after {ends}. The host must run what follows; report() lists it.")
     return notices
@@ -177,10 +185,10 @@ def _some(items: list[str]) -> str:
 def _network_inputs(
     model: nn.Module, call: Any, graph: Graph, sources: list[Value], like: list[Tensor]
 ) -> list[Tensor]:
-    """What the chip gets for one call of the model, before the cfg's step."""
+    """Return what the chip gets for one call of the model, before the cfg's step."""
     if all(value.producer is None for value in sources):
         return [tensors_in(call)[graph.inputs.index(value)] for value in sources]
-    again = record(model, tree_map_only(Tensor, lambda x: x.to(like[0].device), call), samples=True)
+    again = trace(model, tree_map_only(Tensor, lambda x: x.to(like[0].device), call), keep_values=True)
     readers = {node.call: node for node in again.nodes}
     found = []
     for value in sources:
@@ -195,7 +203,7 @@ def _sample(value: Value) -> Tensor:
 
 
 def _mark_widths(emitter: Emitter) -> int:
-    """The cfg's compile_mode. Where widths are mixed, the 16-bit layers get their suffix."""
+    """Return the cfg's compile_mode. Where widths are mixed, give the 16-bit layers their suffix."""
     widths = set(emitter.widths.values())
     if len(widths) < 2:
         return int(widths == {16})
@@ -208,13 +216,13 @@ def _mark_widths(emitter: Emitter) -> int:
 def _verify(simulator: Simulator, emitter: Emitter, sources: list[Value], results: dict[str, Value]) -> float:
     inputs = [_sample(value) for value in sources]
     for index, value in enumerate(sources):
-        if value in emitter.gains:
-            inputs[index] = inputs[index] / torch.tensor(emitter.gains[value]).reshape(-1, 1, 1)
+        if value in emitter.annotation.input_scales:
+            inputs[index] = inputs[index] / torch.tensor(emitter.annotation.input_scales[value]).reshape(-1, 1, 1)
     made, worst = simulator.run(*inputs, quantized=False), 0.0
     for name, value in results.items():
         expected = _sample(value).double()
         error = float((made[name] - expected).norm() / expected.norm().clamp(min=1e-20))
-        if not error <= _MOST_ERROR.get(value.dtype, _MOST_FLOAT_ERROR):
+        if not error <= _MAX_ERROR.get(value.dtype, _MAX_FLOAT_ERROR):
             raise ExportError(
                 f"On the example, the exported network differs from the model by {error:.1%} at {value.producer}, "
                 "so nothing was written. Check that the model's eval forward is finite and repeatable, and runs no "

@@ -11,8 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..formats import GFPQ
-from ..formats.base import own_window
-from ..kernels.folding import round_bias
+from ..kernels.weights import round_bias
 
 Pair = tuple[int, int]
 
@@ -22,7 +21,7 @@ WEIGHTED = frozenset({"Convolution", "Deconvolution", "InnerProduct"})
 ACTIVATIONS = frozenset({"ReLU", "PReLU", "Sigmoid", "TanH"})
 # These hand their input on, in another shape at most.
 TRANSPARENT = frozenset({"Reshape", "Flatten", "Permute", "Dropout", "Split"})
-_MOST_POOLING = 4096
+_MAX_POOLING = 4096
 _LINEAR_INPUT = TRANSPARENT | {"Normalize", "Softmax"}
 
 
@@ -34,7 +33,7 @@ class Layer:
     name: str = ""
     bottoms: list[str] = field(default_factory=list)
     tops: list[str] = field(default_factory=list)
-    origin: str = ""  # the op that it was lowered from
+    lowered_from: str = ""  # the op, for messages
 
     @property
     def merged(self) -> bool:
@@ -53,7 +52,7 @@ class Network:
     layers: list[Layer]
 
     def outputs(self) -> list[str]:
-        """Tensors that no layer reads, or that are marked for reporting, in the order that they are made."""
+        """Return the tensors that no layer reads, or that are marked for reporting, in the order that they are made."""
         unread: dict[str, None] = {}
         for layer in self.layers:
             for bottom in layer.bottoms:
@@ -64,7 +63,7 @@ class Network:
 
 
 def run_layer(layer: Layer, inputs: Sequence[Tensor], blobs: Sequence[Tensor] | None = None) -> list[Tensor]:
-    """The layer in float. On meta tensors this gives the shapes."""
+    """Run the layer in float. On meta tensors this gives the shapes."""
     x = inputs[0]
     blobs = [blob.to(x) for blob in (layer.blobs if blobs is None else blobs)]
     if layer.type == "Split":
@@ -73,15 +72,15 @@ def run_layer(layer: Layer, inputs: Sequence[Tensor], blobs: Sequence[Tensor] | 
     return [result] if isinstance(result, Tensor) else list(result)
 
 
-def chip_blobs(layer: Layer, input_unit: Tensor) -> list[Tensor]:
-    """A weighted layer's numbers as the mapper rounds them. `input_unit` is the lowest level of its input's window."""
-    weight, *bias = (blob.to(input_unit.device) for blob in layer.blobs)
-    z = own_window(weight, WEIGHT_FORMAT)
-    return [WEIGHT_FORMAT.round(weight, z), *(round_bias(b, WEIGHT_FORMAT.unit(z) * input_unit) for b in bias)]
+def chip_blobs(layer: Layer, input_scale: Tensor) -> list[Tensor]:
+    """Return a layer's weight and bias as the mapper rounds them. `input_scale` is its input's smallest level."""
+    weight, *bias = (blob.to(input_scale.device) for blob in layer.blobs)
+    z = WEIGHT_FORMAT.qparams_of(weight)
+    return [WEIGHT_FORMAT.round(weight, z), *(round_bias(b, WEIGHT_FORMAT.scale(z) * input_scale) for b in bias)]
 
 
 def pooled_size(size: Sequence[int], kernel: Pair, stride: Pair, pad: Pair) -> Pair:
-    """Caffe rounds up, and where there is padding drops a last window that would start inside it."""
+    """Return the output size. Caffe rounds up, but drops a last window that would start inside the padding."""
     counts = [-((k - n - 2 * p) // s) + 1 for n, k, s, p in zip(size, kernel, stride, pad, strict=True)]
     if any(pad):
         counts = [c - ((c - 1) * s >= n + p) for c, n, s, p in zip(counts, size, stride, pad, strict=True)]
@@ -110,8 +109,8 @@ def _pooling(p: Any, blobs: list[Tensor], x: Tensor) -> Tensor:
     if p.get("global_pooling"):
         return x.amax((2, 3), keepdim=True) if p["pool"] == "MAX" else F.adaptive_avg_pool2d(x, 1)
     kernel, stride, pad = p["kernel"], p["stride"], p["pad"]
-    if max(*kernel, *stride, *pad) > _MOST_POOLING:  # the padded copy below grows with each of them
-        raise ValueError(f"its kernel, stride or pad is over {_MOST_POOLING}")
+    if max(*kernel, *stride, *pad) > _MAX_POOLING:  # the padded copy below grows with each of them
+        raise ValueError(f"its kernel, stride or pad is over {_MAX_POOLING}")
     size = pooled_size(x.shape[2:], kernel, stride, pad)
     past = [max(0, (size[i] - 1) * stride[i] + kernel[i] - x.shape[2 + i] - 2 * pad[i]) for i in (0, 1)]
     sides = (pad[1], pad[1] + past[1], pad[0], pad[0] + past[0])
@@ -133,7 +132,7 @@ def _eltwise(p: Any, blobs: list[Tensor], *inputs: Tensor) -> Tensor:
 
 
 def _aligned(factors: Tensor, x: Tensor, p: Any) -> Tensor:
-    """Caffe lines a Scale's or Bias's operand up with x from `axis` on."""
+    """Line a Scale's or Bias's operand up with x from `axis` on, as Caffe does."""
     after = x.dim() - p.get("axis", 1) % x.dim()
     shape = list(factors.shape)
     while len(shape) > after and shape[0] == 1:  # older files store every blob with four axes

@@ -1,4 +1,4 @@
-"""Runs what a mapper cfg describes, from the files alone."""
+"""Run what a mapper cfg describes, from the files alone."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,17 +6,19 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
 
+from ..console import table, track
 from ..errors import ArgumentError
-from ..files import MIB, PathLike, read_text
-from ..images import Framing
-from .caffe.read import attach_blobs, read_blob, read_caffemodel, read_prototxt
-from .chip import MOST_ELEMENTS, Chip
+from ..io.files import MIB, PathLike, read_text, staged
+from ..io.images import Framing, find_images
+from ..preprocess import IMAGE_CHANNELS
+from .caffe import attach_blobs, read_blob, read_caffemodel, read_prototxt
+from .chip import MAX_ELEMENTS, Chip
 from .config import TENSOR, InputConfig, locate, read_config
-from .limits import IMAGE_CHANNELS
 
-MOST_LIST = 2048 * MIB  # a list of tensors holds their values
+MAX_LIST = 2048 * MIB  # a list of tensors holds their values
 
 
 class Simulator:
@@ -30,9 +32,9 @@ class Simulator:
             raise ArgumentError(f"{weights} has no weights for {', '.join(missing[:10])}. It must match the prototxt.")
         if len(self._config.inputs) != len(network.inputs):
             raise ArgumentError(f"{cfg} needs one [image_list] for each of the inputs {', '.join(network.inputs)}.")
-        if max(map(math.prod, network.inputs.values())) > MOST_ELEMENTS:
+        if max(map(math.prod, network.inputs.values())) > MAX_ELEMENTS:
             raise ArgumentError(
-                f"An input of {self._config.prototxt} has over {MOST_ELEMENTS:,} values. Check its shape."
+                f"An input of {self._config.prototxt} has over {MAX_ELEMENTS:,} values. Check its shape."
             )
         self.chip = Chip(network, self._config.compile_mode)
         self.chip.check()
@@ -43,7 +45,7 @@ class Simulator:
 
     @torch.no_grad()
     def run(self, *inputs: Tensor, quantized: bool = True) -> dict[str, Tensor]:
-        """The outputs by name, for a batch of any size on any device. Inputs are as `from_pixels` gives them.
+        """Return the outputs by name, for a batch of any size on any device. Inputs are as `from_pixels` gives them.
 
         Quantized runs take their ranges from the cfg's image list, and their outputs are truncated to 20.12.
         """
@@ -52,16 +54,16 @@ class Simulator:
         shapes = [(1, *x.shape[1:]) for x in inputs]
         if shapes != list(self.input_shapes.values()):
             raise ArgumentError(f"The network takes {self.input_shapes}, with any batch size. Got {shapes}.")
-        if quantized and not self.chip.windows:
+        if quantized and not self.chip.z:
             self.chip.calibrate([x.to(inputs[0].device) for x in each] for each in self.calibration_inputs())
         return self.chip.run([x.float() for x in inputs], quantized)
 
     def load(self, image: PathLike, index: int = 0) -> Tensor:
-        """An image, stretched to the size of input `index` and preprocessed as the cfg says, as a batch of one."""
+        """Return an image as a batch of one, stretched to input `index` and preprocessed as the cfg says."""
         return self.from_pixels(Framing(*self._image_shape(index)[1:]).load(Path(image))[None], index)
 
     def from_pixels(self, pixels: Tensor, index: int = 0) -> Tensor:
-        """The cfg's step on (N, C, H, W) RGB pixels from 0 to 255. With unequal stds, it is not the model's own."""
+        """Apply the cfg's step to (N, C, H, W) RGB pixels from 0 to 255. With unequal stds, it is not the model's."""
         spec, shape = self._config.inputs[index], self._image_shape(index)
         if not isinstance(pixels, Tensor) or pixels.shape[1:] != shape[1:]:
             raise ArgumentError(f"Pixels must be a tensor of shape {list(shape)}, with any batch size.")
@@ -77,9 +79,9 @@ class Simulator:
         return shape[0], shape[1], shape[2], shape[3]
 
     def calibration_inputs(self) -> Iterator[Sequence[Tensor]]:
-        """The entries of the cfg's image lists, each as a batch of one."""
+        """Yield the entries of the cfg's image lists, each as a batch of one."""
         paths = [self._locate(spec.image_list) for spec in self._config.inputs]
-        lists = [[line.strip() for line in read_text(path, MOST_LIST).split("\n") if line.strip()] for path in paths]
+        lists = [[line.strip() for line in read_text(path, MAX_LIST).split("\n") if line.strip()] for path in paths]
         if not all(lists) or len(set(map(len, lists))) > 1:
             raise ArgumentError(f"{', '.join(map(str, paths))} must list at least one input, and equally many each.")
         for lines in zip(*lists, strict=True):
@@ -101,6 +103,57 @@ class Simulator:
 
     def _locate(self, written: str) -> Path:
         return locate(written, self._folder)
+
+
+def cosine(a: Tensor, b: Tensor) -> float:
+    a, b = a.flatten().double(), b.flatten().double()
+    return 1.0 if torch.equal(a, b) else float(a @ b / (a.norm() * b.norm()).clamp(min=1e-300))
+
+
+def compare_with_float(
+    simulator: Simulator,
+    samples: Sequence[Sequence[Tensor] | Path],
+    device: torch.device,
+    in_float: bool = False,
+    keep: bool = False,
+) -> tuple[str, dict[str, Tensor]]:
+    """Run inputs or image files. Return a table with a row for each output, and with `keep` the outputs too."""
+    figures: dict[str, list[tuple[float, ...]]] = {}
+    kept: dict[str, list[Tensor]] = {}
+    for sample in track(samples, "Simulating"):
+        inputs = [x.to(device) for x in ([simulator.load(sample)] if isinstance(sample, Path) else sample)]
+        exact = simulator.run(*inputs, quantized=False)
+        results = exact if in_float else simulator.run(*inputs)
+        for name, y in results.items():
+            error = float((y - exact[name]).abs().max())
+            figures.setdefault(name, []).append((float(y.min()), float(y.max()), cosine(y, exact[name]), error))
+            if keep:
+                kept.setdefault(name, []).append(y.cpu())
+    header = ["Output", "Shape", "Values", "Mean cosine to float", "Lowest", "Largest error"][: 3 if in_float else None]
+    rows = []
+    for name, each in figures.items():
+        lows, highs, cosines, errors = zip(*each, strict=True)
+        row = [name, " x ".join(map(str, results[name].shape[1:])), f"{min(lows):.4g} to {max(highs):.4g}"]
+        row += [f"{sum(cosines) / len(cosines):.5f}", f"{min(cosines):.5f}", f"{max(errors):.4g}"]
+        rows.append(row[: len(header)])
+    title = f"{'In float' if in_float else 'Under the mapper arithmetic'}, on {len(samples)} inputs"
+    return table(title, header, rows, numeric=header[2:]), {name: torch.cat(each) for name, each in kept.items()}
+
+
+def simulate_files(cfg: Path, images: Path | None, out: Path | None, in_float: bool, device: torch.device) -> str:
+    """Run a cfg on an image, a folder or its own list. Save the outputs in `out`, and return a table of them."""
+    simulator = Simulator(cfg)
+    paths = [] if images is None else [images] if images.is_file() else find_images(images)
+    if paths and len(simulator.input_shapes) > 1:
+        raise ArgumentError("--images fills one input, and this network has several. List them in the cfg instead.")
+    if out is not None and out.is_dir():
+        raise ArgumentError(f"--out {out} is a folder. Give a file name, such as outputs.safetensors.")
+    samples: Sequence[Sequence[Tensor] | Path] = paths or list(simulator.calibration_inputs())
+    text, outputs = compare_with_float(simulator, samples, device, in_float, keep=out is not None)
+    if out is not None:
+        with staged(out.parent) as folder:
+            save_file(outputs, folder / out.name, {"images": "\n".join(map(str, paths))})
+    return text
 
 
 def _numbers(path: Path, text: str, count: int, where: str) -> Tensor:

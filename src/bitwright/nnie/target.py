@@ -1,22 +1,42 @@
-"""The NNIE target."""
+"""The NNIE target, and `export_nnie`."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
-from ..capture.graph import Node
+import torch
+from torch import Tensor, nn
+
+from ..errors import ArgumentError
 from ..formats import GFPQ
-from ..qat.target import Rule
+from ..graph.nodes import Node
+from ..graph.trace import Inputs
+from ..io.files import PathLike
+from ..plan.settings import Settings
+from ..plan.target import QuantSpec, Target
+from ..preprocess import Preprocess, PreprocessArgument
+from ..runtime.prepared import find_runtime, unwrapped
+from .calibration import Calibration, pick_examples
+from .export import Export, write_mapper_files
 from .layers import WEIGHT_FORMAT
-from .lowering import rule_for
+from .lowering import spec_for
+from .preprocess import split_scale
+from .simulator import Simulator, compare_with_float
+
+_SIMULATED_IMAGES = 8
 
 
 @dataclass(frozen=True)
-class NNIE:
+class NNIE(Target):
     """HiSilicon's NNIE. `bits` is the width of the activations, 8 or 16. Weights always have 8."""
 
     bits: int = 8
-    keeps_ranges: ClassVar[bool] = False
-    preprocesses: ClassVar[bool] = True
+
+    name = "nnie"
+    exports_ranges = False
+    preprocesses = True
+    cuts_network = True
 
     def __post_init__(self) -> None:
         GFPQ(self.bits)  # refuses other widths
@@ -29,5 +49,72 @@ class NNIE:
     def weight_format(self) -> GFPQ:
         return WEIGHT_FORMAT
 
-    def rule(self, node: Node, alone: bool) -> Rule:
-        return rule_for(node, alone)
+    def annotate(self, node: Node, sole_reader: bool) -> QuantSpec:
+        return spec_for(node, sole_reader)
+
+    def input_scales(self, preprocess: Preprocess) -> tuple[float, ...] | None:
+        return split_scale(preprocess)[1]
+
+    def high_precision(self) -> "NNIE":
+        return replace(self, bits=16)
+
+    def pick_calibration(self, model: nn.Module, examples: Sequence[Inputs], batch_size: int) -> list[Inputs]:
+        return pick_examples(model, examples, batch_size)[0]
+
+    def export(
+        self, model: nn.Module, example: Tensor, folder: Path, name: str, calibration: list[Inputs], any_batch: bool
+    ) -> Export:
+        return export_nnie(model, example, folder, name=name, calibration=calibration or None)
+
+    def describe_export(self, export: Export, device: torch.device) -> str:
+        simulator = Simulator(export.cfg)
+        listed = list(simulator.calibration_inputs())
+        gaps = ", ".join(f"{name} by {gap:+} steps" for name, gap in export.range_gaps.items())
+        lines = [
+            f"In float, the files match the model to a relative {export.float_error:.1e}.",
+            f"The {len(listed)} listed images give the ranges of training" + (f", except {gaps}." if gaps else "."),
+            compare_with_float(simulator, listed[:_SIMULATED_IMAGES], device)[0],
+            f"\nWrote {export.cfg}. Run the mapper in that folder: nnie_mapper {export.cfg.name}",
+        ]
+        return "\n".join(lines)
+
+    def replaced_paths(self, name: str) -> list[str]:
+        return [f"{name}.calibration"]
+
+
+def export_nnie(
+    model: nn.Module,
+    example_inputs: Any,
+    folder: PathLike,
+    *,
+    name: str = "model",
+    preprocess: PreprocessArgument = None,
+    calibration: Calibration | None = None,
+    outputs: Sequence[str] | str | None = None,
+) -> Export:
+    """Write `<name>.prototxt`, `.caffemodel`, `.cfg` and `.stock.prototxt` for a prepared or a float model.
+
+    The files are read back and run against the float model first. On any error, `folder` stays as it was.
+
+    Args:
+        example_inputs: A tensor, or a tuple of arguments, of the size that the chip will run.
+        preprocess: Makes the chip take 8-bit images. None means what `prepare` was given; failing that, the network
+            takes the model's own input tensor.
+        calibration: For the mapper: batches as for `calibrate`, image paths, or a folder of images. From more than
+            50, those are picked that best reproduce the model's ranges.
+        outputs: Paths of the modules whose results are the outputs. By default the network ends where `convert` was
+            told to end it, where the model does, or before post-processing that the chip cannot run.
+    """
+    runtime = find_runtime(model)
+    settings = Settings(NNIE()) if runtime is None else runtime.settings
+    if not isinstance(settings.target, NNIE):
+        raise ArgumentError(
+            f"The model was prepared for {settings.target!r}. Use export_onnx, or prepare it for NNIE()."
+        )
+    if preprocess is not None:
+        settings = replace(settings, preprocess=preprocess)
+    if outputs is not None:
+        if not (paths := (outputs,) if isinstance(outputs, str) else tuple(outputs)):
+            raise ArgumentError("outputs= is empty. Name a module, or leave it out.")
+        settings = replace(settings, outputs=paths)
+    return write_mapper_files(unwrapped(model), example_inputs, Path(folder), name, settings, calibration)

@@ -1,5 +1,5 @@
 """What a prepared model quantizes, and what that costs."""
 
-from .figures import Report
+from .report import Report
 
 __all__ = ["Report"]

@@ -1,4 +1,4 @@
-"""Compares the outputs of each version of a model with the float ones."""
+"""Compare the outputs of each version of a model with the float ones."""
 
 import math
 import warnings
@@ -8,25 +8,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..capture.record import tensors_in
 from ..errors import BitwrightWarning
-from ..qat.batches import Inputs, example_count
-from ..qat.origin import State, restored
-from ..tuning.judge import squared_errors
-from ..tuning.teacher import Teacher
-from .figures import Stage
+from ..graph.trace import Inputs, tensors_in
+from ..runtime.batches import example_count
+from ..tuning.loss import squared_errors
+from ..tuning.teacher import State, Teacher, swapped_in
+from .figures import Version
 
-MOST_DECIBELS = 120.0  # float32 holds little more
+MAX_DECIBELS = 120.0  # float32 holds little more
 
 
 def decibels(relative_error: float) -> float:
     if not math.isfinite(relative_error):
-        return -MOST_DECIBELS
-    return min(-10 * math.log10(max(relative_error, 1e-30)), MOST_DECIBELS)
+        return -MAX_DECIBELS
+    return min(-10 * math.log10(max(relative_error, 1e-30)), MAX_DECIBELS)
 
 
 def products(a: Tensor, b: Tensor) -> Tensor:
-    """The sums behind a cosine and an SQNR: a·a, b·b and (a - b)·(a - b)."""
+    """Return the sums behind a cosine and an SQNR: a·a, b·b and (a - b)·(a - b)."""
     a, b = (x.float().nan_to_num(0.0, 0.0, 0.0) for x in (a, b))
     return torch.stack([x.square().sum() for x in (a, b, a - b)]).cpu().double().nan_to_num(0.0, 1e300)
 
@@ -44,14 +43,14 @@ class OutputTally:
 
     @torch.no_grad()
     def add(self, inputs: Inputs, labels: Any) -> None:
-        model, simulation, count = self.teacher.model, self.teacher.simulation, example_count(inputs)
+        model, runtime, count = self.teacher.model, self.teacher.runtime, example_count(inputs)
         self.count += count
-        with self.teacher.in_charge(), simulation.collecting_ends() as wanted:
+        with self.teacher.active(), runtime.collecting_ends() as wanted:
             exact = tensors_in(model(*inputs))
         self.sums["Float", "energy"] += torch.stack([y.float().square().sum() for y in wanted]).cpu().double()
         self._add_classes("Float", exact, exact, labels, count)
         for name, state in self.versions.items():
-            with restored(model, state), simulation.collecting_ends() as ends:
+            with swapped_in(model, state), runtime.collecting_ends() as ends:
                 outputs = tensors_in(model(*inputs))
             self.sums[name, "error"] += squared_errors(ends, wanted).cpu().double()
             self._add_classes(name, outputs, exact, labels, count)
@@ -70,7 +69,7 @@ class OutputTally:
             self.sums[name, "labelled"] += count
             self.sums[name, "accuracy"] += int((got.argmax(1) == labels.flatten().to(got.device)).sum())
 
-    def stages(self) -> list[Stage]:
+    def stages(self) -> list[Version]:
         if not self.labels_fit:
             message = "Some labels are no index into the model's outputs, so there is no accuracy. Number them from 0."
             warnings.warn(message, BitwrightWarning, stacklevel=5)
@@ -85,7 +84,7 @@ class OutputTally:
             return self.sums[name, figure] / count if (name, figure) in self.sums else None
 
         return [
-            Stage(
+            Version(
                 name,
                 decibels(float((self.sums[name, "error"] / energy).mean())) if name in self.versions else None,
                 mean(name, "divergence", self.count),
@@ -101,7 +100,7 @@ class OutputTally:
 
 
 def gives_classes(outputs: list[Tensor], count: int) -> bool:
-    """Whether the one output is a row of scores for each example."""
+    """Return whether the one output is a row of scores for each example."""
     if len(outputs) != 1 or not outputs[0].is_floating_point():
         return False
     shape = outputs[0].shape

@@ -3,31 +3,31 @@
 import math
 from importlib.resources import files
 
-from .figures import BINS, OCTAVES_ABOVE, OCTAVES_BELOW, Histogram, Report
+from .figures import BINS, OCTAVES_ABOVE, OCTAVES_BELOW, Figures, Histogram
 from .terminal import by_reason, site_table, stage_table
 
 _BIN_WIDTH, _BAR_HEIGHT = 6, 40
 _CHART_WIDTH, _CHART_HEIGHT = 900, 220
 
 
-def as_html(report: Report) -> str:
+def as_html(report: Figures) -> str:
     import jinja2
 
     # Autoescaping keeps a layer's name as text.
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
     environment.filters["percent"] = _percent
     template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
-    blames = [each.activations + each.weights for each in report.sensitivity]
+    errors = [each.activations + each.weights for each in report.sensitivity]
     return template.render(
         report=report,
         stages=stage_table(report),
         sites=site_table(report),
         versions=[stage.name for stage in report.stages[1:]],
         chart=_chart(report),
-        total_blame=sum(blames) or 1.0,
-        most_blame=max(blames, default=0.0) or 1.0,
+        total_error=sum(errors) or 1.0,
+        max_error=max(errors, default=0.0) or 1.0,
         outline=_outline,
-        window=_window,
+        levels=_levels,
         by_reason=by_reason,
     )
 
@@ -36,8 +36,8 @@ def _percent(share: float) -> str:
     return "0%" if not share else "<0.01%" if share < 1e-4 else f"{share:.2%}"
 
 
-def _chart(report: Report) -> dict[str, object] | None:
-    """SQNR along the network. An exact tensor is drawn at the top of the others' scale."""
+def _chart(report: Figures) -> dict[str, object] | None:
+    """Return a chart of the SQNR along the network. An exact tensor is drawn at the top of the others' scale."""
     if len(report.layers) < 2:
         return None
     values = [each for layer in report.layers for each in layer.sqnr]
@@ -57,13 +57,13 @@ def _chart(report: Report) -> dict[str, object] | None:
 
 
 def _outline(histogram: Histogram) -> str:
-    """Heights are square roots, so that the tails show."""
+    """Return an SVG path. Heights are square roots, so that the tails show."""
     most = max(histogram.shares) or 1.0
     heights = (_BAR_HEIGHT * (1 - math.sqrt(share / most)) for share in histogram.shares)
     return f"M0 {_BAR_HEIGHT}" + "".join(f"V{height:.1f}h{_BIN_WIDTH}" for height in heights) + f"V{_BAR_HEIGHT}Z"
 
 
-def _window(histogram: Histogram) -> tuple[float, float]:
-    """Its left edge and its width."""
+def _levels(histogram: Histogram) -> tuple[float, float]:
+    """Return the left edge and the width of the band that the levels cover."""
     octave = _BIN_WIDTH * BINS / (OCTAVES_BELOW + OCTAVES_ABOVE)
     return round((OCTAVES_BELOW - histogram.octaves) * octave, 1), round(histogram.octaves * octave, 1)

@@ -1,42 +1,43 @@
-"""Looks at each tensor that the chip rounds: how far it is from the float model's, and how it fills its window."""
+"""Look at each tensor that the chip rounds: how far it is from the float model's, and how it fills its range."""
 
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..capture.ops import Call
 from ..formats import Format
-from ..qat.batches import Inputs
-from ..qat.executors import Context, Executor, Reference, inputs_of
-from ..qat.origin import State, restored
-from ..qat.plan import Site
-from ..tuning.teacher import Teacher, ends_of
+from ..graph.ops import Call
+from ..graph.trace import Inputs
+from ..plan.plan import Site
+from ..runtime.executors import Callbacks, LayerWeights
+from ..runtime.observers import StepQParams
+from ..tuning.teacher import State, Teacher, ends_of, swapped_in
 from .figures import BINS, OCTAVES_ABOVE, OCTAVES_BELOW, Histogram, Similarity
 from .outputs import cosine, decibels, products
 
 
 class TensorTally:
     def __init__(self, teacher: Teacher, versions: dict[str, State]) -> None:
-        self.teacher, self.versions = teacher, versions
+        self.teacher, self.versions, self.last = teacher, versions, list(versions)[-1]
         self.sums: dict[str, dict[str, Any]] = defaultdict(lambda: defaultdict(int))  # by site and version
         self.counts: dict[tuple[str, str, Format], Any] = defaultdict(int)  # by site and kind, of the last version
+        self.exact: dict[str, Tensor] = {}  # the float tensors of the batch that is being added
 
     @torch.no_grad()
     def add(self, inputs: Inputs) -> None:
-        model, simulation, exact = self.teacher.model, self.teacher.simulation, _Keeping()
-        wanted = self.teacher(inputs, exact)
+        model, runtime = self.teacher.model, self.teacher.runtime
+        wanted = self.teacher(inputs, Callbacks(before=self._keep))
         for name, state in self.versions.items():
-            with restored(model, state):
-                counts = self.counts if name == list(self.versions)[-1] else None
-                probe = _Comparing(simulation.fixed_context(), exact.tensors, counts)
-                with simulation.probing(probe):
+            with swapped_in(model, state):
+                qparams = runtime.eval_qparams()
+                after = self._count_weights if name == self.last else None
+                with runtime.measuring(Callbacks(partial(self._compare, name, qparams), after=after), qparams):
                     ends = ends_of(model, inputs)
-            for label, sums in probe.sums.items():
-                self.sums[label][name] += sums
             for index, (a, b) in enumerate(zip(wanted, ends, strict=True)):
                 self.sums["Output" + (f" {index}" if len(ends) > 1 else "")][name] += products(a, b)
+        self.exact.clear()
 
     def similarities(self) -> list[Similarity]:
         return [
@@ -57,47 +58,30 @@ class TensorTally:
             )
         return found
 
+    def _keep(self, site: Site, call: Call, operands: list[Any]) -> None:
+        self.exact.update({site.input_label(position): operands[position].clone() for position, _ in site.inputs})
 
-class _Keeping(Executor):
-    def __init__(self) -> None:
-        super().__init__(live=False)
-        self.tensors: dict[str, Tensor] = {}
-
-    def run(self, site: Site, call: Call) -> Any:
-        operands = inputs_of(site, call)
-        self.tensors.update({site.input_label(position): operands[position].clone() for position, _ in site.inputs})
-        return call.run()
-
-
-class _Comparing(Reference):
-    def __init__(self, context: Context, exact: dict[str, Tensor], counts: dict[Any, Any] | None) -> None:
-        super().__init__(context)
-        self.exact, self.counts = exact, counts
-        self.sums: dict[str, Tensor] = {}
-
-    def run(self, site: Site, call: Call) -> Any:
-        operands = inputs_of(site, call)
+    def _compare(self, version: str, qparams: StepQParams, site: Site, call: Call, operands: list[Any]) -> None:
         for position, quantizer in site.inputs:
             label, x, fmt = site.input_label(position), operands[position], quantizer.format
-            rounded = self.windows.round(x, quantizer)
+            rounded = qparams.round(x, quantizer)
             if label in self.exact and self.exact[label].shape == x.shape:
-                self.sums[label] = products(self.exact[label], rounded)
-            if self.counts is not None:
-                self.counts[label, "activation", fmt] += _counts(x, rounded, fmt, self.windows.of(quantizer))
-        if site.weights is not None and self.counts is not None:
-            key, fmt = (site.label, "weight", site.weights.format), site.weights.format
-            if key not in self.counts:
-                folded, bias = self.folded_weights(site, call, operands[0])
-                levels, as_rows = self.levels_for(site, folded, bias), site.weights.channels.outputs_first
-                self.counts[key] = _counts(as_rows(folded), as_rows(levels.weight), fmt, levels.z)
-        return super().run(site, call)
+                self.sums[label][version] += products(self.exact[label], rounded)
+            if version == self.last:
+                self.counts[label, "activation", fmt] += _counts(x, rounded, fmt, qparams.of(quantizer))
+
+    def _count_weights(self, site: Site, call: Call, operands: list[Any], weights: LayerWeights | None, y: Any) -> None:
+        spec = site.weights
+        if spec is not None and weights is not None and (key := (site.label, "weight", spec.format)) not in self.counts:
+            folded, rounded = map(spec.channels.outputs_first, (weights.folded, weights.rounded))
+            self.counts[key] = _counts(folded, rounded, spec.format, weights.qparams)
 
 
-def _counts(x: Tensor, rounded: Tensor, fmt: Format, z: Tensor) -> Tensor:
-    """The bins; then how many values are zero, flushed and clipped."""
-    sizes, tops = x.float().abs().nan_to_num_(0.0, 0.0, 0.0), fmt.top(z).reshape(-1, 1)
+def _counts(x: Tensor, rounded: Tensor, fmt: Format, qparams: Tensor) -> Tensor:
+    """Return the bins, and then how many values are zero, flushed and clipped."""
+    sizes, tops = x.float().abs().nan_to_num_(0.0, 0.0, 0.0), fmt.max_level(qparams).reshape(-1, 1)
     shares = sizes.reshape(len(tops), -1) / tops
     below_top = shares[shares > 0].log2_()
     bins = below_top.clamp(-OCTAVES_BELOW, OCTAVES_ABOVE).cpu().histc(BINS, -OCTAVES_BELOW, OCTAVES_ABOVE)
-    flushed, clipped = int(((rounded == 0) & (sizes > 0)).sum()), int(fmt.clipped(x, z).sum())
+    flushed, clipped = int(((rounded == 0) & (sizes > 0)).sum()), int(fmt.clipped(x, qparams).sum())
     return torch.cat([bins.double(), torch.tensor([x.numel() - len(below_top), flushed, clipped]).double()])

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..tables import table
-from .figures import Report
+from ..console import table
+from .figures import Figures
 
-_MOST_BLAMED = 5
+_MAX_SENSITIVE = 5
 
 
 class Content(NamedTuple):
@@ -22,7 +22,7 @@ def by_reason(entries: list[tuple[str, str]]) -> Content:
     return Content(["What", "Where"], [[reason, "; ".join(dict.fromkeys(where))] for reason, where in places.items()])
 
 
-def site_table(report: Report) -> Content:
+def site_table(report: Figures) -> Content:
     columns = {
         "z": [_figure(row.z, "d") for row in report.rows],
         "Scale": [_figure(row.scale, ".4g") for row in report.rows],
@@ -46,8 +46,8 @@ def _figure(value: float | None, style: str) -> str:
     return "" if value is None else format(value, style)
 
 
-def stage_table(report: Report) -> Content:
-    """A figure that no stage has gets no column."""
+def stage_table(report: Figures) -> Content:
+    """Return a row for each version of the model. A figure that none has gets no column."""
     columns = {
         "SQNR, dB": [(stage.sqnr, ".1f") for stage in report.stages],
         "KL from float": [(stage.divergence, ".4f") for stage in report.stages],
@@ -62,7 +62,7 @@ def stage_table(report: Report) -> Content:
     return Content(["Model", *shown], rows, list(shown))
 
 
-def _layer_table(report: Report) -> Content:
+def _layer_table(report: Figures) -> Content:
     header = [f"{stage.name}: {figure}" for stage in report.stages[1:] for figure in ("cosine", "dB")]
     inputs = {each.site: each for each in report.histograms if each.kind == "activation"}
     rows = []
@@ -77,16 +77,16 @@ def _layer_table(report: Report) -> Content:
     return Content(["Tensor", *header, "Flushed", "Clipped"], rows, [*header, "Flushed", "Clipped"])
 
 
-def _blame_table(report: Report) -> Content:
+def _sensitivity_table(report: Figures) -> Content:
     total = sum(each.activations + each.weights for each in report.sensitivity) or 1.0
     rows = [
         [each.site, f"{each.activations / total:.1%}", f"{each.weights / total:.1%}"]
-        for each in report.sensitivity[:_MOST_BLAMED]
+        for each in report.sensitivity[:_MAX_SENSITIVE]
     ]
     return Content(["Op", "Activations", "Weights"], rows, ["Activations", "Weights"])
 
 
-def as_text(report: Report, by_layer: bool = True) -> str:
+def as_text(report: Figures, by_layer: bool = True) -> str:
     title = f"{report.target} on {report.device}, {report.backend} kernels" + (", frozen" if report.frozen else "")
     parts = [table(title, *site_table(report)) if by_layer else title]
     if report.rewrites:
@@ -98,7 +98,7 @@ def as_text(report: Report, by_layer: bool = True) -> str:
                 table(f"Against the float model, on {report.detailed_examples} examples", *_layer_table(report))
             )
         when = ", before fine-tuning" if len(report.stages) > 2 else ""
-        parts.append(table(f"The largest shares of the error{when}", *_blame_table(report)))
+        parts.append(table(f"The largest shares of the error{when}", *_sensitivity_table(report)))
         parts.append(table(f"The outputs, on {report.examples} examples", *stage_table(report)))
     if report.output_cosines and by_layer:
         parts.append("Cosine to the float outputs: " + ", ".join(f"{each:.5f}" for each in report.output_cosines))

@@ -192,6 +192,19 @@ def traceable_in_mode(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.unflatten if function is Tensor.unflatten else function
 
 
+def pickled_by_name(function: F) -> F:
+    """Make pickles find the function in `bitwright.pickles`, so that it can move without breaking them."""
+    function.__module__ = "bitwright.pickles"
+    return function
+
+
+def remove_load_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
+    """Undo `register_load_state_dict_pre_hook` in a copy of the module, for which there is no handle."""
+    hooks = module._load_state_dict_pre_hooks
+    for key in [key for key, each in hooks.items() if getattr(each, "hook", None) is hook]:
+        del hooks[key]
+
+
 def run_while_tracing(function: Callable[[], None]) -> Callable[[], None]:
     """`torch.compiler.assume_constant_result`, without importing the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
@@ -199,13 +212,13 @@ def run_while_tracing(function: Callable[[], None]) -> Callable[[], None]:
 
 
 class Checkpoint(NamedTuple):
-    """A running `torch.utils.checkpoint` call. In backward it calls the attribute `replay` of `owner`."""
+    """A running `torch.utils.checkpoint` call. In backward it calls the attribute `recompute` of `owner`."""
 
     owner: Any
-    replay: str
+    recompute: str
 
-    def wrap_replay(self, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-        setattr(self.owner, self.replay, wrap(getattr(self.owner, self.replay)))
+    def wrap_recompute(self, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+        setattr(self.owner, self.recompute, wrap(getattr(self.owner, self.recompute)))
 
 
 def enclosing_checkpoints() -> list[Checkpoint]:

@@ -1,4 +1,4 @@
-"""Label-free fine-tuning: changes a prepared model's weights so that, rounded, it gives its old float outputs."""
+"""Post-training quantization without labels: change a model's weights so that, rounded, it gives its float outputs."""
 
 from .finetune import Finetuning
 

@@ -1,20 +1,27 @@
-"""`finetune`: its arguments, its result, and what becomes of the model when it is cut short."""
+"""`finetune`: run the stages in turn, and keep whichever state does best on held-out examples."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from .. import ranks
-from ..capture.record import evaluating
+from .. import distributed
+from ..console import showing_progress
 from ..errors import ArgumentError
-from ..files import PathLike, check_writable
-from ..qat.batches import Batches, Inputs
-from ..qat.origin import restore, snapshot
-from ..qat.refusals import require_plain
-from ..qat.simulation import required_simulation, unwrapped
-from .run import Run
+from ..graph.trace import Inputs, evaluating
+from ..io.files import PathLike, check_writable
+from ..runtime.batches import Batches
+from ..runtime.prepared import require_plain, runtime_of, unwrapped
+from .distillation import distill
+from .gptq import gptq
+from .run import TuningRun
+from .teacher import restore, snapshot
+
+Stage = Callable[[TuningRun], None]
+# The first starts from the calibrated float weights, and each later one from the best state so far.
+STAGES: list[Stage] = [gptq, distill]
 
 
 @dataclass(frozen=True)
@@ -39,6 +46,7 @@ def finetune(
 ) -> Finetuning:
     """Change a prepared model's weights so that, rounded, it gives its old float outputs. No labels are used.
 
+    It calibrates, then runs GPTQ and distillation.
     It never leaves the model worse than the calibrated one on the examples that it holds out. After Ctrl-C the model
     has the best state so far, and after an error its old one. Under `torchrun`, every rank calls it with its own share.
 
@@ -50,28 +58,38 @@ def finetune(
         checkpoint: A file to save progress in, and to go on from if it exists. It stays when the run is over.
         progress: Whether to show bars and remarks.
     """
-    simulation, model = required_simulation(model), unwrapped(model)
+    runtime, model = runtime_of(model), unwrapped(model)
     require_plain(model, "finetune")
     if steps is not None and (type(steps) is not int or steps < 0):
         raise ArgumentError(f"steps must be None, or a whole number from 0 up. Got {steps!r}.")
     if steps != 0 and not any(each.requires_grad for each in model.parameters()):
         raise ArgumentError("Every parameter is frozen, so nothing can learn. Call model.requires_grad_() first.")
     path = None if checkpoint is None or steps == 0 else Path(checkpoint)
-    if path is not None and ranks.rank() == 0:
+    if path is not None and distributed.rank() == 0:
         check_writable(path.parent)
-    with torch.inference_mode(False), torch.no_grad(), evaluating(model), simulation.switched(True):
-        before, origin, run = snapshot(model), simulation.origin, None
+    shown = showing_progress(progress and distributed.rank() == 0)
+    with shown, torch.inference_mode(False), torch.no_grad(), evaluating(model), runtime.quantization(True):
+        before, teacher, run = snapshot(model), runtime.teacher, None
         try:
-            run = Run(model, batches, steps, path, progress)
-            if steps != 0:
-                run.improve(augment)
+            run = TuningRun(model, batches, steps, augment, path)
+            for stage in STAGES if steps != 0 else ():
+                _run_stage(stage, run)
             run.stop()
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) and run is not None:
-                run.stop(anew=True)
+                run.stop(new_memory=True)
             else:
-                restore(model, before, anew=True)
-                simulation.origin = origin
-                simulation.ranges.start(simulation.ranges.bounds.abs())
+                restore(model, before, new_memory=True)
+                runtime.teacher = teacher
+                runtime.observers.reset(runtime.observers.min_max.abs())
             raise
-    return Finetuning(run.calibrated_error, run.best_error, run.progress.steps, run.ranging.batches, run.held_out)
+    return Finetuning(run.calibrated_loss, run.best_loss, run.progress.steps, run.ranges.batches, run.held_out)
+
+
+def _run_stage(stage: Stage, run: TuningRun) -> None:
+    validations = run.validations
+    stage(run)
+    if run.validations == validations:
+        run.validate()
+    restore(run.model, run.best)
+    run.save()

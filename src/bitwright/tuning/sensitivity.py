@@ -1,4 +1,4 @@
-"""How much of a model's error each op's rounding causes, from a few passes and not one for each op.
+"""Estimate how much of a model's error each op's rounding causes, from a few passes and not one for each op.
 
 Each rounding error is added once more, times a factor that is zero. The gradient of a random projection of the outputs
 by that factor is the error's own effect on the projection, to first order, and its square estimates the squared effect.
@@ -11,83 +11,72 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..capture.ops import Call
-from ..qat.batches import Inputs, owned
-from ..qat.executors import Context, Forms, Reference
-from ..qat.plan import Quantizer, Site
-from ..qat.simulation import required_simulation
-from ..store import Coded
-from .judge import error_weights, gradients, power_sums
+from ..graph.ops import Call
+from ..graph.trace import Inputs
+from ..plan.plan import Quantizer, Site
+from ..runtime.batches import owned
+from ..runtime.executors import Callbacks, LayerWeights
+from ..runtime.prepared import runtime_of
+from .loss import gradients, loss_weights, power_sums
 from .teacher import ends_of
 
 _PROJECTIONS = 3
 _ACTIVATIONS, _WEIGHTS = range(2)
 
 
-def blame(model: nn.Module, batches: Sequence[Inputs]) -> dict[Site, tuple[float, float]]:
-    """For each site, the relative squared error from its activations and from its weights. Call it in eval mode."""
-    simulation = required_simulation(model)
+def sensitivities(model: nn.Module, batches: Sequence[Inputs]) -> dict[Site, tuple[float, float]]:
+    """Return each site's relative squared error from its activations and from its weights. Call it in eval mode."""
+    runtime = runtime_of(model)
     totals: dict[Site, list[float]] = defaultdict(lambda: [0.0, 0.0])
     rng = torch.Generator().manual_seed(0)
     with torch.no_grad():
-        scales = (
-            error_weights(torch.stack([power_sums(ends_of(model, each)) for each in batches]).sum(0)).sqrt().tolist()
-        )
+        sums = torch.stack([power_sums(ends_of(model, each)) for each in batches]).sum(0)
+    scales = loss_weights(sums).sqrt().tolist()
     for inputs in batches:
         with torch.inference_mode(False), torch.enable_grad():
-            probe = _Marking(simulation.fixed_context())
-            with simulation.probing(probe):
+            probes = _Probes()
+            with runtime.measuring(Callbacks(None, probes.activation, probes.after), runtime.eval_qparams()):
                 ends = [y.float() for y in ends_of(model, owned(inputs))]
             for _ in range(_PROJECTIONS):
                 signs = [
                     torch.randn(y.shape, generator=rng).sign().to(y) * scale
                     for y, scale in zip(ends, scales, strict=True)
                 ]
-                if (effects := gradients(ends, probe.factors, signs, keep=True)) is None:
+                if (effects := gradients(ends, probes.factors, signs, retain_graph=True)) is None:
                     return {}
                 squares = torch.stack([each.float().square().sum() for each in effects]).nan_to_num(0.0, 0.0).tolist()
-                for (site, part), square in zip(probe.causes, squares, strict=True):
+                for (site, part), square in zip(probes.causes, squares, strict=True):
                     totals[site][part] += square / _PROJECTIONS
     return {site: (parts[_ACTIVATIONS], parts[_WEIGHTS]) for site, parts in totals.items()}
 
 
-class _Marking(Reference):
-    def __init__(self, context: Context) -> None:
-        super().__init__(context)
+class _Probes:
+    """Callbacks that add each rounding error again, times a factor of zero."""
+
+    def __init__(self) -> None:
         self.factors: list[Tensor] = []
         self.causes: list[tuple[Site, int]] = []
-        self.site: Site | None = None  # the one that is running
-        self.weight_error: Tensor | None = None
 
-    def _marked(self, y: Tensor, error: Tensor, part: int) -> Tensor:
-        if self.site is None or not y.dim():
+    def activation(self, site: Site | None, quantizer: Quantizer, x: Tensor, rounded: Tensor) -> Tensor | None:
+        if site is None or quantizer in site.inner:  # a rewrite's errors count together, in `after`
+            return None
+        return self._probed(rounded, rounded.detach() - x.detach(), site, _ACTIVATIONS)
+
+    def after(self, site: Site, call: Call, operands: list[Any], weights: LayerWeights | None, y: Any) -> Tensor | None:
+        if weights is None and site.rewrite is None:
+            return None
+        with torch.no_grad():
+            if weights is None:
+                error = y - call.run_on(operands)
+            else:
+                dtype = call.arguments()["weight"].dtype
+                error = call.run_on([operands[0], (weights.rounded.to(dtype) - weights.folded).to(dtype), None])
+        return self._probed(y, error, site, _ACTIVATIONS if weights is None else _WEIGHTS)
+
+    def _probed(self, y: Tensor, error: Tensor, site: Site, part: int) -> Tensor:
+        if not y.dim():
             return y
         factor = y.new_zeros(len(y), *[1] * (y.dim() - 1), requires_grad=True)  # examples count apart
         self.factors.append(factor)
-        self.causes.append((self.site, part))
-        return torch.addcmul(y, factor, error.detach())
-
-    def run(self, site: Site, call: Call) -> Any:
-        self.site = site
-        return super().run(site, call)
-
-    def take(self, x: Tensor, quantizer: Quantizer) -> tuple[Tensor, Coded | None]:
-        rounded = super().take(x, quantizer)[0]
-        return self._marked(rounded, rounded.detach() - x.detach(), _ACTIVATIONS), None
-
-    def rewritten(self, site: Site, call: Call, operands: list[Any], forms: Forms) -> Tensor:
-        y = super().rewritten(site, call, operands, forms)
-        with torch.no_grad():
-            error = y - call.run_on(operands)
-        return self._marked(y, error, _ACTIVATIONS)
-
-    def run_weighted(self, site: Site, call: Call, x: Tensor, forms: Forms) -> Tensor:
-        with torch.no_grad():
-            levels = self.rounded_weights(site, call, x)[0]
-            change = (levels - self.folded_weights(site, call, x)[0]).to(levels.dtype)
-            self.weight_error = call.run_on([x, change, None])
-        return super().run_weighted(site, call, x, forms)
-
-    def until_normalized(self, site: Site, y: Tensor) -> Tensor:
-        assert self.weight_error is not None
-        return super().until_normalized(site, self._marked(y, self.weight_error, _WEIGHTS))
+        self.causes.append((site, part))
+        return torch.addcmul(y, factor, error)

@@ -1,37 +1,103 @@
-"""The float model that fine-tuning learns from."""
+"""The float teacher: a snapshot of the model's weights, which the same modules can run with for a while."""
 
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
-from ..qat.batches import Inputs, moved
-from ..qat.calibration import explaining_bad_batches
-from ..qat.executors import Executor
-from ..qat.origin import State, restored
-from ..qat.simulation import required_simulation
+from ..graph.trace import Inputs
+from ..runtime.batches import explaining_bad_batches, moved
+from ..runtime.executors import NO_CALLBACKS, Callbacks
+from ..runtime.observers import Observers
+from ..runtime.prepared import runtime_of
+
+State = dict[str, Tensor]
+
+
+def tuned_tensors(model: nn.Module) -> State:
+    """Return the parameters and the ranges themselves, which are all that fine-tuning changes."""
+    ranges = {name: module.min_max for name, module in model.named_modules() if isinstance(module, Observers)}
+    return {**dict(model.named_parameters()), **ranges}
+
+
+def snapshot(model: nn.Module) -> State:
+    return {name: x.detach().clone() for name, x in tuned_tensors(model).items()}
+
+
+@torch.no_grad()
+def restore(model: nn.Module, state: Mapping[str, Tensor], new_memory: bool = False) -> None:
+    """Copy a snapshot into the model. After Ctrl-C take `new_memory`, since a tensor may still be one that was lent."""
+    for name, x in tuned_tensors(model).items():
+        if new_memory:
+            x.data = state[name].clone()
+        else:
+            x.copy_(state[name])
+
+
+@contextmanager
+def swapped_in(model: nn.Module, state: Mapping[str, Tensor]) -> Iterator[None]:
+    """Lend the model a snapshot's tensors for a block. Its own are set aside, and not written to."""
+    own = [(x, x.data, state[name]) for name, x in tuned_tensors(model).items()]
+    try:
+        for x, data, other in own:
+            x.data = other.to(data)
+        yield
+    finally:
+        for x, data, _ in own:
+            x.data = data
+
+
+def raw_bytes(x: Tensor) -> memoryview:
+    dense = torch.empty(x.shape, dtype=x.dtype, device="cpu").copy_(x.detach())
+    return dense.reshape(-1).view(torch.uint8).numpy().data
+
+
+def digest(model: nn.Module) -> str:
+    """Hash the parameters and buffers. The ranges may be measured anew without making it another model."""
+    found = hashlib.sha256()
+    for module in model.modules():
+        if not isinstance(module, Observers):
+            for x in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                found.update(raw_bytes(x))
+    return found.hexdigest()
+
+
+def keep_teacher(model: nn.Module, state: State | None) -> None:
+    """Remember the float weights that the model's present ones were tuned from."""
+    on_host = None if state is None else {name: x.cpu() for name, x in state.items()}
+    runtime_of(model).teacher = None if on_host is None else (on_host, digest(model))
+
+
+def kept_teacher(model: nn.Module) -> State | None:
+    """Return those weights on the model's device, or None once it has trained further or loaded others."""
+    state, tuned_digest = runtime_of(model).teacher or ({}, None)
+    if tuned_digest is None or digest(model) != tuned_digest:
+        return None
+    return {name: state[name].to(x) for name, x in tuned_tensors(model).items()}
 
 
 def ends_of(model: nn.Module, inputs: Inputs) -> list[Tensor]:
-    """The results of the last layers in one forward."""
-    simulation = required_simulation(model)
-    with explaining_bad_batches(), simulation.collecting_ends() as ends:
-        model(*moved(inputs, simulation.ranges.bounds.device))
+    """Run the model, and return the results of its last layers."""
+    runtime = runtime_of(model)
+    with explaining_bad_batches(), runtime.collecting_ends() as ends:
+        model(*moved(inputs, runtime.device))
     return ends
 
 
 class Teacher:
     def __init__(self, model: nn.Module, state: State) -> None:
-        self.model, self.state, self.simulation = model, state, required_simulation(model)
+        self.model, self.state, self.runtime = model, state, runtime_of(model)
 
     @contextmanager
-    def in_charge(self, executor: Executor | None = None) -> Iterator[None]:
-        """Inside, the model is the float one."""
-        with restored(self.model, self.state), self.simulation.probing(executor or Executor(live=False)):
+    def active(self, callbacks: Callbacks = NO_CALLBACKS) -> Iterator[None]:
+        """Make the model the float one for a block."""
+        with swapped_in(self.model, self.state), self.runtime.measuring(callbacks):
             yield
 
     @torch.no_grad()
-    def __call__(self, inputs: Inputs, executor: Executor | None = None) -> list[Tensor]:
-        with self.in_charge(executor):
+    def __call__(self, inputs: Inputs, callbacks: Callbacks = NO_CALLBACKS) -> list[Tensor]:
+        """Return the float results of the last layers."""
+        with self.active(callbacks):
             return ends_of(self.model, inputs)

@@ -1,7 +1,7 @@
-"""Compression under `torch.compile`, as a rewrite of the forward and backward graphs that it has made.
+"""Compression under `torch.compile`, as a rewrite of AOTAutograd's forward and backward graphs.
 
-The compiler saves what is cheapest to compute everything else from. Noise on that would pass through masks and
-derivatives and bias them. So the values that meet the gradient are computed in the forward, and those are coded.
+The compiler saves the tensors from which the rest is cheapest to recompute. Noise on those would pass through masks and
+derivatives and bias them. So the values that multiply the gradient are computed in the forward, and encoded there.
 """
 
 from .rewrite import Settings, rewrite

@@ -1,27 +1,39 @@
-"""Puts the codes into the graphs: packed as soon as a value is known, and restored just before it is read."""
+"""Rewrites the graphs so that a value is packed as soon as it is computed, and restored just before it is read."""
 
 import json
+import math
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from ...errors import PlanError
-from ...kernels.packing import MOST_PERIOD
-from ...torch_internals.aot import Partition, convert, size_hint
-from ..policy import LEAST_ELEMENTS, LEAST_ROWS
-from . import ops  # noqa: F401 (registers them)
-from .attention import rerun_attention
-from .cuts import Cut, choose_cuts
-from .graphs import Graphs, aten, call_before, elements, origin, owner, value
-from .uses import MASK, SHAPE_ONLY, Uses, join_derivatives
+from ...kernels.backends import opaque
+from ...kernels.packing import (
+    GROUP,
+    MAX_PERIOD,
+    RUNS,
+    SAMPLE_ROWS,
+    Scheme,
+    channel_factors,
+    group_count,
+    pack,
+    unpack_into,
+)
+from ...torch_internals.aot import Partition, convert, named_arguments, size_hint
+from ..codecs import MIN_ELEMENTS, MIN_ROWS, mask_scheme
+from ..context import active
+from .analysis import MASK, SHAPE_ONLY, Cut, Uses, choose_cuts, join_derivatives
+from .graphs import Graphs, aten, call_before, fake_value, is_attention, memory_owner, numel_hint, original_op
 
 _ops = torch.ops.bitwright
 
 
 class Settings(NamedTuple):
-    """All that a rewritten graph depends on."""
+    """The settings that a rewritten graph depends on."""
 
     bits: int | None
     exact: frozenset[str]
@@ -30,16 +42,17 @@ class Settings(NamedTuple):
 
 
 def rewrite(settings: Settings, partition: Partition) -> None:
+    """Compress what the forward graph saves for the backward graph, in place."""
     _check(settings, partition)
     graphs = Graphs(partition)
     if settings.bits and "attention" not in settings.exact:
-        rerun_attention(graphs, LEAST_ELEMENTS)
+        _rerun_attention(graphs)
     if settings.bits and "activation" not in settings.exact:
         join_derivatives(graphs)
     before = _large_saved(graphs)
     cuts = choose_cuts(graphs, settings.bits, settings.exact)
     writer = _Writer(graphs)
-    # Values look for their masks. A mask is restored last, for whatever still reads it then.
+    # Masks are packed first, since values use them for their zeros, and restored last, for the readers that remain.
     masks = [cut for cut in cuts if cut.family == MASK.family]
     packed = {cut: writer.pack_mask(cut) for cut in masks}
     for cut in cuts:
@@ -49,7 +62,7 @@ def rewrite(settings: Settings, partition: Partition) -> None:
     for cut in masks:
         writer.restore_mask(cut, *packed[cut])
     graphs.drop_unread()
-    _tally(graphs, cuts, before, writer.repeats)
+    _add_byte_count(graphs, cuts, before, writer.repeats)
     graphs.finish()
 
 
@@ -65,15 +78,41 @@ def _check(settings: Settings, partition: Partition) -> None:
             )
 
 
+def _rerun_attention(graphs: Graphs) -> None:
+    """Run fused attention again in the backward, which needs outputs that match its noisy query, key and value."""
+    for node in [node for node in graphs.backward.nodes if node in graphs.from_grad and is_attention(node)]:
+        given = named_arguments(node)
+        # With dropout, a second run would give another output.
+        if given.get("dropout_p") or given.get("logsumexp") not in graphs.saved:
+            continue
+        first: Any = next(iter(graphs.saved[given["logsumexp"]].all_input_nodes), None)
+        if first is None or not is_attention(first) or numel_hint(given["query"]) < MIN_ELEMENTS:
+            continue
+        inputs = {name: each for name, each in named_arguments(first).items() if isinstance(each, Node)}
+        if any(given.get(name) is None for name in inputs):
+            continue
+        args = [given[name] if name in inputs else each for name, each in named_arguments(first).items()]
+        count = len(first.args)
+        again = call_before(node, first.target, *args[:count], **dict(zip(first.kwargs, args[count:], strict=True)))
+        graphs.from_grad.add(again)
+        again.meta["reruns"] = node.meta["reruns"] = True
+        for index, name in enumerate(("out", "logsumexp")):
+            output = call_before(node, operator.getitem, again, index)
+            graphs.from_grad.add(output)
+            node.replace_input_with(given[name], output)
+
+
 class _Writer:
+    """Inserts the pack and unpack ops for each cut."""
+
     def __init__(self, graphs: Graphs) -> None:
         self.graphs = graphs
-        self.packs: dict[tuple[Any, ...], list[Node]] = {}  # as inputs of the backward
-        self.repeats: set[Cut] = set()  # they read another's codes
+        self.packs: dict[tuple[Any, ...], list[Node]] = {}  # the packed parts, as inputs of the backward
+        self.repeats: set[Cut] = set()  # these reuse another cut's codes
 
     def pack_mask(self, cut: Cut) -> tuple[Node, bool]:
-        """The forward's node that was packed, and whether it is a ReLU's result, which is off where the mask is on."""
-        x = self.graphs.lifted(cut.node)
+        """Pack a mask. Return the packed forward node, and whether it is a ReLU's result, whose bits are inverted."""
+        x = self.graphs.in_forward(cut.node)
         is_relu = x.target is aten.le.Scalar and x.args[1:] == (0,) and x.all_input_nodes[0].target is aten.relu.default
         x = x.all_input_nodes[0] if is_relu else x
         key = (x, *self._order(x, cut))
@@ -89,24 +128,28 @@ class _Writer:
         if cut.node.users:
             place, order = min(cut.node.users), self._order(x, cut)
             mask = call_before(place, _ops.unpack_mask.default, *self.packs[x, *order], self._shape(x, order))
-            mask = _unordered(place, mask, order)
+            mask = _unpermute(place, mask, order)
             cut.node.replace_all_uses_with(call_before(place, aten.logical_not.default, mask) if is_relu else mask)
 
     def write_values(self, cut: Cut) -> None:
-        x, place = self.graphs.lifted(cut.node), cut.paths[0][0]
-        order, dtype = self._order(x, cut), value(x).dtype
+        x, place = self.graphs.in_forward(cut.node), cut.paths[0][0]
+        order, dtype = self._order(x, cut), fake_value(x).dtype
         shape = self._shape(x, order)
         if cut.family == SHAPE_ONLY.family:
-            restored = call_before(place, aten.full.default, shape, 0, dtype=dtype, device=value(x).device)
+            restored = call_before(place, aten.full.default, shape, 0, dtype=dtype, device=fake_value(x).device)
         else:
             # Under autocast the compiler computes in float32, which need not be written out.
-            halves = [value(each).dtype for each in cut.needs if value(each).dtype in (torch.float16, torch.bfloat16)]
+            halves = [
+                fake_value(each).dtype
+                for each in cut.needs
+                if fake_value(each).dtype in (torch.float16, torch.bfloat16)
+            ]
             narrow = min(halves, key=str, default=dtype) if dtype == torch.float32 else dtype
             axis = _channel_axis(x, order, cut.family)
             parts, zeros = self._packed(cut, x, order, narrow, axis), self.packs.get((x, *order), [None])[0]
             restored = call_before(place, _ops.unpack_values.default, *parts, zeros, shape, narrow, cut.bits, axis)
             restored = restored if narrow == dtype else call_before(place, convert, restored, dtype)
-        restored = _unordered(place, restored, order)
+        restored = _unpermute(place, restored, order)
         for user, path in cut.paths:
             source = restored
             for step in [] if path == [cut.node] else path:
@@ -122,23 +165,23 @@ class _Writer:
             self.repeats.add(cut)
         else:
             place = self.graphs.after(x)
-            narrow = x if value(x).dtype == dtype else call_before(place, convert, x, dtype)
+            narrow = x if fake_value(x).dtype == dtype else call_before(place, convert, x, dtype)
             ordered = call_before(place, aten.permute.default, narrow, order)
             packed = call_before(place, _ops.pack_values.default, ordered, cut.bits, axis)
-            parts = [call_before(place, operator.getitem, packed, index) for index in range(len(value(packed)))]
+            parts = [call_before(place, operator.getitem, packed, index) for index in range(len(fake_value(packed)))]
             self.packs[key] = [self.graphs.save(part) for part in parts]
         return self.packs[key]
 
     def _order(self, x: Node, cut: Cut) -> list[int]:
-        """The axes as they will lie in memory, so that packing needs no copy."""
-        strides = [size_hint(each) for each in value(x).stride()]
+        """Return the axes in their future memory order, so that packing needs no copy."""
+        strides = [size_hint(each) for each in fake_value(x).stride()]
         if len(strides) == 4 and self.graphs.partition.channels_last and cut.family not in ("attention", "matmul"):
             return [0, 2, 3, 1]
         return sorted(range(len(strides)), key=lambda axis: -strides[axis])
 
     def _shape(self, x: Node, order: list[int]) -> list[int | Node]:
-        """For use in the backward."""
-        sizes, place = value(x).shape, self.graphs.after(x)
+        """Return x's sizes in that order, for use in the backward."""
+        sizes, place = fake_value(x).shape, self.graphs.after(x)
         return [
             sizes[axis]
             if isinstance(sizes[axis], int)
@@ -147,49 +190,135 @@ class _Writer:
         ]
 
 
-def _unordered(place: Node, x: Node, order: list[int]) -> Node:
+def _unpermute(place: Node, x: Node, order: list[int]) -> Node:
     return call_before(place, aten.permute.default, x, [order.index(axis) for axis in range(len(order))])
 
 
 def _channel_axis(x: Node, order: list[int], family: str) -> int:
-    """The place in `order` of the axis whose channels get scales of their own, or -1."""
+    """Return the position in `order` of the axis whose channels get their own scales, or -1."""
     if family == "batch_norm" or (family == "convolution" and order[-1] == 1):
         axis = order.index(1)
     elif family == "matmul" and len(order) == 2:
         axis = 1
     else:
         return -1
-    sizes = [size_hint(value(x).shape[each]) for each in order]
+    sizes = [size_hint(fake_value(x).shape[each]) for each in order]
     period = torch.Size(sizes[axis:]).numel()
-    return axis if 1 < sizes[axis] <= elements(x) // LEAST_ROWS and period < MOST_PERIOD else -1
+    return axis if 1 < sizes[axis] <= numel_hint(x) // MIN_ROWS and period < MAX_PERIOD else -1
 
 
 def _large_saved(graphs: Graphs) -> list[Node]:
     data = Uses(graphs).data
-    owners = dict.fromkeys(map(owner, graphs.saved.values()))
-    return [node for node in owners if node in data and elements(node) >= LEAST_ELEMENTS]
+    owners = dict.fromkeys(map(memory_owner, graphs.saved.values()))
+    return [node for node in owners if node in data and numel_hint(node) >= MIN_ELEMENTS]
 
 
-def _tally(graphs: Graphs, cuts: list[Cut], before: list[Node], repeats: set[Cut]) -> None:
-    """The graph reports its own bytes as it runs, since its sizes can change from call to call."""
+def _add_byte_count(graphs: Graphs, cuts: list[Cut], before: list[Node], repeats: set[Cut]) -> None:
+    """Make the graph report its saved bytes as it runs, since its sizes can change from call to call."""
     kept = set(_large_saved(graphs))
     lines = {cut: (cut.family, _kind(cut)) for cut in cuts}
-    entries = [(graphs.lifted(cut.node), (*lines[cut], 1, 0, cut.bytes_each * (cut not in repeats))) for cut in cuts]
+    entries = [
+        (graphs.in_forward(cut.node), (*lines[cut], 1, 0, cut.bytes_each * (cut not in repeats))) for cut in cuts
+    ]
     for node in before:
-        size, readers = value(node).element_size(), [cut for cut in cuts if node in cut.needs]
+        size, readers = fake_value(node).element_size(), [cut for cut in cuts if node in cut.needs]
         if node in kept:
-            entries.append((node, (origin(node) if node.op != "placeholder" else "input", "exact", 1, size, size)))
+            entries.append((node, (original_op(node) if node.op != "placeholder" else "input", "exact", 1, size, size)))
         elif readers:
             entries.append((node, (*lines[max(readers, key=lambda cut: cut.bits)], 0, size, 0)))
         else:
             entries.append((node, ("attention", "computed again", 1, size, 0)))
     counts = [
-        count if isinstance(count := value(x).numel(), int) else call_before(graphs.after(x), aten.sym_numel.default, x)
+        count
+        if isinstance(count := fake_value(x).numel(), int)
+        else call_before(graphs.after(x), aten.sym_numel.default, x)
         for x, _ in entries
     ]
     text = json.dumps([entry for _, entry in entries])
-    graphs.save(call_before(graphs.forward.output_node(), _ops.tally.default, text, counts))
+    graphs.save(call_before(graphs.forward.output_node(), _ops.count_bytes.default, text, counts))
 
 
 def _kind(cut: Cut) -> str:
     return {MASK.family: "mask", SHAPE_ONLY.family: "shape only"}.get(cut.family, f"{cut.bits} bits")
+
+
+# The ops that a rewritten graph calls. They are opaque to the compiler, so each step gets new noise.
+
+
+def _groups(x: Tensor) -> int:
+    return (x.numel() + GROUP - 1) // GROUP
+
+
+def _fake_values(x: Tensor, bits: int, axis: int) -> tuple[Tensor, ...]:
+    return (
+        x.new_empty(_groups(x) * bits * RUNS, dtype=torch.uint8),
+        x.new_empty((_groups(x), 2), dtype=torch.bfloat16),
+        x.new_empty((2, x.shape[axis] if axis >= 0 else 1), dtype=torch.float32),
+        torch.empty(1, dtype=torch.int64, device="cpu"),
+    )
+
+
+@opaque(_fake_values)
+def pack_values(x: Tensor, bits: int, axis: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the codes, the bounds, the scales of the channels along `axis` (unset if that is -1), and the seed."""
+    x, seed = x.contiguous(), active.seeds().getrandbits(31)
+    scales = _scales(x, axis) if axis >= 0 else x.new_empty((2, 1), dtype=torch.float32)
+    codes, bounds = pack(x.view(-1), _scheme(bits, seed, scales, x.shape, axis), group_count(x.numel()) * bits)
+    assert bounds is not None
+    return codes, bounds, scales, torch.tensor([seed], device="cpu")
+
+
+@opaque(lambda codes, bounds, scales, seed, zeros, shape, dtype, bits, axis: codes.new_empty(shape, dtype=dtype))
+def unpack_values(
+    codes: Tensor,
+    bounds: Tensor,
+    scales: Tensor,
+    seed: Tensor,
+    zeros: Tensor | None,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    bits: int,
+    axis: int,
+) -> Tensor:
+    """Restore what `pack_values` packed. The result is 0 where the packed mask `zeros` is off."""
+    out = codes.new_empty(shape, dtype=dtype)
+    unpack_into(out.view(-1), 0, codes, bounds, zeros, _scheme(bits, int(seed), scales, shape, axis))
+    return out
+
+
+@opaque(lambda x: x.new_empty(_groups(x) * RUNS, dtype=torch.uint8))
+def pack_mask(x: Tensor) -> Tensor:
+    """Return one bit per element, which is off where `x <= 0`."""
+    flat = x.contiguous().view(-1)
+    flat = flat.view(torch.uint8) if x.dtype == torch.bool else flat
+    return pack(flat, mask_scheme(0.0, math.nan, 1.0, 0.0, x.device), group_count(len(flat)))[0]
+
+
+@opaque(lambda codes, shape: codes.new_empty(shape, dtype=torch.bool))
+def unpack_mask(codes: Tensor, shape: Sequence[int]) -> Tensor:
+    out = codes.new_empty(shape, dtype=torch.bool)
+    unpack_into(out.view(-1).view(torch.uint8), 0, codes, None, None, mask_scheme(0.0, math.nan, 1.0, 0.0, out.device))
+    return out
+
+
+@opaque(lambda entries, counts: torch.empty(1, device="cpu"))
+def count_bytes(entries: str, counts: Sequence[int]) -> Tensor:
+    """Add to the summary. Each JSON entry is an op, a kind, a tensor count, and bytes per element before and after."""
+    if active.blocks:
+        for (op, kind, tensors, before, after), count in zip(json.loads(entries), counts, strict=True):
+            active.blocks[-1].counter.add(op, kind, tensors, round(before * count), round(after * count))
+    return torch.empty(1, device="cpu")
+
+
+def _scheme(bits: int, seed: int, scales: Tensor, shape: Sequence[int], axis: int) -> Scheme:
+    if axis < 0:
+        return Scheme(bits, seed)
+    return Scheme(bits, seed, centres=scales[0], factors=scales[1], inner=math.prod(shape[axis + 1 :]))
+
+
+def _scales(x: Tensor, axis: int) -> Tensor:
+    """Return what `kernels.packing.channel_scales` does, stacked, for channels on any axis."""
+    rows = x.view(-1, x.shape[axis], math.prod(x.shape[axis + 1 :]))
+    sample = rows[:: min(x.numel() // x.shape[axis] // SAMPLE_ROWS, len(rows) // 4) | 1]
+    low, high = sample.amin((0, 2)).float(), sample.amax((0, 2)).float()
+    return torch.stack([low, channel_factors(high - low)])

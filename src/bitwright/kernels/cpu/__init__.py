@@ -1,20 +1,24 @@
-"""The Numba back end."""
+"""The Numba back end.
+
+Numba's cache checks only the file that defines a kernel. After changing a helper or constant that another file's kernel
+uses, delete `__pycache__` here.
+"""
 
 from .affine import affine_into
-from .epilogue import epilogue_into
+from .epilogue import epilogue_into, observe
+from .gfpq import gfpq_decode_into, gfpq_encode_into, gfpq_round_into, lookup_into
 from .gradients import gate_gradient
 from .packing import pack_into, unpack_into
-from .rounding import decode_into, encode_into, lookup_into, observe, round_into
 
 __all__ = [
     "affine_into",
-    "decode_into",
-    "encode_into",
     "epilogue_into",
     "gate_gradient",
+    "gfpq_decode_into",
+    "gfpq_encode_into",
+    "gfpq_round_into",
     "lookup_into",
     "observe",
     "pack_into",
-    "round_into",
     "unpack_into",
 ]

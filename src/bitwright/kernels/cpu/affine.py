@@ -7,60 +7,59 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from .spans import NO_BYTES, NO_FLOATS, flat
-from .threads import inline, parallel, serial, spread
+from .common import NO_BYTES, NO_FLOATS, flat, inline, parallel, run_parallel, serial
 
 
 @inline
-def on_grid(x: Any, grid: Any) -> Any:
-    """The level, the code, and whether x was clipped."""
-    scale, inverse, lowest, highest = grid
+def affine_quantize(x: Any, qparams: Any) -> Any:
+    """Return the level, the code, and whether x was clipped."""
+    scale, inverse, qmin, qmax = qparams
     nearest = np.rint(x * inverse)
     steps = nearest if nearest == nearest else np.float32(0)
-    steps = lowest if steps < lowest else highest if steps > highest else steps
+    steps = qmin if steps < qmin else qmax if steps > qmax else steps
     is_finite = abs(x) < np.float32(np.inf)
-    return steps * scale if is_finite else x, np.uint8(np.int32(steps - lowest)), is_finite & (steps != nearest)
+    return steps * scale if is_finite else x, np.uint8(np.int32(steps - qmin)), is_finite & (steps != nearest)
 
 
 @serial
 def _row(x: Any, levels: Any, codes: Any, passes: Any, numbers: Any) -> None:
-    """Without x it decodes. Each case has a loop of its own, which can be vectorized."""
-    grid = (numbers[0], numbers[1], numbers[2], numbers[3])
+    """Round or encode a row, or decode it if x is empty. Each case has its own loop, so that it vectorizes."""
+    qparams = (numbers[0], numbers[1], numbers[2], numbers[3])
     if not x.size:
         for i in range(codes.size):
-            levels[i] = (np.float32(codes[i]) + grid[2]) * grid[0]
+            levels[i] = (np.float32(codes[i]) + qparams[2]) * qparams[0]
     elif codes.size:
         for i in range(x.size):
-            codes[i] = on_grid(x[i], grid)[1]
+            codes[i] = affine_quantize(x[i], qparams)[1]
     elif passes.size:
         for i in range(x.size):
-            levels[i], _, clipped = on_grid(x[i], grid)
+            levels[i], _, clipped = affine_quantize(x[i], qparams)
             passes[i] = not clipped
     else:
         for i in range(x.size):
-            levels[i] = on_grid(x[i], grid)[0]
+            levels[i] = affine_quantize(x[i], qparams)[0]
 
 
 @serial
-def _span(start: int, stop: int, width: int, x: Any, levels: Any, codes: Any, passes: Any, grids: Any) -> None:
+def _span(start: int, stop: int, width: int, x: Any, levels: Any, codes: Any, passes: Any, qparams: Any) -> None:
     while start < stop:
         row = start // width
         end = min(stop, (row + 1) * width)
-        _row(x[start:end], levels[start:end], codes[start:end], passes[start:end], grids[row])
+        _row(x[start:end], levels[start:end], codes[start:end], passes[start:end], qparams[row])
         start = end
 
 
 @parallel
-def _affine(parts: int, count: int, x: Any, levels: Any, codes: Any, passes: Any, grids: Any) -> None:
-    width = count // len(grids)
+def _affine(parts: int, count: int, x: Any, levels: Any, codes: Any, passes: Any, qparams: Any) -> None:
+    width = count // len(qparams)
     if parts == 1:
-        _span(0, count, width, x, levels, codes, passes, grids)
+        _span(0, count, width, x, levels, codes, passes, qparams)
     else:
         for part in prange(parts):
-            _span(count * part // parts, count * (part + 1) // parts, width, x, levels, codes, passes, grids)
+            _span(count * part // parts, count * (part + 1) // parts, width, x, levels, codes, passes, qparams)
 
 
-def affine_into(out: Tensor, passes: Tensor | None, x: Tensor, grid: Tensor) -> None:
+def affine_into(out: Tensor, passes: Tensor | None, x: Tensor, qparams: Tensor) -> None:
     wide = torch.empty_like(out, dtype=torch.float32) if out.element_size() == 2 else out
     source, target = flat(x.float() if x.is_floating_point() else x), flat(wide)
     if not x.is_floating_point():
@@ -68,6 +67,6 @@ def affine_into(out: Tensor, passes: Tensor | None, x: Tensor, grid: Tensor) -> 
     else:
         arrays = (source, target, NO_BYTES) if out.is_floating_point() else (source, NO_FLOATS, target)
     mask = NO_BYTES if passes is None else flat(passes).view(np.uint8)
-    spread(_affine, x.numel(), x.numel(), *arrays, mask, grid.detach().view(-1, 4).numpy())
+    run_parallel(_affine, x.numel(), x.numel(), *arrays, mask, qparams.detach().view(-1, 4).numpy())
     if wide is not out:
         out.copy_(wide)

@@ -1,4 +1,4 @@
-"""The fused pass between two convolutions, on the CPU, for float32. `kernels.epilogue` states what it computes.
+"""The fused epilogue on the CPU, for float32. `kernels.epilogue` states what it computes.
 
 Each step is a loop of its own over a tile that stays in cache, so one compiled kernel serves every combination.
 """
@@ -8,21 +8,59 @@ from typing import Any
 import numpy as np
 import torch
 from numba import prange
+from numpy.typing import NDArray
+from torch import Tensor
 
-from ..epilogue import Pass
-from ..gates import PER_BYTE, STOPPED, SUMMAND_CLIPPED
-from ..ladder import BLOCKED, FLUSHED, octave
-from ..layout import channel_stride
-from .affine import on_grid
-from .rounding import raise_reach, span_reach
-from .scalar import INFINITY, MAGNITUDE, nearest8, window_bits
-from .spans import NO_BYTES, NO_FLOATS, TILE, border, flat
-from .threads import parallel, serial, spread, zeroed_words
+from ..epilogue import PER_BYTE, STOPPED, SUMMAND_CLIPPED, EpilogueArgs
+from ..gfpq import BLOCKED, FLUSHED, octave
+from ..strides import channel_stride, pieces, rows
+from .affine import affine_quantize
+from .common import NO_BYTES, NO_FLOATS, TILE, flat, inline, parallel, part_start, run_parallel, serial, zeroed_words
+from .gfpq import INFINITY, MAGNITUDE, limit_bits, nearest8
+
+
+@inline
+def _widen_amax(bits: Any, below: Any, above: Any) -> Any:
+    """Widen (-min, max) to a value. Finite magnitudes' bit patterns sort as integers, and integer maxima vectorize."""
+    size = np.int32(bits & MAGNITUDE)
+    size = size if size < INFINITY else np.int32(0)
+    return max(below, size if bits < 0 else np.int32(0)), max(above, size if bits >= 0 else np.int32(0))
+
+
+@serial
+def _span_amax(x: Any, amax: Any) -> None:
+    below, above = amax[0], amax[1]
+    for i in range(x.size):
+        below, above = _widen_amax(x[i], below, above)
+    amax[0], amax[1] = below, above
+
+
+@parallel
+def _amax(parts: int, x: Any) -> Any:
+    found = zeroed_words((parts, 2))
+    if parts == 1:
+        _span_amax(x, found[0])
+    else:
+        for part in prange(parts):
+            _span_amax(x[x.size * part // parts : x.size * (part + 1) // parts], found[part])
+    return found
+
+
+def _merge_amax(amax: Tensor, row: int, found: NDArray[np.int32]) -> None:
+    """Merge the (parts, 2) bit patterns that a kernel found into `amax[row]`."""
+    stored = amax.numpy()[row]
+    np.maximum(stored, found.max(axis=0).view(np.float32), out=stored)
+
+
+def observe(amax: Tensor, row: int, x: Tensor) -> None:
+    for (piece,) in [(rows(x),)] if x.dtype == torch.float32 else pieces(1, x):
+        bits = piece[0].float().numpy().view(np.int32)
+        _merge_amax(amax, row, run_parallel(_amax, bits.size, bits))
 
 
 @serial
 def _load(t: Any, x: Any, start: int, bias: Any, inner: int) -> None:
-    """t = x[start:] + bias, a run of one channel, or of consecutive channels, at a time."""
+    """Set t = x[start:] + bias, one run at a time. A run is one channel, or consecutive channels if `inner` is 1."""
     done = 0
     while done < t.size:
         at = start + done
@@ -45,39 +83,39 @@ def _load(t: Any, x: Any, start: int, bias: Any, inner: int) -> None:
 
 
 @serial
-def _round(bits: Any, codes: Any, z: int, table: Any, rectified: bool) -> None:
-    window, offset = window_bits(table, z, 127), np.int32(z)
+def _round_gfpq(bits: Any, codes: Any, z: int, table: Any, rectified: bool) -> None:
+    limits, offset = limit_bits(table, z, 127), np.int32(z)
     for i in range(bits.size):
-        level, code = nearest8(bits[i], offset, window)
+        level, code = nearest8(bits[i], offset, limits)
         codes[i] = FLUSHED if rectified & (code == BLOCKED) & (bits[i] & MAGNITUDE != 0) else code
         bits[i] = level
 
 
 @serial
-def _round_on_grid(t: Any, codes: Any, flags: Any, flag: int, numbers: Any) -> None:
-    grid = (numbers[0], numbers[1], numbers[2], numbers[3])
+def _round_affine(t: Any, codes: Any, flags: Any, flag: int, numbers: Any) -> None:
+    qparams = (numbers[0], numbers[1], numbers[2], numbers[3])
     for i in range(t.size):
-        t[i], codes[i], clipped = on_grid(t[i], grid)
+        t[i], codes[i], clipped = affine_quantize(t[i], qparams)
         flags[i] |= flag if clipped else 0
 
 
 @serial
-def _span(start: int, stop: int, reach: Any, arrays: Any, numbers: Any) -> None:
-    out, codes, gate, source, bias, residual, values, table, grids = arrays
+def _span(start: int, stop: int, amax: Any, arrays: Any, numbers: Any) -> None:
+    out, codes, gate, source, bias, residual, values, table, qparams = arrays
     inner, sum_z, out_z, rounds, activates, slope, ceiling = numbers
     tile, tile_codes, flags = np.empty(TILE, np.float32), np.empty(TILE, np.uint8), np.empty(TILE, np.uint8)
     for first in range(start, stop, TILE):
         last = min(first + TILE, stop)
         t = tile[: last - first]
-        bits, made = t.view(np.int32), codes[first:last] if codes.size else tile_codes
+        bits, out_codes = t.view(np.int32), codes[first:last] if codes.size else tile_codes
         flags[:] = 0
         _load(t, source, first, bias, inner)
         if residual.size:
-            span_reach(bits, reach[0])
-            if grids.size:
-                _round_on_grid(t, tile_codes, flags, SUMMAND_CLIPPED, grids[4 * sum_z :])
+            _span_amax(bits, amax[0])
+            if qparams.size:
+                _round_affine(t, tile_codes, flags, SUMMAND_CLIPPED, qparams[4 * sum_z :])
             else:
-                _round(bits, tile_codes, sum_z, table, False)
+                _round_gfpq(bits, tile_codes, sum_z, table, False)
             other = residual[first:last]
             for i in range(t.size):
                 t[i] += other[i]
@@ -86,11 +124,11 @@ def _span(start: int, stop: int, reach: Any, arrays: Any, numbers: Any) -> None:
                 flags[i] |= STOPPED if (t[i] <= 0) | (t[i] >= ceiling) else 0
                 t[i] = (t[i] * slope if slope else np.float32(0)) if t[i] <= 0 else ceiling if t[i] >= ceiling else t[i]
         if rounds:
-            span_reach(bits, reach[1])
-            if grids.size:
-                _round_on_grid(t, made, flags, STOPPED, grids[4 * out_z :])
+            _span_amax(bits, amax[1])
+            if qparams.size:
+                _round_affine(t, out_codes, flags, STOPPED, qparams[4 * out_z :])
             else:
-                _round(bits, made, out_z, table, activates and not slope)
+                _round_gfpq(bits, out_codes, out_z, table, activates and not slope)
         if gate.size:
             packed, words = gate[first // PER_BYTE : -(-last // PER_BYTE)], flags.view(np.uint32)
             for i in range(packed.size):
@@ -98,7 +136,7 @@ def _span(start: int, stop: int, reach: Any, arrays: Any, numbers: Any) -> None:
         target = out[first:last]
         if values.size:
             for i in range(t.size):
-                target[i] = values[made[i]] if bits[i] & MAGNITUDE < INFINITY else t[i]
+                target[i] = values[out_codes[i]] if bits[i] & MAGNITUDE < INFINITY else t[i]
         else:
             for i in range(t.size):
                 target[i] = t[i]
@@ -116,36 +154,37 @@ def _forward(
     residual: Any,
     values: Any,
     table: Any,
-    grids: Any,
+    qparams: Any,
     numbers: Any,
 ) -> Any:
-    reach = zeroed_words((parts, 2, 2))
+    amax = zeroed_words((parts, 2, 2))
     if parts == 1:
-        _span(0, count, reach[0], (out, codes, gate, source, bias, residual, values, table, grids), numbers)
+        _span(0, count, amax[0], (out, codes, gate, source, bias, residual, values, table, qparams), numbers)
     else:
         for part in prange(parts):
-            arrays = (out, codes, gate, source, bias, residual, values, table, grids)
-            _span(border(count, part, parts), border(count, part + 1, parts), reach[part], arrays, numbers)
-    return reach
+            arrays = (out, codes, gate, source, bias, residual, values, table, qparams)
+            _span(part_start(count, part, parts), part_start(count, part + 1, parts), amax[part], arrays, numbers)
+    return amax
 
 
-def epilogue_into(step: Pass) -> bool:
-    source, seen, count = step.source, step.seen, step.source.numel()
+def epilogue_into(args: EpilogueArgs) -> bool:
+    """Run the epilogue, or return False if this kernel does not support the dtype."""
+    source, observed, count = args.source, args.observed, args.source.numel()
     if source.dtype != torch.float32:
         return False
-    inner = 1 if step.bias is None else channel_stride(source.shape, source.stride(), step.axis)
-    is_affine, both = step.z.is_floating_point(), (step.sum_row, step.out_row)
-    # For affine grids, the kernel gets their rows in place of the windows.
-    windows = both if is_affine else tuple(int(step.z.numpy()[row]) for row in both)
-    bounds = np.float32(step.slope or 0), np.float32(np.nan if step.ceiling is None else step.ceiling)
-    numbers = (inner, *windows, step.out_row >= 0, step.slope is not None, *bounds)
-    values = None if step.tables is None else step.tables[step.table_row]
-    floats = [flat(each, NO_FLOATS) for each in (source, step.bias, step.residual, values)]
-    written = (flat(step.out), flat(step.codes, NO_BYTES), flat(step.gate, NO_BYTES))
-    grids = flat(step.z if is_affine else None, NO_FLOATS)
-    reach = spread(_forward, count, count, *written, *floats, octave(16), grids, numbers)
-    if seen is not None and step.residual is not None:
-        raise_reach(seen, step.sum_row, reach[:, 0])
-    if seen is not None and step.out_row >= 0 and step.measure_out:
-        raise_reach(seen, step.out_row, reach[:, 1])
+    inner = 1 if args.bias is None else channel_stride(source.shape, source.stride(), args.axis)
+    is_affine, both = args.qparams.is_floating_point(), (args.sum_row, args.out_row)
+    # The kernel gets each rounding's z for GFPQ, and its row of qparams for affine.
+    z_or_rows = both if is_affine else tuple(int(args.qparams.numpy()[row]) for row in both)
+    bounds = np.float32(args.slope or 0), np.float32(np.nan if args.ceiling is None else args.ceiling)
+    numbers = (inner, *z_or_rows, args.out_row >= 0, args.slope is not None, *bounds)
+    values = None if args.tables is None else args.tables[args.table_row]
+    floats = [flat(each, NO_FLOATS) for each in (source, args.bias, args.residual, values)]
+    written = (flat(args.out), flat(args.codes, NO_BYTES), flat(args.gate, NO_BYTES))
+    qparams = flat(args.qparams if is_affine else None, NO_FLOATS)
+    amax = run_parallel(_forward, count, count, *written, *floats, octave(16), qparams, numbers)
+    if observed is not None and args.residual is not None:
+        _merge_amax(observed, args.sum_row, amax[:, 0])
+    if observed is not None and args.out_row >= 0 and args.measure_out:
+        _merge_amax(observed, args.out_row, amax[:, 1])
     return True

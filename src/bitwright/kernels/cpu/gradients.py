@@ -1,4 +1,4 @@
-"""The backward of the fused pass, on the CPU, for float32. `kernels.gradients` states what it computes."""
+"""The epilogue's backward on the CPU, for float32. `kernels.gradients` states what it computes."""
 
 from typing import Any
 
@@ -7,12 +7,11 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from ..gates import PER_BYTE, STOPPED, SUMMAND_CLIPPED
+from ..epilogue import PER_BYTE, STOPPED, SUMMAND_CLIPPED
+from ..gfpq import BLOCKED
 from ..gradients import BackwardPass
-from ..ladder import BLOCKED
-from ..layout import channel_sums, laid_out_like
-from .spans import NO_BYTES, NO_FLOATS, TILE, border, flat
-from .threads import parallel, serial, spread
+from ..strides import channel_sums, laid_out_like
+from .common import NO_BYTES, NO_FLOATS, TILE, flat, parallel, part_start, run_parallel, serial
 
 
 @serial
@@ -54,7 +53,7 @@ def _backward(parts: int, out: Any, shared: Any, grad: Any, codes: Any, gate: An
     else:
         for part in prange(parts):
             arrays = (out, shared, grad, codes, gate, slopes)
-            _gate_span(border(grad.size, part, parts), border(grad.size, part + 1, parts), arrays, slope)
+            _gate_span(part_start(grad.size, part, parts), part_start(grad.size, part + 1, parts), arrays, slope)
 
 
 def gate_gradient(back: BackwardPass) -> list[Tensor] | None:
@@ -66,5 +65,5 @@ def gate_gradient(back: BackwardPass) -> list[Tensor] | None:
     floats = [flat(each, NO_FLOATS) for each in (out, shared, grad)]
     factors = NO_FLOATS if back.slopes is None else back.slopes[back.row].numpy()
     marks = flat(back.codes, NO_BYTES), flat(back.gate, NO_BYTES)
-    spread(_backward, out.numel(), *floats, *marks, factors, np.float32(back.slope))
+    run_parallel(_backward, out.numel(), *floats, *marks, factors, np.float32(back.slope))
     return [channel_sums(out, back.axis), out, *([] if shared is None else [shared])]

@@ -7,8 +7,8 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from ..packing import CURVE_BINS, CURVE_REACH, GROUP, LANES, MIXERS, RUN, RUNS, SLACK, Scheme, run_byte
-from .threads import inline, parallel, serial, spread
+from ..packing import CURVE_BINS, CURVE_LIMIT, GROUP, LANES, MIXERS, RUN, RUNS, SLACK, Scheme, run_byte
+from .common import inline, parallel, run_parallel, serial
 
 _LANES = np.array(LANES, np.uint32)
 _BYTES = run_byte(np.arange(RUNS))
@@ -27,8 +27,8 @@ def _fill_dither(dither: Any, group: int, seed: int) -> None:
 
 
 @inline
-def _place(group: int, bits: int, widths: Any, starts: Any, row_groups: int) -> tuple[int, int]:
-    """The group's width, and its first byte."""
+def _width_and_start(group: int, bits: int, widths: Any, starts: Any, row_groups: int) -> tuple[int, int]:
+    """Return the group's bit width and its first byte."""
     if not widths.size:
         return bits, group * bits * RUNS
     row = group // row_groups
@@ -49,7 +49,7 @@ def _standardize(values: Any, start: int, centres: Any, factors: Any, inner: int
 
 @inline
 def _upper_half(value: Any) -> Any:
-    """The bit pattern of the least bfloat16 that is not below the value."""
+    """Round the value up to a bfloat16, and return its bit pattern."""
     bits = np.int64(_f32(value).view(np.int32))
     return np.int16((bits + 0xFFFF if bits > 0 else bits) >> 16)
 
@@ -62,7 +62,7 @@ def _widened(half: Any) -> Any:
 @serial
 def _pack_span(first: int, last: int, codes: Any, bounds: Any, x: Any, scheme: Any) -> None:
     bits, seed, widths, starts, row_groups, centres, factors, inner, _, curve, below, above = scheme
-    values, dither, made = np.empty(GROUP, _f32), np.empty(GROUP, _f32), np.empty(GROUP, np.int32)
+    values, dither, code = np.empty(GROUP, _f32), np.empty(GROUP, _f32), np.empty(GROUP, np.int32)
     for group in range(first, last):
         source = x[group * GROUP : (group + 1) * GROUP]
         for i in range(source.size):
@@ -70,35 +70,35 @@ def _pack_span(first: int, last: int, codes: Any, bounds: Any, x: Any, scheme: A
         if centres.size:
             _standardize(values[: source.size], group * GROUP, centres, factors, inner, False)
         values[source.size :] = values[source.size - 1]
-        width, byte = _place(group, bits, widths, starts, row_groups)
+        width, byte = _width_and_start(group, bits, widths, starts, row_groups)
         top = _f32((1 << width) - 1)
         if bounds.size:
-            least, most = _f32(np.inf), _f32(-np.inf)
+            minimum, maximum = _f32(np.inf), _f32(-np.inf)
             for i in range(GROUP):
                 value = values[i] if values[i] == values[i] else _f32(np.inf)
-                least, most = value if value < least else least, value if value > most else most
-            bounds[group, 0], bounds[group, 1] = np.int16(_upper_half(-least) ^ -0x8000), _upper_half(most)
+                minimum, maximum = value if value < minimum else minimum, value if value > maximum else maximum
+            bounds[group, 0], bounds[group, 1] = np.int16(_upper_half(-minimum) ^ -0x8000), _upper_half(maximum)
             if not codes.size:
                 continue
             low = _widened(bounds[group, 0])
             scale = (top - _f32(SLACK)) / (_widened(bounds[group, 1]) - low)
             _fill_dither(dither, group, seed)
             for i in range(GROUP):
-                place = (values[i] - low) * scale
-                made[i] = (place if place < np.inf else _f32(0)) + dither[i]
+                position = (values[i] - low) * scale
+                code[i] = (position if position < np.inf else _f32(0)) + dither[i]
         elif curve.size:
             _fill_dither(dither, group, seed)
             for i in range(GROUP):
                 value = values[i] if values[i] == values[i] else _f32(0)
-                place = (value + _f32(CURVE_REACH)) * _f32(CURVE_BINS / CURVE_REACH / 2)
-                made[i] = min(curve[int(min(max(place, 0), CURVE_BINS - 1))] + dither[i], top)
+                position = (value + _f32(CURVE_LIMIT)) * _f32(CURVE_BINS / CURVE_LIMIT / 2)
+                code[i] = min(curve[int(min(max(position, 0), CURVE_BINS - 1))] + dither[i], top)
         else:
             for i in range(GROUP):
-                made[i] = not ((values[i] <= below) | (values[i] >= above))
+                code[i] = not ((values[i] <= below) | (values[i] >= above))
         for run in range(RUNS):
             word = _u64(0)
             for lane in range(RUN):
-                word |= _u64(made[run * RUN + lane]) << _u64(lane * width)
+                word |= _u64(code[run * RUN + lane]) << _u64(lane * width)
             for plane in range(width):
                 codes[byte + plane * RUNS + _BYTES[run]] = word >> _u64(8 * plane)
 
@@ -106,28 +106,28 @@ def _pack_span(first: int, last: int, codes: Any, bounds: Any, x: Any, scheme: A
 @serial
 def _unpack_span(first: int, last: int, out: Any, offset: int, codes: Any, bounds: Any, mask: Any, scheme: Any) -> None:
     bits, seed, widths, starts, row_groups, centres, factors, inner, levels, _, _, _ = scheme
-    dither, made = np.empty(GROUP, _f32), np.empty(GROUP, np.int32)
+    dither, code = np.empty(GROUP, _f32), np.empty(GROUP, np.int32)
     for group in range(first + offset, last + offset):
         values = out[(group - offset) * GROUP : (group - offset + 1) * GROUP]
-        width, byte = _place(group, bits, widths, starts, row_groups)
+        width, byte = _width_and_start(group, bits, widths, starts, row_groups)
         top = (1 << width) - 1
         for run in range(RUNS):
             word = _u64(0)
             for plane in range(width):
                 word |= _u64(codes[byte + plane * RUNS + _BYTES[run]]) << _u64(8 * plane)
             for lane in range(RUN):
-                made[run * RUN + lane] = word >> _u64(lane * width) & _u64(top)
+                code[run * RUN + lane] = word >> _u64(lane * width) & _u64(top)
         if bounds.size:
             low = _widened(bounds[group, 0])
             step = (_widened(bounds[group, 1]) - low) / _f32(top - SLACK)
             _fill_dither(dither, group, seed)
             for i in range(values.size):
-                values[i] = low + (_f32(made[i]) + (_f32(0.5) - dither[i])) * step
+                values[i] = low + (_f32(code[i]) + (_f32(0.5) - dither[i])) * step
             if centres.size:
                 _standardize(values, group * GROUP, centres, factors, inner, True)
         else:
             for i in range(values.size):
-                values[i] = levels[made[i]]
+                values[i] = levels[code[i]]
         if mask.size:
             for i in range(values.size):
                 values[i] = values[i] if mask[group * RUNS + _BYTES[i >> 3]] >> (i & 7) & 1 else _f32(0)
@@ -162,7 +162,7 @@ def _bounds(bounds: Tensor | None) -> Any:
     return np.empty((0, 2), np.int16) if bounds is None else bounds.view(torch.int16).numpy()
 
 
-def _plain(scheme: Scheme) -> Any:
+def _as_arrays(scheme: Scheme) -> Any:
     rows = _array(scheme.widths, np.int32), _array(scheme.starts, np.int64), scheme.row_groups
     channels = _array(scheme.centres, _f32), _array(scheme.factors, _f32), scheme.inner
     tables = _array(scheme.levels, _f32), _array(scheme.curve, _f32), *map(_f32, scheme.passes)
@@ -170,15 +170,22 @@ def _plain(scheme: Scheme) -> Any:
 
 
 def pack_into(codes: Tensor | None, bounds: Tensor | None, x: Tensor, scheme: Scheme) -> None:
-    spread(_pack, len(x), _array(codes, np.uint8), _bounds(bounds), x.float().numpy(), _plain(scheme))
+    run_parallel(_pack, len(x), _array(codes, np.uint8), _bounds(bounds), x.float().numpy(), _as_arrays(scheme))
 
 
 def unpack_into(
     out: Tensor, first: int, codes: Tensor, bounds: Tensor | None, mask: Tensor | None, scheme: Scheme
 ) -> None:
     wide = out if out.dtype == torch.float32 else torch.empty_like(out, dtype=torch.float32)
-    spread(
-        _unpack, len(out), wide.numpy(), first, codes.numpy(), _bounds(bounds), _array(mask, np.uint8), _plain(scheme)
+    run_parallel(
+        _unpack,
+        len(out),
+        wide.numpy(),
+        first,
+        codes.numpy(),
+        _bounds(bounds),
+        _array(mask, np.uint8),
+        _as_arrays(scheme),
     )
     if wide is not out:
         out.copy_(wide)

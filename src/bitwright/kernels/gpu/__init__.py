@@ -1,32 +1,31 @@
 """The Triton back end. With `TRITON_INTERPRET=1` it also runs CPU tensors, slowly."""
 
-from .affine import affine_into, grid_into
-from .epilogue import epilogue_into, lookup_into
+from .affine import affine_into, affine_qparams_into
+from .epilogue import epilogue_into, lookup_into, observe
+from .gfpq import gfpq_decode_into, gfpq_encode_into, gfpq_round_into, gfpq_z
 from .gradients import gate_gradient, partial_sums
-from .packing import pack_into, unpack_into
+from .packing import channel_scales_into, pack_into, unpack_into
 from .pooling import max_pool_into, spread_gradient_into
-from .rounding import decode_into, encode_into, observe, round_into, window
-from .scales import scales_into
-from .weights import round_on_grids_into, round_weights_into, unfold_into
+from .weights import affine_round_weights_into, gfpq_round_weights_into, unfold_into
 
 __all__ = [
     "affine_into",
-    "decode_into",
-    "encode_into",
+    "affine_qparams_into",
+    "affine_round_weights_into",
+    "channel_scales_into",
     "epilogue_into",
     "gate_gradient",
-    "grid_into",
+    "gfpq_decode_into",
+    "gfpq_encode_into",
+    "gfpq_round_into",
+    "gfpq_round_weights_into",
+    "gfpq_z",
     "lookup_into",
     "max_pool_into",
     "observe",
     "pack_into",
     "partial_sums",
-    "round_into",
-    "round_on_grids_into",
-    "round_weights_into",
-    "scales_into",
     "spread_gradient_into",
     "unfold_into",
     "unpack_into",
-    "window",
 ]

@@ -1,33 +1,73 @@
-"""The fused pass between two convolutions, on the GPU. `kernels.epilogue` states what it computes."""
+"""The fused epilogue on the GPU. `kernels.epilogue` states what it computes."""
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..epilogue import Pass
-from ..layout import channel_stride
-from .affine import load_grid, on_grid
-from .launch import INTERPRETED, Kernel, Launch, blocks, octave_on, remembered, vector
-from .scalar import (
-    BLOCKED,
-    FLUSHED,
+from .. import epilogue
+from ..epilogue import EpilogueArgs
+from ..strides import channel_stride
+from .affine import affine_quantize, load_qparams
+from .common import (
     INFINITY,
-    STOPPED,
-    SUMMAND_CLIPPED,
-    any_of,
+    INTERPRETED,
+    Kernel,
+    Launch,
     as_stored,
+    atomic_abs_max,
+    cdiv,
+    finite,
+    launch_cache,
     narrow,
-    nearest,
-    passes_reach,
-    raise_reach,
-    signed_code,
-    signed_level,
+    row_block,
+    vector_width,
 )
+from .gfpq import BLOCKED, FLUSHED, TILES, nearest, octave_on, signed_code, signed_level
 
+STOPPED, SUMMAND_CLIPPED = tl.constexpr(epilogue.STOPPED), tl.constexpr(epilogue.SUMMAND_CLIPPED)
 # Elements that a program takes, by their size. The interpreter pays for each program, not each element.
 BLOCKS = {2: 1 << 15, 4: 1 << 14} if INTERPRETED else {2: 2048, 4: 512}
 LOOKUP_BLOCK = 1 << 15 if INTERPRETED else 1024
 NO_ACTIVATION, RELU, CAPPED, LEAKY = (tl.constexpr(each) for each in range(4))
+
+
+@triton.jit
+def _exceeds_amax(amax, x, SIGNED: tl.constexpr):
+    """Return which values lie outside the pair at `amax`. Few blocks have any, so the rest skip the atomics."""
+    beyond = x > tl.load(amax + 1)
+    if SIGNED:
+        beyond |= x < -tl.load(amax)
+    return beyond
+
+
+@triton.jit
+def _any(flags):
+    return tl.max(flags.to(tl.int32)) > 0
+
+
+@triton.jit
+def _update_amax(amax, x):
+    atomic_abs_max(amax, tl.minimum(tl.min(finite(x)), 0.0))
+    atomic_abs_max(amax + 1, tl.maximum(tl.max(finite(x)), 0.0))
+
+
+@Kernel
+def _observe(source, amax, row: tl.int64, runs: tl.int64, V: tl.constexpr, BLOCK: tl.constexpr):
+    _, offsets, inside = row_block(runs, 0, False, V, BLOCK)
+    x = tl.load(source + offsets, inside, other=0.0).to(tl.float32)
+    if _any(_exceeds_amax(amax + 2 * row, x, True)):
+        _update_amax(amax + 2 * row, x)
+
+
+@launch_cache
+def _observe_launch(count: int, row: int, device: torch.device, dtype: torch.dtype) -> Launch:
+    v, block = vector_width(count), 4 * TILES[4][0]
+    return Launch(_observe, cdiv(count, block), row, count // v, v, block)
+
+
+def observe(amax: Tensor, row: int, x: Tensor) -> None:
+    _observe_launch(x.numel(), row, x.device, x.dtype)(x, amax)
 
 
 @Kernel
@@ -35,11 +75,11 @@ def _forward(
     out,
     codes,
     gate,
-    seen,
+    observed,
     source,
     bias,
     residual,
-    windows,
+    qparams,
     tables,
     octave,
     runs: tl.int64,
@@ -57,7 +97,7 @@ def _forward(
     V: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Works on runs of V elements, which have V channels in a row or else one, so it divides once a run."""
+    """Process runs of V elements. A run has V consecutive channels or else one, so one division finds its channel."""
     dtype: tl.constexpr = source.dtype.element_ty
     coarse: tl.constexpr = dtype != tl.float32
     first = tl.program_id(0).to(tl.int64) * (BLOCK // V)
@@ -76,16 +116,16 @@ def _forward(
         else:
             channel = (run // inner.to(tl.uint32) % channels.to(tl.uint32)).to(tl.int32)
         t = as_stored(t + tl.load(bias + channel, inside, other=0.0), dtype)
-    affine: tl.constexpr = windows.dtype.element_ty == tl.float32
+    affine: tl.constexpr = qparams.dtype.element_ty == tl.float32
     rectifies: tl.constexpr = ACTIVATION != NO_ACTIVATION and ACTIVATION != LEAKY
     flags = tl.zeros(t.shape, tl.int32)
     if residual is not None:
         summand = t
         if affine:
-            t, _, clipped = on_grid(t, load_grid(windows + 4 * sum_row))
+            t, _, clipped = affine_quantize(t, load_qparams(qparams + 4 * sum_row))
             flags = tl.where(clipped, SUMMAND_CLIPPED, 0)
         else:
-            level, _, kept = nearest(t, tl.load(windows + sum_row), octave, 16, 127, coarse, True)
+            level, _, kept = nearest(t, tl.load(qparams + sum_row), octave, 16, 127, coarse, True)
             t = signed_level(t, level, kept)
         t = as_stored(as_stored(t, dtype) + other, dtype)
     stopped = t <= 0 if ACTIVATION != NO_ACTIVATION else tl.zeros(t.shape, tl.int1)
@@ -97,16 +137,16 @@ def _forward(
     result = t
     if ROUNDS:
         if affine:
-            result, code, clipped = on_grid(t, load_grid(windows + 4 * out_row))
+            result, code, clipped = affine_quantize(t, load_qparams(qparams + 4 * out_row))
             stopped |= clipped
         else:
-            z = tl.load(windows + out_row)
-            level, rung, kept = nearest(t, z, octave, 16, 127, coarse, not rectifies)
+            z = tl.load(qparams + out_row)
+            level, exponent, kept = nearest(t, z, octave, 16, 127, coarse, not rectifies)
             if rectifies:
-                code = tl.where(kept, rung - z, tl.where(stopped, BLOCKED, FLUSHED))
+                code = tl.where(kept, exponent - z, tl.where(stopped, BLOCKED, FLUSHED))
                 result = tl.where(t < INFINITY, tl.where(kept, level, 0.0), t)
             else:
-                code = signed_code(t, rung - z, kept, 0x80)
+                code = signed_code(t, exponent - z, kept, 0x80)
                 result = signed_level(t, level, kept)
         if tables is not None:
             result = tl.where(tl.abs(t) < INFINITY, tl.load(tables + table_row * 256 + code), t)
@@ -118,20 +158,20 @@ def _forward(
         byte = tl.arange(0, BLOCK // 4)
         packed = tl.sum(flags << 2 * tl.arange(0, 4)[None, :], 1)
         tl.store(gate + tl.program_id(0).to(tl.int64) * (BLOCK // 4) + byte, packed, 4 * byte < left * V)
-    if seen is not None:
+    if observed is not None:
         beyond = inside & False
         if residual is not None:
-            beyond |= passes_reach(seen + 2 * sum_row, summand, True)
+            beyond |= _exceeds_amax(observed + 2 * sum_row, summand, True)
         if MEASURES_OUT:
-            beyond |= passes_reach(seen + 2 * out_row, t, not rectifies)
-        if any_of(beyond):
+            beyond |= _exceeds_amax(observed + 2 * out_row, t, not rectifies)
+        if _any(beyond):
             if residual is not None:
-                raise_reach(seen + 2 * sum_row, summand)
+                _update_amax(observed + 2 * sum_row, summand)
             if MEASURES_OUT:
-                raise_reach(seen + 2 * out_row, t)
+                _update_amax(observed + 2 * out_row, t)
 
 
-@remembered
+@launch_cache
 def _forward_launch(
     shape: torch.Size,
     strides: tuple[int, ...],
@@ -143,7 +183,7 @@ def _forward_launch(
     axis, sum_row, out_row, table_row, measure_out, slope, ceiling = numbers
     count, block = shape.numel(), BLOCKS[dtype.itemsize]
     channels, inner = (1, count) if axis < 0 else (shape[axis], channel_stride(shape, strides, axis))
-    v = vector(channels if inner == 1 else inner, 16 // dtype.itemsize)
+    v = vector_width(channels if inner == 1 else inner, 16 // dtype.itemsize)
     if count // v >= 1 << 32:
         return None
     sizes = (
@@ -164,18 +204,19 @@ def _forward_launch(
         v,
         block,
     )
-    return Launch(_forward, blocks(count, block), *sizes, *options), octave_on(device, 16)
+    return Launch(_forward, cdiv(count, block), *sizes, *options), octave_on(device, 16)
 
 
-def epilogue_into(step: Pass) -> bool:
-    out, codes, gate, seen, source, bias, residual, z, tables, axis = step[:10]
-    if residual is None and (step.out_row < 0 or not step.measure_out):
-        seen = None
-    numbers = (-1 if bias is None else axis, *step[10:])
-    absent = (codes is None, gate is None, seen is None, residual is None, tables is None)
-    found = _forward_launch(source.shape, source.stride(), source.dtype, source.device, numbers, z.dtype, *absent)
+def epilogue_into(args: EpilogueArgs) -> bool:
+    """Run the epilogue, or return False if the tensor is too large for this kernel."""
+    out, codes, gate, observed, source, bias, residual, qparams, tables, axis = args[:10]
+    if residual is None and (args.out_row < 0 or not args.measure_out):
+        observed = None
+    numbers = (-1 if bias is None else axis, *args[10:])
+    absent = (codes is None, gate is None, observed is None, residual is None, tables is None)
+    found = _forward_launch(source.shape, source.stride(), source.dtype, source.device, numbers, qparams.dtype, *absent)
     if found is not None:
-        found[0](out, codes, gate, seen, source, bias, residual, z, tables, found[1])
+        found[0](out, codes, gate, observed, source, bias, residual, qparams, tables, found[1])
     return found is not None
 
 
@@ -189,10 +230,10 @@ def _lookup(out, codes, tables, row: tl.int64, runs: tl.int64, V: tl.constexpr, 
     tl.store(out + offsets, narrow(tl.load(tables + row * 256 + code), out.dtype.element_ty), inside)
 
 
-@remembered
+@launch_cache
 def _lookup_launch(count: int, row: int, dtype: torch.dtype, device: int) -> Launch:
-    v = vector(count, 16 // dtype.itemsize)
-    return Launch(_lookup, blocks(count, LOOKUP_BLOCK), row, count // v, v, LOOKUP_BLOCK, warps=2)
+    v = vector_width(count, 16 // dtype.itemsize)
+    return Launch(_lookup, cdiv(count, LOOKUP_BLOCK), row, count // v, v, LOOKUP_BLOCK, warps=2)
 
 
 def lookup_into(out: Tensor, codes: Tensor, tables: Tensor, row: int) -> None:

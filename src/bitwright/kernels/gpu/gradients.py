@@ -1,4 +1,4 @@
-"""The backward of the fused pass, on the GPU: the activation's derivative and the bias's gradient in one read."""
+"""The epilogue's backward on the GPU: the activation's derivative and the bias's gradient in one read."""
 
 import torch
 import triton
@@ -6,9 +6,21 @@ import triton.language as tl
 from torch import Tensor
 
 from ..gradients import BackwardPass
-from ..layout import channel_stride, dense, laid_out_like
-from .launch import INTERPRETED, Kernel, Launch, blocks, remembered, vector
-from .scalar import BLOCKED, STOPPED, SUMMAND_CLIPPED, as_stored, gather, narrow, where_flagged
+from ..strides import channel_stride, dense, laid_out_like
+from .common import (
+    INTERPRETED,
+    Kernel,
+    Launch,
+    as_stored,
+    cdiv,
+    gather,
+    launch_cache,
+    narrow,
+    vector_width,
+    where_flagged,
+)
+from .epilogue import STOPPED, SUMMAND_CLIPPED
+from .gfpq import BLOCKED
 
 # Elements of a tile, and about how many programs share a large tensor.
 BLOCK, PROGRAMS = (1 << 13, 2) if INTERPRETED else (2048, 8192)
@@ -16,7 +28,7 @@ BLOCK, PROGRAMS = (1 << 13, 2) if INTERPRETED else (2048, 8192)
 
 @triton.jit
 def _flags(gate, r, c, rows, width, V: tl.constexpr):
-    """Those of a tile, in the low bits. If its rows are whole bytes, each byte is read once."""
+    """Return a tile's flags, in the low bits. If its rows are whole bytes, each byte is read once."""
     start = tl.minimum(r, rows - 1) * width * V
     if V % 4 == 0:
         fours = tl.min(tl.reshape(c, (1, c.shape[1] // 4, 4)), 2)
@@ -52,9 +64,9 @@ def _backward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """Memory is (rows, width * V). A program takes `steps` tiles, DOWN the rows or else along them, and sums that way.
+    """Mask and sum `steps` tiles of a (rows, width * V) gradient, going DOWN the rows or else along them.
 
-    Programs write their sums apart, with no atomics, so the result is the same on every run.
+    Each program writes its own partial sums, with no atomics, so the result is the same on every run.
     """
     dtype: tl.constexpr = grad.dtype.element_ty
     band = tl.program_id(0) // across.to(tl.int32)
@@ -96,25 +108,25 @@ def _backward(
 
 
 def _tiling(rows: int, width: int, down: bool) -> tuple[int, int, int, int, int]:
-    """Rows and columns of a tile, tiles a program, programs across the width, and programs down the rows."""
+    """Return a tile's rows and columns, the tiles per program, and the programs across the width and down the rows."""
     if down:
-        columns = min((128, 64, 32, 16), key=lambda size: blocks(width, size) * (size + 4))
-        tall, across = BLOCK // columns, blocks(width, columns)
-        steps = max(blocks(blocks(rows, tall) * across, PROGRAMS), 2)
-        return tall, columns, steps, across, blocks(rows, tall * steps)
+        columns = min((128, 64, 32, 16), key=lambda size: cdiv(width, size) * (size + 4))
+        tall, across = BLOCK // columns, cdiv(width, columns)
+        steps = max(cdiv(cdiv(rows, tall) * across, PROGRAMS), 2)
+        return tall, columns, steps, across, cdiv(rows, tall * steps)
     columns = min(triton.next_power_of_2(width), BLOCK)
-    tall, steps = BLOCK // columns, min(blocks(width, columns), 8)
-    return tall, columns, steps, blocks(width, columns * steps), blocks(rows, tall)
+    tall, steps = BLOCK // columns, min(cdiv(width, columns), 8)
+    return tall, columns, steps, cdiv(width, columns * steps), cdiv(rows, tall)
 
 
 def _pitch(shape: torch.Size, wanted: tuple[int, ...], strides: tuple[int, ...], width: int) -> int | None:
-    """The distance between rows, if only that differs from `wanted`, as for the gradient of a part of a `cat`."""
+    """Return the distance between rows if only that differs from `wanted`, as in the gradient of a `cat`'s input."""
     axes = [(want, have) for length, want, have in zip(shape, wanted, strides, strict=True) if length > 1]
     pitch = next((have for want, have in axes if want == width), width)
     return pitch if all(have == (want if want < width else want // width * pitch) for want, have in axes) else None
 
 
-@remembered
+@launch_cache
 def _launch(
     shape: torch.Size,
     strides: tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...] | None],
@@ -123,7 +135,10 @@ def _launch(
     device: int,
     *absent: bool,
 ) -> tuple[Launch, tuple[int, int]] | None:
-    """`strides` are those of the result and of the two gradients. None if these must be copied first."""
+    """Return the launch and the shape of its sums, or None if the gradients must be copied first.
+
+    `strides` are those of the result and of the two gradients.
+    """
     (wanted, first, second), (row, slope, axis), count = strides, numbers, shape.numel()
     by = axis if axis >= 0 else min(1, len(shape) - 1)
     inner = channel_stride(shape, wanted, by)
@@ -133,7 +148,7 @@ def _launch(
     if pitch is None or twin_pitch is None:
         return None
     tall, columns, steps, across, bands = _tiling(count // width, width, down)
-    v = vector(width | pitch | twin_pitch, 16 // dtype.itemsize)
+    v = vector_width(width | pitch | twin_pitch, 16 // dtype.itemsize)
     sizes = (count // width, width // v, pitch // v, twin_pitch // v, steps, across, row, slope)
     sums = (bands if down else across * (count // width // shape[by]), shape[by]) if axis >= 0 else (1, 0)
     return Launch(_backward, bands * across, *sizes, slope != 0, down, v, tall, columns), sums

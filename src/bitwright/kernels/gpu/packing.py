@@ -8,21 +8,34 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import packing as spec
+from .. import packing
 from ..packing import Scheme, group_count
-from .launch import INTERPRETED, Kernel, Launch, blocks, remembered
-from .scalar import HAS_PTX, INFINITY, gather, narrow, where_flagged
+from .common import (
+    HAS_PTX,
+    INFINITY,
+    INTERPRETED,
+    Kernel,
+    Launch,
+    cdiv,
+    gather,
+    launch_cache,
+    narrow,
+    vector_width,
+    where_flagged,
+)
 
-_GROUPS = 64 if INTERPRETED else 16  # that a program takes
-GROUP, RUN, RUNS, PIECES = (tl.constexpr(each) for each in (spec.GROUP, spec.RUN, spec.RUNS, spec.PIECES))
-WORDS = tl.constexpr(spec.RUNS // spec.PIECES)  # for each bit of a group's width
-BINS, REACH = tl.constexpr(spec.CURVE_BINS), tl.constexpr(spec.CURVE_REACH)
-SLACK = tl.constexpr(spec.SLACK)
-MIXERS, LANES = tl.constexpr(spec.MIXERS), tl.constexpr(spec.LANES)
+_GROUPS = 64 if INTERPRETED else 16  # per program
+GROUP, RUN, RUNS, PIECES = (tl.constexpr(each) for each in (packing.GROUP, packing.RUN, packing.RUNS, packing.PIECES))
+WORDS = tl.constexpr(packing.RUNS // packing.PIECES)  # for each bit of a group's width
+BINS, LIMIT = tl.constexpr(packing.CURVE_BINS), tl.constexpr(packing.CURVE_LIMIT)
+SLACK = tl.constexpr(packing.SLACK)
+MIXERS, LANES = tl.constexpr(packing.MIXERS), tl.constexpr(packing.LANES)
 # How a run's elements fall into channels: 8 neighbouring ones, one, at most two, or in any way.
 ACROSS, WITHIN, ALONG, ANYHOW = (tl.constexpr(each) for each in range(4))
 # From here on a float32's low bits count whole numbers, which spares the slow conversions.
 WHOLE, WHOLE_BITS = tl.constexpr(2.0**23), tl.constexpr(0x4B000000)
+SAMPLE_ROWS, NEIGHBOURS = tl.constexpr(packing.SAMPLE_ROWS), tl.constexpr(16)
+DAMPING, MIN_RANGE = tl.constexpr(packing.DAMPING), tl.constexpr(packing.MIN_RANGE)
 
 
 @triton.jit
@@ -33,19 +46,19 @@ def _axes(GROUPS: tl.constexpr):
 
 @triton.jit
 def _by_run(x):
-    """As (runs, -1). Memory is accessed in this shape, since Triton's versions lay out more axes in different ways."""
+    """Reshape to (runs, -1) for memory access, since Triton's versions lay out more axes differently."""
     return tl.reshape(x, (x.numel // x.shape[3], x.shape[3]))
 
 
 @triton.jit
 def _load_runs(source, runs):
-    places = _by_run(runs) * RUN + tl.arange(0, RUN)[None, :]
-    return tl.reshape(tl.load(source + places), (PIECES, runs.shape[1], WORDS, RUN))
+    offsets = _by_run(runs) * RUN + tl.arange(0, RUN)[None, :]
+    return tl.reshape(tl.load(source + offsets), (PIECES, runs.shape[1], WORDS, RUN))
 
 
 @triton.jit
 def _dither(runs, lane, seed):
-    """1 + u."""
+    """Return 1 + u."""
     mixed = runs.to(tl.uint32) * MIXERS[0] + seed.to(tl.uint32)
     mixed = (mixed ^ mixed >> 16) * MIXERS[1]
     mixed = (mixed ^ mixed >> 13) * MIXERS[2]
@@ -57,7 +70,7 @@ def _dither(runs, lane, seed):
 
 @triton.jit
 def _floor_less_one(x):
-    """As WHOLE_BITS plus the result."""
+    """Return floor(x) - 1 + WHOLE_BITS, as uint32."""
     if HAS_PTX:
         return tl.inline_asm_elementwise("add.rm.f32 $0, $1, 0f4AFFFFFE;", "=r,r", [x], tl.uint32, True, 1)
     return (tl.floor(x) + (WHOLE - 1)).to(tl.uint32, bitcast=True)
@@ -76,8 +89,8 @@ def _greater(a, b):
 
 
 @triton.jit
-def _most(x):
-    """Of each group. Infinity if it has a NaN."""
+def _group_max(x):
+    """Return each group's maximum, or infinity if it has a NaN."""
     if HAS_PTX:
         x = tl.reduce(tl.reduce(tl.reduce(x, 0, _greater, True), 3, _greater, True), 2, _greater, True)
         x = tl.where(x == x, x, INFINITY)
@@ -88,8 +101,8 @@ def _most(x):
 
 
 @triton.jit
-def _place(group, widths, starts, row_groups, BITS: tl.constexpr):
-    """The group's width, and its first word."""
+def _width_and_start(group, widths, starts, row_groups, BITS: tl.constexpr):
+    """Return the group's bit width and its first word."""
     if widths is None:
         width = tl.full(group.shape, BITS, tl.int32)
         word = group * (BITS * WORDS)
@@ -101,8 +114,10 @@ def _place(group, widths, starts, row_groups, BITS: tl.constexpr):
 
 
 @triton.jit
-def _standard(centres, factors, start, local, lane, channels, inner, ORDER: tl.constexpr, INVERT: tl.constexpr):
-    """Each element's centre and factor. The block begins at `start`, and each run `local` elements later."""
+def _centre_and_factor(
+    centres, factors, start, local, lane, channels, inner, ORDER: tl.constexpr, INVERT: tl.constexpr
+):
+    """Return each element's centre and factor. The block begins at `start`, and each run `local` elements later."""
     width, count = inner.to(tl.uint32), channels.to(tl.uint32)
     within = (start % (inner * channels)).to(tl.uint32) + local.to(tl.uint32)
     if ORDER == ACROSS:
@@ -121,8 +136,8 @@ def _standard(centres, factors, start, local, lane, channels, inner, ORDER: tl.c
 
 
 @triton.jit
-def _up(x):
-    """The least bfloat16 that is not below x, as float32."""
+def _ceil_bfloat16(x):
+    """Round x up to a bfloat16, and return it as float32."""
     bits = x.to(tl.int32, bitcast=True)
     return (tl.where(bits > 0, bits + 0xFFFF, bits) & -0x10000).to(tl.float32, bitcast=True)
 
@@ -160,27 +175,29 @@ def _pack(
     else:
         local, within = tl.minimum(runs * RUN + lane, last), tl.zeros_like(lane)
         values = tl.load(x + first * GROUP + local).to(tl.float32)
-    width, start = _place(first + tl.minimum(group, last // GROUP), widths, starts, row_groups, BITS)
+    width, start = _width_and_start(first + tl.minimum(group, last // GROUP), widths, starts, row_groups, BITS)
     top = ((1 << width) - 1).to(tl.float32)
     if bounds is not None:
         if centres is not None:
-            centre, factor = _standard(centres, factors, first * GROUP, local, within, channels, inner, ORDER, False)
+            centre, factor = _centre_and_factor(
+                centres, factors, first * GROUP, local, within, channels, inner, ORDER, False
+            )
             values = (values - centre) * factor
-        low, high = _up(_most(values * -1.0)) * -1.0, _up(_most(values))
+        low, high = _ceil_bfloat16(_group_max(values * -1.0)) * -1.0, _ceil_bfloat16(_group_max(values))
         pair = low.to(tl.uint32, bitcast=True) >> 16 | high.to(tl.uint32, bitcast=True)
         tl.store(bounds.to(tl.pointer_type(tl.uint32)) + first + group, pair, exists)
         # If the range is 0 or not finite, the codes do not matter.
         scale = tl.math.div_rn(top - SLACK, high - low)
-        made = _floor_less_one(tl.fma(values - low, scale, _dither(first * RUNS + runs, lane, seed))) - WHOLE_BITS
+        code = _floor_less_one(tl.fma(values - low, scale, _dither(first * RUNS + runs, lane, seed))) - WHOLE_BITS
     elif curve is not None:
-        place = (tl.where(values == values, values, 0.0) + REACH) * (BINS / REACH / 2)
-        place = gather(curve, _floor_less_one(tl.minimum(tl.maximum(place, 0.0), BINS - 1.0) + 1) - WHOLE_BITS)
-        made = _floor_less_one(tl.minimum(place + _dither(first * RUNS + runs, lane, seed), top + 1)) - WHOLE_BITS
+        position = (tl.where(values == values, values, 0.0) + LIMIT) * (BINS / LIMIT / 2)
+        position = gather(curve, _floor_less_one(tl.minimum(tl.maximum(position, 0.0), BINS - 1.0) + 1) - WHOLE_BITS)
+        code = _floor_less_one(tl.minimum(position + _dither(first * RUNS + runs, lane, seed), top + 1)) - WHOLE_BITS
     else:
-        made = tl.where((values <= below) | (values >= above), 0, 1).to(tl.uint32)
+        code = tl.where((values <= below) | (values >= above), 0, 1).to(tl.uint32)
     if codes is not None:
         kind: tl.constexpr = tl.uint32 if BITS <= 4 else tl.uint64
-        number = tl.sum(made.to(kind) << (lane * width).to(kind), 3, keep_dims=True)
+        number = tl.sum(code.to(kind) << (lane * width).to(kind), 3, keep_dims=True)
         words = codes.to(tl.pointer_type(tl.uint32)) + _by_run(start + word)
         for plane in tl.static_range(BITS):
             joined = tl.sum(((number >> 8 * plane).to(tl.uint32) & 0xFF) << 8 * piece, 0, keep_dims=True)
@@ -219,53 +236,53 @@ def _unpack(
     last = tl.minimum(count - first * GROUP, GROUPS * GROUP).to(tl.int32) - 1
     piece, group, word, lane = _axes(GROUPS)
     runs, source = group * RUNS + piece * WORDS + word, offset + first + tl.minimum(group, last // GROUP)
-    width, start = _place(source, widths, starts, row_groups, BITS)
+    width, start = _width_and_start(source, widths, starts, row_groups, BITS)
     kind: tl.constexpr = tl.uint32 if BITS <= 4 else tl.uint64
     number = tl.zeros(runs.shape, kind)
     for plane in tl.static_range(BITS):  # bytes beyond the width end up in no code
         words = codes.to(tl.pointer_type(tl.uint32)) + start + word + tl.minimum(plane, width - 1) * WORDS
         number |= _byte_of(words, piece).to(kind) << 8 * plane
     top = (1 << width) - 1
-    made = (number >> (lane * width).to(kind)).to(tl.int32) & top
+    code = (number >> (lane * width).to(kind)).to(tl.int32) & top
     if bounds is not None:
         pair = gather(bounds.to(tl.pointer_type(tl.float32)), source).to(tl.uint32, bitcast=True)
         low, high = (pair << 16).to(tl.float32, bitcast=True), (pair >> 16 << 16).to(tl.float32, bitcast=True)
         step = tl.math.div_rn(high - low, top.to(tl.float32) - SLACK)
-        place = (made | WHOLE_BITS).to(tl.float32, bitcast=True)
-        place = place - (WHOLE - 1.5) - _dither((offset + first) * RUNS + runs, lane, seed)
-        values = tl.fma(place, step, low)
+        position = (code | WHOLE_BITS).to(tl.float32, bitcast=True)
+        position = position - (WHOLE - 1.5) - _dither((offset + first) * RUNS + runs, lane, seed)
+        values = tl.fma(position, step, low)
         if centres is not None:
             begin = (offset + first) * GROUP
-            centre, spread = _standard(centres, factors, begin, runs * RUN, lane, channels, inner, ORDER, True)
+            centre, spread = _centre_and_factor(centres, factors, begin, runs * RUN, lane, channels, inner, ORDER, True)
             values = tl.fma(values, spread, centre)
     elif BITS == 1:
-        values = tl.where(made != 0, tl.load(levels + 1), tl.load(levels))
+        values = tl.where(code != 0, tl.load(levels + 1), tl.load(levels))
     else:
-        values = gather(levels, made)
+        values = gather(levels, code)
     if mask is not None:
         passed = _byte_of(mask.to(tl.pointer_type(tl.uint32)) + source * WORDS + word, piece)
         values = where_flagged(passed.to(tl.int32), 1 << lane, values, tl.zeros_like(values))
     local = _by_run(runs) * RUN
-    places = local + tl.arange(0, RUN)[None, :]
-    inside = (local if WHOLE_RUNS else places) <= last
-    tl.store(out + first * GROUP + places, _by_run(narrow(values, out.dtype.element_ty)), inside)
+    offsets = local + tl.arange(0, RUN)[None, :]
+    inside = (local if WHOLE_RUNS else offsets) <= last
+    tl.store(out + first * GROUP + offsets, _by_run(narrow(values, out.dtype.element_ty)), inside)
 
 
-@remembered
+@launch_cache
 def _launch(
     kernel: Kernel, count: int, numbers: tuple[int, int, int, int], passes: tuple[str, ...], *variant: object
 ) -> Launch:
-    """`passes` comes as text, since NaN does not equal itself."""
+    """Build the launch. `passes` comes as text, since NaN does not equal itself and would miss the cache."""
     bits, row_groups, channels, inner = numbers
-    whole_runs = count % spec.RUN == 0
+    whole_runs = count % packing.RUN == 0
     if not whole_runs:
         order = ANYHOW
-    elif inner == 1 and channels % spec.RUN == 0:
+    elif inner == 1 and channels % packing.RUN == 0:
         order = ACROSS
     else:
-        order = WITHIN if inner % spec.RUN == 0 else ALONG if inner > spec.RUN else ANYHOW
+        order = WITHIN if inner % packing.RUN == 0 else ALONG if inner > packing.RUN else ANYHOW
     sizes = (count, row_groups, channels, inner, *map(float, passes))
-    return Launch(kernel, blocks(group_count(count), _GROUPS), *sizes, bits, order.value, whole_runs, _GROUPS)
+    return Launch(kernel, cdiv(group_count(count), _GROUPS), *sizes, bits, order.value, whole_runs, _GROUPS)
 
 
 def _run(
@@ -273,7 +290,7 @@ def _run(
 ) -> None:
     x = tensors[0]
     assert x is not None
-    channels = spec.RUN if scheme.centres is None else scheme.centres.numel()
+    channels = packing.RUN if scheme.centres is None else scheme.centres.numel()
     numbers = (scheme.bits if scheme.widths is None else 8, scheme.row_groups, channels, scheme.inner)
     absent = [each is None for each in tensors]
     _launch(kernel, x.numel(), numbers, passes, x.dtype, x.device, *absent)(x, *tensors[1:], varying=varying)
@@ -289,3 +306,44 @@ def unpack_into(
 ) -> None:
     tables = (scheme.widths, scheme.starts, scheme.centres, scheme.factors, scheme.levels)
     _run(_unpack, scheme, (out, codes, bounds, mask, *tables), (scheme.seed, first))
+
+
+@Kernel
+def _ranges(centres, widths, x, rows: tl.int64, pitch: tl.int64, runs: tl.int64, V: tl.constexpr):
+    """Store each channel's min and range. There are `runs` times V channels, and `pitch` counts in V too."""
+    channel = tl.program_id(0) * NEIGHBOURS + tl.arange(0, NEIGHBOURS)
+    exists = channel < runs * V
+    starts = tl.minimum(tl.arange(0, SAMPLE_ROWS), rows - 1) * pitch * V
+    values = tl.load(x + starts[:, None] + channel[None, :], exists[None, :], other=0).to(tl.float32)
+    low = tl.min(values, 0)
+    tl.store(centres + channel, low, exists)
+    tl.store(widths + channel, tl.max(values, 0) - low, exists)
+
+
+@Kernel
+def _factors(widths, channels: tl.int64, BLOCK: tl.constexpr):
+    """Turn the channels' ranges into factors, in place."""
+    total, start = tl.zeros((BLOCK,), tl.float32), 0
+    while start < channels:
+        channel = start + tl.arange(0, BLOCK)
+        total += tl.load(widths + channel, channel < channels, other=0.0)
+        start += BLOCK
+    mean, start = tl.sum(total) / channels, 0
+    while start < channels:
+        channel = start + tl.arange(0, BLOCK)
+        factors = 1 / (tl.load(widths + channel, channel < channels, other=1.0) + mean * DAMPING)
+        tl.store(widths + channel, tl.where(mean > MIN_RANGE, factors, 1.0), channel < channels)
+        start += BLOCK
+
+
+@launch_cache
+def _scale_launches(rows: int, pitch: int, channels: int, *variant: object) -> tuple[Launch, Launch]:
+    v, programs = vector_width(channels), cdiv(channels, NEIGHBOURS.value)
+    return Launch(_ranges, programs, rows, pitch // v, channels // v, v, warps=16), Launch(_factors, 1, channels, 1024)
+
+
+def channel_scales_into(centres: Tensor, factors: Tensor, x: Tensor, rows: int, pitch: int) -> None:
+    """Compute the centres and factors in two launches, where torch would take nine."""
+    measure, invert = _scale_launches(rows, pitch, centres.numel(), x.dtype, x.device)
+    measure(centres, factors, x)
+    invert(factors)

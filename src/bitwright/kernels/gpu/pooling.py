@@ -5,15 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import INTERPRETED, Kernel, Launch, blocks, remembered, vector
-from .scalar import INFINITY, narrow
+from .common import INFINITY, INTERPRETED, Kernel, Launch, cdiv, launch_cache, narrow, vector_width
 
 BLOCK = 1 << 14 if INTERPRETED else 1024
 
 
 @triton.jit
 def _positions(total, height, width, runs, V: tl.constexpr, BLOCK: tl.constexpr):
-    """For each run of this program: its number, whether it exists, and its plane, row, column and run of channels."""
+    """Return each of this program's runs: its number, whether it exists, and its plane, row, column and channel run."""
     number = tl.program_id(0) * (BLOCK // V) + tl.arange(0, BLOCK // V)[:, None]
     pixel = number // runs.to(tl.int32)
     line = pixel // width.to(tl.int32)
@@ -31,7 +30,7 @@ def _offsets(plane, row, column, run, height, width, runs, V: tl.constexpr):
 @Kernel
 def _forward(
     out,
-    places,
+    argmax,
     source,
     total: tl.int64,
     runs: tl.int64,
@@ -51,24 +50,24 @@ def _forward(
     number, inside, plane, row, column, run = _positions(total, out_height, out_width, runs, V, BLOCK)
     top, left = row * SH - PH, column * SW - PW
     best = tl.full((BLOCK // V, V), -INFINITY, tl.float32)
-    place = tl.zeros((BLOCK // V, V), tl.int32) + tl.maximum(-top, 0) * KW + tl.maximum(-left, 0)
+    index = tl.zeros((BLOCK // V, V), tl.int32) + tl.maximum(-top, 0) * KW + tl.maximum(-left, 0)
     for i in range(KH):
         for j in tl.static_range(KW):
             real = inside & (top + i >= 0) & (top + i < height) & (left + j >= 0) & (left + j < width)
             offsets = _offsets(plane, top + i, left + j, run, height, width, runs, V)
             x = tl.load(source + offsets, real, other=0.0).to(tl.float32)
             wins = real & ((x > best) | (x != x))
-            best, place = tl.where(wins, x, best), tl.where(wins, i * KW + j, place)
+            best, index = tl.where(wins, x, best), tl.where(wins, i * KW + j, index)
     offsets = number.to(tl.int64) * V + tl.arange(0, V)[None, :]
     tl.store(out + offsets, narrow(best, out.dtype.element_ty), inside)
-    tl.store(places + offsets, place, inside)
+    tl.store(argmax + offsets, index, inside)
 
 
 @Kernel
 def _backward(
     out,
     grad,
-    places,
+    argmax,
     total: tl.int64,
     runs: tl.int64,
     height: tl.int64,
@@ -84,7 +83,7 @@ def _backward(
     V: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
-    """Each input gathers from the windows that hold it, so there are no atomics."""
+    """Gather each input's gradient from the windows that hold it, which needs no atomics."""
     number, inside, plane, row, column, run = _positions(total, height, width, runs, V, BLOCK)
     summed = tl.zeros((BLOCK // V, V), tl.float32)
     for up in range((KH + SH - 1) // SH):
@@ -93,12 +92,12 @@ def _backward(
             i, j = row + PH - r * SH, column + PW - c * SW
             real = inside & (r >= 0) & (r < out_height) & (c >= 0) & (c < out_width) & (i < KH) & (j < KW)
             offsets = _offsets(plane, r, c, run, out_height, out_width, runs, V)
-            chosen = tl.load(places + offsets, real, other=0).to(tl.int32) == i * KW + j
+            chosen = tl.load(argmax + offsets, real, other=0).to(tl.int32) == i * KW + j
             summed += tl.where(chosen, tl.load(grad + offsets, real, other=0.0).to(tl.float32), 0.0)
     tl.store(out + number.to(tl.int64) * V + tl.arange(0, V)[None, :], narrow(summed, out.dtype.element_ty), inside)
 
 
-@remembered
+@launch_cache
 def _launch(
     kernel: Kernel,
     large: torch.Size,
@@ -109,13 +108,13 @@ def _launch(
     *window: int,
 ) -> Launch:
     channels, count = large[1] if last else 1, (small if kernel is _forward else large).numel()
-    v = vector(channels, 16 // dtype.itemsize)
-    return Launch(kernel, blocks(count, BLOCK), count // v, channels // v, *large[2:], *small[2:], *window, v, BLOCK)
+    v = vector_width(channels, 16 // dtype.itemsize)
+    return Launch(kernel, cdiv(count, BLOCK), count // v, channels // v, *large[2:], *small[2:], *window, v, BLOCK)
 
 
-def max_pool_into(out: Tensor, places: Tensor, x: Tensor, window: list[int], channels_last: bool) -> None:
-    _launch(_forward, x.shape, out.shape, channels_last, x.dtype, x.device, *window)(out, places, x)
+def max_pool_into(out: Tensor, argmax: Tensor, x: Tensor, window: list[int], channels_last: bool) -> None:
+    _launch(_forward, x.shape, out.shape, channels_last, x.dtype, x.device, *window)(out, argmax, x)
 
 
-def spread_gradient_into(out: Tensor, grad: Tensor, places: Tensor, window: list[int], channels_last: bool) -> None:
-    _launch(_backward, out.shape, grad.shape, channels_last, out.dtype, out.device, *window)(out, grad, places)
+def spread_gradient_into(out: Tensor, grad: Tensor, argmax: Tensor, window: list[int], channels_last: bool) -> None:
+    _launch(_backward, out.shape, grad.shape, channels_last, out.dtype, out.device, *window)(out, grad, argmax)

@@ -1,4 +1,4 @@
-"""All of a model's weights in two launches: one measures, one rounds. `kernels.weights` describes the tables."""
+"""Rounds all of a model's weights in two launches: one measures, one rounds. `kernels.weights` describes the tables."""
 
 from collections.abc import Callable
 
@@ -7,105 +7,108 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .. import weights as spec
-from ..rounding import window
-from .affine import gather_grids, on_grid
-from .launch import Kernel, Launch, octave_on, remembered
-from .scalar import finite, narrow, nearest, raise_to, signed_level
+from .. import weights as plain
+from ..gfpq import gfpq_z
+from .affine import affine_quantize, gather_qparams
+from .common import Kernel, Launch, atomic_abs_max, finite, launch_cache, narrow
+from .gfpq import nearest, octave_on, signed_level
 
 SOURCE, FIRST_BLOCK, COUNT, WIDTH, FIRST_CHANNEL = (
-    tl.constexpr(column) for column in (spec.SOURCE, spec.FIRST_BLOCK, spec.COUNT, spec.WIDTH, spec.FIRST_CHANNEL)
+    tl.constexpr(column) for column in (plain.SOURCE, plain.FIRST_BLOCK, plain.COUNT, plain.WIDTH, plain.FIRST_CHANNEL)
 )
-SCALE, DEVIATION, CENTRED = (tl.constexpr(row) for row in (spec.SCALE, spec.DEVIATION, spec.CENTRED))
+SCALE, DEVIATION, CENTRED = (tl.constexpr(row) for row in (plain.SCALE, plain.DEVIATION, plain.CENTRED))
 
 
 @triton.jit
-def _folded_block(joined, scale, table, owners, BLOCK: tl.constexpr):
-    layer = tl.load(owners + tl.program_id(0))
-    place = table + layer * 5
-    index = (tl.program_id(0) - tl.load(place + FIRST_BLOCK)).to(tl.int32) * BLOCK + tl.arange(0, BLOCK)
-    inside = index < tl.load(place + COUNT)
-    weight = tl.load(joined + tl.load(place + SOURCE) + index, inside, other=0.0).to(tl.float32)
-    row = tl.where(inside, index, 0).to(tl.uint32) // tl.load(place + WIDTH).to(tl.uint32)
-    channel = tl.load(place + FIRST_CHANNEL) + row.to(tl.int32)
+def _folded_block(joined, scale, table, block_layers, BLOCK: tl.constexpr):
+    layer = tl.load(block_layers + tl.program_id(0))
+    entry = table + layer * 5
+    index = (tl.program_id(0) - tl.load(entry + FIRST_BLOCK)).to(tl.int32) * BLOCK + tl.arange(0, BLOCK)
+    inside = index < tl.load(entry + COUNT)
+    weight = tl.load(joined + tl.load(entry + SOURCE) + index, inside, other=0.0).to(tl.float32)
+    row = tl.where(inside, index, 0).to(tl.uint32) // tl.load(entry + WIDTH).to(tl.uint32)
+    channel = tl.load(entry + FIRST_CHANNEL) + row.to(tl.int32)
     return layer, channel, weight * tl.load(scale + channel)
 
 
 @Kernel
-def _measure(peaks, joined, scale, table, owners, BLOCK: tl.constexpr):
-    layer, _, folded = _folded_block(joined, scale, table, owners, BLOCK)
-    raise_to(peaks + layer, tl.max(tl.abs(finite(folded))))
+def _measure_layers(peaks, joined, scale, table, block_layers, BLOCK: tl.constexpr):
+    layer, _, folded = _folded_block(joined, scale, table, block_layers, BLOCK)
+    atomic_abs_max(peaks + layer, tl.max(tl.abs(finite(folded))))
 
 
 @Kernel
-def _round(out, joined, scale, table, owners, windows, octave, BLOCK: tl.constexpr):
-    layer, _, folded = _folded_block(joined, scale, table, owners, BLOCK)
-    level, _, kept = nearest(folded, tl.load(windows + layer), octave, 16, 127, False, True)
+def _round_gfpq(out, joined, scale, table, block_layers, zs, octave, BLOCK: tl.constexpr):
+    layer, _, folded = _folded_block(joined, scale, table, block_layers, BLOCK)
+    level, _, kept = nearest(folded, tl.load(zs + layer), octave, 16, 127, False, True)
     offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out + offsets, narrow(signed_level(folded, level, kept), out.dtype.element_ty))
 
 
 def _joined(weights: list[Tensor]) -> Tensor:
-    """A copy, since a table of addresses could not be replayed."""
+    """Concatenate the weights. This copies, since a table of their addresses could not be replayed."""
     return torch.cat([weight.as_strided((weight.numel(),), (1,)) for weight in weights])
 
 
-def round_weights_into(out: Tensor, weights: list[Tensor], scale: Tensor, table: Tensor, owners: Tensor) -> Tensor:
-    """Returns each layer's z."""
+def gfpq_round_weights_into(
+    out: Tensor, weights: list[Tensor], scale: Tensor, table: Tensor, block_layers: Tensor
+) -> Tensor:
+    """Round into `out`, and return each layer's z."""
     joined, peaks = _joined(weights), scale.new_zeros(len(weights))
-    measure, round_all = _launches(owners.shape[0], out.device, joined.dtype, out.dtype)
-    measure(peaks, joined, scale, table, owners)
-    z = window(peaks, 8)
-    round_all(out, joined, scale, table, owners, z, octave_on(out.device, 16))
+    measure, round_all = _gfpq_launches(block_layers.shape[0], out.device, joined.dtype, out.dtype)
+    measure(peaks, joined, scale, table, block_layers)
+    z = gfpq_z(peaks, 8)
+    round_all(out, joined, scale, table, block_layers, z, octave_on(out.device, 16))
     return z
 
 
-@remembered
-def _launches(programs: int, device: torch.device, *types: torch.dtype) -> tuple[Launch, Launch]:
-    return Launch(_measure, programs, spec.BLOCK, warps=8), Launch(_round, programs, spec.BLOCK, warps=8)
+@launch_cache
+def _gfpq_launches(programs: int, device: torch.device, *types: torch.dtype) -> tuple[Launch, Launch]:
+    return Launch(_measure_layers, programs, plain.BLOCK, warps=8), Launch(_round_gfpq, programs, plain.BLOCK, warps=8)
 
 
 @Kernel
 def _measure_channels(peaks, joined, scale, table, layers, BLOCK: tl.constexpr):
     channel = tl.program_id(0)
-    place = table + tl.load(layers + channel) * 5
-    width, factor = tl.load(place + WIDTH), tl.load(scale + channel)
-    row = joined + tl.load(place + SOURCE) + (channel - tl.load(place + FIRST_CHANNEL)) * width
-    most, start = tl.zeros((BLOCK,), tl.float32), 0
+    entry = table + tl.load(layers + channel) * 5
+    width, factor = tl.load(entry + WIDTH), tl.load(scale + channel)
+    row = joined + tl.load(entry + SOURCE) + (channel - tl.load(entry + FIRST_CHANNEL)) * width
+    peak, start = tl.zeros((BLOCK,), tl.float32), 0
     while start < width:
         index = start + tl.arange(0, BLOCK)
-        most = tl.maximum(most, tl.abs(finite(tl.load(row + index, index < width, other=0.0).to(tl.float32) * factor)))
+        peak = tl.maximum(peak, tl.abs(finite(tl.load(row + index, index < width, other=0.0).to(tl.float32) * factor)))
         start += BLOCK
-    tl.store(peaks + channel, tl.max(most))
+    tl.store(peaks + channel, tl.max(peak))
 
 
 @Kernel
-def _round_on_grids(out, joined, scale, table, owners, grids, BLOCK: tl.constexpr):
-    _, channel, folded = _folded_block(joined, scale, table, owners, BLOCK)
-    level, _, _ = on_grid(folded, gather_grids(grids, channel))
+def _round_affine(out, joined, scale, table, block_layers, qparams, BLOCK: tl.constexpr):
+    _, channel, folded = _folded_block(joined, scale, table, block_layers, BLOCK)
+    level, _, _ = affine_quantize(folded, gather_qparams(qparams, channel))
     tl.store(out + tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK), narrow(level, out.dtype.element_ty))
 
 
-def round_on_grids_into(
+def affine_round_weights_into(
     out: Tensor,
     weights: list[Tensor],
     scale: Tensor,
     table: Tensor,
-    owners: Tensor,
+    block_layers: Tensor,
     layers: Tensor,
-    grids_for: Callable[[Tensor], Tensor],
+    qparams_for: Callable[[Tensor], Tensor],
 ) -> Tensor:
+    """Round into `out`, and return each channel's qparams."""
     joined, peaks = _joined(weights), torch.empty_like(scale)
-    measure, round_all = _grid_launches(scale.shape[0], owners.shape[0], out.device, joined.dtype, out.dtype)
+    measure, round_all = _affine_launches(scale.shape[0], block_layers.shape[0], out.device, joined.dtype, out.dtype)
     measure(peaks, joined, scale, table, layers.clone())  # a row of a table may not be aligned
-    grids = grids_for(peaks)
-    round_all(out, joined, scale, table, owners, grids)
-    return grids
+    qparams = qparams_for(peaks)
+    round_all(out, joined, scale, table, block_layers, qparams)
+    return qparams
 
 
-@remembered
-def _grid_launches(channels: int, programs: int, *variant: object) -> tuple[Launch, Launch]:
-    return Launch(_measure_channels, channels, 512, warps=2), Launch(_round_on_grids, programs, spec.BLOCK, warps=8)
+@launch_cache
+def _affine_launches(channels: int, programs: int, *variant: object) -> tuple[Launch, Launch]:
+    return Launch(_measure_channels, channels, 512, warps=2), Launch(_round_affine, programs, plain.BLOCK, warps=8)
 
 
 @Kernel
@@ -123,7 +126,7 @@ def _unfold(
     parts: tl.int64,
     BLOCK: tl.constexpr,
 ):
-    """One program an output channel.
+    """Compute the gradients of one output channel per program.
 
     grad_weight = grad * scale
     grad_beta = sum(sums)
@@ -148,7 +151,7 @@ def _unfold(
     tl.store(grad_gamma + row, grad_scale / tl.load(own + DEVIATION * channels))
 
 
-@remembered
+@launch_cache
 def _unfold_launch(count: int, sums: torch.Size, first: int, channels: int, device: int, *types: torch.dtype) -> Launch:
     return Launch(_unfold, sums[1], first, channels, count // sums[1], sums[0], 1024)
 

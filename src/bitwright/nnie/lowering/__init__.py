@@ -6,15 +6,15 @@ Export writes those layers and training runs them, so what is simulated is what 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from ...capture.graph import Node, Value
-from ...capture.patterns import permutation
-from ...qat import slopes
-from ...qat.target import Arguments, InnerRounding, Rewrite, Rule
+from ...graph.nodes import Node, Value
+from ...graph.ops import Arguments
+from ...graph.patterns import permutation
+from ...plan.target import InnerRounding, QuantSpec, Rewrite
 from ..layers import WEIGHTED, Layer
 from . import convolution, joining, pointwise, pooling, resizing
 from .builder import Builder, Evaluator, Unsupported
@@ -24,10 +24,8 @@ from .builder import Builder, Evaluator, Unsupported
 class Lowering:
     build: Callable[..., Any]  # (builder, arguments, *inputs)
     # Training runs the op itself on rounded inputs, unless the layers compute something in several steps. Layers
-    # that only copy need no simulation: every tensor lies on the same ladder, so rounding it again changes nothing.
+    # that only copy need no simulation: every tensor has levels of the same form, so rounding it again changes nothing.
     stepwise: bool = False
-    slope: Callable[[Arguments, Tensor], Tensor] | None = None
-    keeps_range: bool = False
     always_rounds: bool = False  # so that a form which cannot be exported is still simulated
 
 
@@ -42,16 +40,16 @@ LOWERINGS: dict[str, Lowering] = {
     "sigmoid": Lowering(pointwise.sigmoid),
     "tanh": Lowering(pointwise.tanh),
     "softmax": Lowering(pointwise.softmax),
-    "relu6": Lowering(pointwise.relu6, stepwise=True, slope=slopes.relu6),
-    "silu": Lowering(pointwise.silu, stepwise=True, slope=slopes.silu),
-    "hardsigmoid": Lowering(pointwise.hardsigmoid, stepwise=True, slope=slopes.hardsigmoid),
-    "hardswish": Lowering(pointwise.hardswish, stepwise=True, slope=slopes.hardswish),
+    "relu6": Lowering(pointwise.relu6, stepwise=True),
+    "silu": Lowering(pointwise.silu, stepwise=True),
+    "hardsigmoid": Lowering(pointwise.hardsigmoid, stepwise=True),
+    "hardswish": Lowering(pointwise.hardswish, stepwise=True),
     "neg": Lowering(pointwise.negate),
     **{
         name: Lowering(partial(pointwise.arithmetic, name), always_rounds=name != "div")
         for name in ("add", "sub", "rsub", "mul", "div", "maximum")
     },
-    "max_pool": Lowering(pooling.max_pool, keeps_range=True, always_rounds=True),
+    "max_pool": Lowering(pooling.max_pool, always_rounds=True),
     "avg_pool": Lowering(pooling.avg_pool, stepwise=True, always_rounds=True),
     "lp_pool": Lowering(pooling.lp_pool, stepwise=True, always_rounds=True),
     "adaptive_avg_pool": Lowering(partial(pooling.adaptive, "AVE"), stepwise=True, always_rounds=True),
@@ -59,7 +57,7 @@ LOWERINGS: dict[str, Lowering] = {
     "mean": Lowering(partial(pooling.reduction, "AVE"), stepwise=True),
     "amax": Lowering(partial(pooling.reduction, "MAX")),
     "resize": Lowering(resizing.interpolate, stepwise=True),
-    "cat": Lowering(joining.concatenate, keeps_range=True, always_rounds=True),
+    "cat": Lowering(joining.concatenate, always_rounds=True),
     "split": Lowering(joining.split),
     "slice": Lowering(convolution.index),
     "pad": Lowering(convolution.pad),
@@ -78,7 +76,7 @@ def _lowering(node: Node) -> Lowering | None:
 
 
 def placeholder(value: Value) -> Tensor:
-    """The value's shape for one image."""
+    """Return a meta tensor with the value's shape, for one image."""
     return torch.empty((1, *value.shape[1:]), device="meta")
 
 
@@ -101,27 +99,22 @@ def lower(net: Builder, node: Node, inputs: Sequence[Tensor], **changes: Any) ->
     return [result] if isinstance(result, Tensor) else result
 
 
-def rule_for(node: Node, alone: bool) -> Rule:
-    """Read off a dry run of the lowering."""
+def spec_for(node: Node, sole_reader: bool) -> QuantSpec:
+    """Read the op's quantization spec off a dry run of its lowering."""
     lowering, inputs = _lowering(node), [placeholder(value) for value in node.inputs]
-    dry = Evaluator(inputs, alone, lambda step, x: x)
+    dry = Evaluator(inputs, sole_reader, lambda step, x: x)
     try:
         lower(dry, node, inputs)
-    except Unsupported as obstacle:
-        return Rule(rounds=lowering is not None and lowering.always_rounds, obstacle=str(obstacle))
+    except Unsupported as reason:
+        return QuantSpec("own" if lowering and lowering.always_rounds else "float", unsupported=str(reason))
     assert lowering is not None
+    if not dry.rounds_input:
+        return QuantSpec("float" if dry.layers or node.kind == "reshape" else "pass", note=dry.note)
     rewrite = None
     if lowering.stepwise and (dry.steps or not all(map(_copies, dry.layers))):
-        rewrite = Rewrite(partial(_evaluate, lowering.build, alone), dry.steps, lowering.slope)
-    return Rule(
-        rounds=dry.rounds_input,
-        rounds_if_read=node.kind == "cat",
-        passes=not dry.layers and node.kind != "reshape",
-        rectifies=dry.rounds_input and dry.layers[0].merged,
-        keeps_range=lowering.keeps_range,
-        rewrite=rewrite,
-        note=dry.note,
-    )
+        rewrite = Rewrite(partial(_evaluate, lowering.build, sole_reader), dry.steps, dry.layers[0].merged)
+    output: Literal["derived", "open"] = "derived" if node.op.keeps_max else "open"
+    return QuantSpec("if_read" if node.kind == "cat" else "own", output, rewrite, dry.note)
 
 
 def _copies(layer: Layer) -> bool:
@@ -129,6 +122,6 @@ def _copies(layer: Layer) -> bool:
 
 
 def _evaluate(
-    build: Callable[..., Any], alone: bool, rounding: InnerRounding, arguments: Arguments, x: Tensor
+    build: Callable[..., Any], sole_reader: bool, rounding: InnerRounding, arguments: Arguments, x: Tensor
 ) -> Tensor:
-    return build(Evaluator([x], alone, rounding), arguments, x)
+    return build(Evaluator([x], sole_reader, rounding), arguments, x)

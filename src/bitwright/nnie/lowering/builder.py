@@ -1,6 +1,6 @@
 """What a lowering writes its layers to.
 
-A lowering is run for three ends: on shapes, to learn its rule; on shapes, to export it; and on data, to simulate it.
+A lowering runs on shapes to give its quantization spec and its exported layers, and on data to simulate them.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ...formats import fake_quantize
-from ...qat.target import InnerRounding
+from ...plan.target import InnerRounding
 from ..layers import WEIGHT_FORMAT, WEIGHTED, Layer, run_layer
 
 
@@ -25,21 +25,21 @@ class Builder:
         raise NotImplementedError
 
     def may_overwrite(self, x: Tensor) -> bool:
-        """Whether nothing outside this lowering reads x."""
+        """Return whether nothing outside this lowering reads x."""
         raise NotImplementedError
 
     def add(self, type: str, *inputs: Tensor, blobs: Sequence[Tensor] = (), **params: Any) -> Tensor:
         return self.make(Layer(type, params, list(blobs)), inputs, False)[0]
 
     def activate(self, type: str, x: Tensor, blobs: Sequence[Tensor] = (), **params: Any) -> Tensor:
-        """An activation after which the lowering has no more use for x. In place, it merges into x's layer."""
+        """Add an activation after which the lowering has no more use for x. In place, it merges into x's layer."""
         return self.make(Layer(type, params, list(blobs)), [x], self.may_overwrite(x))[0]
 
     def slice(self, x: Tensor, axis: int, points: Sequence[int]) -> list[Tensor]:
         return self.make(Layer("Slice", {"axis": axis, "slice_point": list(points)}), [x], False) if points else [x]
 
     def reshape(self, x: Tensor, *shape: int) -> Tensor:
-        """`shape` leaves out the batch."""
+        """Add a Reshape if x needs one. `shape` leaves out the batch."""
         return x if tuple(x.shape[1:]) == shape else self.add("Reshape", x, shape=[0, *shape])
 
     def explain(self, note: str) -> None:
@@ -50,9 +50,9 @@ class Builder:
 class Evaluator(Builder):
     """Runs the layers, and rounds what they read. The lowering's own inputs come rounded."""
 
-    def __init__(self, inputs: Sequence[Tensor], alone: bool, rounding: InnerRounding) -> None:
+    def __init__(self, inputs: Sequence[Tensor], sole_reader: bool, rounding: InnerRounding) -> None:
         super().__init__()
-        self.inputs, self.alone, self.rounding = list(inputs), alone, rounding
+        self.inputs, self.sole_reader, self.rounding = list(inputs), sole_reader, rounding
         self.rounded = [(x, x) for x in inputs]
         self.layers: list[Layer] = []
         self.steps = 0  # how many inner tensors were rounded
@@ -62,7 +62,7 @@ class Evaluator(Builder):
         return any(x is each for each in self.inputs)
 
     def may_overwrite(self, x: Tensor) -> bool:
-        return self.alone or not self._is_input(x)
+        return self.sole_reader or not self._is_input(x)
 
     def make(self, layer: Layer, inputs: Sequence[Tensor], in_place: bool) -> list[Tensor]:
         layer.bottoms, layer.tops = ["in"], ["in" if in_place else "out"]

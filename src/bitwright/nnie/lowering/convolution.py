@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...capture.ops import index_parts
-from ...qat.target import Arguments
+from ...graph.ops import Arguments, index_parts
 from ..layers import Pair
 from .builder import Builder, Unsupported
 
@@ -44,7 +43,7 @@ def weighted(net: Builder, type: str, x: Tensor, weight: Tensor, bias: Tensor | 
 
 
 def _padded(net: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, sides: Any, **params: Any) -> Tensor:
-    """Caffe pads both ends alike. So pad by the larger, and lengthen the kernel with zeros at the other end."""
+    """Pad both ends by the larger side, since Caffe pads them alike, and lengthen the kernel with zeros to match."""
     (top, bottom), (left, right) = sides
     pad = (max(top, bottom), max(left, right))
     if (top, left) != (bottom, right):
@@ -78,7 +77,7 @@ def deconvolution(net: Builder, op: Arguments, x: Tensor) -> Tensor:
 
 
 def linear(net: Builder, op: Arguments, x: Tensor) -> Tensor:
-    """x keeps the shape that it had before it was flattened."""
+    """Lower a Linear. x still has the shape from before it was flattened."""
     weight, bias = op["weight"], op["bias"]
     if x.shape[1:].numel() != weight.shape[1]:
         raise Unsupported("NNIE's InnerProduct takes one vector an image. Use a 1x1 convolution")
@@ -102,7 +101,7 @@ def pad(net: Builder, op: Arguments, x: Tensor) -> Tensor:
 
 
 def crop(net: Builder, x: Tensor, rows: range, columns: range) -> Tensor:
-    """A depthwise kernel with a single 1, as long as it takes to end where the ranges end."""
+    """Crop by a depthwise kernel with a single 1, as long as it takes to end where the ranges end."""
     ranges = (rows, columns)
     if all(len(kept) == size for kept, size in zip(ranges, x.shape[2:], strict=True)):
         return x
@@ -131,7 +130,7 @@ def channel_shuffle(net: Builder, op: Arguments, x: Tensor) -> Tensor:
 
 
 def index(net: Builder, op: Arguments, x: Tensor) -> Tensor:
-    """Not a Slice layer, since the pieces that nothing reads would become outputs."""
+    """Lower slicing by convolutions. In a Slice layer, the pieces that nothing reads would become outputs."""
     require_image(x)
     parts = list(index_parts(op["index"]))
     at = parts.index(...) if ... in parts else len(parts)
@@ -149,7 +148,7 @@ def index(net: Builder, op: Arguments, x: Tensor) -> Tensor:
 
 
 def _blocks(count: int, factor: int) -> Tensor:
-    """For each of `count` channels, one kernel for each place in a factor x factor block."""
+    """Return, for each of `count` channels, one kernel for each place in a factor x factor block."""
     return torch.eye(factor * factor, device="cpu").reshape(-1, 1, factor, factor).repeat(count, 1, 1, 1)
 
 

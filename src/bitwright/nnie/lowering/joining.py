@@ -4,8 +4,8 @@ from itertools import accumulate
 
 from torch import Tensor
 
-from ...qat.target import Arguments
-from ..limits import MOST_CONCAT_INPUTS
+from ...graph.ops import Arguments
+from ..limits import MAX_CONCAT_INPUTS
 from .builder import Builder, Unsupported
 
 
@@ -20,7 +20,7 @@ def concatenate(net: Builder, op: Arguments, *inputs: Tensor) -> Tensor:
         raise Unsupported("NNIE has no constant tensors. Give this one as an input")
     axis, parts = _axis(op, inputs[0]), list(inputs)
     while len(parts) > 1:
-        parts[:MOST_CONCAT_INPUTS] = [net.add("Concat", *parts[:MOST_CONCAT_INPUTS], axis=axis)]
+        parts[:MAX_CONCAT_INPUTS] = [net.add("Concat", *parts[:MAX_CONCAT_INPUTS], axis=axis)]
     return parts[0]
 
 
@@ -33,7 +33,7 @@ def split(net: Builder, op: Arguments, x: Tensor) -> list[Tensor]:
 
 
 def view(net: Builder, op: Arguments, x: Tensor) -> Tensor:
-    """Writes no layer. A Reshape is added later, where a reader needs one."""
+    """Write no layer. A Reshape is added later, where a reader needs one."""
     (shape,) = op["output_shapes"]
     if len(shape) > 4:
         raise Unsupported(f"NNIE's tensors have at most 4 dimensions, not {len(shape)}. Reshape to fewer")
@@ -41,7 +41,7 @@ def view(net: Builder, op: Arguments, x: Tensor) -> Tensor:
 
 
 def permute(net: Builder, op: Arguments, x: Tensor) -> Tensor:
-    """NNIE has the one order. Twice, it goes back from channels last."""
+    """Permute by NNIE's one order. Applied twice, that goes back from channels last."""
     turns = {(0, 1, 2, 3): 0, (0, 2, 3, 1): 1, (0, 3, 1, 2): 2}.get(op["order"])
     if op["order"] == (0, 2, 1):
         return net.add("Permute", net.reshape(x, *x.shape[1:], 1), order=[0, 2, 3, 1])

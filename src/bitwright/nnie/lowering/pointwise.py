@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...capture.graph import Value
-from ...kernels.folding import fold_vectors
-from ...qat.slopes import ceiling_of
-from ...qat.target import Arguments
+from ...graph.nodes import Value
+from ...graph.ops import Arguments, relu6_ceiling
+from ...kernels.weights import fold_vectors
 from .builder import Builder, Unsupported
 from .resizing import repeat
 
@@ -40,14 +39,14 @@ def softmax(net: Builder, op: Arguments, x: Tensor) -> Tensor:
 
 
 def _at_most(net: Builder, x: Tensor, ceiling: float) -> Tensor:
-    """-max(-x, -ceiling). Negation keeps values on the ladder, while x - relu(x - ceiling) subtracts coarse ones."""
+    """Clip as -max(-x, -ceiling). Negation is exact, whereas x - relu(x - ceiling) would subtract coarse values."""
     negated, bound = net.add("Power", x, scale=-1.0), net.add("Power", x, scale=0.0, shift=-ceiling)
     return net.add("Power", net.add("Eltwise", negated, bound, operation="MAX"), scale=-1.0)
 
 
 def relu6(net: Builder, op: Arguments, x: Tensor) -> Tensor:
-    net.explain("ReLU and Eltwise MAX; the tensor is rounded before it is clipped, so in a wider window")
-    return _at_most(net, net.activate("ReLU", x), ceiling_of(op))
+    net.explain("ReLU and Eltwise MAX; the tensor is rounded before it is clipped, so with a wider range")
+    return _at_most(net, net.activate("ReLU", x), relu6_ceiling(op))
 
 
 def silu(net: Builder, op: Arguments, x: Tensor) -> Tensor:
@@ -72,6 +71,7 @@ def batch_norm(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     mean, variance = op["running_mean"].float(), op["running_var"].float()
     gamma = torch.ones_like(mean) if op["weight"] is None else op["weight"].detach().float()
     beta = torch.zeros_like(mean) if op["bias"] is None else op["bias"].detach().float()
+    net.explain("a Scale layer")
     return net.add("Scale", x, blobs=fold_vectors(gamma, beta, mean, variance + op["eps"], torch.zeros_like(mean))[:2])
 
 
@@ -80,7 +80,7 @@ def negate(net: Builder, op: Arguments, x: Tensor) -> Tensor:
 
 
 def arithmetic(name: str, net: Builder, op: Arguments, *inputs: Tensor) -> Tensor:
-    """add, sub, rsub, mul, div and maximum."""
+    """Lower add, sub, rsub, mul, div and maximum."""
     alpha = float(op.get("alpha", 1))
     signs = {"add": (1.0, alpha), "sub": (1.0, -alpha), "rsub": (-alpha, 1.0)}.get(name)
     position = 0 if isinstance(op["input"], Value) else 1
@@ -105,17 +105,17 @@ def arithmetic(name: str, net: Builder, op: Arguments, *inputs: Tensor) -> Tenso
 
 
 def _per_channel(constant: Any, x: Tensor) -> Tensor:
-    values = torch.as_tensor(constant).detach().to("cpu", torch.float32)
+    values = torch.as_tensor(constant).detach()
     channel = values.dim() - x.dim() + 1
     if values.numel() != 1 and (channel < 0 or not values.numel() == values.shape[channel] == x.shape[1]):
         raise Unsupported(
             "NNIE's constants have one value a channel. Give this one as an input, or leave it to the host"
         )
-    return values.flatten()
+    return values.to("cpu", torch.float32).flatten()
 
 
 def _same_shape(net: Builder, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Eltwise does not broadcast."""
+    """Broadcast by layers of their own, since Eltwise does not."""
     if a.shape == b.shape:
         return a, b
     if a.dim() != 4 or b.dim() != 4 or a.shape[1] != b.shape[1]:

@@ -5,10 +5,9 @@ from functools import partial
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...capture.ops import pooled_length
-from ...qat.target import Arguments
+from ...graph.ops import Arguments, pooled_length
 from ..layers import Pair, pooled_size
-from ..limits import MOST_KERNEL, most_pooling_rows
+from ..limits import MAX_KERNEL, max_pooling_rows
 from .builder import Builder, Unsupported
 from .convolution import crop, pair, require_image
 from .resizing import separable
@@ -20,8 +19,10 @@ def _window(op: Arguments) -> tuple[Pair, Pair, Pair]:
 
 
 def _pool(net: Builder, x: Tensor, method: str, op: Arguments) -> Tensor:
-    """Where torch stops a window earlier, the last row or column is cut off. Dropping the padding instead, as the
-    vendor's tutorial advises, would shift every window."""
+    """Pool, and where torch stops a window earlier, cut the last row or column off.
+
+    Dropping the padding instead, as the vendor's tutorial advises, would shift every window.
+    """
     kernel, stride, pad = _window(op)
     if (kernel, stride, pad) == ((1, 1), (1, 1), (0, 0)):
         return x
@@ -61,19 +62,19 @@ def lp_pool(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     require_image(x)
     power, (height, width) = float(op["norm_type"]), pair(op["kernel_size"])
     mean = _pool(net, net.add("Power", x, power=power), "AVE", op)
-    net.explain("Power, average pooling and Power; the powers span more octaves than the window holds")
+    net.explain("Power, average pooling and Power; the powers span more octaves than the format holds")
     return net.add("Power", mean, scale=float(height * width), power=1 / power)
 
 
 def _global(net: Builder, x: Tensor, method: str) -> Tensor:
     height, width = x.shape[2:]
-    most = (most_pooling_rows(width), MOST_KERNEL)
-    if height > most[0] or width > most[1]:
+    limits = (max_pooling_rows(width), MAX_KERNEL)
+    if height > limits[0] or width > limits[1]:
         # An average of averages needs windows of one size.
         kernel = pair(
-            [_largest_part(size, limit, method == "AVE") for size, limit in zip(x.shape[2:], most, strict=True)]
+            [_largest_part(size, limit, method == "AVE") for size, limit in zip(x.shape[2:], limits, strict=True)]
         )
-        if height > kernel[0] * MOST_KERNEL or width > kernel[1] * MOST_KERNEL:
+        if height > kernel[0] * MAX_KERNEL or width > kernel[1] * MAX_KERNEL:
             return separable(net, x, partial(F.adaptive_avg_pool2d, output_size=1))
         net.explain("two poolings, since one would exceed the kernel limit")
         x = net.add("Pooling", x, pool=method, kernel=kernel, stride=kernel, pad=(0, 0))
@@ -101,7 +102,7 @@ def adaptive(method: str, net: Builder, op: Arguments, x: Tensor) -> Tensor:
 
 
 def reduction(method: str, net: Builder, op: Arguments, x: Tensor) -> Tensor:
-    """x.mean or x.amax over height, width or both."""
+    """Lower x.mean or x.amax over height, width or both."""
     require_image(x)
     axes = {axis % 4 for axis in (op["dim"] if isinstance(op["dim"], tuple | list) else [op["dim"] or 0])}
     if not axes or not axes <= {2, 3}:

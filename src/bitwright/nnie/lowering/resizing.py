@@ -8,14 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...formats import fake_quantize
-from ...qat.target import Arguments
+from ...graph.ops import Arguments
 from ..layers import WEIGHT_FORMAT, Pair
 from .builder import Builder
 from .convolution import fixed, require_image, weighted
 
 
 def repeat(net: Builder, x: Tensor, factors: Pair) -> Tensor:
-    """Each pixel becomes a block."""
+    """Repeat each pixel as a block."""
     if factors == (1, 1):
         return x
     net.explain("a depthwise deconvolution of ones")
@@ -23,7 +23,7 @@ def repeat(net: Builder, x: Tensor, factors: Pair) -> Tensor:
 
 
 def two_terms(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Levels and a remainder that add up to `weight`.
+    """Return levels and a remainder that add up to `weight`.
 
     Rounding weights such as 9/16 would change the layer's gain by 2%. With the input given twice, only the small
     remainder is rounded.
@@ -35,7 +35,7 @@ def two_terms(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def separable(net: Builder, x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
-    """`function` takes weighted means along height and width. Its two matrices become 1x1 convolutions."""
+    """Lower a function that takes weighted means along height and width, as a 1x1 convolution for each."""
     rows = function(torch.eye(x.shape[2], device="cpu")[:, None, :, None].repeat(1, 1, 1, x.shape[3]))[:, 0, :, 0]
     columns = function(torch.eye(x.shape[3], device="cpu")[:, None, None].repeat(1, 1, x.shape[2], 1))[:, 0, 0]
     net.explain("two 1x1 convolutions between Permute layers, which stock Caffe lacks; their weights are rounded")
@@ -51,7 +51,7 @@ def _with_edges_repeated(net: Builder, x: Tensor, axis: int) -> list[Tensor]:
 
 
 def _bilinear(net: Builder, x: Tensor, factors: Pair) -> Tensor:
-    """Whole factors, with corners not aligned: a tent kernel over a map whose edges are repeated."""
+    """Lower whole factors, with corners not aligned, as a tent kernel over a map whose edges are repeated."""
     _, channels, height, width = x.shape
     x = net.add("Concat", *_with_edges_repeated(net, x, 3), axis=3)
     x = net.add("Concat", *_with_edges_repeated(net, x, 2) * 2, axis=2)

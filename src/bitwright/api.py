@@ -1,0 +1,59 @@
+"""Prepare a model for quantization-aware training, and switch its modes."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any, Literal, TypeVar
+
+from torch import nn
+
+from .errors import ArgumentError
+from .nnie.target import NNIE
+from .plan.settings import Overrides, RangeRule, Settings
+from .plan.target import Target
+from .preprocess import PreprocessArgument
+from .runtime.prepared import install, runtime_of, unwrapped
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def prepare(
+    model: Model,
+    example_inputs: Any,
+    target: Target = NNIE(),  # noqa: B008 (frozen)
+    *,
+    overrides: Overrides | None = None,
+    batchnorm: Literal["frozen", "live"] = "frozen",
+    ranges: RangeRule = "minmax",
+    preprocess: PreprocessArgument = None,
+    fuse: bool = True,
+) -> Model:
+    """Make `model` compute as the chip does, in place, and return it. Its parameters and their names do not change.
+
+    Args:
+        example_inputs: A tensor, or a tuple of arguments. Only the path that they take through the model matters.
+        overrides: Maps a glob over module paths to another target, or to None for float. The first match wins.
+        batchnorm: "frozen" keeps the statistics, for fine-tuning. "live" learns them until `freeze`.
+        ranges: In training, "minmax" follows the recent extremes, and "average" is their moving average. For int8,
+            "learned" adds a parameter that scales them (LSQ), and implies `fuse=False`. Make the optimizer afterwards.
+        preprocess: How images become the model's input; one for each input. NNIE does that on the chip. For int8 it
+            is only recorded in checkpoints, and the ONNX file still takes the model's own input.
+        fuse: False runs op by op under plain autograd: the same values, slower, with second derivatives.
+    """
+    if not isinstance(overrides, Mapping | None):
+        raise ArgumentError(f"overrides must map globs to targets, as in {{'head.*': None}}, not {overrides!r}.")
+    settings = Settings(target, dict(overrides or {}), preprocess, batchnorm=batchnorm, ranges=ranges, fuse=fuse)
+    install(unwrapped(model), example_inputs, settings)
+    return model
+
+
+def freeze(model: nn.Module) -> None:
+    """Stop training from changing the ranges and the BatchNorm statistics. It outlasts `.train()`, and is saved."""
+    observers = runtime_of(model).observers
+    if not observers.has_ranges():
+        raise ArgumentError("There are no ranges to freeze yet. Call bitwright.calibrate(), or train, first.")
+    observers.freeze()
+
+
+def float_mode(model: nn.Module) -> AbstractContextManager[None]:
+    """In a `with` block, run the same model with quantization off. Frozen BatchNorm statistics stay frozen."""
+    return runtime_of(model).quantization(False)

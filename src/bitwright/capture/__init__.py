@@ -1,1 +1,0 @@
-"""Sees the ops of an unmodified model. Knows nothing of number formats."""

@@ -1,0 +1,129 @@
+"""The `bitwright` command: flags and printing. Each command imports the library itself, so `--help` needs no torch."""
+
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from .console import print_error, table
+from .errors import BitwrightError, BitwrightWarning
+
+app = typer.Typer(
+    help="Quantization-aware training and post-training quantization for PyTorch that match the chip.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N.", show_default="the GPU, if there is one")]
+_OWN = "the model's own"
+
+
+@app.command()
+def demo(out: Annotated[Path, typer.Option(help="The folder for the mapper's files.")] = Path("out/demo")) -> None:
+    """Train a small CNN on digits, fine-tune it under NNIE's arithmetic, export it and check the export."""
+    from .demo import run_demo
+
+    print(run_demo(out))
+
+
+@app.command()
+def convert(
+    context: typer.Context,
+    model: Annotated[
+        str, typer.Argument(help="timm:NAME, torchvision:NAME, module:factory, FILE.py:factory or FILE.onnx.")
+    ],
+    images: Annotated[Path, typer.Option(help="A folder of images like those that the chip will see.")],
+    out: Annotated[Path, typer.Option(help="The folder to write in.")],
+    weights: Annotated[
+        Path | None,
+        typer.Option(help="A safetensors file or a torch checkpoint. A prepared model's brings its settings along."),
+    ] = None,
+    classes: Annotated[int | None, typer.Option(min=1, help="How many classes --weights has.")] = None,
+    name: Annotated[str, typer.Option(help="The stem of the files' names.")] = "model",
+    size: Annotated[str | None, typer.Option(help="224, or height and width as 360x640.", show_default=_OWN)] = None,
+    grey: Annotated[bool, typer.Option("--grey", help="The model takes one channel.")] = False,
+    mean: Annotated[str | None, typer.Option(help="One number, or three with commas.", show_default=_OWN)] = None,
+    std: Annotated[str | None, typer.Option(help="As --mean.", show_default=_OWN)] = None,
+    scale: Annotated[
+        float | None, typer.Option(help="input = (pixel * scale - mean) / std.", show_default="1/255")
+    ] = None,
+    bgr: Annotated[bool, typer.Option("--bgr", help="The model takes BGR. So do --mean and --std.")] = False,
+    target: Annotated[
+        str | None, typer.Option(help="nnie for the mapper's files, or int8 for ONNX.", show_default="nnie")
+    ] = None,
+    bits: Annotated[int | None, typer.Option(help="Of NNIE's activations: 8 or 16.", show_default="8")] = None,
+    per: Annotated[
+        str | None, typer.Option(help="For int8, a weight scale per tensor, group or channel.", show_default="channel")
+    ] = None,
+    reduce_range: Annotated[bool, typer.Option("--reduce-range", help="For int8 on x86 CPUs without VNNI.")] = False,
+    high_precision: Annotated[int, typer.Option(min=0, help="Give 16 bits to this many layers that gain most.")] = 0,
+    output: Annotated[list[str] | None, typer.Option(help="End the network at this module. May be repeated.")] = None,
+    steps: Annotated[
+        int | None,
+        typer.Option(min=0, help="Of fine-tuning; 0 only calibrates.", show_default="400, or fewer on a CPU"),
+    ] = None,
+    batch: Annotated[int, typer.Option(min=1, help="The most images at a time.")] = 32,
+    augment: Annotated[bool, typer.Option(help="Mirror and shift the images in fine-tuning.")] = True,
+    labels: Annotated[Path | None, typer.Option(help="A CSV file or class folders, to report accuracy.")] = None,
+    device: Device = None,
+) -> None:
+    """Fine-tune a float model without labels, write it for NNIE's mapper or as int8 ONNX, verify that, and report."""
+    from . import conversion
+
+    if text := str(conversion.convert(**context.params)):  # its keywords are these flags
+        print(text)
+
+
+@app.command()
+def simulate(
+    cfg: Annotated[Path, typer.Argument(help="The mapper's configuration file.")],
+    images: Annotated[Path | None, typer.Option(help="An image or a folder.", show_default="the cfg's list")] = None,
+    out: Annotated[Path | None, typer.Option(help="Save the outputs here, as safetensors.")] = None,
+    in_float: Annotated[bool, typer.Option("--float", help="Run in float, not under the chip's arithmetic.")] = False,
+    device: Device = None,
+) -> None:
+    """Run a Caffe model under the mapper's arithmetic, and tell how far it is from float."""
+    from .distributed import exact_device
+    from .nnie.simulator import simulate_files
+
+    with exact_device(device) as where:
+        print(simulate_files(cfg, images, out, in_float, where))
+    if out is not None:
+        print(f"\nWrote {out}, with one row an input.")
+
+
+@app.command()
+def compare(
+    cfg: Annotated[Path, typer.Argument(help="The configuration file that the mapper ran.")],
+    dumps: Annotated[
+        Path | None, typer.Argument(help="Where it ran at log_level 3.", show_default="the cfg's folder")
+    ] = None,
+) -> None:
+    """Compare the mapper's dumps with the simulation, layer by layer. Exits with 1 if a layer differs."""
+    from .nnie.compare import compare_dumps
+
+    comparison, rows = compare_dumps(cfg, dumps or cfg.parent), []
+    for each in comparison.findings:
+        figures = (each.equal_weight_codes, each.bias_error, each.input_cosine, each.cosine, each.largest_error)
+        styles = (".2%", ".0f", ".6f", ".6f", ".3g")
+        cells = ["" if figure is None else format(figure, style) for figure, style in zip(figures, styles, strict=True)]
+        rows.append([each.layer, *cells, "DIFFERS" if each.faults else "agrees"])
+    header = ["Layer", "Equal weight codes", "Bias error", "Input cosine", "Output cosine", "Largest error", "Verdict"]
+    print(table(f"Float weights from {comparison.weights_from}", header, rows, numeric=header[1:-1]), end="\n\n")
+    wrong = next((each for each in comparison.findings if each.faults), None)
+    if wrong is not None:
+        print(f"The first layer that goes wrong is {wrong.layer}: {', and '.join(wrong.faults)}.")
+        raise typer.Exit(1)
+    print(f"All {len(rows)} layers that the dumps cover agree.")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    with warnings.catch_warnings():
+        warnings.simplefilter("default", BitwrightWarning)
+        warnings.showwarning = lambda message, *_, **__: print_error(f"Warning: {message}")
+        try:
+            app(arguments, prog_name="bitwright")
+        except BitwrightError as error:
+            print_error(f"Error: {error}")
+            raise SystemExit(2) from None

@@ -1,0 +1,292 @@
+"""`convert`: a float model and a folder of images in, verified files for a chip and a report out."""
+
+import os
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, is_dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import distributed
+from .console import remark, showing_progress
+from .conversion_options import Numbers, Size, chosen_framing, chosen_settings, parse_size
+from .errors import ArgumentError, BitwrightWarning
+from .graph.trace import tensors_in
+from .io.files import PathLike, check_writable, staged
+from .io.images import ImageBatches, find_images
+from .io.labels import read_labels
+from .io.sources import Source, open_source
+from .plan.settings import Settings
+from .plan.target import Target
+from .preprocess import Preprocess
+from .reporting import Report
+from .reporting.measure import DETAILED_EXAMPLES, measured_report
+from .reporting.outputs import gives_classes
+from .reporting.terminal import as_text
+from .runtime.batches import example_count
+from .runtime.calibration import calibrate
+from .runtime.observers import saved_settings
+from .runtime.prepared import install, runtime_of, uninstall
+from .tuning.finetune import Finetuning, finetune
+from .tuning.mixed_precision import most_sensitive_modules, overrides_for
+
+_FEW_EXAMPLES, _POOR_SQNR = 20, 6.0  # at 6 dB, the error is half the size of the outputs
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What `convert` made. `print` it for what the command prints. Under `torchrun`, only rank 0 has the last two."""
+
+    model: nn.Module = field(repr=False)  # prepared and fine-tuned, in eval mode
+    report: Report | None = field(repr=False)
+    export: Any  # an `nnie.Export` or an `int8.Export`
+    _summary: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return self._summary
+
+
+def convert(
+    model: nn.Module | PathLike,
+    images: PathLike,
+    out: PathLike,
+    *,
+    weights: PathLike | None = None,
+    classes: int | None = None,
+    name: str = "model",
+    size: Size | None = None,
+    grey: bool = False,
+    mean: Numbers | None = None,
+    std: Numbers | None = None,
+    scale: float | None = None,
+    bgr: bool = False,
+    target: Target | str | None = None,
+    bits: int | None = None,
+    per: str | None = None,
+    reduce_range: bool = False,
+    high_precision: int = 0,
+    output: Sequence[str] | str | None = None,
+    steps: int | None = None,
+    batch: int = 32,
+    augment: bool = True,
+    labels: PathLike | None = None,
+    device: torch.device | str | None = None,
+    progress: bool = True,
+) -> Conversion:
+    """Quantize a model after training, without labels, write it for a chip, verify the files, and report.
+
+    The keywords are the flags of `bitwright convert`. If `weights` or the model itself was prepared, its target,
+    overrides and preprocessing need not be repeated, and must not be contradicted.
+
+    Args:
+        model: A module, which is copied and not changed, or a source as for `load`.
+        images: A folder of images like those that the chip will see.
+        out: The folder to write in. On an error it stays as it was, but for `<name>.resume`.
+        weights: As for `load`, as is `classes`.
+        size: A side, or height and width. By default the source's.
+        grey: Whether the model takes one channel.
+        mean: With `std` and `scale`, input = (pixel * scale - mean) / std. By default the source's, or pixels / 255.
+        bgr: Whether the model takes BGR. `mean` and `std` are then in that order too.
+        target: "nnie", which is the default, "int8", or a target object. `bits`, `per` and `reduce_range` set its
+            fields.
+        high_precision: How many of the most sensitive modules get 16-bit inputs.
+        output: Modules at which the exported network ends.
+        steps: As for `finetune`, as is `augment`. 0 only calibrates.
+        batch: The most images at a time.
+        labels: A table or class folders, for accuracy in the report.
+        device: By default the GPU, if there is one.
+        progress: Whether to show bars and remarks.
+    """
+    _check_arguments(images, out, name, steps, batch, high_precision)
+    folder, images = Path(out), Path(images)
+    with showing_progress(progress), distributed.exact_device(device) as chosen_device:
+        paths, sides = find_images(images), None if size is None else parse_size(size)
+        answers = None if labels is None else read_labels(Path(labels), images)
+        source = open_source(model, weights, classes, sides)
+        saved = saved_settings(source.observers)
+        options = {"bits": bits, "per": per, "reduce_range": reduce_range or None}
+        inputs = {"mean": mean, "std": std, "scale": scale, "order": "BGR" if bgr else None}
+        settings = chosen_settings(source, saved, target, options, inputs, output, high_precision)
+        framing, preprocess = chosen_framing(source, saved, sides, grey), settings.preprocess
+        assert isinstance(preprocess, Preprocess)
+        paths = _spared(paths, images, model, [folder / each for each in settings.target.replaced_paths(name)])
+        lines = [f"Input: {framing.channels} x {framing.height} x {framing.width}, {preprocess}"]
+        resume = folder / f"{name}.resume"
+
+        with distributed.joined_job(chosen_device) as where, showing_progress(leads := distributed.rank() == 0):
+            remark(lines[0])
+            own = paths[distributed.rank() :: distributed.world_size()] or paths
+            batches = ImageBatches(own, framing, preprocess, batch if source.any_batch else 1)
+            example = preprocess(framing.load_all(paths[:1])).to(where)
+            network = _prepared(source, settings, example, batches.size)
+            _dry_run(network, example, name, source.any_batch)
+            if leads:
+                check_writable(folder)
+            scored = None
+            if answers is not None:
+                numbered = answers.numbered(_class_count(network, example))
+                scored = replace(batches, paths=sorted(numbered), labels=numbered)
+            if high_precision:
+                widened = _widen(network, example, batches, high_precision)
+                lines.append(f"16 bits for: {', '.join(path or '(model)' for path in widened) or 'nothing'}")
+            if source.observers and settings.target.exports_ranges:
+                _keep_ranges(network, source.observers)
+            with _resumable(resume):
+                tuned = finetune(network, batches, steps=steps, augment=augment, checkpoint=resume)
+        if not leads:
+            return Conversion(network, None, None, "")
+
+        remark("Measuring and exporting.")
+        with _resumable(resume), staged(folder) as scratch:
+            export = settings.target.export(network, example, scratch, name, tuned.calibration, source.any_batch)
+            detailed = min(max(sum(map(example_count, tuned.held_out)) // 4, 2), DETAILED_EXAMPLES)
+            report = measured_report(network, scored or tuned.held_out, detailed)
+            report.save(scratch / f"{name}.report.html")
+            report.save(scratch / f"{name}.report.json")
+        if steps != 0:
+            resume.unlink(missing_ok=True)
+        export = _relocated(export, scratch, folder)
+        lines += _verdict(report, None if steps == 0 else tuned)
+        lines.append(settings.target.describe_export(export, where))
+    lines.append(f"Each layer's figures are in {folder / f'{name}.report.html'}.")
+    return Conversion(network, report, export, "\n".join(lines))
+
+
+def _check_arguments(images: Any, out: Any, name: Any, steps: Any, batch: Any, high_precision: Any) -> None:
+    for flag, path in {"--images": images, "--out": out}.items():
+        if not isinstance(path, str | os.PathLike):
+            raise ArgumentError(
+                f"{flag} must be the path of a folder, not a {type(path).__name__}. For tensors, use prepare, "
+                "finetune and an export function."
+            )
+    if not isinstance(name, str) or not name or Path(name).name != name:
+        raise ArgumentError(f"--name is {name!r}. Give the stem of a file's name, without folders.")
+    counts = {
+        "--steps": (0 if steps is None else steps, 0),
+        "--batch": (batch, 1),
+        "--high-precision": (high_precision, 0),
+    }
+    for flag, (value, lowest) in counts.items():
+        if type(value) is not int or value < lowest:
+            raise ArgumentError(f"{flag} is {value!r}. Give a whole number from {lowest} up.")
+
+
+def _spared(paths: list[Path], images: Path, model: Any, replaced: list[Path]) -> list[Path]:
+    """Refuse to replace the model's own file, and return the images without those that an earlier run wrote."""
+    root = images.resolve()
+    for each in replaced:
+        if isinstance(model, str | os.PathLike) and each.exists() and Path(model).exists() and each.samefile(model):
+            raise ArgumentError(f"The result would replace {model} itself. Choose another --out or --name.")
+        written = each.parent.resolve() / each.name
+        paths = [path for path in paths if not (root / path.relative_to(images)).is_relative_to(written)]
+        if not paths:
+            raise ArgumentError(f"The images are in {written}, which this command replaces. Choose another --out.")
+    return paths
+
+
+def _prepared(source: Source, settings: Settings, example: Tensor, batch_size: int) -> nn.Module:
+    """Move the model to the example's device, in channels-last if it runs in that, and prepare it."""
+    network: Any = source.model.to(example.device)
+    try:
+        with torch.no_grad():
+            network.to(memory_format=torch.channels_last)(example.repeat(min(batch_size, 2), 1, 1, 1))
+    except (RuntimeError, TypeError, ValueError, AssertionError, IndexError):  # as with x.view(len(x), -1)
+        network.to(memory_format=torch.contiguous_format)
+    try:
+        install(network, example, settings)
+    except ArgumentError as error:
+        if error.__cause__ is None:
+            raise
+        cause = str(error).splitlines()[0]
+        raise ArgumentError(f"{cause}\nCheck --size. Give --grey for one channel, and only then.") from error
+    return network
+
+
+def _dry_run(network: nn.Module, example: Tensor, name: str, any_batch: bool) -> None:
+    """Export with made-up ranges, so that whatever would stop the export does so before the long work."""
+    runtime = runtime_of(network)
+    noise = torch.rand(example.shape, generator=torch.Generator().manual_seed(0)).to(example)
+    calibrate(network, [example, example + noise])  # the first image may be black
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore", category=BitwrightWarning):
+        runtime.settings.target.export(network, example, Path(folder), name, [], any_batch)
+    runtime.observers.reset(torch.zeros_like(runtime.observers.min_max))
+
+
+@torch.no_grad()
+def _class_count(network: nn.Module, example: Tensor) -> int:
+    with runtime_of(network).quantization(False):
+        outputs = tensors_in(network(example))
+    if not gives_classes(outputs, 1):
+        shapes = [list(y.shape) for y in outputs]
+        raise ArgumentError(f"--labels needs a classifier, and this model's outputs are {shapes}. Leave it out.")
+    return outputs[0].shape[1]
+
+
+def _widen(network: nn.Module, example: Tensor, batches: ImageBatches, count: int) -> list[str]:
+    """Plan the network's graph again, with wide inputs for its most sensitive modules. Return their paths."""
+    runtime = runtime_of(network)
+    wide = runtime.settings.target.high_precision()
+    assert wide is not None
+    paths = distributed.broadcast_object(most_sensitive_modules(network, batches, count))
+    settings = replace(runtime.settings, overrides=overrides_for(network, paths, wide))
+    uninstall(network)
+    install(network, example, settings, runtime.plan.graph)
+    return paths
+
+
+def _keep_ranges(network: nn.Module, stored: dict[str, Tensor]) -> None:
+    """Freeze the ranges of a checkpoint, which its weights have learned to suit."""
+    observers = runtime_of(network).observers
+    if set(observers.names) == {key for key in stored if ":" in key and not key.endswith("stretch")}:
+        observers.load_state_dict({key: x for key, x in stored.items() if key != "settings"}, strict=False)
+        if observers.has_ranges():
+            observers.freeze()
+            remark("Keeping the ranges that the model was trained with.")
+    else:
+        message = (
+            "The ranges in --weights are for another target or other overrides, so new ones are measured. "
+            "To keep them, prepare the model as in training, load it, and export it from Python."
+        )
+        warnings.warn(message, BitwrightWarning, stacklevel=3)
+
+
+@contextmanager
+def _resumable(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        if path.exists():
+            remark(f"Stopped. The same command goes on from {path}.")
+        raise
+
+
+def _relocated(export: Any, scratch: Path, folder: Path) -> Any:
+    """Return the export with its paths pointing to where the files have moved."""
+    if not is_dataclass(export) or isinstance(export, type):
+        return export
+    paths = {key: each for key, each in vars(export).items() if isinstance(each, Path) and each.is_relative_to(scratch)}
+    return replace(export, **{key: folder / each.relative_to(scratch) for key, each in paths.items()})
+
+
+def _verdict(report: Report, tuned: Finetuning | None) -> list[str]:
+    lines = [as_text(report, by_layer=False), ""]
+    if report.examples < _FEW_EXAMPLES:
+        lines.append(
+            f"Figures from {report.examples} images are rough. With hundreds in --images, more are held out for them."
+        )
+    if (sqnr := report.stages[-1].sqnr) is not None and sqnr < _POOR_SQNR:
+        message = (
+            f"Rounding changes the outputs greatly: their SQNR is {sqnr:.1f} dB. Check --mean, --std, --scale and the "
+            "images. If they are right, the report names the layers that lose most."
+        )
+        warnings.warn(message, BitwrightWarning, stacklevel=3)
+    if tuned is not None:
+        lines.append(
+            f"{tuned.steps} steps took the held-out error from {tuned.calibrated_error:.2g} to {tuned.error:.2g}."
+        )
+    return lines

@@ -1,0 +1,115 @@
+"""Settle `convert`'s target and input from three places: its options, a prepared checkpoint, and the model's source."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
+
+from .errors import ArgumentError, BitwrightWarning
+from .int8.target import Int8
+from .io.images import Framing
+from .io.sources import Source
+from .nnie.target import NNIE
+from .plan.settings import SavedSettings, Settings, same_steps
+from .plan.target import TARGETS, Target
+from .preprocess import IMAGE_CHANNELS, Preprocess
+
+Size = int | Sequence[int] | str
+Numbers = float | Sequence[float] | str
+_BUILT_IN = (NNIE, Int8)  # importing them registers them; the first is the default
+
+
+def parse_size(size: Size) -> tuple[int, int]:
+    """Return height and width."""
+    text = "x".join(map(str, size)) if isinstance(size, tuple | list) else str(size).strip()
+    match = re.fullmatch(r"(\d{1,4})(?:\s*[xX,]\s*(\d{1,4}))?", text)
+    if not match or not all(int(side) for side in match.groups(match[1])):
+        raise ArgumentError(f"--size is {size!r}. Give one number, or height and width as 360x640.")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def chosen_framing(source: Source, saved: SavedSettings | None, size: tuple[int, int] | None, grey: bool) -> Framing:
+    """Return the input's shape. The checkpoint's is the last choice, as a model may be prepared at any size."""
+    shape = saved.input_shape if saved is not None else []
+    channels, *sides = shape if len(shape) == 3 and shape[0] in IMAGE_CHANNELS else [3]
+    if not (found := size or source.size or sides):
+        raise ArgumentError("The model does not state its input size. Give it with --size.")
+    return Framing(1 if grey else source.channels or channels, found[0], found[1], source.crop)
+
+
+def chosen_settings(
+    source: Source,
+    saved: SavedSettings | None,
+    target: Target | str | None,
+    target_options: dict[str, Any],
+    input_options: dict[str, Any],
+    output: Sequence[str] | str | None,
+    high_precision: int,
+) -> Settings:
+    """Return the settings to prepare with. An option of None was not given."""
+    trained, overrides = (None, {}) if saved is None else saved.targets()
+    chosen = _target(target, {key: each for key, each in target_options.items() if each is not None}, trained)
+    if high_precision and chosen.high_precision() is None:
+        raise ArgumentError(f"--high-precision needs wider activations, which {chosen!r} lacks. Leave it out.")
+    if high_precision and chosen.high_precision() == chosen:
+        raise ArgumentError("With --bits 16 every layer has high precision. Leave out --high-precision.")
+    outputs = [output] if isinstance(output, str) else output or (saved.outputs if saved else [])
+    if outputs and not chosen.cuts_network:
+        raise ArgumentError(f"--output cannot cut a network for {chosen!r}. Leave it out.")
+    given = {key: each for key, each in input_options.items() if each is not None}
+    return Settings(chosen, overrides, _preprocess(source, saved, given), tuple(outputs))
+
+
+def _target(target: Target | str | None, options: dict[str, Any], trained: Target | None) -> Target:
+    if target is None:
+        base = trained or _BUILT_IN[0]()
+    elif isinstance(target, Target):
+        base = target
+    elif isinstance(target, str) and (kind := TARGETS.get(target) or TARGETS.get(target.lower())):
+        base = trained if isinstance(trained, kind) else kind()
+    else:
+        raise ArgumentError(f"--target is {target!r}. Give {' or '.join(sorted(TARGETS, reverse=True))}.")
+    for key in options.keys() - _field_names(type(base)):
+        if (key, options.pop(key)) != ("bits", 8):  # which every target has
+            owners = " or ".join(name for name, each in TARGETS.items() if key in _field_names(each))
+            raise ArgumentError(f"--{key.replace('_', '-')} is only for --target {owners}. Leave it out.")
+    chosen = replace(base, **options) if options and is_dataclass(base) else base
+    if trained is not None and chosen != trained:
+        raise ArgumentError(
+            f"The weights were trained for {trained!r}, and the options ask for {chosen!r}. Leave the target's options "
+            "out; or to change the target, give a checkpoint without its `bitwright.` keys."
+        )
+    return chosen
+
+
+def _field_names(kind: type) -> set[str]:
+    return {each.name for each in fields(kind)} if is_dataclass(kind) else set()
+
+
+def _preprocess(source: Source, saved: SavedSettings | None, options: dict[str, Any]) -> Preprocess:
+    trained = next(iter(saved.steps()), None) if saved is not None else None
+    numbers: dict[str, Any] = {key: _numbers(key, each) for key, each in options.items() if key in ("mean", "std")}
+    chosen = replace(trained or source.preprocess or Preprocess(), **options | numbers)
+    if trained is not None and not same_steps([chosen], [trained]):
+        raise ArgumentError(
+            f"The weights were trained with {trained}, and the options ask for {chosen}. Leave out --mean, --std, "
+            "--scale and --bgr."
+        )
+    if source.observers and trained is None and (saved is None or not options):
+        unknown = "its target or preprocessing" if saved is None else "its preprocessing"
+        message = (
+            f"The model was prepared, but did not record {unknown}. Check that --mean, --std, --scale and --bgr"
+            f"{', and the target,' * (saved is None)} are those of its training. Only --steps 0 keeps its weights as "
+            "they are."
+        )
+        warnings.warn(message, BitwrightWarning, stacklevel=4)
+    return trained or chosen
+
+
+def _numbers(name: str, value: Numbers) -> list[float]:
+    parts: Any = value.strip("()[] ").replace(",", " ").split() if isinstance(value, str) else value
+    try:
+        return [float(parts)] if isinstance(parts, int | float) else [float(each) for each in parts]
+    except (TypeError, ValueError) as error:
+        raise ArgumentError(f"--{name} is {value!r}. Give one number, or three with commas between.") from error

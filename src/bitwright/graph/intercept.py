@@ -1,0 +1,169 @@
+"""Route every module's `forward` through an interceptor that knows which module is making each torch call."""
+
+import inspect
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+from torch.jit import ScriptModule
+from torch.overrides import TorchFunctionMode
+
+from ..errors import BitwrightWarning
+from ..torch_internals import dynamo_is_watching, pickled_by_name, run_while_tracing, show_to_modes_when_traced
+from .ops import OPS_BY_FUNCTION
+
+Forward = Callable[..., Any]
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        # No class attribute: torch 2.11's compiler would read that in place of the thread's own value.
+        self.interceptor: Interceptor | None = None
+
+
+_thread = _Thread()
+
+
+def is_intercepting() -> bool:
+    return _thread.interceptor is not None
+
+
+@run_while_tracing
+def _see_every_op() -> None:
+    show_to_modes_when_traced(
+        function for function in OPS_BY_FUNCTION if inspect.isfunction(function) or inspect.isbuiltin(function)
+    )
+
+
+class Owner(Protocol):
+    def run_outermost(self, module: nn.Module, path: str, forward: Forward, args: Any, kwargs: Any) -> Any:
+        """Run a module that was called from outside the model, inside a new interceptor."""
+
+
+class Interceptor(TorchFunctionMode):
+    """Receives every torch call of one outermost forward."""
+
+    def __init__(self, owner: Owner) -> None:
+        super().__init__()
+        self.owner = owner
+        self.path = ""  # of the module whose own code is running
+        self.tracing = torch.compiler.is_compiling()
+
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.tracing:
+            _see_every_op()
+        outer, _thread.interceptor = _thread.interceptor, self
+        try:
+            with self:
+                return function(*args, **kwargs)
+        finally:
+            _thread.interceptor = outer
+
+    def run_module(self, module: nn.Module, path: str, forward: Forward, args: Any, kwargs: Any) -> Any:
+        outer, self.path = self.path, path
+        try:
+            return forward(module, *args, **kwargs)
+        finally:
+            self.path = outer
+
+    def intercept(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _thread.interceptor is not self:  # another model runs inside this one's forward
+            return func(*args, **(kwargs or {}))
+        if not self.tracing and is_dynamo_compiling():
+            return uncompiled(self.intercept)(func, args, kwargs or {})
+        return self.intercept(func, args, kwargs or {})
+
+
+def uncompiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Make the function run eagerly, with a warning. An interceptor's state cannot pass between compiled graphs."""
+    message = "A prepared model compiles only as one graph, so this one runs eagerly. Pass fullgraph=True to see why."
+    warnings.warn(message, BitwrightWarning, stacklevel=1)
+    return torch.compiler.disable(function)
+
+
+@pickled_by_name
+def intercepted_forward(
+    owner: Owner, module: nn.Module, path: str, custom: Forward | None, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Stand in for a module's `forward`. `custom` is the one that was set on the instance before, if any."""
+    if args and args[0] is module:  # Accelerate binds what it takes for a plain function
+        args = args[1:]
+    forward = type(module).forward if custom is None else partial(_custom_forward, custom)
+    interceptor = _thread.interceptor
+    if interceptor is not None and interceptor.owner is owner:
+        if not interceptor.tracing and is_dynamo_compiling():  # a compiled part of a model that is not
+            return uncompiled(interceptor.run_module)(module, path, forward, args, kwargs)
+        return interceptor.run_module(module, path, forward, args, kwargs)
+    if torch.compiler.is_compiling():
+        # Dynamo cannot resume inside a `try`. So after a graph break it runs this function eagerly from its start.
+        try:
+            return owner.run_outermost(module, path, forward, args, kwargs)
+        finally:
+            _thread.interceptor = interceptor
+    run = uncompiled(owner.run_outermost) if dynamo_is_watching() else owner.run_outermost
+    return run(module, path, forward, args, kwargs)
+
+
+def _custom_forward(custom: Forward, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return custom(*args, **kwargs)
+
+
+def _ours(module: nn.Module) -> partial[Any] | None:
+    """Return the module's forward if it is ours. Another library may have wrapped it since, as for autocast."""
+    forward = vars(module).get("forward")
+    while forward is not None and not (isinstance(forward, partial) and forward.func is intercepted_forward):
+        forward = getattr(forward, "__func__", None) or getattr(forward, "__wrapped__", None)
+    return forward
+
+
+def owner_of(module: nn.Module) -> Owner | None:
+    ours = _ours(module)
+    return None if ours is None else ours.args[0]
+
+
+def attach(model: nn.Module, owner: Owner) -> None:
+    """Wrap the forward of every module, and not only the root's, so that a part of the model can be called alone.
+
+    A partial of a plain function survives pickling, `deepcopy` and `torch.export`. Forward hooks would leave the
+    interceptor on after Ctrl-C.
+    """
+    for path, module in model.named_modules():
+        if not isinstance(module, ScriptModule):
+            ours = _ours(module)
+            custom = vars(module).get("forward") if ours is None else ours.args[3]
+            vars(module)["forward"] = partial(intercepted_forward, owner, module, path, custom)
+
+
+def detach(model: nn.Module) -> None:
+    """Undo `attach`."""
+    for module in model.modules():
+        if (ours := _ours(module)) is not None:
+            _set_forward(module, ours.args[3])
+
+
+@contextmanager
+def attached(model: nn.Module, owner: Owner) -> Iterator[None]:
+    """Attach for the length of a block, in place of any other owner."""
+    before = [(module, vars(module).get("forward")) for module in model.modules()]
+    try:
+        attach(model, owner)
+        yield
+    finally:
+        for module, forward in before:
+            _set_forward(module, forward)
+
+
+def _set_forward(module: nn.Module, forward: Forward | None) -> None:
+    if forward is None:
+        vars(module).pop("forward", None)
+    else:
+        vars(module)["forward"] = forward

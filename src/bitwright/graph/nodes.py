@@ -1,0 +1,126 @@
+"""One eval forward as a flat graph of the tensors that derive from the model's inputs."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+from typing import Any, NamedTuple
+
+import torch
+
+from ..errors import ArgumentError
+from .ops import OPS, OpSpec
+
+
+@dataclass(eq=False, repr=False)
+class Value:
+    """A tensor between two writes. An in-place op reads one value and makes another."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    producer: "Node | None"  # None for an input of the model
+    consumers: list["Node"] = field(default_factory=list)
+    escapes: bool = False  # the model returns it, or keeps it after the forward
+    sample: torch.Tensor | None = None  # its first example, if the trace kept values
+
+    @property
+    def sole_consumer(self) -> "Node | None":
+        return self.consumers[0] if len(self.consumers) == 1 and not self.escapes else None
+
+
+class CallKey(NamedTuple):
+    """Identifies a call from one forward to the next."""
+
+    module: str  # path of the module whose own code made it
+    kind: str
+    number: int  # counts that module's calls of this kind
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    """One torch call, or several that `patterns` has joined."""
+
+    kind: str  # its entry in the op table
+    name: str  # as the model spelled it
+    call: CallKey
+    inputs: list[Value]
+    positions: list[int] = field(default_factory=list)  # where the inputs stand among the call's operands
+    arguments: dict[str, Any] = field(default_factory=dict)  # by name, with a Value in place of each activation
+    outputs: list[Value] = field(default_factory=list)
+    own_tensors: frozenset[str] = frozenset()  # the arguments that are the calling module's attributes of that name
+    in_place: bool = False
+    has_gradient: bool = True  # false under no_grad, as inside an autograd.Function
+    direct: bool = True  # false if it was joined with the calls before it, and so gets other tensors than `inputs`
+    move: Callable[[torch.Tensor], torch.Tensor] | None = None  # repeats the call, if it only moves elements
+
+    def __str__(self) -> str:
+        return f"{self.module or '(model)'}: {self.name}" + (f" #{self.call.number + 1}" if self.call.number else "")
+
+    @property
+    def op(self) -> OpSpec:
+        return OPS[self.kind]
+
+    @property
+    def has_own_weights(self) -> bool:
+        """Whether the weight and bias are the calling module's own parameters, and not computed."""
+        return {"weight", "bias"} <= self.own_tensors
+
+    @property
+    def module(self) -> str:
+        return self.call.module
+
+    @property
+    def consumers(self) -> list["Node"]:
+        return [consumer for value in self.outputs for consumer in value.consumers]
+
+    @property
+    def producers(self) -> list["Node"]:
+        return [value.producer for value in self.inputs if value.producer is not None]
+
+
+@dataclass(eq=False)
+class Graph:
+    nodes: list[Node] = field(default_factory=list)  # in the order that they ran
+    inputs: list[Value] = field(default_factory=list)
+    outputs: list[Value] = field(default_factory=list)
+    results: dict[str, list[Value]] = field(default_factory=dict)  # what each module that ran returned, by path
+    calls: dict[tuple[str, str], int] = field(default_factory=dict)  # how many, by module path and kind
+    unused_weights: dict[str, list[str]] = field(default_factory=dict)  # matrices that no layer read, by module path
+
+    def ancestors(self, nodes: Iterable[Node]) -> set[Node]:
+        """Return these nodes and all that feed them."""
+        found = set(nodes)
+        for node in reversed(self.nodes):
+            if node in found:
+                found.update(node.producers)
+        return found
+
+    def descendants(self, nodes: Iterable[Node]) -> set[Node]:
+        """Return these nodes and all that they feed."""
+        found = set(nodes)
+        for node in self.nodes:
+            if node in found:
+                found.update(node.consumers)
+        return found
+
+    def needed_for(self, values: Iterable[Value]) -> set[Node]:
+        """Return the nodes that these values are computed from."""
+        return self.ancestors(value.producer for value in values if value.producer is not None)
+
+    def results_of(self, paths: Sequence[str]) -> list[Value]:
+        """Return what the modules that a user named as outputs returned."""
+        for path in paths:
+            if not self.results.get(path):
+                near = get_close_matches(str(path), self.results)
+                hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+                raise ArgumentError(f"outputs= names {path!r}, which is no module that returned a tensor.{hint}")
+        return [value for path in paths for value in self.results[path]]
+
+    def end_at(self, paths: Sequence[str]) -> None:
+        """Make these modules' results the outputs, and drop what they do not need."""
+        outputs = self.results_of(paths)
+        needed = self.needed_for(outputs)
+        self.nodes = [node for node in self.nodes if node in needed]
+        self.outputs = outputs
+        for value in self.inputs + [value for node in self.nodes for value in node.outputs]:
+            value.consumers = [node for node in value.consumers if node in needed]
+            value.escapes = value in outputs

@@ -1,0 +1,213 @@
+"""Run a model once in eval mode and record its graph."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..errors import ArgumentError, BitwrightError
+from ..torch_internals import own_tensor, tree_leaves, tree_map_only, version, view_base
+from .intercept import Forward, Interceptor, attached
+from .nodes import CallKey, Graph, Node, Value
+from .ops import METADATA, OPS, OPS_BY_FUNCTION, Call
+from .patterns import join_patterns
+
+Inputs = tuple[Any, ...]  # the arguments of one call of a model
+
+
+def as_arguments(example_inputs: Any) -> Inputs:
+    return example_inputs if isinstance(example_inputs, tuple) else (example_inputs,)
+
+
+def tensors_in(structure: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(structure) if isinstance(leaf, Tensor)]
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Switch to eval mode for a block. Each module then gets its own flag back."""
+    flags = [(module, module.training) for module in model.modules()]
+    try:
+        for module, _ in flags:
+            module.training = False
+        yield
+    finally:
+        for module, training in flags:
+            module.training = training
+
+
+def trace(model: nn.Module, example_inputs: Any, keep_values: bool = False) -> Graph:
+    """Return the graph of the float model, whether or not it is prepared.
+
+    With `keep_values`, as for an export, nodes refer to the model's weights, and each value has a sample. Without,
+    the graph holds none of the model's memory, and so can be kept.
+    """
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise ArgumentError(f"The model must be a plain torch.nn.Module, not a {type(model).__name__}.")
+    if not tensors_in(example_inputs):
+        raise ArgumentError("example_inputs must be a tensor, or a tuple of arguments that holds a tensor.")
+    recorder = _Recorder(model, keep_values)
+    with torch.inference_mode(False), torch.enable_grad(), evaluating(model), attached(model, recorder):
+        arguments = tree_map_only(Tensor, lambda x: x.detach().clone(), as_arguments(example_inputs))
+        recorder.graph.inputs = [recorder.track(x, None) for x in tensors_in(arguments)]
+        try:
+            recorder.graph.outputs = recorder.values_in(recorder.run(model, *arguments))
+        except BitwrightError:
+            raise
+        except (RuntimeError, TypeError, ValueError, AssertionError, IndexError) as error:
+            given = ", ".join(f"{x.dtype} {list(x.shape)} on {x.device}" for x in tensors_in(arguments))
+            raise ArgumentError(
+                f"The model failed on the example inputs ({given}): {error}\n"
+                "Pass what the model's forward takes, on the model's device, with several arguments in a tuple."
+            ) from error
+    del arguments
+    recorder.mark_escapes()
+    graph = recorder.graph
+    join_patterns(graph)
+    graph.unused_weights = _unused_weights(graph, recorder.modules)
+    if not keep_values:
+        for node in graph.nodes:
+            node.arguments, node.move = tree_map_only(Tensor, _stand_in, node.arguments), None
+    return graph
+
+
+def _stand_in(constant: Tensor) -> Tensor:
+    """Copy a scalar or a vector, whose values can decide how an op is lowered. Of the rest, keep only the shape."""
+    if constant.numel() <= max(constant.shape, default=1) and not constant.is_meta:
+        return constant.detach().to("cpu", copy=True)
+    return torch.empty(constant.shape, dtype=constant.dtype, device="meta")
+
+
+def _unused_weights(graph: Graph, modules: dict[str, nn.Module]) -> dict[str, list[str]]:
+    used = {id(node.arguments["weight"]) for node in graph.nodes if node.op.weighted}
+    return {
+        path: [name for name, x in module.named_parameters(recurse=False) if x.dim() > 1 and id(x) not in used]
+        for path, module in modules.items()
+    }
+
+
+class _Recorder(Interceptor):
+    def __init__(self, model: nn.Module, keep_values: bool) -> None:
+        super().__init__(self)
+        self.modules, self.keep_values = dict(model.named_modules()), keep_values
+        self.graph = Graph()
+        self.tracked = WeakIdKeyDictionary()  # tensor: (value, version)
+        self.written = WeakIdKeyDictionary()  # base tensor: the value last written into it
+        self.paused = False
+
+    def run_outermost(self, module: nn.Module, path: str, forward: Forward, args: Any, kwargs: Any) -> Any:
+        return forward(module, *args, **kwargs)  # another thread is using the model
+
+    def run_module(self, module: nn.Module, path: str, forward: Forward, args: Any, kwargs: Any) -> Any:
+        result = super().run_module(module, path, forward, args, kwargs)
+        self.paused = True  # the look-ups below are torch calls too
+        self.graph.results.setdefault(path, []).extend(self.values_in(result))
+        self.paused = False
+        return result
+
+    def track(self, x: Tensor, producer: Node | None) -> Value:
+        value = Value(tuple(x.shape), x.dtype, producer)
+        if self.keep_values and x.dim():
+            value.sample = x[:1].detach().to("cpu", torch.float32, copy=True)
+        self.tracked[x] = (value, version(x))
+        if producer is not None:
+            producer.outputs.append(value)
+        return value
+
+    def values_in(self, structure: Any) -> list[Value]:
+        return [value for x in tensors_in(structure) if (value := self._value(x)) is not None]
+
+    def mark_escapes(self) -> None:
+        if self.tracked:
+            gc.collect()
+        kept = [value for value, _ in self.tracked.values() if value.producer is not None]
+        for value in self.graph.outputs + kept:
+            value.escapes = True
+
+    def _value(self, x: Tensor) -> Value | None:
+        """Return x's value, or None for a constant: a weight, or anything else not derived from the inputs."""
+        value, recorded_version = self.tracked.get(x, (None, None))
+        if value is not None and recorded_version == version(x):
+            return value
+        base = view_base(x)
+        sources = [value or self.tracked.get(base, (None,))[0], self.written.get(base)]
+        if not any(sources):
+            return None
+        return self.track(x, self._add(self._other("write through a view", list(filter(None, sources)))))
+
+    def _other(self, name: str, inputs: list[Value]) -> Node:
+        return Node("other", name, CallKey(self.path, "other", 0), inputs)
+
+    def _add(self, node: Node) -> Node:
+        self.graph.nodes.append(node)
+        for value in node.inputs:
+            value.consumers.append(node)
+        return node
+
+    def intercept(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.paused or function in METADATA or not tensors_in((args, kwargs)):
+            return function(*args, **kwargs)
+        node = self._describe(function, args, kwargs)
+        first = args[0] if args and isinstance(args[0], Tensor) else None
+        before = None if first is None else version(first)
+        with torch.no_grad():
+            result = function(*args, **kwargs)
+        if node.inputs:
+            self._add(node)
+            if isinstance(result, Tensor) and len(node.inputs) == 1 and first is not None:
+                node.move = _mover(node, function, args, kwargs)
+            written = first if first is not None and version(first) != before else None
+            for x in tensors_in(result if written is None else written):
+                value = self.track(x, node)
+                if written is not None:
+                    self.written[view_base(written)] = value
+        return result
+
+    def _describe(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Node:
+        op = OPS_BY_FUNCTION.get(function)
+        call = None if op is None else Call(function, op, args, kwargs)
+        if call is None or call.kind == "other":
+            name = getattr(function, "__name__", "op").strip("_")
+            name = function.__self__.__name__ if name == "get" else name  # type: ignore[attr-defined]
+            # x.new_zeros and the like copy the type and device of x, and none of its values.
+            reads = not (name.startswith("new_") or name.endswith("_like") or name == "requires_grad")
+            return self._other(name, self.values_in((args, kwargs)) if reads else [])
+        number = self.graph.calls.get((self.path, call.kind), 0)
+        self.graph.calls[self.path, call.kind] = number + 1
+        operands = call.operands()
+        if OPS[call.kind].weighted and self._value(operands[0]) is None:
+            self.track(operands[0], self._add(self._other("code outside torch", [])))
+        values = [self._value(x) if isinstance(x, Tensor) else None for x in operands]
+        arguments = tree_map_only(Tensor, lambda x: self._value(x) or x, call.arguments())
+        inputs = [value for value in values if value is not None]
+        if not OPS[call.kind].view:  # whose other tensors only lend a shape or type
+            named = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Value)]
+            if len(named) > len(inputs):  # such as a convolution with weights made from the input
+                return self._other(f"{call.op.name} with computed arguments", named)
+        positions = [index for index, value in enumerate(values) if value is not None]
+        module = self.modules[self.path]
+        return Node(
+            call.kind,
+            call.op.name,
+            CallKey(self.path, call.kind, number),
+            inputs,
+            positions,
+            arguments,
+            own_tensors=frozenset(name for name, x in arguments.items() if x is own_tensor(module, name)),
+            in_place=call.in_place,
+            has_gradient=torch.is_grad_enabled(),
+        )
+
+
+def _mover(node: Node, function: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[Tensor], Tensor] | None:
+    """Return a function that repeats the call on another tensor, if the call only moves elements."""
+    if node.kind in ("identity", "reshape"):
+        return lambda x: x  # the order of the elements stays
+    if node.kind in ("permute", "slice") or node.name == "getitem":
+        rest, named = tree_map_only(Tensor, Tensor.cpu, (args[1:], kwargs))
+        return lambda x: function(x, *rest, **named)
+    return None

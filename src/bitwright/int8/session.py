@@ -1,0 +1,41 @@
+"""Run an exported file in onnxruntime."""
+
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+import onnx
+import onnxruntime
+import torch
+from torch import Tensor
+
+_INTEGER_LAYERS = ("QLinearConv", "QGemm", "QLinearMatMul", "MatMulIntegerToFloat")
+_FLOAT_LAYERS = ("MatMul", "FusedMatMul", "Conv", "FusedConv", "ConvTranspose", "Gemm", "FusedGemm")
+
+
+class Session:
+    def __init__(self, path: Path, precise: bool = True) -> None:
+        """Unless it is `precise`, it saturates on x86 CPUs without VNNI, as a default session does."""
+        options = onnxruntime.SessionOptions()
+        options.log_severity_level, options.intra_op_num_threads = 3, torch.get_num_threads()
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
+        options.add_session_config_entry("session.x64quantprecision", str(int(precise)))
+        with tempfile.TemporaryDirectory() as folder:
+            options.optimized_model_filepath = str(Path(folder) / "optimized.onnx")
+            self.session = onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+            graph = onnx.load(options.optimized_model_filepath).graph
+        stored = {each.name for each in graph.initializer}
+        # A product of two activations is no layer.
+        self.ops = Counter(
+            node.op_type for node in graph.node if "MatMul" not in node.op_type or stored & set(node.input)
+        )
+
+    def layer_counts(self) -> tuple[int, int]:
+        """Return how many convolutions and Linear layers run in integers, and how many in float."""
+        return sum(self.ops[op] for op in _INTEGER_LAYERS), sum(self.ops[op] for op in _FLOAT_LAYERS)
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        names = [each.name for each in self.session.get_inputs()]
+        arrays = {name: x.detach().cpu().contiguous().numpy() for name, x in zip(names, inputs, strict=True)}
+        return [torch.from_numpy(y) for y in self.session.run(None, arrays)]

@@ -1,0 +1,1 @@
+"""Users' files: reading text, images, labels, weights and models, and writing so that a failure loses nothing."""

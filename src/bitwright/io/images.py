@@ -1,0 +1,119 @@
+"""Find and load the images in a user's folder."""
+
+import os
+import random
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from ..errors import ArgumentError
+from ..preprocess import Preprocess
+
+SUFFIXES = frozenset(
+    {".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+)
+_FORMATS = ["BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP"]  # whatever the suffix claims
+MAX_PIXELS = 150_000_000
+MAX_FILES = 5_000_000
+MAX_DEPTH = 32
+
+
+def find_images(folder: Path) -> list[Path]:
+    """Return every image in the folder and below, sorted. Other files, and hidden ones, are passed over."""
+    if not folder.is_dir():
+        raise ArgumentError(f"{folder} is not a folder. Give a folder of images.")
+    found, entries, visited = [], 0, set()
+    for root, folders, names in os.walk(folder, followlinks=True):
+        here = Path(root)
+        if (real := here.resolve()) in visited:  # a link that leads in a circle
+            folders.clear()
+            continue
+        visited.add(real)
+        entries += len(names) + len(folders)
+        if entries > MAX_FILES or len(here.parts) - len(folder.parts) > MAX_DEPTH:
+            raise ArgumentError(f"{folder} has over {MAX_FILES:,} files or {MAX_DEPTH} levels. Give a smaller folder.")
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        found += [here / name for name in names if Path(name).suffix.lower() in SUFFIXES and not name.startswith(".")]
+    if not found:
+        raise ArgumentError(f"{folder} holds no images. Their names must end in one of {', '.join(sorted(SUFFIXES))}.")
+    return sorted(found)
+
+
+def evenly(paths: list[Path], count: int) -> list[Path]:
+    """Return at most `count`, from all over the list, since folders are often sorted by class."""
+    return paths if len(paths) <= count else [paths[index * len(paths) // count] for index in range(count)]
+
+
+@dataclass(frozen=True)
+class Framing:
+    """How an image of any size becomes one of the network's size. One that has that size already stays as it is."""
+
+    channels: int
+    height: int
+    width: int
+    crop: float | None = None  # the share of the shorter side that a centre crop keeps; None stretches
+
+    def load(self, path: Path) -> Tensor:
+        """Return uint8 (C, H, W), RGB or grey."""
+        image = _open(path, "L" if self.channels == 1 else "RGB")
+        size = (self.width, self.height)
+        if image.size != size and self.crop is None:
+            image = image.resize(size, Image.Resampling.BILINEAR)
+        elif image.size != size and self.crop is not None:
+            image = ImageOps.fit(image, size, Image.Resampling.BICUBIC, bleed=(1 - self.crop) / 2)
+        return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1).contiguous()
+
+    def load_all(self, paths: Sequence[Path]) -> Tensor:
+        """Return uint8 (N, C, H, W), decoded in parallel."""
+        # Each thread swaps the warning filters, so they are put right here.
+        with warnings.catch_warnings(), ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            return torch.stack(list(pool.map(self.load, paths)))
+
+
+@dataclass(frozen=True)
+class ImageBatches:
+    """Image files as preprocessed batches, read anew on each pass. With `labels`, each batch is a pair."""
+
+    paths: Sequence[Path]
+    framing: Framing
+    preprocess: Preprocess
+    size: int
+    labels: Mapping[Path, int] | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        order = random.Random(0).sample(self.paths, len(self.paths))  # fixed, but not the folder's, often by class
+        for start in range(0, len(order), self.size):
+            x = self.preprocess(self.framing.load_all(paths := order[start : start + self.size]))
+            yield x if self.labels is None else (x, torch.tensor([self.labels[path] for path in paths]))
+
+
+def _open(path: Path, mode: str) -> Image.Image:
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as file:
+            if file.width * file.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            image = ImageOps.exif_transpose(file)
+            if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip and not scale
+                image = Image.fromarray(
+                    ((np.asarray(image).clip(0, 65535).astype(np.int32) + 128) // 257).astype(np.uint8)
+                )
+            elif image.mode == "F":
+                raise ValueError("its floating-point pixels have no fixed scale")
+            return image.convert(mode)
+    except Image.DecompressionBombError as error:
+        raise ArgumentError(f"The image {path} has over {MAX_PIXELS:,} pixels. Shrink or remove it.") from error
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise ArgumentError(f"Cannot read the image {path}: {error}. Replace or remove it.") from error
+
+
+def save_image(pixels: Tensor, path: Path) -> None:
+    """Write uint8 (C, H, W) pixels."""
+    Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).cpu().numpy()).save(path)

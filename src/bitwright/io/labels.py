@@ -1,0 +1,208 @@
+"""Reads class labels from a table, or from folders that are named after the classes."""
+
+import csv
+import os
+import re
+import unicodedata
+import warnings
+from collections import Counter, defaultdict
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path, PurePosixPath
+
+from ..console import remark
+from ..errors import ArgumentError, BitwrightWarning
+from .files import MIB, read_text
+from .images import SUFFIXES, find_images
+
+MAX_BYTES = 256 * MIB
+_SEPARATORS = "\t;,| "  # where several fit, the first wins: a comma may be a decimal mark, and a space part of a name
+_SAMPLE_LINES, _SAMPLE_WIDTH = 20, 1 << 16
+_ROW_FORM = "Give each row a file name with its suffix, a comma and a label, as in: cat.jpg,3"
+_IMAGE_SUFFIX = re.compile(rf"({'|'.join(map(re.escape, SUFFIXES))})\b", re.IGNORECASE)
+_QUOTED_OR_PADDING = re.compile(r"\"[^\"\n]*\"|[\"']| (?= )")
+_LABEL_HEADS = re.compile(r"(class|label|target|category|y|标签|类别)([ _-]?(id|index|idx|name))?s?", re.IGNORECASE)
+_INTEGER = re.compile(r"\+?(\d{1,9})([.,]0)?")  # more zeros could be a thousands separator
+
+
+@dataclass(frozen=True)
+class Labels:
+    """Holds each image's label as it is written."""
+
+    source: Path
+    by_image: dict[Path, str]
+
+    def numbered(self, classes: int) -> dict[Path, int]:
+        """Return each image's class index. Names are numbered in sorted order, as torchvision's ImageFolder does."""
+        counts = Counter(self.by_image.values())
+        names = sorted(counts)
+        numbers = {name: int(found[1]) for name in names if (found := _INTEGER.fullmatch(name))}
+        if len(numbers) < len(names):
+            odd = min((name for name in names if name not in numbers), key=counts.__getitem__)
+            if len(names) != classes or 2 * len(numbers) > len(names):
+                raise ArgumentError(
+                    f"{self.source} has {len(names)} different labels, {odd!r} among them, but the model has {classes} "
+                    "classes. Give numbers from 0, or a name for every class."
+                )
+            numbers = {name: index for index, name in enumerate(names)}
+            remark(
+                "Classes: "
+                + ", ".join(f"{n} {name}" for name, n in list(numbers.items())[:12])
+                + ", ..." * (classes > 12)
+            )
+        elif self.source.is_dir() and list(numbers.values()) != sorted(numbers.values()):
+            message = "Each folder's number is taken as its class. ImageFolder would sort 10 before 2; if the model "
+            warnings.warn(message + "was trained so, give --labels a CSV file.", BitwrightWarning, stacklevel=1)
+        if (highest := max(numbers.values())) >= classes:
+            raise ArgumentError(
+                f"{self.source} has the label {highest}, but the model has {classes} classes. Number them from 0."
+            )
+        return {path: numbers[name] for path, name in self.by_image.items()}
+
+
+def read_labels(source: Path, images: Path) -> Labels:
+    """Read a table, or a folder of class folders. A table's file names are also looked for in `images`."""
+    return Labels(source, _from_folders(source) if source.is_dir() else _from_table(source, images))
+
+
+def _from_folders(folder: Path) -> dict[Path, str]:
+    paths = find_images(folder)
+    if loose := [path for path in paths if path.parent == folder]:
+        raise ArgumentError(f"{loose[0]} is in no class folder. Move it into one, or give --labels a CSV file.")
+    return {path: _composed(path.relative_to(folder).parts[0]) for path in paths}
+
+
+def _from_table(path: Path, images: Path) -> dict[Path, str]:
+    rows = _read_rows(path)
+    first, file_column = _first_record(path, rows)
+    label_column = _label_column(path, rows[:first], rows[first:], file_column)
+    records = [(line, _cell(row, file_column), _composed(_cell(row, label_column))) for line, row in rows[first:]]
+    finders = [_Finder(path.parent, searches=False)]
+    finders += [_Finder(folder) for folder in (path.with_suffix(""), images) if folder.is_dir()]
+    finder = max(finders, key=lambda each: sum(each.find(name) is not None for _, name, _ in records[:200]))
+    labels: dict[Path, str] = {}
+    doubt = None
+    for line, name, label in records:
+        if (image := finder.find(name)) is None:
+            raise ArgumentError(
+                f"{path}, line {line}: {name!r} is no single image in {finder.folder}. Correct the row."
+            )
+        if not label or labels.setdefault(image, label) != label:
+            raise ArgumentError(f"{path}, line {line}: {name!r} must have exactly one label. Correct the row.")
+        folder = PurePosixPath(_composed(name).replace("\\", "/")).parent.name
+        if not doubt and folder.casefold() not in ("", "..", _composed(image.parent.name).casefold()):
+            doubt = f"Check that they are the right ones: {name!r} was taken for {image}, by its last name alone."
+    remark(f"Labels for {len(labels)} images in {finder.folder}")
+    if doubt:
+        remark(doubt)
+    return labels
+
+
+Rows = list[tuple[int, list[str]]]  # each with its line number
+
+
+def _read_rows(path: Path) -> Rows:
+    """Split a table into cells, and drop blank rows and comments."""
+    lines = read_text(path, MAX_BYTES).split("\n")
+    reader = csv.reader(lines, delimiter=_separator(path, lines), skipinitialspace=True)
+    try:
+        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
+    except csv.Error as error:
+        raise ArgumentError(f"Cannot read {path} as a table: {error}. Check its quotes.") from error
+    return [(line, row) for line, row in rows if any(row) and not _is_comment(row)]
+
+
+def _separator(path: Path, lines: list[str]) -> str:
+    """Find the separator from the first lines that name an image."""
+    records = islice(filter(_IMAGE_SUFFIX.search, lines), _SAMPLE_LINES)
+    sample = "\n".join(line[:_SAMPLE_WIDTH].strip(" ") for line in records)
+    if not sample:
+        raise ArgumentError(f"{path} names no images. {_ROW_FORM}")
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_SEPARATORS)
+    try:
+        # The sniffer counts every space, and takes whatever stands beside a quote or an apostrophe for the separator.
+        return sniffer.sniff(_QUOTED_OR_PADDING.sub("", sample), _SEPARATORS).delimiter
+    except csv.Error as error:
+        raise ArgumentError(f"{path} has no separator that splits all its rows alike. {_ROW_FORM}") from error
+
+
+def _is_comment(row: list[str]) -> bool:
+    return row[0].startswith("#") and not any(map(_has_image_suffix, row))
+
+
+def _has_image_suffix(cell: str) -> bool:
+    return PurePosixPath(cell).suffix.lower() in SUFFIXES
+
+
+def _composed(text: str) -> str:
+    """Join accents to their letters, since macOS stores them apart."""
+    return unicodedata.normalize("NFC", text)
+
+
+def _cell(row: list[str], column: int) -> str:
+    return row[column] if column < len(row) else ""
+
+
+def _first_record(path: Path, rows: Rows) -> tuple[int, int]:
+    """Return the row and column of the first file name. The rows above it are the header."""
+    for index, (_, row) in enumerate(rows):
+        for column, cell in enumerate(row):
+            if _has_image_suffix(cell):
+                return index, column
+    raise ArgumentError(
+        f"{path} has no cell with just an image's file name. Put quotes around cells that hold a separator. {_ROW_FORM}"
+    )
+
+
+def _label_column(path: Path, header: Rows, records: Rows, file_column: int) -> int:
+    """Return the only column beside the file names, or else the only one that is headed as labels."""
+    filled = {column for _, row in records for column, cell in enumerate(row) if cell} - {file_column}
+    if not filled:
+        raise ArgumentError(f"{path} has file names but no labels. Add them, as in: cat.jpg,3")
+    if len(filled) == 1:
+        return filled.pop()
+    headed = [column for column in filled if any(_LABEL_HEADS.fullmatch(_cell(row, column)) for _, row in header)]
+    if len(headed) == 1:
+        width = max(len(row) for _, row in header)
+        if line := next((line for line, row in records if any(row[width:])), None):
+            raise ArgumentError(f"{path}, line {line} has more cells than the header. Put quotes around its label.")
+        return headed[0]
+    if headed:
+        raise ArgumentError(f"{path} has {len(headed)} columns that are headed as labels. Keep just one.")
+    raise ArgumentError(
+        f"{path} has {len(filled)} columns beside the file names. Keep just one, or head the right one 'label'."
+    )
+
+
+class _Finder:
+    """Finds an image by the end of its path, so that tables from other machines work.
+
+    Without `searches`, the path must lead from the folder to the image as it is written.
+    """
+
+    def __init__(self, folder: Path, searches: bool = True) -> None:
+        self.folder, self.searches = folder, searches
+        self.by_name: dict[str, list[Path]] | None = None
+
+    def find(self, written: str) -> Path | None:
+        """Return the image, or None unless exactly one fits."""
+        if not self.searches:
+            path = self.folder / written.replace("\\", "/")
+            return path if _has_image_suffix(written) and os.path.isfile(path) else None  # noqa: PTH113 (it takes any text)
+        if self.by_name is None:
+            self.by_name = defaultdict(list)
+            with suppress(ArgumentError):  # a folder with no images
+                for path in find_images(self.folder):
+                    self.by_name[_composed(path.name).casefold()].append(path)
+        *folders, name = _composed(written).replace("\\", "/").casefold().split("/")
+        found = self.by_name.get(name, [])
+        for depth, part in enumerate(reversed(folders)):
+            inside = [
+                path for path in found if [each.casefold() for each in path.parts[-depth - 2 : -depth - 1]] == [part]
+            ]
+            if len(found) < 2 or not inside:
+                break
+            found = inside
+        return found[0] if len(found) == 1 else None

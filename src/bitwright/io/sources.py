@@ -1,0 +1,212 @@
+"""`load`: build the model that a source names, with what is known of its input."""
+
+import copy
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..console import remark
+from ..errors import ArgumentError, require
+from ..preprocess import Preprocess
+from ..runtime.prepared import find_runtime, uninstall, unwrapped
+from .files import PathLike
+from .onnx_input import from_onnx
+from .weights import load_weights, observer_state
+
+_NOTES = "_bitwright_source"  # the attribute in which `load` leaves the rest of a `Source` for `convert`
+
+
+@dataclass
+class Source:
+    """A float model, and what its source says of its input."""
+
+    model: nn.Module
+    size: tuple[int, int] | None = None  # height and width
+    channels: int | None = None
+    preprocess: Preprocess | None = None
+    crop: float | None = None  # the share of the shorter side that a centre crop keeps; None stretches
+    any_batch: bool = True  # False if it takes only one image at a time
+    observers: dict[str, Tensor] = field(default_factory=dict)  # from the checkpoint of a prepared model
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a loader is asked for."""
+
+    name: str  # what follows the prefix, or the whole path
+    pretrained: bool  # False if the user's own weights will be loaded
+    classes: int | None
+    size: tuple[int, int] | None
+
+
+Loader = Callable[[Request], Source]
+_LOADERS: dict[str, Loader] = {}
+
+
+def model_source(pattern: str) -> Callable[[Loader], Loader]:
+    """Register a loader for sources with a prefix such as "timm:", or with a file suffix such as ".onnx"."""
+
+    def register(loader: Loader) -> Loader:
+        _LOADERS[pattern] = loader
+        return loader
+
+    return register
+
+
+def load(source: PathLike, *, weights: PathLike | None = None, classes: int | None = None) -> nn.Module:
+    """Return the float model that a source names, in eval mode. `convert` finds its size and preprocessing on it.
+
+    Args:
+        source: `timm:NAME`, `torchvision:NAME`, `module:factory`, `FILE.py:factory` or `FILE.onnx`.
+        weights: A safetensors file or a torch checkpoint, of a float or a prepared model. No pickled code is run.
+        classes: How many classes those weights have, for timm's and torchvision's models.
+    """
+    found = _from_name(source, weights, classes, None)
+    vars(found.model)[_NOTES] = {name: each for name, each in vars(found).items() if name != "model"}
+    return found.model
+
+
+def open_source(
+    source: nn.Module | PathLike, weights: PathLike | None, classes: int | None, size: tuple[int, int] | None
+) -> Source:
+    """Return a float model that the caller may change: a new one, or a copy of the user's own."""
+    if not isinstance(source, nn.Module):
+        found = _from_name(source, weights, classes, size)
+        if weights is None and _loader_for(str(source)) is None:
+            remark(f"There is no --weights, so the weights are those that {str(source).rpartition(':')[2]} gives.")
+        return found
+    _refuse_classes(classes)
+    module = unwrapped(source)
+    runtime = find_runtime(module)
+    try:
+        found = Source(copy.deepcopy(module), **vars(module).get(_NOTES, {}))
+    except (RuntimeError, TypeError) as error:
+        raise ArgumentError(
+            f"convert works on a copy, and the model cannot be copied: {error}\nName it as module:factory instead."
+        ) from error
+    vars(found.model).pop(_NOTES, None)
+    if runtime is not None:
+        found.observers = observer_state(found.model.state_dict())
+        uninstall(found.model)
+    return _with_weights(found, weights)
+
+
+def _from_name(source: PathLike, weights: PathLike | None, classes: int | None, size: tuple[int, int] | None) -> Source:
+    if not isinstance(source, str | os.PathLike):
+        raise ArgumentError(f"A model's source must be a name or a path, not a {type(source).__name__}.")
+    if classes is not None and weights is None:
+        raise ArgumentError("--classes describes your own weights. Give them with --weights.")
+    text = os.fspath(source)
+    loader, name = _loader_for(text) or (_from_factory, text)
+    return _with_weights(loader(Request(name, weights is None, classes, size)), weights)
+
+
+def _loader_for(text: str) -> tuple[Loader, str] | None:
+    for pattern, loader in _LOADERS.items():
+        if pattern.endswith(":") and text.startswith(pattern):
+            return loader, text.removeprefix(pattern)
+    return next(((loader, text) for pattern, loader in _LOADERS.items() if text.lower().endswith(pattern)), None)
+
+
+def _with_weights(source: Source, weights: PathLike | None) -> Source:
+    if weights is not None:
+        source.observers = load_weights(source.model, Path(weights))
+    source.model.eval().float()
+    return source
+
+
+def _refuse_classes(classes: int | None) -> None:
+    if classes is not None:
+        raise ArgumentError("--classes only applies to timm: and torchvision: models. Leave it out.")
+
+
+@model_source(".onnx")
+def _from_onnx(request: Request) -> Source:
+    _refuse_classes(request.classes)
+    model, size, channels, any_batch = from_onnx(Path(request.name), request.size)
+    return Source(model, size, channels, any_batch=any_batch)
+
+
+def _build(factory: Any, request: Request, **options: Any) -> nn.Module:
+    classes = {} if request.classes is None else {"num_classes": request.classes}
+    try:
+        return factory(request.name, **classes, **options)
+    except Exception as error:  # each hub and HTTP client has its own errors
+        raise ArgumentError(
+            f"Cannot load {request.name!r}: {str(error).strip().splitlines()[0][:300]}\n"
+            "Check the name. Without a network, give the weights with --weights."
+        ) from error
+
+
+@model_source("timm:")
+def _from_timm(request: Request) -> Source:
+    timm = require("timm", "models")
+    model = _build(timm.create_model, request, pretrained=request.pretrained)
+    data = timm.data.resolve_model_data_config(model)
+    channels, height, width = data["input_size"]
+    return Source(model, (height, width), channels, Preprocess(data["mean"], data["std"]), min(data["crop_pct"], 1.0))
+
+
+@model_source("torchvision:")
+def _from_torchvision(request: Request) -> Source:
+    models, name = require("torchvision", "models").models, request.name
+    if name not in models.list_models():
+        raise ArgumentError(f"torchvision has no model {name!r}. See torchvision.models.list_models().")
+    default = models.get_model_weights(name).DEFAULT
+    classifies = name in models.list_models(models)
+    extra = {} if classifies else {"weights_backbone": None}
+    model = _build(models.get_model, request, weights=default if request.pretrained else None, **extra)
+    steps = default.transforms()
+    source = Source(model, preprocess=Preprocess(getattr(steps, "mean", 0.0), getattr(steps, "std", 1.0)))
+    if classifies:
+        source.size, source.crop = (steps.crop_size[0],) * 2, steps.crop_size[0] / steps.resize_size[0]
+    return source
+
+
+def _imported(module: str) -> ModuleType:
+    if not module.endswith(".py"):
+        sys.path.insert(0, str(Path.cwd()))
+        return importlib.import_module(module)
+    path = Path(module).resolve()
+    if not path.is_file():
+        raise ArgumentError(f"The file {module} is missing. Check the path.")
+    sys.path.insert(0, str(path.parent))  # for the files beside it
+    # By its name alone, another module might be found.
+    name = f"{path.stem}_from_file" if path.stem in sys.modules else path.stem
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    assert spec.loader is not None
+    loaded = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(loaded)
+    return loaded
+
+
+def _from_factory(request: Request) -> Source:
+    module, _, name = request.name.rpartition(":")
+    if not (module and name):
+        forms = ", ".join(f"{each}NAME" if each.endswith(":") else f"FILE{each}" for each in _LOADERS)
+        raise ArgumentError(
+            f"{request.name!r} names no model. Use {forms}, module:factory or FILE.py:factory. "
+            "A checkpoint goes in --weights."
+        )
+    _refuse_classes(request.classes)
+    try:
+        factory = getattr(_imported(module), name, None)
+    except ModuleNotFoundError as error:
+        raise ArgumentError(f"Cannot import {module}: {error}. Run from its folder, or give FILE.py:{name}.") from error
+    if factory is None:
+        raise ArgumentError(f"{module} has nothing named {name!r}. Check the spelling.")
+    try:
+        model = copy.deepcopy(factory) if isinstance(factory, nn.Module) else factory()
+    except TypeError as error:
+        raise ArgumentError(f"Cannot call {module}.{name}: {error}. Name one that takes no arguments.") from error
+    if not isinstance(model, nn.Module):
+        raise ArgumentError(f"{module}.{name} must be a function or class that takes no arguments and gives a model.")
+    return Source(model)

@@ -1,0 +1,266 @@
+"""Reads and writes the two files of a Caffe model: the prototxt and the caffemodel."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+from google.protobuf.message import DecodeError
+from torch import Tensor
+
+from ..errors import ArgumentError
+from ..io.files import MIB, decode, read_bytes, read_text
+from .layers import TYPES, WEIGHTED, Layer, Network
+
+MAX_TEXT = 4 * MIB
+MAX_WEIGHTS = 2048 * MIB  # protobuf's own limit
+
+# By layer type: the field that holds its parameters, and the defaults of those that matter here.
+_PARAMETERS: dict[str, tuple[str, dict[str, Any]]] = {
+    "Convolution": ("convolution_param", {"num_output": 0, "bias_term": True, "group": 1}),
+    "Deconvolution": ("convolution_param", {"num_output": 0, "bias_term": True, "group": 1}),
+    "InnerProduct": ("inner_product_param", {"num_output": 0, "bias_term": True}),
+    "Pooling": ("pooling_param", {"pool": "MAX", "global_pooling": False}),
+    "Eltwise": ("eltwise_param", {"operation": "SUM", "coeff": []}),
+    "Concat": ("concat_param", {"axis": 1}),
+    "Slice": ("slice_param", {"axis": 1, "slice_point": []}),
+    "Permute": ("permute_param", {"order": []}),
+    "Reshape": ("reshape_param", {}),
+    "Flatten": ("flatten_param", {"axis": 1, "end_axis": -1}),
+    "ReLU": ("relu_param", {"negative_slope": 0.0}),
+    "Softmax": ("softmax_param", {"axis": 1}),
+    "BatchNorm": ("batch_norm_param", {"eps": 1e-5}),
+    "Scale": ("scale_param", {"axis": 1, "bias_term": False}),
+    "Bias": ("bias_param", {"axis": 1}),
+    "Power": ("power_param", {"power": 1.0, "scale": 1.0, "shift": 0.0}),
+    "Normalize": ("norm_param", {"across_spatial": True, "eps": 1e-10}),
+}
+# Parameters with a height and a width: the field that gives both at once, and the default.
+_SIDED = {"kernel": ("kernel_size", 0), "stride": ("stride", 1), "pad": ("pad", 0)}
+
+
+def message(name: str) -> Any:
+    """Return a new, empty message of a type in caffe.proto."""
+    return _message_classes()[f"caffe.{name}"]()
+
+
+@cache
+def _message_classes() -> Mapping[str, Any]:
+    """Load the compiled caffe.proto into a pool of its own, where it cannot clash with an installed Caffe's."""
+    schema = descriptor_pb2.FileDescriptorSet.FromString(files(__package__).joinpath("caffe.binpb").read_bytes())
+    return message_factory.GetMessages(schema.file, descriptor_pool.DescriptorPool())
+
+
+def read_prototxt(path: Path) -> Network:
+    """Read a network's inputs and layers, without their blobs. The schema is not recursive, which limits nesting."""
+    text = read_text(path, MAX_TEXT)
+    try:
+        net = text_format.Parse(text, message("Net"))
+    except (text_format.ParseError, ValueError) as error:
+        # Most often the unknown field belongs to an unknown layer, and that is the more useful thing to say.
+        _check_types(path, _parse_known_fields(text))
+        raise ArgumentError(
+            f"Cannot read {path}, line {str(error)[:200]} Correct or remove that field, or check the braces before it."
+        ) from error
+    _check_types(path, net)
+    network = Network(net.name, {}, [])
+    dims = [net.input_dim[start : start + 4] for start in range(0, len(net.input_dim), 4)]
+    _add_inputs(path, network, net.input, [shape.dim for shape in net.input_shape] or dims)
+    for entry in net.layer:
+        if entry.type == "Input":
+            shapes = [shape.dim for shape in entry.input_param.shape]
+            _add_inputs(path, network, entry.top, shapes * len(entry.top) if len(shapes) == 1 else shapes)
+        elif not entry.type:
+            raise ArgumentError(f"{path}: layer {entry.name!r} has no type. Give it one.")
+        elif not entry.bottom or not entry.top:
+            raise ArgumentError(f"{path}: layer {entry.name!r} lacks a bottom or a top. Give it both.")
+        else:
+            network.layers.append(_to_layer(entry))
+    if not network.inputs or not network.layers:
+        raise ArgumentError(f"{path} has no input or no layers. Give the deploy prototxt.")
+    ((commonest, count),) = Counter(layer.name for layer in network.layers).most_common(1)
+    if count > 1:
+        raise ArgumentError(f"{path}: two layers are named {commonest!r}. The mapper needs unique names.")
+    return network
+
+
+def _parse_known_fields(text: str) -> Any:
+    """Parse up to the first syntax error, and skip unknown fields."""
+    net = message("Net")
+    with suppress(text_format.ParseError, ValueError, RecursionError):  # protobuf counts no levels in what it skips
+        text_format.Parse(text, net, allow_unknown_field=True)
+    return net
+
+
+def _check_types(path: Path, net: Any) -> None:
+    if net.layers:
+        raise ArgumentError(f"{path} has Caffe's old `layers`. Convert it with Caffe's upgrade_net_proto_text.")
+    unknown = [entry for entry in net.layer if entry.type and entry.type not in {*TYPES, "Input", "DepthwiseConv"}]
+    if unknown:
+        listed = ", ".join(f"{entry.name} ({entry.type})" for entry in unknown[:10])
+        raise ArgumentError(f"{path} has layers that cannot be simulated: {listed}. Cut the network before them.")
+
+
+def _add_inputs(path: Path, network: Network, names: Any, shapes: list[Any]) -> None:
+    if len(names) != len(shapes) or not all(2 <= len(shape) <= 4 and min(shape) > 0 for shape in shapes):
+        raise ArgumentError(f"{path}: each input needs one shape, of 2 to 4 positive dimensions.")
+    network.inputs.update({name: (1, *shape[1:]) for name, shape in zip(names, shapes, strict=True)})
+
+
+def _to_layer(entry: Any) -> Layer:
+    kind = "Convolution" if entry.type == "DepthwiseConv" else entry.type
+    layer = Layer(kind, name=entry.name, bottoms=list(entry.bottom), tops=list(entry.top), lowered_from=entry.name)
+    if kind not in _PARAMETERS:
+        return layer
+    field, defaults = _PARAMETERS[kind]
+    params = getattr(entry, field)
+    layer.params = dict(defaults)
+    for described, value in params.ListFields():
+        name = "axis" if described.name in ("concat_dim", "slice_dim") else described.name
+        if described.enum_type is not None:
+            value = described.enum_type.values_by_number[value].name
+        if name in defaults:
+            layer.params[name] = list(value) if isinstance(defaults[name], list) else value
+    if field in ("convolution_param", "pooling_param"):
+        for name, (both, default) in _SIDED.items():
+            given = list(getattr(params, both)) or [default]
+            sides = zip((f"{name}_h", f"{name}_w"), (given[0], given[-1]), strict=True)
+            layer.params[name] = tuple(getattr(params, side) if params.HasField(side) else size for side, size in sides)
+    if field == "convolution_param":
+        dilation = list(params.dilation) or [1]
+        layer.params["dilation"] = (dilation[0], dilation[-1])
+    if entry.type == "DepthwiseConv":
+        layer.params["group"] = params.num_output
+    elif kind == "Reshape":
+        layer.params["shape"] = list(params.shape.dim)
+    elif kind == "Slice":
+        layer.params["pieces"] = len(entry.top)
+    return layer
+
+
+def read_caffemodel(path: Path) -> dict[str, list[Tensor]]:
+    """Read the blobs, by layer name. A name that is not text matches no layer of a prototxt, and is left out."""
+    weights = _parse_binary(path, "Weights")
+    entries = [(decode(entry.name), entry.blobs) for entry in (*weights.layer, *weights.layers) if entry.blobs]
+    return {name: [_to_tensor(path, blob) for blob in blobs] for name, blobs in entries if name is not None}
+
+
+def read_blob(path: Path) -> Tensor:
+    """Read a .binaryproto file, such as a mean image."""
+    return _to_tensor(path, _parse_binary(path, "Blob"))
+
+
+def _parse_binary(path: Path, kind: str) -> Any:
+    try:
+        return message(kind).FromString(read_bytes(path, MAX_WEIGHTS))
+    except DecodeError as error:
+        raise ArgumentError(f"{path} is not a binary Caffe file, or is cut short. Copy it again.") from error
+
+
+def _to_tensor(path: Path, blob: Any) -> Tensor:
+    if blob.data:  # serializing packs the floats, however the file held them
+        packed = message("PackedBlob").FromString(blob.SerializeToString()).data
+        values = torch.from_numpy(np.frombuffer(packed, "<f4").astype(np.float32))
+    else:
+        values = torch.tensor(list(blob.double_data), dtype=torch.float32)
+    if not values.isfinite().all():
+        raise ArgumentError(f"{path} holds NaN or infinity. Save it from a checkpoint from before training diverged.")
+    old_shape = [blob.num, blob.channels, blob.height, blob.width]
+    shape = list(blob.shape.dim) if blob.HasField("shape") else old_shape if all(old_shape) else [len(values)]
+    if min(shape, default=1) < 1 or math.prod(shape) != len(values):
+        raise ArgumentError(f"{path} has a blob of shape {shape} with {len(values)} values. Save it again.")
+    return values.reshape(shape)
+
+
+def blobs_needed(layer: Layer) -> int:
+    """Return how many blobs the caffemodel must hold for a layer."""
+    own = {"PReLU": 1, "Normalize": 1, "BatchNorm": 3}.get(layer.type, 0)
+    if layer.type in ("Convolution", "Deconvolution", "InnerProduct", "Scale", "Bias"):
+        own = len(layer.bottoms) == 1
+    return own + bool(layer.params.get("bias_term"))
+
+
+def attach_blobs(network: Network, blobs: Mapping[str, list[Tensor]]) -> list[str]:
+    """Give each layer its blobs, and return the names of those that lack some."""
+    missing = []
+    for layer in network.layers:
+        found = blobs.get(layer.name) or blobs.get(layer.name.removesuffix("_hp"), [])
+        if len(found) < blobs_needed(layer):
+            missing.append(layer.name)
+        else:
+            layer.blobs = found[: blobs_needed(layer)]
+    return missing
+
+
+def prototxt(network: Network, stock: bool = False) -> str:
+    """Return the prototxt. `stock` writes NNIE's DepthwiseConv as the grouped Convolution that other runtimes know."""
+    net = message("Net")
+    net.name = network.name
+    for name, shape in network.inputs.items():
+        net.input.append(name)
+        net.input_shape.add(dim=shape)
+    for layer in network.layers:
+        entry = net.layer.add(name=layer.name, type=layer.type, bottom=layer.bottoms, top=layer.tops)
+        _fill_layer(entry, layer, stock)
+    return text_format.MessageToString(net)
+
+
+def _fill_layer(entry: Any, layer: Layer, stock: bool) -> None:
+    if layer.type not in _PARAMETERS:
+        return
+    field, defaults = _PARAMETERS[layer.type]
+    params, values = getattr(entry, field), dict(layer.params)
+    if layer.type in WEIGHTED or layer.type == "Scale":
+        values["bias_term"] = len(layer.blobs) > 1
+    if (
+        not stock
+        and layer.type == "Convolution"
+        and values["group"] == values["num_output"] > layer.blobs[0].shape[1] == 1
+    ):
+        entry.type, values["group"] = "DepthwiseConv", 1
+    for name, value in values.items():
+        if name in _SIDED:
+            _fill_sides(params, name, *value)
+        elif name == "dilation":
+            params.dilation.extend([] if value == (1, 1) else value[: len(set(value))])
+        elif name == "shape":
+            params.shape.dim.extend(value)
+        elif isinstance(value, list):
+            getattr(params, name).extend(value)
+        elif value != defaults[name] or name in ("pool", "operation", "axis"):
+            setattr(params, name, value)
+
+
+def _fill_sides(params: Any, name: str, height: int, width: int) -> None:
+    both, default = _SIDED[name]
+    if height != width:
+        setattr(params, f"{name}_h", height)
+        setattr(params, f"{name}_w", width)
+    elif height != default:
+        getattr(params, both).append(height)
+
+
+def caffemodel(network: Network) -> bytes:
+    """Return the caffemodel: names, types and blobs. Runtimes match blobs by name, so it serves both prototxts."""
+    weights = message("Weights")
+    weights.name = network.name.encode()
+    for layer in network.layers:
+        if layer.blobs:
+            entry = weights.layer.add(name=layer.name.encode(), type=layer.type.encode())
+            for blob in layer.blobs:
+                _fill_blob(entry.blobs.add(), blob)
+    return weights.SerializeToString()
+
+
+def _fill_blob(entry: Any, blob: Tensor) -> None:
+    entry.shape.dim.extend(blob.shape)
+    packed = message("PackedBlob")
+    packed.data = blob.numpy().astype("<f4").tobytes()
+    entry.MergeFromString(packed.SerializeToString())

@@ -1,1 +1,0 @@
-"""The two files of a Caffe model."""

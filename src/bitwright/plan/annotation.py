@@ -1,0 +1,121 @@
+"""Annotate a traced graph with each op's target and quantization spec. Training and export both start from this."""
+
+from dataclasses import dataclass, field, replace
+
+from torch import nn
+
+from ..errors import ArgumentError
+from ..formats import Format
+from ..graph.nodes import Graph, Node, Value
+from ..preprocess import steps_by_input
+from .folding import find_pairs
+from .partition import network_nodes
+from .settings import Settings, override_for
+from .target import QuantSpec, Target
+
+
+@dataclass(eq=False)
+class Annotation:
+    graph: Graph
+    modules: dict[str, nn.Module]
+    network: set[Node]  # the rest is pre- and post-processing
+    targets: dict[Node, Target | None]  # None where an override asks for float
+    norms: dict[Node, Node]  # the BatchNorm folded into each weighted node
+    unfolded: dict[Node, str]  # why each other BatchNorm is not
+    input_scales: dict[Value, tuple[float, ...]]  # by input, the channel factors that the network must apply
+    specs: dict[Node, QuantSpec] = field(default_factory=dict)  # of the network's nodes that have a target
+
+    def is_folded(self, node: Node) -> bool:
+        return node.kind == "batch_norm" and node not in self.unfolded
+
+    def is_sole_reader(self, node: Node) -> bool:
+        """Return whether the node's first input comes from a layer on the chip, and is read by nothing else."""
+        value = node.inputs[0]
+        while value.sole_consumer is not None and value.producer in self.specs:
+            producer = value.producer
+            assert producer is not None
+            if self.specs[producer].inputs != "pass":
+                return not producer.op.view and producer.kind != "split"
+            value = producer.inputs[0]
+        return False
+
+    def requantized_at(self, layer: Node) -> Node:
+        """Return the last call that a layer takes in before it rounds its result: its BatchNorm, then a ReLU."""
+        end = self.norms.get(layer, layer)
+        reader = end.outputs[0].sole_consumer
+        return reader if reader is not None and reader in self.specs and reader.op.clamps else end
+
+    def is_rounded_by_readers(self, value: Value, fmt: Format) -> bool:
+        """Return whether every reader of the value begins by rounding it to `fmt`."""
+
+        def rounds(node: Node) -> bool:
+            target = self.targets[node]
+            if node not in self.specs or target is None:
+                return False
+            if node.kind == "identity":
+                return value.sole_consumer is node and self.is_rounded_by_readers(node.outputs[0], fmt)
+            reads_it = node.direct or node.kind == "conv"  # zero padding commutes with rounding
+            return self.specs[node].inputs == "own" and reads_it and target.activation_format == fmt
+
+        return bool(value.consumers) and not value.escapes and all(map(rounds, value.consumers))
+
+    def folded_scales(self, value: Value) -> tuple[float, ...] | None:
+        """Return an input's channel factors, if they can move into the weights of all its readers."""
+        folds = all(node.kind == "conv" and node in self.specs for node in value.consumers)
+        return self.input_scales.get(value) if folds else None
+
+
+def annotate(model: nn.Module, graph: Graph, settings: Settings) -> Annotation:
+    modules, by_path = dict(model.named_modules()), targets_by_path(model, settings)
+    targets = {node: by_path[node.module] for node in graph.nodes}
+    norms, unfolded = find_pairs(graph, modules)
+    for layer, norm in list(norms.items()):
+        if targets[layer] is None or targets[norm] is None:
+            unfolded[norms.pop(layer)] = "an override leaves it, or the layer before it, in float"
+    network = network_nodes(graph, lambda node: not settings.target.annotate(node, False).unsupported)
+    for layer, norm in list(norms.items()):
+        if layer in network:
+            network.add(norm)  # folded, it needs no layer of its own, so it does not matter if the chip has none
+        else:
+            unfolded[norms.pop(layer)] = "the layer before it is outside the network"
+    found = Annotation(graph, modules, network, targets, norms, unfolded, _input_scales(graph, settings))
+    for node in graph.nodes:
+        if node in network and (target := targets[node]) is not None:
+            is_folded = found.is_folded(node)
+            found.specs[node] = QuantSpec() if is_folded else target.annotate(node, found.is_sole_reader(node))
+    _resolve_if_read(found.specs)
+    return found
+
+
+def _resolve_if_read(specs: dict[Node, QuantSpec]) -> None:
+    """Turn each "if_read" into "own" or "float"."""
+    leads_to_rounding: set[Node] = set()
+    for node, spec in reversed(specs.items()):
+        is_read = any(each in leads_to_rounding for each in node.consumers)
+        if spec.inputs == "if_read":
+            spec = specs[node] = replace(spec, inputs="own" if is_read else "float")
+        if spec.inputs == "own" or (is_read and (spec.inputs == "pass" or node.op.view)):
+            leads_to_rounding.add(node)
+
+
+def _input_scales(graph: Graph, settings: Settings) -> dict[Value, tuple[float, ...]]:
+    found = {}
+    steps = steps_by_input(settings.preprocess, [value.shape for value in graph.inputs])
+    for value, step in zip(graph.inputs, steps, strict=True):
+        if step is not None and (factors := settings.target.input_scales(step)) is not None:
+            found[value] = factors * (value.shape[1] // len(factors))
+    return found
+
+
+def targets_by_path(model: nn.Module, settings: Settings) -> dict[str, Target | None]:
+    """Apply the overrides to each module. A glob that matches no module is an error."""
+    paths: dict[nn.Module, list[str]] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        paths.setdefault(module, []).append(path)
+    for glob in settings.overrides:
+        if not any(override_for(own, {glob: True}, False) for own in paths.values()):
+            examples = ", ".join(path for path, _ in list(model.named_children())[:6])
+            raise ArgumentError(
+                f"The override {glob!r} matches no module. Use paths from model.named_modules(), such as: {examples}"
+            )
+    return {own[0]: override_for(own, settings.overrides, settings.target) for own in paths.values()}

@@ -1,0 +1,142 @@
+"""The base class of targets, and the quantization spec that a target gives each op."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import ArgumentError, ExportError
+from ..formats import Format
+from ..graph.nodes import Node
+from ..graph.ops import Arguments, OpSpec, PointwiseFunction
+from ..graph.trace import Inputs
+from ..preprocess import Preprocess
+
+InnerRounding = Callable[[int, Tensor], Tensor]  # rounds the nth tensor inside a rewrite
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """The computation that a chip runs in place of an op. The gradient stays the op's own.
+
+    If the op has a `derivative`, the fused path runs the rewrite as a look-up table over the input's codes.
+    """
+
+    run: Callable[[InnerRounding, Arguments, Tensor], Tensor]
+    inner: int = 0  # how many tensors it rounds on the way
+    relu_first: bool = False  # whether a ReLU comes before the input's quantizer
+
+    @staticmethod
+    def as_table(op: OpSpec) -> "Rewrite":
+        """Return the rewrite that computes a pointwise op exactly, from its rounded input."""
+        if op.function is None:
+            raise ArgumentError(f"{op.name} has no pointwise function in the op table, so it cannot be a table.")
+        return Rewrite(partial(_pointwise, op.function))
+
+
+def _pointwise(function: PointwiseFunction, rounding: InnerRounding, arguments: Arguments, x: Tensor) -> Tensor:
+    return function(arguments, x)
+
+
+@dataclass(frozen=True)
+class QuantSpec:
+    """How a chip runs one op: what happens on its input edges and on its output edge.
+
+    Args:
+        inputs: "own" gives each input a quantizer, which all readers of that tensor share. "if_read" does so only if
+            a quantized op reads the result. "float" rounds nothing, and "pass" says that the op is no layer at all.
+        output: "open" leaves the result to its readers. "own" rounds it, after its BatchNorm and a ReLU that alone
+            read it. "shared" keeps the input's qparams. "derived" takes the widest of the inputs' ranges.
+        note: What the report says of the op.
+        unsupported: Why the op cannot be exported, and the cure.
+    """
+
+    inputs: Literal["own", "if_read", "float", "pass"] = "float"
+    output: Literal["open", "own", "shared", "derived"] = "open"
+    rewrite: Rewrite | None = None
+    note: str = ""
+    unsupported: str = ""
+
+    def __post_init__(self) -> None:
+        if self.inputs not in ("own", "if_read", "float", "pass"):
+            raise ArgumentError(f'inputs must be "own", "if_read", "float" or "pass", not {self.inputs!r}.')
+        if self.output not in ("open", "own", "shared", "derived"):
+            raise ArgumentError(f'output must be "open", "own", "shared" or "derived", not {self.output!r}.')
+        if self.rewrite is not None and self.inputs != "own":
+            raise ArgumentError('A rewrite runs on rounded inputs. Pass inputs="own" with it.')
+
+
+TARGETS: dict[str, type["Target"]] = {}
+
+
+class Target(ABC):
+    """A chip or an engine. A subclass is a frozen dataclass whose fields are its settings, as JSON can hold them.
+
+    Two formats and `annotate` are enough to train. `convert` also needs `export`. Defining the class registers it
+    under its `name`, by which `convert` and checkpoints find it.
+    """
+
+    name: ClassVar[str]
+    # False if the chip's tools discard the model's ranges, and measure the extremes of a few examples themselves.
+    exports_ranges: ClassVar[bool] = True
+    preprocesses: ClassVar[bool] = False  # whether the chip turns pixels into the model's input
+    cuts_network: ClassVar[bool] = False  # whether `export` ends the network at the plan's `outputs`
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        path = f"{cls.__module__}.{cls.__qualname__}"
+        cls.name = vars(cls).get("name", path)  # never inherited, or a checkpoint would take one target for another
+        known = TARGETS.get(cls.name, cls)
+        if (known.__module__, known.__qualname__) != (cls.__module__, cls.__qualname__):
+            raise ArgumentError(f"The name {cls.name!r} belongs to {known.__qualname__}. Give {path} another.")
+        TARGETS[cls.name] = cls
+
+    @property
+    @abstractmethod
+    def activation_format(self) -> Format: ...
+
+    @property
+    @abstractmethod
+    def weight_format(self) -> Format: ...
+
+    @abstractmethod
+    def annotate(self, node: Node, sole_reader: bool) -> QuantSpec:
+        """Return an op's spec, from the traits in `node.op` and from `node.arguments`.
+
+        `sole_reader` says that the op's input comes from a layer on the chip, and that nothing else reads it.
+        """
+
+    def input_scales(self, preprocess: Preprocess) -> tuple[float, ...] | None:
+        """Return the factors, one or one a channel, that the chip's preprocessing leaves for the network to apply."""
+        return None
+
+    def high_precision(self) -> "Target | None":
+        """Return the same target with wider activations, for mixed precision, if there is one."""
+        return None
+
+    def pick_calibration(self, model: nn.Module, examples: Sequence[Inputs], batch_size: int) -> list[Inputs]:
+        """Return the examples that the chip's tools get. Only called without `exports_ranges`."""
+        return list(examples)
+
+    def export(
+        self, model: nn.Module, example: Tensor, folder: Path, name: str, calibration: list[Inputs], any_batch: bool
+    ) -> Any:
+        """Write a prepared model into an empty folder, verify the files, and return a dataclass that describes them.
+
+        `calibration` holds the batches that gave the ranges, and is empty in a dry run. `any_batch` is False if the
+        model is known to take only one image at a time.
+        """
+        raise ExportError(f"{self!r} has no exporter. Give its class an export method.")
+
+    def describe_export(self, export: Any, device: torch.device) -> str:
+        """Return what `convert` tells the user of the finished files."""
+        return f"Wrote {export}."
+
+    def replaced_paths(self, name: str) -> list[str]:
+        """Return the files and folders of an export that a user's model or images could be in."""
+        return []

@@ -1,1 +1,0 @@
-"""Quantization-aware training of an unmodified model, for any target."""

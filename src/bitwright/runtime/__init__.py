@@ -1,0 +1,1 @@
+"""Run a prepared model: its observers, and the executors that carry its plan out in each forward."""

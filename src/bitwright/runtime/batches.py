@@ -1,0 +1,111 @@
+"""Turn users' batches into a model's arguments, split those into examples, and batch examples again."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import groupby, islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import ArgumentError, BitwrightError
+from ..graph.trace import Inputs, tensors_in
+from ..torch_internals import tree_flatten, tree_map, tree_map_only
+
+Batches = Iterable[Any] | Tensor
+
+
+@contextmanager
+def explaining_bad_batches() -> Iterator[None]:
+    try:
+        yield
+    except (BitwrightError, torch.OutOfMemoryError):
+        raise
+    except (RuntimeError, TypeError) as error:
+        raise ArgumentError(
+            f"The model failed on a batch: {str(error).splitlines()[0].removesuffix(', but expected one of:')}\n"
+            "Each batch must be like the example inputs, with a batch axis, or be a pair of that and its labels. "
+            "Unpack other kinds, such as a dict with labels in it, in the DataLoader's collate_fn."
+        ) from error
+
+
+def labelled_inputs(batches: Batches, arity: int) -> Iterator[tuple[Inputs, Any]]:
+    """Yield each batch as the model's arguments, and what follows those, or None."""
+    if isinstance(batches, str | bytes) or not isinstance(batches, Iterable):
+        raise ArgumentError(f"The batches must be tensors, in a list or a DataLoader. Got {batches!r}.")
+    listed = batches if isinstance(batches, tuple | list) else ()
+    if len({batch.dim() for batch in listed if isinstance(batch, Tensor)}) > 1:
+        raise ArgumentError("The batches differ in rank. If they are one input and its labels, pass [(input, labels)].")
+    for batch in [batches] if isinstance(batches, Tensor) else batches:
+        if not isinstance(batch, tuple | list) or not batch:
+            inputs, rest = (batch,), ()
+        elif arity > 1 and isinstance(batch[0], tuple | list) and len(batch[0]) == arity:
+            inputs, rest = tuple(batch[0]), tuple(batch[1:])
+        else:
+            inputs, rest = tuple(batch[:arity]), tuple(batch[arity:])
+        if not tensors_in(inputs):
+            raise ArgumentError(
+                f"A batch holds {type(inputs[0]).__name__} and no tensor. Convert it with torch.as_tensor()."
+            )
+        yield inputs, rest[0] if rest else None
+
+
+def model_inputs(batches: Batches, arity: int) -> Iterator[Inputs]:
+    return (inputs for inputs, _ in labelled_inputs(batches, arity))
+
+
+def moved(inputs: Inputs, device: torch.device | str) -> Inputs:
+    return tree_map_only(Tensor, lambda x: x.to(device), inputs)
+
+
+def batch_size(inputs: Inputs) -> int | None:
+    """Return None if there is no common batch axis, as in a list of (C, H, W) images. That counts as one example."""
+    if any(isinstance(each, list | tuple) and any(x.dim() == 3 for x in tensors_in(each)) for each in inputs):
+        return None
+    sizes = {len(x) for x in tensors_in(inputs) if x.dim()}
+    return sizes.pop() if len(sizes) == 1 else None
+
+
+def example_count(inputs: Inputs) -> int:
+    size = batch_size(inputs)
+    return 1 if size is None else size
+
+
+def split_batch(inputs: Inputs, max_size: int) -> list[Inputs]:
+    """Return views of at most `max_size` examples each."""
+    size = batch_size(inputs)
+    if size is None:
+        return [inputs]
+    return [tree_map_only(Tensor, partial(_rows, start, max_size), inputs) for start in range(0, size, max_size)]
+
+
+def _rows(start: int, count: int, x: Tensor) -> Tensor:
+    return x[start : start + count] if x.dim() else x
+
+
+def owned(inputs: Inputs) -> Inputs:
+    """Return a copy that keeps no larger batch alive, and that outlasts a loader which reuses its buffers."""
+    return tree_map_only(Tensor, lambda x: x.detach().clone(), inputs)
+
+
+def byte_count(inputs: Inputs) -> int:
+    return sum(x.nbytes for x in tensors_in(inputs))
+
+
+def batched(examples: Iterable[Inputs], max_size: int) -> Iterator[Inputs]:
+    """Join neighbours of the same shape into batches of at most `max_size`."""
+    for _, alike in groupby(examples, _likeness):
+        while group := list(islice(alike, max_size)):
+            yield tree_map(_join, *group)
+
+
+def _likeness(inputs: Inputs) -> object:
+    leaves, structure = tree_flatten(inputs)
+    if batch_size(inputs) is None or not all(isinstance(x, Tensor | int | float | str | None) for x in leaves):
+        return object()
+    return structure, [x if not isinstance(x, Tensor) else (x.shape, x.dtype) if x.dim() else x.item() for x in leaves]
+
+
+def _join(*parts: Any) -> Any:
+    return torch.cat(parts) if isinstance(parts[0], Tensor) and parts[0].dim() else parts[0]

@@ -1,0 +1,369 @@
+"""`Runtime`: all that `prepare` adds to a model, and what happens around each of its forwards."""
+
+import copy
+import math
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import fields
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import ArgumentError, BitwrightError, BitwrightWarning, PlanError
+from ..graph.intercept import Forward, attach, detach, owner_of
+from ..graph.nodes import Graph
+from ..graph.trace import Inputs, as_arguments, tensors_in, trace
+from ..plan.builder import build_plan
+from ..plan.plan import Plan
+from ..plan.settings import SavedSettings, Settings
+from ..torch_internals import (
+    DropoutBase,
+    compiled_original,
+    in_backward,
+    pickled_by_name,
+    remove_load_hook,
+    run_while_tracing,
+    tree_map_only,
+)
+from ..torch_internals.parallel import sharded_modules
+from .executors import NO_CALLBACKS, Callbacks, Executor, Reference, Step, channel_factors
+from .forward import ForwardPass, adapt_to_sharding
+from .fused import Fused, FusedState
+from .observers import DATA_PARALLEL, OBSERVERS, Observers, StepQParams, check_before_loading, has_data
+
+NNIEQAT_HOOKS = "_nnieqat_hooks"  # the attribute in which that package notes its hooks
+PICKLE_VERSION = 2
+
+_unplanned: "weakref.WeakSet[Runtime]" = weakref.WeakSet()  # unpickled, and not used since
+
+
+class Runtime:
+    """A prepared model's settings, plan and observers. It picks the executor for each forward."""
+
+    plan: Plan
+    modules: Mapping[str, Any]  # by path
+    fused: FusedState | None
+
+    def __init__(self, model: nn.Module, settings: Settings, example: Inputs, observers: Observers) -> None:
+        self.model, self.settings, self.example, self.observers = model, settings, example, observers
+        self.example_dtype = _float_type(model)
+        self.teacher: tuple[dict[str, Tensor], str] | None = None  # set by `finetune`
+        self.old_plan: Any = None  # from a pickle of version 1, which has no example to trace
+        self._reset()
+
+    def _reset(self) -> None:
+        self.enabled = True
+        self.executor: Executor | None = None  # runs the forward in place of the usual one
+        self.ends: list[Tensor] | None = None
+        self.last_qparams: StepQParams | None = None
+
+    def bind(self, plan: Plan, modules: Mapping[str, Any]) -> None:
+        self.plan, self.modules, self.fused = plan, modules, None
+        # A learned scale's gradient needs the unrounded values, which the fused executor does not keep.
+        if self.settings.fuse and plan.schedule is not None and self.settings.ranges != "learned":
+            self.fused = FusedState(plan, plan.schedule, modules)
+        self.after_dropout = [each for each in plan.quantizers if each.dropouts]
+        self.observers.bind(plan, {} if self.fused is None else self.fused.constants)
+
+    @property
+    def device(self) -> torch.device:
+        return self.observers.min_max.device
+
+    @property
+    def arity(self) -> int:
+        """How many arguments the example had."""
+        return len(self.example)
+
+    # One forward.
+
+    def run_outermost(self, module: nn.Module, path: str, forward: Forward, args: Any, kwargs: Any) -> Any:
+        whole, tracing = not path, torch.compiler.is_compiling()
+        if tracing:
+            _plan_unpickled_models()
+        elif _unplanned:
+            self.ensure_plan(tuple(args[: self.arity]) if whole else ())
+        observers, qparams = self.observers, None
+        live = self.settings.batchnorm == "live" and not observers.frozen
+        # Checkpointing other than torch's own recomputes a module from inside backward.
+        recomputes = not tracing and in_backward()
+        learns = module.training and not observers.frozen and not recomputes
+        if (peers := adapt_to_sharding(module)) is not None:
+            observers.follow_buffer()
+            if observers.stretch is not None:
+                raise PlanError('Learned ranges cannot be sharded. Use DDP, or prepare with ranges="average".')
+
+        if self.executor is not None:
+            executor = self.executor
+        elif not self.enabled:
+            executor = Executor(live)
+        elif recomputes and self.last_qparams is not None:
+            executor = Reference(Step(self.plan, self.modules, self.last_qparams, live, whole)).for_recompute()
+        else:
+            qparams = self._step_qparams(learns, whole, module.training)
+            step = Step(self.plan, self.modules, qparams, live, whole)
+            executor = (
+                Reference(step) if self.fused is None else Fused(step, self.fused, observers.constants, module.training)
+            )
+
+        forward_pass = ForwardPass(self, self.plan, executor)
+        forward_pass.expects_all, forward_pass.ends = whole and not module.training, self.ends
+        if whole and self.plan.scaled_inputs:
+            args = self._quantize_scaled_inputs(executor, args)
+        result = forward_pass.run(forward_pass.run_module, module, path, forward, args, kwargs)
+        executor.finish()
+        forward_pass.check_counts(whole)
+        executor.guard.check_survivors(result)
+
+        if learns and qparams is not None and (observed := qparams.observed_without_dropout()) is not None:
+            if not observers.has_ranges():
+                observed = observed * (observed[0].any() | has_data((args, kwargs), observed.device))
+            observers.update(observed, peers)
+        return result
+
+    def _step_qparams(self, learns: bool, whole: bool, training: bool) -> StepQParams:
+        # A training step stays fused, and never waits for the device, even if some quantizer has no range.
+        has_ranges = self.observers.has_ranges()
+        from_batch = not (has_ranges and ((whole and training) or self.observers.has_all_ranges()))
+        qparams = StepQParams(self.plan, self.observers, learns, from_batch, self._dropout_factors())
+        if not torch.compiler.is_compiling():
+            if learns:
+                if not whole and self.last_qparams is not None:  # one checkpoint can hold calls of several parts
+                    qparams.norm_factors = self.last_qparams.norm_factors
+                self.last_qparams = qparams.for_recompute()
+            elif not has_ranges:
+                message = "The model has no ranges yet, so each batch uses its own. Call bitwright.calibrate() first."
+                warnings.warn(message, BitwrightWarning, stacklevel=1)
+        return qparams
+
+    def _dropout_factors(self) -> list[tuple[int, float]]:
+        """Return how much dropout now enlarges each tensor. The range is the chip's, and must not grow with it."""
+        found = []
+        for quantizer in self.after_dropout:
+            active = [(self.modules[path], p) for path, p in quantizer.dropouts if self.modules[path].training]
+            shares = [module.p if isinstance(module, DropoutBase) else p for module, p in active]
+            if (factor := math.prod([1 / (1 - p) for p in shares if p < 1])) != 1:
+                found.append((quantizer.row, factor))
+        return found
+
+    def _quantize_scaled_inputs(self, executor: Executor, args: Inputs) -> Inputs:
+        changed = list(args)
+        for each in self.plan.scaled_inputs:
+            if each.argument >= len(args):
+                raise PlanError("A model prepared with preprocess= takes its images as positional arguments.")
+            factors = channel_factors(each.factors, args[each.argument])
+            changed[each.argument] = executor.quantize(args[each.argument] / factors, each.quantizer) * factors
+        return tuple(changed)
+
+    # Other ways to run the model, for the length of a block.
+
+    @contextmanager
+    def _setting(self, name: str, value: Any) -> Iterator[Any]:
+        before = getattr(self, name)
+        setattr(self, name, value)
+        try:
+            yield value
+        finally:
+            setattr(self, name, before)
+
+    def quantization(self, enabled: bool) -> Any:
+        """Return a context that switches rounding on or off."""
+        return self._setting("enabled", enabled)
+
+    def using(self, executor: Executor) -> Any:
+        """Return a context in which this executor runs the forwards."""
+        return self._setting("executor", executor)
+
+    def measuring(self, callbacks: Callbacks = NO_CALLBACKS, qparams: StepQParams | None = None) -> Any:
+        """Return a context in which forwards show their tensors to callbacks: in float, or rounded with `qparams`."""
+        if qparams is None:
+            return self.using(Executor(callbacks=callbacks))
+        return self.using(Reference(Step(self.plan, self.modules, qparams, live=False, whole=True), callbacks))
+
+    def collecting_ends(self) -> Any:
+        """Return a context whose list receives the results of the last layers, whatever the model makes of them."""
+        return self._setting("ends", [])
+
+    def eval_qparams(self) -> StepQParams:
+        """Return the qparams that an eval forward would round with now."""
+        return StepQParams(self.plan, self.observers, observes=False, from_batch=not self.observers.has_all_ranges())
+
+    # Copies share the plan. Pickles leave it out, and plan anew at their first use.
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = object.__new__(type(self))
+        kept = {name: each for name, each in vars(self).items() if name not in ("executor", "ends", "last_qparams")}
+        twin._reset()
+        vars(twin).update(copy.deepcopy(kept, memo))
+        if self in _unplanned:
+            _unplanned.add(twin)
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        state = {name: getattr(self, name) for name in _PICKLED}
+        settings = {each.name: getattr(self.settings, each.name) for each in fields(Settings)}
+        return new_runtime, (), {"version": PICKLE_VERSION, "settings": settings, **state}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Take the state in. The model around this object is not whole yet, so nothing may look into it."""
+        if state["version"] > PICKLE_VERSION:
+            raise PlanError(f"The model was pickled in format {state['version']}. Upgrade bitwright to load it.")
+        vars(self).update({name: state[name] for name in _PICKLED}, settings=Settings(**state["settings"]))
+        self._reset()
+        _unplanned.add(self)
+
+    def ensure_plan(self, inputs: Inputs = ()) -> None:
+        """Plan an unpickled model. Real `inputs` serve if it takes another path on the stand-in for its example."""
+        if self not in _unplanned:
+            return
+        with torch.inference_mode(False):
+            if self.old_plan is not None:
+                self.bind(*self.old_plan.migrated())
+            else:
+                self.bind(self._traced_plan(inputs), dict(self.model.named_modules()))
+        _unplanned.discard(self)
+
+    def _traced_plan(self, inputs: Inputs) -> Plan:
+        def like_model(x: Tensor) -> Tensor:
+            return x.to(self.device, _float_type(self.model) if x.dtype == self.example_dtype else x.dtype)
+
+        problem: object = None
+        for arguments in filter(None, (tree_map_only(Tensor, like_model, self.example), inputs)):
+            try:
+                plan = build_plan(self.model, trace(self.model, arguments), self.settings)
+            except BitwrightError as error:
+                problem = str(error).splitlines()[0]
+                continue
+            names = [each.name for each in plan.quantizers]
+            if names == self.observers.names:
+                return plan
+            problem = f"The quantizers differ at {sorted(set(names) ^ set(self.observers.names))[:3]}."
+        raise PlanError(
+            f"This unpickled model does not run as it did when it was prepared. {problem}\nCall the whole model on "
+            "inputs like its example. If its code has changed, load its state_dict() into a new one instead."
+        )
+
+
+_PICKLED = ("model", "example", "example_dtype", "observers", "teacher", "old_plan")
+
+
+@pickled_by_name
+def new_runtime() -> Runtime:
+    return object.__new__(Runtime)
+
+
+@run_while_tracing
+def _plan_unpickled_models() -> None:
+    """Plan for real while the compiler traces. It cannot hand an object to such a function, so this plans them all."""
+    for runtime in list(_unplanned):
+        with suppress(PlanError):  # that model raises it again when it runs
+            runtime.ensure_plan()
+
+
+def install(model: nn.Module, example_inputs: Any, settings: Settings, graph: Graph | None = None) -> Runtime:
+    """Plan a float model and make it follow the plan. It is traced unless its `graph` is given."""
+    if isinstance(model, nn.Module) and any(owner_of(module) for module in model.modules()):
+        raise ArgumentError(
+            "The model, or a part of it, is already prepared. For other settings, start from a float copy."
+        )
+    require_plain(model, "prepare")
+    graph = graph or trace(model, example_inputs)
+    plan, modules = build_plan(model, graph, settings), dict(model.named_modules())
+    device = next(model.parameters(), tensors_in(example_inputs)[0]).device
+    with torch.inference_mode(False):
+        saved = SavedSettings.of(settings, graph.inputs[0].shape[1:])
+        observers = Observers([each.name for each in plan.quantizers], device, settings.ranges, saved)
+        runtime = Runtime(model, settings, tree_map_only(Tensor, _stand_in, as_arguments(example_inputs)), observers)
+        runtime.bind(plan, modules)
+    attach(model, runtime)
+    model.register_load_state_dict_pre_hook(check_before_loading)
+    # A container's children are its data: one more would change len(model) and model[-1].
+    containers = (nn.Sequential, nn.ModuleList, nn.ModuleDict, torch.jit.ScriptModule)
+    next(each for each in modules.values() if not isinstance(each, containers)).add_module(OBSERVERS, observers)
+    for module in modules.values():
+        if isinstance(module, torch.fx.GraphModule):
+            vars(module)["__deepcopy__"] = partial(copy_graph_module, module)
+    return runtime
+
+
+def uninstall(model: nn.Module) -> None:
+    """Make a prepared model a float one again, with the weights that it has now."""
+    detach(model)
+    remove_load_hook(model, check_before_loading)
+    for module in list(model.modules()):
+        if isinstance(getattr(module, OBSERVERS, None), Observers):
+            delattr(module, OBSERVERS)
+        if isinstance(module, torch.fx.GraphModule):
+            vars(module).pop("__deepcopy__", None)
+
+
+def _stand_in(x: Tensor) -> Tensor:
+    """Return a ramp with x's shape, type and range. It takes one row of memory, and holds none of the user's data."""
+    if not x.numel() or x.is_complex() or x.is_meta:
+        return torch.zeros((), dtype=x.dtype, device="cpu").expand(x.shape)
+    low, high = (float(each.nan_to_num(0.0, 0.0, 0.0) if x.is_floating_point() else each) for each in x.aminmax())
+    ramp = torch.linspace(low, high, x.shape[-1] if x.dim() else 1, dtype=torch.float64, device="cpu")
+    return (ramp if x.dim() else ramp[0]).to(x.dtype).expand(x.shape)
+
+
+def _float_type(model: nn.Module) -> torch.dtype | None:
+    return next((each.dtype for each in model.parameters() if each.dim() > 1), None)
+
+
+@pickled_by_name
+def copy_graph_module(module: torch.fx.GraphModule, memo: dict[int, Any]) -> nn.Module:
+    """Deep-copy a GraphModule. Its own way keeps only what its graph names, so the copy would be half prepared."""
+    twin = type(module).__deepcopy__(module, memo)
+    vars(twin).update(
+        forward=copy.deepcopy(vars(module)["forward"], memo), __deepcopy__=partial(copy_graph_module, twin)
+    )
+    if hasattr(module, OBSERVERS):
+        twin.add_module(OBSERVERS, copy.deepcopy(getattr(module, OBSERVERS), memo))
+    return twin
+
+
+def unwrapped(model: nn.Module) -> nn.Module:
+    """Return the model inside DistributedDataParallel, DataParallel or `torch.compile`."""
+    while True:
+        if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
+            raise ArgumentError(DATA_PARALLEL)
+        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
+            model = model.module
+        elif (original := compiled_original(model)) is not None:
+            model = original
+        else:
+            return model
+
+
+def find_runtime(model: nn.Module) -> Runtime | None:
+    owner = owner_of(unwrapped(model))
+    if not isinstance(owner, Runtime):
+        return None
+    owner.ensure_plan()
+    return owner
+
+
+def runtime_of(model: nn.Module) -> Runtime:
+    runtime = find_runtime(model)
+    if runtime is None:
+        raise ArgumentError("The model is not prepared. Call bitwright.prepare(model, example_inputs) first.")
+    return runtime
+
+
+def require_plain(model: nn.Module, verb: str) -> None:
+    """Refuse a model whose weights or graph cannot be read as they are."""
+    if not isinstance(model, nn.Module):
+        return  # `trace` says what is wrong
+    if sharded_modules(model):
+        raise ArgumentError(
+            f"{verb} needs whole weights, and this model is sharded. Call it before fully_shard, or on an unsharded "
+            "copy that has loaded the full state_dict."
+        )
+    if any(NNIEQAT_HOOKS in vars(module) for module in model.modules()):
+        raise ArgumentError(
+            f"{verb} cannot see through nnieqat's hooks. Build the model anew, without them, and give it the weights "
+            "with nnieqat.load_checkpoint(new, model.state_dict())."
+        )

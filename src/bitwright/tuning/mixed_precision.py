@@ -1,0 +1,81 @@
+"""Choose the modules that gain most from wider activations."""
+
+import glob
+from collections import defaultdict
+from itertools import islice
+
+from torch import nn
+
+from ..graph.nodes import Node
+from ..graph.trace import evaluating
+from ..plan.annotation import targets_by_path
+from ..plan.plan import Plan
+from ..plan.target import Target
+from ..runtime.batches import Batches, model_inputs, split_batch
+from ..runtime.calibration import calibrate
+from ..runtime.observers import OBSERVERS
+from ..runtime.prepared import runtime_of
+from .sensitivity import sensitivities
+
+_EXAMPLES, _BATCH_SIZE = 48, 4
+
+
+def most_sensitive_modules(model: nn.Module, batches: Batches, count: int) -> list[str]:
+    """Return the paths of at most `count` modules of a prepared model. This calibrates it."""
+    inputs = (part for batch in model_inputs(batches, 1) for part in split_batch(batch, _BATCH_SIZE))
+    few = list(islice(inputs, _EXAMPLES // _BATCH_SIZE))
+    calibrate(model, few)
+    with evaluating(model):
+        errors = {site.index: parts[0] for site, parts in sensitivities(model, few).items()}
+    benefits: dict[frozenset[str], float] = defaultdict(float)
+    for index, group in _module_groups(runtime_of(model).plan).items():
+        benefits[group] += errors.get(index, 0.0)
+    return sorted(_choose(benefits, count), key=_children_first)
+
+
+def overrides_for(model: nn.Module, paths: list[str], wide: Target) -> dict[str, Target | None]:
+    """Return the model's overrides, with `wide` for just these modules.
+
+    An override covers a module's children too, so those come first, and keep the target that they have.
+    """
+    settings = runtime_of(model).settings
+    present = targets_by_path(model, settings)
+    chosen: dict[str, Target | None] = dict.fromkeys(paths, wide)
+    for path in filter(None, paths):
+        for name, _ in model.get_submodule(path).named_modules(prefix=path):
+            parent, _, own = name.rpartition(".")
+            if own != OBSERVERS and name in present and (parent == path or present[name] != present.get(parent)):
+                chosen.setdefault(name, present[name])
+    added = {glob.escape(path): chosen[path] for path in sorted(chosen, key=_children_first)}
+    return added | {pattern: each for pattern, each in settings.overrides.items() if pattern not in added}
+
+
+def _children_first(path: str) -> tuple[int, str]:
+    return -path.count("."), path
+
+
+def _module_groups(plan: Plan) -> dict[int, frozenset[str]]:
+    """Return, for each site, the modules that must all be wide for its error to go."""
+    assert plan.graph is not None
+    sites = {node.call: site for node in plan.graph.nodes if (site := plan.site_of(node.call)) and site.inputs}
+    needs: dict[Node, frozenset[str]] = {}
+    for node in reversed(plan.graph.nodes):
+        # An op that passes values on unchanged loses its precision again, unless all its readers have it too.
+        is_nearest = node.kind == "resize" and node.arguments["mode"].startswith("nearest")
+        readers = node.consumers if node.op.copies or node.op.clamps or is_nearest else []
+        needs[node] = frozenset([node.module] if node.call in sites else []).union(*(needs[each] for each in readers))
+    return {sites[node.call].index: group for node, group in needs.items() if node.call in sites}
+
+
+def _choose(benefits: dict[frozenset[str], float], count: int) -> frozenset[str]:
+    """Choose greedily, by the benefit for each module that is added."""
+    chosen = frozenset[str]()
+
+    def worth(group: frozenset[str]) -> float:
+        together = chosen | group
+        gained = sum(benefit for each, benefit in benefits.items() if each <= together and not each <= chosen)
+        return gained / len(group - chosen)
+
+    while fitting := [group for group in benefits if len(chosen) < len(chosen | group) <= count]:
+        chosen |= max(fitting, key=worth)
+    return chosen
