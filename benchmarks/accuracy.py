@@ -1,12 +1,10 @@
-"""What each stage of `bitwright convert` wins back. Run: python -m benchmarks.accuracy DATA
+"""The accuracy after each PTQ stage of `bitwright.convert`. Run: python -m benchmarks.accuracy DATA
 
-DATA holds photos/, coco128/ (each with train/ and val/) and weights/. Only train/ is converted with, and without its
+DATA holds photos/, coco128/ (each with train/ and val/) and weights/. The conversion sees only train/, without its
 labels. The exported files are scored on val/ in the simulator, against the original float model.
 """
 
 import argparse
-import contextlib
-import io
 import tempfile
 import time
 from dataclasses import dataclass
@@ -15,13 +13,12 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from bitwright.cli.convert import convert
-from bitwright.cli.models import load_model
-from bitwright.images import Framing, find_images
+import bitwright as bw
 from bitwright.nnie import Preprocess, Simulator
 from examples.boxes import map50, truth
 
 from .detection import detections, on_host
+from .photos import find_photos, load_photos
 from .timing import default_device, describe, print_row
 
 
@@ -32,22 +29,31 @@ class Case:
     preprocess: Preprocess
     images: str = "photos"
     size: int = 224
+    crop: float | None = None  # the centre crop that the model's library states, and so `convert` uses
+
+    def input_options(self):
+        """Return the keywords of `convert` that state the preprocessing."""
+        step = self.preprocess
+        return {"mean": step.mean, "std": step.std, "scale": step.scale, "bgr": step.order == "BGR"}
 
 
 CASES = {
-    "resnet18": Case("timm:resnet18.a1_in1k", None, Preprocess((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))),
+    "resnet18": Case(
+        "timm:resnet18.a1_in1k", None, Preprocess((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), crop=0.95
+    ),
     "squeezenet": Case(
         "torchvision:squeezenet1_1",
         "squeezenet1_1.caffe_fp16.safetensors",
         Preprocess((104, 117, 123), scale=1, order="BGR"),
+        crop=0.875,
     ),
     "efficientnet-lite0": Case(
-        "timm:tf_efficientnet_lite0", "tf_efficientnet_lite0.fp16.safetensors", Preprocess(0.5, 0.5)
+        "timm:tf_efficientnet_lite0", "tf_efficientnet_lite0.fp16.safetensors", Preprocess(0.5, 0.5), crop=0.875
     ),
     "fastestdet": Case("FastestDet.onnx", None, Preprocess(order="BGR"), "coco128", 352),
 }
-# One step is taken at a tenth of the rate, and moves no weight to another level.
-STAGES = {"calibrated": {"steps": 0}, "rounded": {"steps": 1}, "distilled": {}}
+# `steps=1` isolates GPTQ: the one step has a tenth of the learning rate, and moves no weight to another level.
+STAGES = {"calibrated": {"steps": 0}, "gptq": {"steps": 1}, "distilled": {}}
 
 
 def divergence(logits, exact):
@@ -66,20 +72,19 @@ def measure(name, stages, data, device):
     model = str(data / "weights" / case.model) if case.model.endswith(".onnx") else case.model
     weights = data / "weights" / (case.weights or f"{name}.safetensors")
     weights = weights if case.weights or weights.exists() else None  # otherwise, from the hub
-    paths = find_images(data / case.images / "val")
-    pixels = Framing(3, case.size, case.size).load_all(paths).to(device).split(16)
-    original = load_model(model, weights, None).model.to(device)
+    paths = find_photos(data / case.images / "val")
+    pixels = load_photos(paths, case.size).to(device).split(16)
+    original = bw.load(model, weights=weights).to(device)
     exact = torch.cat([original(step(batch)) for batch in pixels]).cpu()
     if exact.dim() > 2:
         print_row(name, "float", *scores(exact, exact, paths), "")
-    numbers = {key: ",".join(map(str, getattr(step, key))) for key in ("mean", "std")}
+    options = {"weights": weights, "device": device, "progress": False, **case.input_options()}
     for stage in stages:
-        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
-            options = {"scale": step.scale, "bgr": step.order == "BGR", "device": str(device), **numbers}
+        with tempfile.TemporaryDirectory() as folder:
             start = time.perf_counter()
-            convert(model, data / case.images / "train", Path(folder), weights, **options, **STAGES[stage])
+            conversion = bw.convert(model, data / case.images / "train", folder, **options, **STAGES[stage])
             seconds = time.perf_counter() - start
-            simulator = Simulator(Path(folder) / "model.cfg")
+            simulator = Simulator(conversion.export.cfg)
             results = [list(simulator.run(simulator.from_pixels(batch)).values()) for batch in pixels]
         outputs = torch.cat([on_host(*each) if len(each) > 1 else each[0].flatten(1) for each in results]).cpu()
         print_row(name, stage, *scores(outputs, exact, paths), f"{seconds:.0f}")

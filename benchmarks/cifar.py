@@ -1,6 +1,6 @@
 """Test accuracy of a ResNet-9 trained on CIFAR-10 with compressed activations. Run: python -m benchmarks.cifar FILE.npz
 
-A seed gives every method the same first weights, order and augmentation.
+A seed gives every method the same initial weights, order and augmentation.
 """
 
 import argparse
@@ -25,7 +25,7 @@ def name_of(bits):
 
 
 def run(decoded, bits, seed, epochs, device):
-    """The test accuracy, and how many times less was saved for backward."""
+    """Return the test accuracy, and the compression ratio of the saved tensors."""
     start = time.perf_counter()
     torch.set_num_threads(1)  # the other runs need the other cores
     training, test = (Split(*each).to(device) for each in torch.load(decoded, mmap=True))
@@ -47,7 +47,7 @@ def run(decoded, bits, seed, epochs, device):
 
 
 def print_table(results):
-    """`results` maps bits, or None for float, to what `run` gave for each seed."""
+    """Print the scores. `results` maps bits, or None for float, to each seed's result of `run`."""
     seeds = [f"Seed {seed}" for seed in range(len(results[None]))]
     print_row("Method", "Saved, times less", *seeds, "Mean", "Difference from float", header=True)
     means = {bits: statistics.mean(score for score, _ in runs) for bits, runs in results.items()}
@@ -59,7 +59,7 @@ def print_table(results):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path, help="CIFAR-10 as JPEGs; examples.cifar10_parts.load gives the layout")
+    parser.add_argument("file", type=Path, help="CIFAR-10 as JPEGs; examples.cifar10_parts.load gives the format")
     parser.add_argument("--bits", type=int, nargs="+", default=[4, 2], choices=range(1, 9))
     parser.add_argument("--epochs", type=int, default=15)
     parser.add_argument("--images", type=int, help="of each split; by default, all")

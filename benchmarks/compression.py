@@ -58,7 +58,7 @@ def print_steps(names, device):
 
 
 def fits(trainer, batch):
-    """Whether two steps in a row run."""
+    """Return whether two steps in a row run."""
     try:
         trainer.x = torch.randn(batch, *trainer.x.shape[1:], device=trainer.x.device)
         trainer.step()

@@ -5,12 +5,12 @@ from torchvision.ops import batched_nms, box_convert
 
 
 def on_host(presence, boxes, classes):
-    """The model's last three ops, before which the exported network ends."""
+    """Apply the model's last three ops, before which the exported network ends."""
     return torch.cat([presence.sigmoid(), boxes, classes.softmax(1)], 1)
 
 
 def detections(output):
-    """Boxes, scores and classes from one (85, cells, cells) map."""
+    """Return boxes, scores and classes from one (85, cells, cells) map."""
     cells = output.shape[-1]
     rows, columns = torch.meshgrid(torch.arange(cells), torch.arange(cells), indexing="ij")
     confidence, classes = output[5:].max(0)

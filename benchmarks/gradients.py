@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 
 import bitwright as bw
-from bitwright.cli.labels import read_labels
-from bitwright.images import Framing, evenly
 from bitwright.nnie import Preprocess
+from examples.imagenet_parts import labelled_files
 
+from .photos import evenly_spaced, load_photos
 from .timing import default_device, describe, print_row
 
 IMAGENET, CENTRED = Preprocess((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)), Preprocess((0.5,) * 3, (0.5,) * 3)
@@ -46,27 +46,27 @@ def gradient(model, x, labels, context):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("photos", type=Path, help="a table of photos and their ImageNet classes")
+    parser.add_argument("photos", type=Path, help="a .csv with the header file,label, of ImageNet class indices")
     parser.add_argument("--cases", nargs="+", choices=list(CASES), default=list(CASES))
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--draws", type=int, default=5)
     parser.add_argument("--device", type=torch.device, default=default_device())
     args = parser.parse_args()
-    answers = read_labels(args.photos, args.photos.parent).numbered(1000)
-    paths = evenly(sorted(answers), args.batch)
-    pixels = Framing(3, 224, 224, 0.875).load_all(paths)
+    answers = dict(labelled_files(args.photos.parent, args.photos.stem))
+    paths = evenly_spaced(sorted(answers), args.batch)
+    pixels = load_photos(paths, 224, crop=0.875)
     labels = torch.tensor([answers[path] for path in paths], device=args.device)
     print(describe(args.device) + "\n")
     print_row("Model", "Bits", "Saved, times less", "Cosine: median", "Lowest", "Highest", header=True)
     for name in args.cases:
-        build, preprocess, layout, widths = CASES[name]
-        model = build().train().to(args.device, memory_format=layout)
-        x = preprocess(pixels).to(args.device).contiguous(memory_format=layout)
+        build, preprocess, memory_format, widths = CASES[name]
+        model = build().train().to(args.device, memory_format=memory_format)
+        x = preprocess(pixels).to(args.device).contiguous(memory_format=memory_format)
         exact = gradient(model, x, labels, contextlib.nullcontext())
         for bits, adaptive in widths:
             compressor = bw.compress_activations(bits, adaptive=adaptive)
             runs = (gradient(model, x, labels, compressor) for _ in range(adaptive + args.draws))
-            cosines = [float(F.cosine_similarity(each, exact, 0)) for each in runs][adaptive:]  # it learns in the first
+            cosines = [float(F.cosine_similarity(each, exact, 0)) for each in runs][adaptive:]  # after one warm-up run
             figures = (f"{each(cosines):.3f}" for each in (statistics.median, min, max))
             summary = compressor.summary()
             print_row(name, f"{bits}" + ", adaptive" * adaptive, f"{summary.before / summary.after:.1f}", *figures)

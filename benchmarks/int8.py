@@ -14,12 +14,10 @@ import onnxruntime
 import torch
 from onnxruntime import quantization as peer
 
-from bitwright.cli.convert import convert
-from bitwright.cli.input_flags import framing_of
-from bitwright.cli.models import load_model
-from bitwright.images import Framing, find_images
+import bitwright as bw
 
 from .accuracy import CASES, divergence
+from .photos import find_photos, load_photos
 from .timing import default_device, describe, interleaved_seconds, print_row
 
 MODELS = ["resnet18", "efficientnet-lite0"]
@@ -29,7 +27,7 @@ _BATCH = 10
 
 
 class Photos(peer.CalibrationDataReader):
-    """In stretches, since the histogram methods hold every activation of one."""
+    """Serve the batches in chunks, since the histogram methods keep all of a chunk's activations in memory."""
 
     def __init__(self, batches):
         self.batches = batches
@@ -60,23 +58,21 @@ def session(path):
 def measure(name, methods, data, device, folder):
     case, step = CASES[name], CASES[name].preprocess
     weights = case.weights and data / "weights" / case.weights
-    source, float_path = load_model(case.model, weights, None), folder / "float.onnx"
-    train = step(framing_of(source, None, False).load_all(find_images(data / "photos" / "train"))).split(_BATCH)
-    val = step(Framing(3, case.size, case.size).load_all(find_images(data / "photos" / "val"))).split(_BATCH)
+    model, float_path = bw.load(case.model, weights=weights), folder / "float.onnx"
+    train = step(load_photos(find_photos(data / "photos" / "train"), case.size, case.crop)).split(_BATCH)
+    val = step(load_photos(find_photos(data / "photos" / "val"), case.size)).split(_BATCH)
     options = {"input_names": ["input"], "dynamic_shapes": [{0: "batch"}], "external_data": False, "verbose": False}
-    torch.onnx.export(source.model.eval(), (val[0].contiguous(),), float_path, opset_version=18, **options)
+    torch.onnx.export(model, (val[0].contiguous(),), float_path, opset_version=18, **options)
     in_float = session(float_path)
     exact = torch.cat([in_float(batch) for batch in val])
     for method in methods:
         path = folder / "model.onnx"
-        with contextlib.redirect_stdout(io.StringIO()):
-            if method in PEERS:
+        if method in PEERS:
+            with contextlib.redirect_stdout(io.StringIO()):
                 by_onnxruntime(float_path, path, train, PEERS[method])
-            else:
-                flags = {key: ",".join(map(str, getattr(step, key))) for key in ("mean", "std")} | OURS[method]
-                convert(
-                    case.model, data / "photos" / "train", folder, weights, target="int8", device=str(device), **flags
-                )
+        else:
+            options = {"weights": weights, "device": device, "progress": False, **case.input_options(), **OURS[method]}
+            path = bw.convert(case.model, data / "photos" / "train", folder, target="int8", **options).export.path
         run = session(path)
         logits = torch.cat([run(batch) for batch in val])
         calls = {"float": partial(in_float, val[0][:1]), "int8": partial(run, val[0][:1])}

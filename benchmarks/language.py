@@ -1,4 +1,4 @@
-"""Fine-tunes DistilBERT in float and with compressed activations. Run: python -m benchmarks.language
+"""Fine-tune DistilBERT in float and with compressed activations. Run: python -m benchmarks.language
 
 The task is to fill in masked words of Python's reference manual, which ships with Python. Both runs get the same
 batches, masks and dropout.
@@ -20,7 +20,7 @@ import bitwright as bw
 from .timing import default_device, describe, print_row
 
 MODEL = "distilbert/distilbert-base-uncased"
-MASKED_SHARE, HELD_OUT_SHARE, STRETCHES = 0.15, 0.1, 5
+MASKED_SHARE, HELD_OUT_SHARE, INTERVALS = 0.15, 0.1, 5
 
 
 class Batch(NamedTuple):
@@ -30,7 +30,7 @@ class Batch(NamedTuple):
 
 
 def passages(tokenizer, length):
-    """Rows of tokens, to train on and held out."""
+    """Return rows of tokens for training and for validation."""
     # Topics repeat each other's paragraphs, which would put held-out text among the rest.
     paragraphs = dict.fromkeys(" ".join(each.split()) for topic in topics.values() for each in topic.split("\n\n"))
     prose = [each for each in paragraphs if sum(map(str.isalpha, each)) > len(each) / 2]  # not tables and rules
@@ -43,7 +43,7 @@ def passages(tokenizer, length):
 
 
 def masked_batches(rows, count, size, mask_token, generator, device):
-    """No row comes twice before all have come once."""
+    """Yield batches with masked tokens. No row comes twice before all have come once."""
     passes, length = -(-count * size // len(rows)), rows.shape[1]
     order = torch.cat([torch.randperm(len(rows), generator=generator) for _ in range(passes)])
     for tokens in rows[order[: count * size]].split(size):
@@ -53,7 +53,7 @@ def masked_batches(rows, count, size, mask_token, generator, device):
 
 
 def loss_on(model, batch, context):
-    """The head runs on the masked tokens alone. The others' logits would take a third of the work, and go unread."""
+    """Return the loss. The head runs only on the masked tokens, since the others would take a third of the work."""
     with context:
         hidden = model.distilbert(batch.tokens).last_hidden_state
         hidden = hidden[torch.arange(len(hidden), device=hidden.device)[:, None], batch.places]
@@ -62,13 +62,13 @@ def loss_on(model, batch, context):
 
 
 @torch.no_grad()
-def held_out_loss(model, batches):
+def validation_loss(model, batches):
     model.eval()
     return statistics.mean(float(loss_on(model, batch, contextlib.nullcontext())) for batch in batches)
 
 
 def fine_tune(model, batches, rate, seed, context):
-    """Each step's loss."""
+    """Train, and return each step's loss."""
     torch.manual_seed(seed)
     optimizer, losses = torch.optim.AdamW(model.train().parameters(), rate, fused=True), []
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, len(batches))
@@ -107,15 +107,15 @@ def main():
     for context in (contextlib.nullcontext(), compressor):
         model = copy.deepcopy(pretrained)
         curves.append(fine_tune(model, training, args.rate, args.seed, context))
-        after.append(held_out_loss(model, held_out))
-    before, stretch = held_out_loss(pretrained, held_out), -(-args.steps // STRETCHES)
+        after.append(validation_loss(model, held_out))
+    before, interval = validation_loss(pretrained, held_out), -(-args.steps // INTERVALS)
     print(describe(args.device) + "\n")
     print_row("Loss", "Float", f"{args.bits} bits", "Difference", header=True)
-    for start in range(0, args.steps, stretch):
-        end = min(start + stretch, args.steps)
+    for start in range(0, args.steps, interval):
+        end = min(start + interval, args.steps)
         print_losses(f"Steps {start + 1} to {end}", *(statistics.mean(curve[start:end]) for curve in curves))
-    print_losses("Held out, before", before, before)
-    print_losses("Held out, after", *after)
+    print_losses("Validation, before", before, before)
+    print_losses("Validation, after", *after)
     print(f"\n{compressor.summary()}")
 
 

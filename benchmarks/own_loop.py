@@ -1,6 +1,6 @@
-"""What an ordinary training loop does for a prepared ResNet-18. Run: python -m benchmarks.own_loop TRAIN VAL
+"""QAT of ResNet-18 in an ordinary training loop. Run: python -m benchmarks.own_loop TRAIN VAL
 
-TRAIN and VAL are folders of photos. No labels are used.
+TRAIN and VAL are folders of photos. No labels are used: the loss is the KL divergence from the float teacher.
 """
 
 import argparse
@@ -11,13 +11,25 @@ from pathlib import Path
 import torch
 
 import bitwright as bw
-from bitwright.cli.models import load_model
-from bitwright.images import Framing, evenly, find_images
-from bitwright.nnie.opencv import run_in_opencv
-from bitwright.nnie.preprocess import chip_step
 
-from .accuracy import divergence
+from .accuracy import CASES, divergence
+from .photos import evenly_spaced, find_photos, load_photos
 from .timing import default_device, describe, print_row
+
+
+def run_in_opencv(export, x):
+    """Return the float output of an export with one input and one output, from OpenCV's Caffe runtime."""
+    try:
+        import cv2
+
+        read = cv2.dnn.readNetFromCaffe
+    except (ImportError, AttributeError):
+        raise SystemExit('\nThe export was not run in OpenCV. Run: pip install "opencv-python-headless<5"') from None
+    net, rows = read(*(str(export.cfg.with_suffix(each)) for each in (".stock.prototxt", ".caffemodel"))), []
+    for sample in x.cpu().split(1):
+        net.setInput(sample.contiguous().numpy())
+        rows.append(torch.tensor(net.forward()).flatten())
+    return torch.stack(rows)
 
 
 def main():
@@ -31,21 +43,20 @@ def main():
     args = parser.parse_args()
     torch.manual_seed(0)
     torch.backends.cudnn.allow_tf32 = False
-    source = load_model("timm:resnet18.a1_in1k", args.weights, None)
-    teacher, preprocess = source.model.to(args.device), source.preprocess
-    framing = Framing(3, 224, 224, source.crop)
-    train, val = (framing.load_all(find_images(each)) for each in (args.train, args.val))
+    case = CASES["resnet18"]
+    teacher, preprocess = bw.load(case.model, weights=args.weights).to(args.device), case.preprocess
+    train, val = (load_photos(find_photos(each), case.size, case.crop) for each in (args.train, args.val))
 
     @torch.no_grad()
-    def logits(function, pixels):
-        return torch.cat([function(preprocess(batch.to(args.device))) for batch in pixels.split(16)])
+    def logits(function, pixels, to_input=preprocess):
+        return torch.cat([function(to_input(batch.to(args.device))) for batch in pixels.split(16)])
 
-    def score(name, function):
-        found = logits(function, val)
+    def score(name, function, to_input=preprocess):
+        found = logits(function, val, to_input)
         print_row(name, f"{divergence(found, exact):.4f}", f"{(found.argmax(1) == exact.argmax(1)).float().mean():.1%}")
 
-    exact, taught = logits(teacher, val), logits(teacher, train)
-    calibration = preprocess(train[evenly(list(range(len(train))), 50)]).to(args.device)
+    exact, teacher_logits = logits(teacher, val), logits(teacher, train)
+    calibration = preprocess(train[evenly_spaced(list(range(len(train))), 50)]).to(args.device)
     model = bw.prepare(copy.deepcopy(teacher), calibration[:1], preprocess=preprocess)
     bw.calibrate(model, calibration.split(10))
     print(f"{describe(args.device)}; {len(val)} photos\n")
@@ -54,20 +65,16 @@ def main():
 
     with tempfile.TemporaryDirectory() as folder:
         export = bw.export_nnie(model, calibration[:1], folder, calibration=calibration)
-        gains = torch.tensor(chip_step(preprocess)[1], device=args.device).reshape(-1, 1, 1)
         simulator = bw.nnie.Simulator(export.cfg)
-        score("Its exported files, simulated", lambda x: simulator.run(x / gains)["fc"])
+        score("Its exported files, simulated", lambda x: simulator.run(x)["fc"], simulator.from_pixels)
 
         optimizer = torch.optim.Adam(model.train().parameters(), 3e-6)
         for batch in torch.randint(len(train), (args.steps, args.batch)):
             optimizer.zero_grad()
-            divergence(model(preprocess(train[batch].to(args.device))), taught[batch]).backward()
+            divergence(model(preprocess(train[batch].to(args.device))), teacher_logits[batch]).backward()
             optimizer.step()
-        score(f"After {args.steps} steps of Adam toward the float outputs", model.eval())
-        try:
-            in_opencv = run_in_opencv(export, preprocess(val[:16].to(args.device)) / gains)[0]
-        except bw.BitwrightError as error:
-            raise SystemExit(f"\nThe export was not run in OpenCV. {error}") from None
+        score(f"After {args.steps} steps of Adam toward the float teacher", model.eval())
+        in_opencv = run_in_opencv(export, simulator.from_pixels(val[:16]))
         print(f"\nOpenCV is within {(in_opencv - exact[:16].cpu()).abs().max():.1e} of the float logits.")
 
 

@@ -1,4 +1,4 @@
-"""Draws what `benchmarks.training --json` measured. Run: python -m benchmarks.plot FIGURES.json docs/training.png"""
+"""Draw what `benchmarks.training --json` measured. Run: python -m benchmarks.plot FIGURES.json docs/training.png"""
 
 import json
 import sys

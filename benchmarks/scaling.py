@@ -28,19 +28,19 @@ def resident():
 
 
 def cost(work):
-    """Seconds, and bytes."""
+    """Return the CPU seconds that `work` takes, and the peak bytes that it adds."""
     gc.collect()
-    before = most = resident()
+    before = peak = resident()
     thread, start = threading.Thread(target=work), time.process_time()
     thread.start()
     while thread.is_alive():
-        most = max(most, resident())
+        peak = max(peak, resident())
         time.sleep(0.001)
-    return time.process_time() - start, most - before
+    return time.process_time() - start, peak - before
 
 
 def task(verb, blocks, images, folder):
-    """Sets up, and returns the work to measure."""
+    """Set up, and return the work to measure."""
     model, x = ResNet(Bottleneck, blocks, zero_init_residual=True).eval(), torch.randn(1, 3, SIZE, SIZE)
     if verb == "prepare":
         return lambda: bw.prepare(model, x)

@@ -61,15 +61,15 @@ def scores(model, pixels, labels, batch):
         return torch.cat([model(as_input(each)) for each in pixels.split(batch)]).log_softmax(1)
 
     model.eval()
-    rounded = log_probabilities()
+    quantized = log_probabilities()
     with bw.float_mode(model):
         exact = log_probabilities()
 
     def share(logits, classes):
         return f"{(logits.argmax(1) == classes).float().mean():.2%}"
 
-    divergence = F.kl_div(rounded, exact, reduction="batchmean", log_target=True)
-    return share(exact, labels), share(rounded, labels), f"{divergence:.4f}", share(rounded, exact.argmax(1))
+    divergence = F.kl_div(quantized, exact, reduction="batchmean", log_target=True)
+    return share(exact, labels), share(quantized, labels), f"{divergence:.4f}", share(quantized, exact.argmax(1))
 
 
 def main():

@@ -14,7 +14,7 @@ def wait(device):
 
 
 def interleaved_seconds(functions, device, rounds, calls):
-    """Each function's median time a call. They take turns, so a drifting machine affects all alike."""
+    """Return each function's median time a call. They take turns, so a drifting machine affects all alike."""
     times = {name: [] for name in functions}
     for warm_up in [True] + [False] * rounds:
         for name, function in functions.items():

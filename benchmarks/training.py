@@ -1,4 +1,4 @@
-"""Times a training step, and measures its memory, beside float training. Run: python -m benchmarks.training"""
+"""Time a training step, and measure its memory, beside float training. Run: python -m benchmarks.training"""
 
 import argparse
 import copy
@@ -61,7 +61,7 @@ def checkpointed(model, x):
 
 
 def torchao_qat(model, x):
-    """Its graph-mode int8 QAT with a scale for each channel, which is the flow that it offers for CNNs."""
+    """Prepare for torchao's graph-mode int8 QAT with per-channel scales, the flow that it offers for CNNs."""
     from torchao.quantization.pt2e.quantize_pt2e import prepare_qat_pt2e
     from torchao.quantization.pt2e.quantizer import x86_inductor_quantizer as x86
 
@@ -104,7 +104,7 @@ class Trainer:
         self.optimizer.zero_grad()
 
     def memory(self):
-        """Bytes held after the forward, and at the step's peak, beyond the weights, optimizer state and input."""
+        """Return the bytes held after the forward and at the peak, beyond the weights, optimizer state and input."""
         if self.x.is_cuda:
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
@@ -126,9 +126,9 @@ class Trainer:
 
 def build(case, device):
     model = yolov5s_style() if case.model == "yolov5s_style" else torchvision.models.get_model(case.model)
-    layout = torch.channels_last if case.channels_last else torch.contiguous_format
-    model = model.to(device, memory_format=layout)
-    x = torch.randn(case.batch, 3, case.size, case.size, device=device).contiguous(memory_format=layout)
+    memory_format = torch.channels_last if case.channels_last else torch.contiguous_format
+    model = model.to(device, memory_format=memory_format)
+    x = torch.randn(case.batch, 3, case.size, case.size, device=device).contiguous(memory_format=memory_format)
     with torch.no_grad():
         for _ in range(30):  # so that the running statistics fit, as a pretrained model's do
             model(x[:4])
@@ -136,7 +136,7 @@ def build(case, device):
 
 
 def measure(case, methods, device):
-    """`methods` maps a name to a function that sets a copy of the model up."""
+    """Return each method's time and memory. `methods` maps a name to a function that sets a copy of the model up."""
     model, x = build(case, device)
     trainers, rows = {}, {}
     for name, method in methods.items():

@@ -7,7 +7,7 @@ from torchvision.transforms.functional import pil_to_tensor
 
 
 def truth(image):
-    """The corners and classes of an image's boxes. Without a .txt, it has none."""
+    """Return the corners and classes of an image's boxes. Without a .txt, it has none."""
     path = image.with_suffix(".txt")
     try:
         rows = [[float(each) for each in line.split()] for line in path.read_text().splitlines() if line.strip()]
@@ -22,7 +22,7 @@ def truth(image):
 
 
 def load_split(folder, size, device):
-    """All of a folder's images as RGB bytes, stretched to a square, and each one's `truth`."""
+    """Return all of a folder's images as RGB bytes, stretched to a square, and each one's `truth`."""
     paths = sorted(path for path in folder.iterdir() if path.suffix.lower() in IMG_EXTENSIONS)
     truths = [truth(path) for path in paths]
     if not any(len(labels) for _, labels in truths):
@@ -31,7 +31,7 @@ def load_split(folder, size, device):
 
 
 def map50(predicted, expected):
-    """The mean over classes of precision at COCO's 101 recall levels, with a match at an IoU of 0.5."""
+    """Return the mean over classes of precision at COCO's 101 recall levels, with a match at an IoU of 0.5."""
     found = []
     for (boxes, scores, classes), (wanted, labels) in zip(predicted, expected, strict=True):
         overlaps = box_iou(boxes, wanted) * (classes[:, None] == labels)

@@ -1,6 +1,6 @@
-"""Trains a ResNet-9 on CIFAR-10 from scratch under the chip's arithmetic, and exports it.
+"""Train a ResNet-9 on CIFAR-10 from scratch with quantization-aware training (QAT), and export it.
 
-With --target float, the same seed and recipe give the float twin to compare with.
+With --target float, the same seed and recipe give the float baseline to compare with.
 """
 
 from functools import partial
@@ -22,7 +22,7 @@ FROZEN_RATE_SHARE = 0.001
 
 def parse(argv):
     parser = new_parser(__doc__)
-    parser.add_argument("file", type=Path, help="CIFAR-10 as JPEGs; examples.cifar10_parts.load gives the layout")
+    parser.add_argument("file", type=Path, help="CIFAR-10 as JPEGs; examples.cifar10_parts.load gives the format")
     targets.add_arguments(parser, "cifar10")
     parser.add_argument("--epochs", type=positive, default=15, help="with live BatchNorm; one frozen epoch follows")
     parser.add_argument("--images", type=positive, help="of each split, if not all")

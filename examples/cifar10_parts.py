@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import nn
 
-SIZE, MOST_SHIFT = 32, 4
+SIZE, MAX_SHIFT = 32, 4
 MEAN, STD = 120.0, 64.0  # of the pixels, from 0 to 255
 
 
@@ -24,7 +24,7 @@ class Split(NamedTuple):
 
 
 def load(path, name, count=None):
-    """The "train" or "test" split, or `count` images spread over it.
+    """Return the "train" or "test" split, or `count` images spread over it.
 
     The .npz file holds `{name}_bytes`, `_offsets` and `_labels`. Image i is the JPEG `bytes[offsets[i]:offsets[i+1]]`.
     """
@@ -36,14 +36,14 @@ def load(path, name, count=None):
 
 
 def as_input(pixels):
-    """Standardized floats, channels-last."""
+    """Return standardized floats, channels-last."""
     return ((pixels.float() - MEAN) / STD).permute(0, 3, 1, 2)
 
 
 def augmented(pixels, generator):
-    """Each image is flipped or not, and cropped from its reflection-padded self, all in one gather."""
+    """Flip and crop each image at random, with reflection padding, all in one gather."""
     count, device, last = len(pixels), pixels.device, SIZE - 1
-    shifts = torch.randint(-MOST_SHIFT, MOST_SHIFT + 1, (2, count, 1), generator=generator, device=device)
+    shifts = torch.randint(-MAX_SHIFT, MAX_SHIFT + 1, (2, count, 1), generator=generator, device=device)
     places = torch.arange(SIZE, device=device) + shifts
     rows, columns = last - (last - places.abs()).abs()
     flips = torch.rand(count, 1, generator=generator, device=device) < 0.5
@@ -52,7 +52,7 @@ def augmented(pixels, generator):
 
 
 def unit(inputs, outputs, pool=False):
-    """The pool comes before the norm, which then has a quarter of the work."""
+    """Return a conv-BatchNorm-ReLU block. The pool comes before the norm, which then has a quarter of the work."""
     pools = [nn.MaxPool2d(2)] if pool else []
     convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
     return nn.Sequential(convolution, *pools, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
@@ -84,7 +84,7 @@ class ResNet9(nn.Module):
 
 
 def train(model, data, epochs, *, rate=0.4, batch=512, seed=0, bfloat16=True, around_forward=None, after_epoch=None):
-    """Nesterov SGD. The rate rises for a fifth of the steps, and then falls to zero.
+    """Train with Nesterov SGD. The learning rate rises for a fifth of the steps, and then falls to zero.
 
     `seed` alone decides the order and the augmentation. Each forward runs inside the context manager `around_forward`.
     `after_epoch` is called with the number of epochs done and their last one's mean loss, a tensor on the device.
@@ -118,7 +118,7 @@ def train(model, data, epochs, *, rate=0.4, batch=512, seed=0, bfloat16=True, ar
 
 @torch.no_grad()
 def accuracy(model, data, batch=500):
-    """In percent. It leaves the model in eval mode."""
+    """Return the accuracy in percent, and leave the model in eval mode."""
     model.eval()
     guesses = torch.cat([model(as_input(pixels)).argmax(1) for pixels in data.pixels.split(batch)])
     return 100 * int((guesses == data.labels).sum()) / len(guesses)

@@ -1,4 +1,4 @@
-"""Trains a small one-stage detector from scratch under the chip's arithmetic, and exports it.
+"""Train a small one-stage detector from scratch with quantization-aware training (QAT), and export it.
 
 The chip gives two maps, with a box and class logits for each cell. The host turns those into detections.
 """
@@ -34,7 +34,7 @@ class Detector(nn.Module):
         self.fine = nn.Sequential(unit(3, w, 2), unit(w, 2 * w, 2), unit(2 * w, 4 * w, 2), unit(4 * w, wide, 2))
         self.coarse = nn.Sequential(unit(wide, wide, 2), unit(wide, wide), nn.Upsample(scale_factor=2))
         self.mix = unit(wide, wide)
-        # Two layers, so that boxes do not share a range with the much larger logits.
+        # Two layers, so that boxes do not share qparams with the much larger logits.
         self.boxes, self.classes = nn.Conv2d(wide, 4, 1), nn.Conv2d(wide, classes, 1)
         nn.init.constant_(self.classes.bias, math.log(0.01))  # nearly all cells are background
 
@@ -45,7 +45,7 @@ class Detector(nn.Module):
 
 
 def decode(raw):
-    """From (images, 4, cells, cells) to each cell's corners in 0..1, as (images, cells, cells, 4)."""
+    """Turn (images, 4, cells, cells) into each cell's corners in 0..1, as (images, cells, cells, 4)."""
     cells = raw.shape[-1]
     steps = torch.arange(cells, device=raw.device)
     offsets, sizes = raw.permute(0, 2, 3, 1).sigmoid().chunk(2, 3)
@@ -54,7 +54,7 @@ def decode(raw):
 
 
 def detection_loss(raw_boxes, logits, truths):
-    """The cell that holds an object's centre predicts it: focal loss on the classes, and DIoU on the box."""
+    """Return focal loss on the classes plus DIoU on the boxes. The cell that holds an object's centre predicts it."""
     boxes, labels = (torch.cat(each).to(logits.device) for each in zip(*truths, strict=True))
     images = torch.cat([torch.full_like(each, index) for index, (_, each) in enumerate(truths)]).to(logits.device)
     cells = logits.shape[-1]
@@ -66,7 +66,7 @@ def detection_loss(raw_boxes, logits, truths):
 
 
 def detections(raw_boxes, logits):
-    """Each image's boxes, scores and classes, best first. This is the host's work, on the chip's two outputs."""
+    """Yield each image's boxes, scores and classes, best first. This is the host's work, on the chip's two outputs."""
     for boxes, each in zip(decode(raw_boxes).flatten(1, 2), logits.flatten(2), strict=True):
         scores, classes = each.sigmoid().max(0)
         kept = batched_nms(boxes, scores, classes, 0.5)[:100]
@@ -74,7 +74,7 @@ def detections(raw_boxes, logits):
 
 
 def train(model, pixels, truths, epochs, rate, batch):
-    """Yields each epoch's mean loss."""
+    """Train, and yield each epoch's mean loss."""
     optimizer = torch.optim.AdamW(model.train().parameters(), rate)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs * math.ceil(len(pixels) / batch))
     for _ in range(epochs):

@@ -1,4 +1,4 @@
-"""Fine-tunes a Hugging Face masked language model with compressed activations."""
+"""Fine-tune a Hugging Face masked language model with compressed activations."""
 
 from pathlib import Path
 from pydoc_data.topics import topics

@@ -1,4 +1,4 @@
-"""Fine-tunes a pretrained classifier on labelled images under the chip's arithmetic, and exports it.
+"""Fine-tune a pretrained classifier on labelled images with quantization-aware training (QAT), and export it.
 
 For several processes: torchrun --nproc-per-node 4 -m examples.imagenet ...
 """
@@ -54,7 +54,7 @@ def parse(argv):
 
 @contextlib.contextmanager
 def process_group(device):
-    """Gives this process's device, its rank and the number of processes."""
+    """Yield this process's device, its rank and the number of processes."""
     if "LOCAL_RANK" not in os.environ:
         yield device, 0, 1
         return
@@ -89,7 +89,7 @@ class Batches:
 
 
 def train_epoch(model, batches, optimizer, schedule, scaler, average, amp):
-    """The mean loss."""
+    """Train for one epoch, and return the mean loss."""
     model.train()
     totals = torch.zeros(2, device=batches.device)
     for x, labels in batches:
@@ -110,7 +110,7 @@ def train_epoch(model, batches, optimizer, schedule, scaler, average, amp):
 
 @torch.no_grad()
 def top1(model, batches):
-    """In percent. It runs in float32, since bfloat16 cannot hold all of the chip's levels."""
+    """Return top-1 accuracy in percent. It runs in float32, since bfloat16 cannot hold all of the chip's levels."""
     model.eval()
     totals = torch.zeros(2, dtype=torch.int64, device=batches.device)
     for x, labels in batches:
@@ -121,7 +121,7 @@ def top1(model, batches):
 
 
 def restore(parts, path, settings):
-    """The number of epochs done."""
+    """Load a checkpoint into `parts`, and return the number of epochs done."""
     checkpoint = read_tensors(path)
     if "settings" not in checkpoint:
         raise SystemExit(f"error: {path} is not a checkpoint of this script. For plain weights, use --weights.")
@@ -134,7 +134,7 @@ def restore(parts, path, settings):
 
 
 def run(args, device, rank, ranks):
-    """The model to export, and its calibration batches."""
+    """Train or evaluate. Return the model to export, and its calibration batches."""
     log = print if rank == 0 else lambda *_, **__: None
     preprocess = bw.nnie.Preprocess(args.mean, args.std, scale=args.scale, order="BGR" if args.bgr else "RGB")
     train_files, val_files = (labelled_files(args.data, split) for split in ("train", "val"))

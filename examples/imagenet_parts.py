@@ -13,7 +13,7 @@ from torchvision.transforms import v2
 
 
 def labelled_files(root, split):
-    """(path, class index) pairs, from `split`.csv with the columns `file` and `label`, or else from class folders."""
+    """Return (path, class index) pairs, from the `file` and `label` columns of `split`.csv, or from class folders."""
     table = root / f"{split}.csv"
     if table.exists():
         with table.open(newline="", encoding="utf-8-sig") as file:
@@ -57,7 +57,7 @@ class Images(torch.utils.data.Dataset):
 
 
 def read_tensors(path):
-    """A safetensors file, or a torch file that holds no code."""
+    """Read a safetensors file, or a torch file that holds no code."""
     try:
         return load_file(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
     except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError):
@@ -65,7 +65,7 @@ def read_tensors(path):
 
 
 def new_model(name, classes=None):
-    """With random weights for `classes` classes; or without `classes`, as its library publishes it."""
+    """Return a model with random weights for `classes` classes, or without `classes` the pretrained one."""
     library, _, architecture = name.partition(":")
     if library == "torchvision" and architecture in torchvision.models.list_models(torchvision.models):
         options = {"num_classes": classes} if classes else {"weights": "DEFAULT"}
@@ -79,7 +79,7 @@ def new_model(name, classes=None):
 
 
 def pretrained_model(name, classes, weights=None):
-    """From the file `weights`, or else the library's own. A classifier for another number of classes starts afresh."""
+    """Return the model with `weights`, or else its library's. A head for another number of classes starts afresh."""
     model = new_model(name, classes)
     state = read_tensors(weights) if weights else new_model(name).state_dict()
     state = {key.removeprefix("module."): value for key, value in state.get("state_dict", state).items()}
@@ -94,7 +94,7 @@ def pretrained_model(name, classes, weights=None):
 
 
 def save_atomically(state, path):
-    """An interruption leaves the old file whole."""
+    """Save so that an interruption leaves the old file whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_suffix(".partial")
     with unfinished.open("wb") as file:

@@ -32,14 +32,14 @@ def new_parser(description):
 
 
 def stop_if_diverged(model):
-    """Before broken weights can replace good files."""
+    """Exit if a weight is not finite, before broken weights can replace good files."""
     if not all(parameter.isfinite().all() for parameter in model.parameters()):
         sys.exit("error: Training diverged, and the weights are no longer finite. Lower --rate.")
 
 
 @contextlib.contextmanager
 def plain_errors():
-    """A missing file or a refusal by bitwright ends the program with its message, and no traceback."""
+    """Exit with the message, and no traceback, on a missing file or a bitwright error."""
     try:
         yield
     except (OSError, bw.BitwrightError) as error:

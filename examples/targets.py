@@ -14,7 +14,7 @@ def add_arguments(parser, name):
 
 
 def prepare(model, example, target, preprocess, batchnorm="frozen"):
-    if target == "nnie":  # the chip does the preprocessing, which changes how the first layer rounds
+    if target == "nnie":  # the chip does the preprocessing, which changes how the first layer is quantized
         bw.prepare(model, example, bw.NNIE(), batchnorm=batchnorm, preprocess=preprocess)
     elif target == "int8":
         bw.prepare(model, example, bw.Int8(), batchnorm=batchnorm)
@@ -23,7 +23,7 @@ def prepare(model, example, target, preprocess, batchnorm="frozen"):
 
 
 def calibrate(model, batches, target):
-    """Ranges trail the weights in training, so they are measured again before any score that counts."""
+    """Recalibrate. The observers' min and max lag the weights in training, so do this before any score that counts."""
     if target != "float":
         bw.calibrate(model, batches)
 
@@ -37,7 +37,7 @@ def freeze(model, batches, target):
 
 
 def export(model, batches, target, folder):
-    """Writes the weights, and the target's files. `batches` are the inputs that the ranges came from."""
+    """Write the weights and the target's files. `batches` are the calibration inputs."""
     # safetensors does not take channels-last.
     save_file({key: x.contiguous() for key, x in model.state_dict().items()}, folder / "model.safetensors")
     if target == "nnie":
@@ -48,7 +48,7 @@ def export(model, batches, target, folder):
 
 
 def _freeze_float_batchnorm(model):
-    """By a hook, so that it outlasts `.train()` as a prepared model's freeze does."""
+    """Freeze the statistics with a hook, so that it outlasts `.train()` as a prepared model's freeze does."""
     for module in model.modules():
         if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
             module.register_forward_pre_hook(_switch_to_eval)

@@ -1,16 +1,89 @@
-"""The benchmarks still import, and the main one runs. Nothing here looks at a time."""
+"""The benchmarks import and use only the public API, as the examples do, and the main one runs. No test times them."""
 
+import ast
 import importlib
 import json
 import pkgutil
 import sys
+from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
 from PIL import Image
 
 import benchmarks
-from benchmarks import plot, training
+import bitwright
+from benchmarks import plot, rewrites, training
+
+ROOT = Path(__file__).parents[1]
+SCRIPTS = sorted(path for folder in ("benchmarks", "examples") for path in (ROOT / folder).rglob("*.py"))
+
+
+def is_public(dotted):
+    """Return whether each step of a dotted name is in its module's `__all__`, or is a member without an underscore."""
+    first, *rest = dotted.split(".")
+    if first != "bitwright":
+        return first != "tests"
+    owner = bitwright
+    for name in rest:
+        if name.startswith("_") or (isinstance(owner, ModuleType) and name not in owner.__all__):
+            return False
+        owner = getattr(owner, name, None)
+    return True
+
+
+def private_names(source):
+    """Return the non-public names that the source imports, or reaches as attributes of what it imports."""
+    nodes, used, bound = list(ast.walk(ast.parse(source))), set(), {}
+    for node in nodes:
+        if isinstance(node, ast.Import):
+            for alias in node.names:
+                used.add(alias.name)
+                package = alias.name.partition(".")[0]
+                bound[alias.asname or package] = alias.name if alias.asname else package
+        elif isinstance(node, ast.ImportFrom) and not node.level:
+            for alias in node.names:
+                used.add(name := f"{node.module}.{alias.name}")
+                bound[alias.asname or alias.name] = name
+    for node in nodes:
+        if isinstance(node, ast.Attribute):
+            first, _, rest = ast.unparse(node).partition(".")
+            if first in bound and all(map(str.isidentifier, rest.split("."))):  # not what a call returns
+                used.add(f"{bound[first]}.{rest}")
+    return sorted(name for name in used if not is_public(name))
+
+
+@pytest.mark.parametrize("path", SCRIPTS, ids=lambda path: path.relative_to(ROOT).as_posix())
+def test_each_script_uses_only_the_public_api(path):
+    assert private_names(path.read_text("utf-8")) == []
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "import bitwright.kernels",
+        "from bitwright import kernels",
+        "from bitwright.api import prepare",
+        "from bitwright.nnie import chip",
+        "from bitwright.nnie.simulator import Simulator",
+        "def main():\n    from bitwright.io.images import Framing",
+        "import bitwright as bw\nbw.nnie.chip",
+        "from bitwright import nnie as n\nn.Simulator._mean",
+        "from tests import helpers",
+    ],
+)
+def test_a_private_name_is_found(source):
+    assert private_names(source)
+
+
+def test_the_rewrites_have_their_documented_errors(capsys):
+    rewrites.main()
+    errors = [row.split("|")[-2].strip() for row in capsys.readouterr().out.splitlines()[2:]]
+    documented = (ROOT / "docs" / "benchmarks.md").read_text("utf-8").partition("## Rewrites")[2]
+    cells = [f"{a} / {b}" for a, b in zip(errors[:3], errors[3:6], strict=True)] + errors[6:]
+    assert len(cells) == 5
+    assert [cell for cell in cells if f"| {cell} |" not in documented] == []
 
 
 @pytest.mark.parametrize("name", [each.name for each in pkgutil.iter_modules(benchmarks.__path__)])
