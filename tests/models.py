@@ -10,6 +10,9 @@ import bitwright as bw
 from bitwright.graph.trace import tensors_in
 from bitwright.runtime.prepared import runtime_of
 
+# Rounding to 8 bits changes an output by more than this share. Folding and reordered sums change it by far less.
+NOISE = 1e-3
+
 
 class Net(nn.Module):
     """A model from a function and the modules that it uses: Net(lambda m, x: m.conv(x), conv=...)."""

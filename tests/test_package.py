@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import bitwright as bw
 
 IMPORTS = """
@@ -27,3 +29,11 @@ def test_the_reference_lists_just_the_public_names():
     listed = {name for row in page.splitlines() for name in re.findall(r"(?:^\| |`, )`(\w+)", row.split(" | ")[0])}
     assert listed - {"bitwright"} | {"int8"} == set(bw.__all__)
     assert all(getattr(bw, name).__doc__ for name in bw.__all__)
+
+
+@pytest.mark.parametrize("command", [[], ["convert"], ["simulate"], ["compare"], ["demo"]])
+def test_help_needs_no_torch(command):
+    line = [sys.executable, "-X", "importtime", "-m", "bitwright", *command, "--help"]
+    result = subprocess.run(line, capture_output=True, text=True, check=True)
+    imported = {row.rpartition("|")[2].strip() for row in result.stderr.splitlines()}
+    assert ("Usage" in result.stdout, imported & {"typer", "torch", "numpy"}) == (True, {"typer"})

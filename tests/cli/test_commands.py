@@ -14,10 +14,9 @@ from torch import nn
 
 import bitwright as bw
 from bitwright.cli import main
-from bitwright.cli.deliveries import OnnxFile
+from bitwright.int8.session import Session
 from bitwright.io.sources import open_source
 from bitwright.io.weights import load_weights
-from bitwright.int8.runtime import Runtime
 from bitwright.reporting import Report
 from tests.models import Net, TinyResNet, assert_same_state, calibrated, conv, images, relative_error, unit
 
@@ -166,7 +165,7 @@ def test_onnx_input_against_onnxruntime(run, tmp_path, outside_data):
     folder.mkdir()
     for photo in sorted(outside_data("coco128/train").glob("*.jpg"))[:3]:
         shutil.copyfile(photo, folder / photo.name)
-    assert load_model(str(path), None, None).batches
+    assert open_source(path, None, None, None).any_batch
     code, text = run("convert", path, "--bgr", "--images", folder, "--out", tmp_path / "out", "--steps", 0)
     assert (code, "The network ends after Conv_253" in text) == (0, True)
     simulator, session = bw.nnie.Simulator(tmp_path / "out/model.cfg"), runtime.InferenceSession(path)
@@ -271,7 +270,7 @@ def test_convert_to_int8(run, tmp_path, photos, device):
     assert (code, "7 weighted layers in integers and 0 in float" in text) == (0, True)
     assert sorted(each.name for each in out.iterdir()) == ["model.onnx", "model.report.html", "model.report.json"]
     x = pixels_of(photos) / 255
-    assert (Runtime(out / "model.onnx")([x])[0] - model(x)).abs().max() < 0.05
+    assert (Session(out / "model.onnx")([x])[0] - model(x)).abs().max() < 0.05
 
 
 def small():
@@ -285,7 +284,7 @@ def test_int8_keeps_the_ranges_that_the_weights_trained_with(run, tmp_path, phot
     command = ["convert", f"{__name__}:small", "--images", photos, "--out", tmp_path, "--size", 16, "--target", "int8"]
     command += ["--weights", tmp_path / "weights", "--steps", 0]
     assert run(*command)[0] == 0
-    assert relative_error(Runtime(tmp_path / "model.onnx")([x])[0], model(x)) < 1e-3
+    assert relative_error(Session(tmp_path / "model.onnx")([x])[0], model(x)) < 1e-3
     assert "changes the outputs greatly" in run(*command, "--scale", 1)[1]
     save_file(calibrated(small(), x).state_dict(), tmp_path / "weights")
     code, text = run(*command)
@@ -301,16 +300,15 @@ def test_an_onnx_file_of_any_size_keeps_its_batch_and_is_not_replaced(run, tmp_p
     before, (code, text) = path.read_bytes(), run(*command)
     assert (code, "another --out" in text, path.read_bytes()) == (2, True, before)
     assert run(*command, "--name", "other")[0] == 0
-    assert len(Runtime(tmp_path / "other.onnx")([images(3)])[0]) == 3
+    assert len(Session(tmp_path / "other.onnx")([images(3)])[0]) == 3
     assert "already quantized" in run("convert", tmp_path / "other.onnx", *command[2:])[1]
 
 
-def test_a_tensor_that_is_zero_on_noise_does_not_stop_the_rehearsal(tmp_path):
+def test_a_tensor_that_is_zero_on_noise_does_not_stop_the_dry_run(photos, tmp_path):
     model = nn.Sequential(conv(3, 1, 1), nn.AdaptiveAvgPool2d(1), nn.ReLU(), conv(1, 2, 1))
     model[0].weight.data.fill_(-1)
-    model[0].bias.data.fill_(0.5)
-    OnnxFile(bw.Int8(), "model", True).rehearse(model, torch.zeros(1, 3, 8, 8), tmp_path)
-    assert (tmp_path / "trial.onnx").exists()
+    model[0].bias.data.fill_(2.0)  # above the sum of the photos' channels, and below that sum with noise added
+    assert bw.convert(model, photos, tmp_path, size=8, target="int8", steps=0).export.path.exists()
 
 
 def one_at_a_time():
@@ -326,5 +324,5 @@ def test_a_model_with_a_fixed_batch_converts_to_int8(run, tmp_path, photos):
 def test_a_file_is_not_taken_for_a_module_of_its_name(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     (tmp_path / "random.py").write_text("import torch\nrandom = torch.nn.Linear(2, 7)")
-    assert load_model(f"{tmp_path / 'random.py'}:random", None, None).model.out_features == 7
+    assert bw.load(f"{tmp_path / 'random.py'}:random").out_features == 7
     assert hasattr(sys.modules["random"], "shuffle")

@@ -33,8 +33,8 @@ def test_it_loads_and_exports(tmp_path, options):
     original, x = randomize_norms(Net(forward, **parts, fc=nn.Linear(8, 3))).eval(), images(3)
     original.right.bias.data.copy_(original.left.bias)  # which is then stored once
     torch.onnx.export(original, (x[: 2 if "dynamic_shapes" in options else 1],), tmp_path / "float.onnx", **options)
-    source = load_model(str(tmp_path / "float.onnx"), None, None)
-    assert (source.size, source.batches) == ((16, 16), True)
+    source = open_source(tmp_path / "float.onnx", None, None, None)
+    assert (source.size, source.any_batch) == ((16, 16), True)
     torch.testing.assert_close(source.model(x), original(x))
     assert bw.export_nnie(source.model, x[:1], tmp_path / "out").float_error < 1e-5
 
@@ -46,10 +46,10 @@ def test_what_has_no_older_form_is_named(tmp_path, layer, cause):
     original, x = nn.Sequential(conv(3), layer).eval(), images(1)
     torch.onnx.export(original, (x,), path := tmp_path / "float.onnx", dynamo=False, opset_version=20)
     if cause is None:
-        torch.testing.assert_close(load_model(str(path), None, None).model(x), original(x))
+        torch.testing.assert_close(bw.load(str(path))(x), original(x))
     else:
         with pytest.raises(bw.BitwrightError, match=cause):
-            load_model(str(path), None, None)
+            bw.load(str(path))
 
 
 def test_shared_weights_and_one_output_of_a_split(tmp_path):
@@ -67,4 +67,4 @@ def test_shared_weights_and_one_output_of_a_split(tmp_path):
     """
     onnx.save(onnx.parser.parse_model(text), path := tmp_path / "float.onnx")
     x = torch.rand(1, 3, 4, 4)
-    torch.testing.assert_close(load_model(str(path), None, None).model(x), 4 * x[:, 1:2])
+    torch.testing.assert_close(bw.load(str(path))(x), 4 * x[:, 1:2])

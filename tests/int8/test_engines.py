@@ -8,7 +8,7 @@ from onnx import numpy_helper
 from torch import nn
 
 import bitwright as bw
-from bitwright.int8.runtime import Runtime
+from bitwright.int8.session import Session
 from tests.models import Net, calibrated, conv
 
 LAYERS = {
@@ -55,7 +55,7 @@ def output_rows(model):
 
 def test_onnxruntime(exported):
     model, inputs, expected, path = exported
-    runtime = Runtime(path)
+    runtime = Session(path)
     assert [runtime.ops[op] for op in ("QLinearConv", "QGemm", "Conv", "Gemm")] == [3, 1, 0, 0]
     for name, got in zip(LAYERS, runtime(inputs), strict=True):
         assert_same_codes(got, expected[name], output_rows(model)[name].scale)

@@ -6,10 +6,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import bitwright as bw
-from bitwright.io.sources import open_source
 from bitwright.errors import ExportError
 from bitwright.int8.marks import Marking
-from bitwright.int8.runtime import Runtime
+from bitwright.int8.session import Session
+from bitwright.io.sources import open_source
 from tests.models import Block, Net, calibrated, conv, images, photos, randomize_norms, relative_error, unit
 
 
@@ -41,7 +41,7 @@ def test_a_network_runs_in_integers_at_any_batch_size(tmp_path, device):
     x, path = images(16, device=device), tmp_path / "a 模型.onnx"
     model = int8(Net(mobile, **parts).to(device), x).train()
     export = bw.export_onnx(model, x[:1], path)
-    runtime = Runtime(path)
+    runtime = Session(path)
     assert (export.integer_layers, export.float_layers, runtime.ops["Pad"], model.training) == (10, 0, 0, True)
     assert relative_error(runtime([x])[0], model.eval()(x)["scores"].cpu()) < 0.003
     file = onnx.load(path)
@@ -138,16 +138,16 @@ def test_a_model_that_came_from_onnx_keeps_all_its_rounding(tmp_path, opset, axe
     original, x = Net(shuffled, **parts, fc=nn.Linear(8, 3)).eval(), photos(6, 16)
     options = {"dynamo": False, "opset_version": opset, "input_names": ["x"], "dynamic_axes": axes}
     torch.onnx.export(original, (x[:1],), tmp_path / "float.onnx", **options)
-    model = calibrated(load_model(str(tmp_path / "float.onnx"), None, None).model, x, target=bw.Int8())
+    model = calibrated(bw.load(str(tmp_path / "float.onnx")), x, target=bw.Int8())
     export = bw.export_onnx(model, x[:1], tmp_path / "model.onnx")
     assert (export.integer_layers, export.float_layers) == (5, 0)
-    (got,) = Runtime(export.path)([x])
+    (got,) = Session(export.path)([x])
     assert relative_error(got, model(x)) < 1e-6 < relative_error(got, original(x)) < 0.02
 
 
 @pytest.mark.filterwarnings("ignore:onnxruntime.s outputs differ")  # these are no photos, and it is not fine-tuned
 def test_a_detector_that_came_from_onnx(outside_data, tmp_path):
-    source, x = load_model(str(outside_data("weights/FastestDet.onnx")), None, None), photos(2, 352).sigmoid()
+    source, x = open_source(outside_data("weights/FastestDet.onnx"), None, None, None), photos(2, 352).sigmoid()
     model = calibrated(source.model.eval(), x[:1], target=bw.Int8())
     export = bw.export_onnx(model, x[:1], tmp_path / "model.onnx", dynamic_batch=source.batches)
     assert (export.integer_layers, export.float_layers, export.error is None) == (70, 0, False)

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 import bitwright as bw
-from bitwright.runtime.prepared import runtime_of
 from bitwright.reporting import Report
+from bitwright.runtime.prepared import runtime_of
 from tests.models import (
     TinyResNet,
     calibrated,
@@ -68,13 +68,13 @@ def test_a_learned_scale_gets_torchs_gradient(device):
         y = torch._fake_quantize_learnable_per_tensor_affine(y, scale, x.new_tensor([row.zero_point]), 0, 255)
         y = y @ bw.fake_quantize(layer.weight, bw.Int8().weight_format).T + layer.bias if row.weights else y
     expected = torch.cat(torch.autograd.grad(loss_of(y), scales)) * torch.cat(scales)
-    torch.testing.assert_close(runtime_of(model).ranges.stretch.grad, expected, rtol=0.02, atol=1e-5)
+    torch.testing.assert_close(runtime_of(model).observers.stretch.grad, expected, rtol=0.02, atol=1e-5)
 
 
 def test_learned_scales_improve_stay_positive_and_are_saved():
     x, model = torch.randn(256, 8), prepared(ranges="learned")
     bw.calibrate(model, x / 4)
-    stretch = runtime_of(model).ranges.stretch
+    stretch = runtime_of(model).observers.stretch
     with torch.no_grad(), bw.float_mode(model):
         wanted = model(x)
     before, optimizer = relative_error(model(x), wanted), torch.optim.Adam([stretch], 0.1)
@@ -89,18 +89,18 @@ def test_learned_scales_improve_stay_positive_and_are_saved():
     frozen, expected = copy.deepcopy(model), model(x)
     bw.freeze(frozen)
     for each in (frozen, model):
-        runtime_of(each).ranges.stretch.data -= 1e4
+        runtime_of(each).observers.stretch.data -= 1e4
     assert torch.equal(frozen(x), expected)
-    assert runtime_of(model).ranges.reach().amax(1).gt(0).all()
+    assert runtime_of(model).observers.amax().amax(1).gt(0).all()
 
 
 def test_finetuning_leaves_frozen_ranges():
     x, model = torch.randn(64, 8), prepared()
     bw.calibrate(model, x / 4)
     bw.freeze(model)
-    before = runtime_of(model).ranges.bounds.clone()
+    before = runtime_of(model).observers.min_max.clone()
     bw.finetune(model, x, steps=2, progress=False)
-    assert torch.equal(runtime_of(model).ranges.bounds, before)
+    assert torch.equal(runtime_of(model).observers.min_max, before)
 
 
 @pytest.mark.parametrize("per", ["tensor", "channel"])

@@ -1,28 +1,25 @@
-"""Runs an export in OpenCV's Caffe runtime, as a check that shares no code with the exporter."""
+"""Run an export in OpenCV's Caffe runtime, as a check that shares no code with the exporter."""
 
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from google.protobuf import text_format
 from torch import Tensor
 
-from ..errors import BitwrightError
-from ..files import read_bytes, read_text
-from .caffe import MAX_TEXT, MAX_WEIGHTS, message, read_prototxt
-from .export import Export
-from .layers import Network
-from .simulator import Simulator
+from bitwright.io.files import read_bytes, read_text
+from bitwright.nnie.caffe import MAX_TEXT, MAX_WEIGHTS, message, read_prototxt
+from bitwright.nnie.export import Export
+from bitwright.nnie.layers import Network
+from bitwright.nnie.simulator import Simulator
 
 
 def run_in_opencv(export: Export, *inputs: Tensor) -> list[Tensor]:
     """The float outputs, in the export's order. `inputs` are batches as the network takes them."""
-    try:
-        import cv2
-
-        read = cv2.dnn.readNetFromCaffe
-    except (ImportError, AttributeError) as error:
-        raise BitwrightError('This needs OpenCV 4. Run: pip install "opencv-python-headless<5"') from error
+    cv2 = pytest.importorskip("cv2")
+    if (read := getattr(cv2.dnn, "readNetFromCaffe", None)) is None:
+        pytest.skip("OpenCV 5 has no Caffe importer")
     prototxt = Path(export.cfg).with_suffix(".stock.prototxt")
     network, weights = read_prototxt(prototxt), read_bytes(export.cfg.with_suffix(".caffemodel"), MAX_WEIGHTS)
     net = read(np.frombuffer(_text(prototxt, network, export.cfg).encode(), np.uint8), np.frombuffer(weights, np.uint8))

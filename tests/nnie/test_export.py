@@ -13,10 +13,10 @@ from bitwright.io.images import save_image
 from bitwright.nnie import Preprocess, Simulator
 from bitwright.nnie.caffe import read_prototxt
 from bitwright.nnie.config import read_config
-from tests.nnie.opencv import run_in_opencv
-from bitwright.nnie.preprocess import chip_step
+from bitwright.nnie.preprocess import split_scale
 from tests.models import Net, TinyResNet, conv, images, relative_error
 from tests.nnie.agreement import check_export, results_of
+from tests.nnie.opencv import run_in_opencv
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.2, 0.3, 0.45)
 
@@ -56,7 +56,7 @@ def test_unequal_std_goes_through_cfg_mean_file_and_list(build, order, tmp_path)
 @pytest.mark.parametrize("build", [TinyResNet, pools_first])
 def test_training_rounds_the_image_as_the_chip_gets_it(build, tmp_path):
     step = Preprocess(MEAN, STD)
-    gain = torch.tensor(chip_step(step)[1]).reshape(3, 1, 1)
+    gain = torch.tensor(split_scale(step)[1]).reshape(3, 1, 1)
     check_export(build(), (step(pixels(2)),), tmp_path, host=lambda x: x / gain, preprocess=step)
 
 

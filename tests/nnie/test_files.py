@@ -16,8 +16,8 @@ from PIL import Image
 from torch import nn
 
 import bitwright as bw
-from bitwright import images
 from bitwright.errors import ArgumentError
+from bitwright.io import images
 from bitwright.io.files import MIB, read_text, staged
 from bitwright.io.images import Framing, evenly, find_images
 from bitwright.nnie import Preprocess, Simulator, caffe
@@ -87,7 +87,7 @@ def test_corrupt_image_is_named(kept, tmp_path):
 def test_folder_and_image_limits(tmp_path):
     with pytest.raises(ArgumentError, match="holds no images"):
         find_images(tmp_path)
-    tmp_path.joinpath(*"d" * (images.MOST_DEPTH + 1)).mkdir(parents=True)
+    tmp_path.joinpath(*"d" * (images.MAX_DEPTH + 1)).mkdir(parents=True)
     with pytest.raises(ArgumentError, match="32 levels"):
         find_images(tmp_path)
     (tmp_path / "huge.pgm").write_bytes(b"P5 13000 13000 255 ")
@@ -292,7 +292,7 @@ def write_dumps(cfg):
     inputs = next(simulator.calibration_inputs())
     simulator.run(*inputs)
     layer, (x,), (y,) = next(simulator.chip.trace(inputs, quantized=True))
-    z, (weight, bias) = simulator.chip.windows["a"], layer.blobs
+    z, (weight, bias) = simulator.chip.z["a"], layer.blobs
     z_weight = fmt.window(weight.min(), weight.max())
     files = {
         "a_weight.hex": fmt.encode(weight, z_weight),

@@ -182,7 +182,7 @@ def test_every_entry_has_a_case():
 def test_lowering(entry, op, bits, tmp_path):
     x = 6 * torch.randn(2, 3, 12, 10)  # large enough to reach the ceiling of ReLU6
     model = around(op, x)
-    assert any(entry in (node.kind, node.name) for node in record(model, x).nodes)
+    assert any(entry in (node.kind, node.name) for node in trace(model, x).nodes)
     check_export(model, (x,), tmp_path, target=bw.NNIE(bits))
 
 

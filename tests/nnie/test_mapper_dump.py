@@ -7,14 +7,13 @@ import torch
 from torch import nn
 
 import bitwright as bw
-from bitwright.formats.base import qparams_of
 from bitwright.nnie.caffe import attach_blobs, read_prototxt
 from bitwright.nnie.chip import Chip, to_fixed_point
 from bitwright.nnie.compare import compare_dumps
 from bitwright.nnie.config import read_config
 from bitwright.nnie.dumps import Dumps
 from bitwright.nnie.layers import chip_blobs
-from bitwright.runtime.executors import Reference
+from bitwright.runtime.executors import Callbacks
 from bitwright.runtime.prepared import runtime_of
 
 CFG, MAXOUT, FORMAT = "sfd_simulator.cfg", "fire5_norm_mbox_conf_maxout", bw.GFPQ()
@@ -35,37 +34,37 @@ def network_in(folder):
     return read_prototxt(folder / read_config(folder / CFG).prototxt)
 
 
-def by_simulator(network, layer, x, z, monkeypatch):
+def by_simulator(network, layer, x, z):
     chip = Chip(network)
-    chip.windows[layer.name] = z
+    chip.z[layer.name] = z
     return *chip_blobs(layer, FORMAT.unit(z)), chip.step(layer, [x], quantized=True)[0]
 
 
 @torch.no_grad()
-def by_training(network, layer, x, z, monkeypatch):
+def by_training(network, layer, x, z):
     model = nn.Sequential(nn.Conv2d(x.shape[1], *(layer.params[k] for k in ("num_output", "kernel", "stride", "pad"))))
     for parameter, blob in zip(model.parameters(), layer.blobs, strict=True):
         parameter.copy_(blob.reshape(parameter.shape))
     bw.prepare(model, x, fuse=False)
     bw.calibrate(model, [torch.full_like(x, 2 ** ((int(z) + 127.5) / 16))])
-    assert int(FORMAT.window(*runtime_of(model).ranges.bounds[0])) == int(z)
-    rounded, original = [], Reference.rounded_weights
-    monkeypatch.setattr(Reference, "rounded_weights", lambda *args: rounded.append(original(*args)) or rounded[0])
-    y = model.eval()(x)
-    return *rounded[0], y
+    assert int(FORMAT.window(*runtime_of(model).observers.min_max[0])) == int(z)
+    runtime, found = runtime_of(model), []
+    with runtime.measuring(Callbacks(after=lambda *shown: found.append(shown[3])), runtime.eval_qparams()):
+        model.eval()(x)
+    return found[0].rounded, found[0].rounded_bias, model(x)
 
 
 @pytest.mark.parametrize("compute", [by_simulator, by_training])
 @pytest.mark.parametrize("name", CONVOLUTIONS)
-def test_convolution_is_the_mappers(folder, name, compute, monkeypatch):
+def test_convolution_is_the_mappers(folder, name, compute):
     network, dumps = network_in(folder), Dumps(folder)
     attach_blobs(network, {name: dumps.float_blobs(name)})
     layer = next(layer for layer in network.layers if layer.name == name)
-    z = torch.tensor(dumps.windows(name), dtype=torch.int32)
+    z = torch.tensor(dumps.input_z(name), dtype=torch.int32)
     x = FORMAT.decode(dumps.words(name, "input0").to(torch.uint8), z).reshape(dumps.input_shape(name))
-    weight, bias, y = compute(network, layer, x, z, monkeypatch)
+    weight, bias, y = compute(network, layer, x, z)
 
-    z_weight = qparams_of(layer.blobs[0], FORMAT)
+    z_weight = FORMAT.qparams_of(layer.blobs[0])
     assert (FORMAT.encode(weight, z_weight).flatten() == dumps.words(name, "weight")).double().mean() >= 0.999
     steps = (bias.double() / 2 ** (int(z + z_weight) / 16)).round()
     assert (steps - dumps.words(name, "bias")).abs().max() <= 1

@@ -149,7 +149,7 @@ def test_two_ranks(ranks):
                 assert collectives == len(steps)
             assert torch.equal(ranks[1][wrapper, target, "loaded"], ranges(start))
 
-            # Q5: the ranks see 1 and 10; then nothing and 15; and calibrate on 1 and 7.
+            # The ranks see 1 and 10; then nothing and 15; and calibrate on 1 and 7.
             first, second = (torch.stack(each[wrapper, target, "uneven"]) for each in ranks)
             assert (torch.equal(first, second), first[:, 0, 1].tolist()) == (True, [10, 15, 7])
         if target == "nnie":

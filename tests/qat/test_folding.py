@@ -10,6 +10,7 @@ from torch import nn
 import bitwright as bw
 from bitwright.graph.trace import tensors_in
 from tests.models import (
+    NOISE,
     Net,
     TinyResNet,
     assert_same_gradients,
@@ -82,7 +83,7 @@ def assert_trains_like_float(original, x, **options):
         loss_of(got := model(x)).backward()
         for a, b in zip(tensors_in(got), tensors_in(expected), strict=True):
             assert a.shape == b.shape
-            assert 0 < relative_error(a, b) < 0.06
+            assert NOISE < relative_error(a, b) < 0.06
         assert_same_gradients(model, original, 0.3)
     return model
 
@@ -90,8 +91,6 @@ def assert_trains_like_float(original, x, **options):
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("case", CASES)
 class TestPairs:
-    """N1, N2, N6"""
-
     def test_folded_copy(self, device, case):
         build, shape, folds = CASES[case]
         model, x = randomize_norms(build()).to(device).eval(), torch.randn(shape).to(device)
@@ -110,7 +109,6 @@ class TestPairs:
 
 
 def test_one_layer_called_with_two_norms_folds_only_in_the_arithmetic():
-    """N1"""
     model, x = randomize_norms(wired(lambda m, x: (m.p(m.a(x)), m.q(m.a(2 * x))))).eval(), torch.randn(MAPS)
     with pytest.warns(bw.BitwrightWarning, match="another partner"):
         torch.testing.assert_close(bw.fold_batchnorm(model, x)(x), model(x))
@@ -121,7 +119,6 @@ def test_one_layer_called_with_two_norms_folds_only_in_the_arithmetic():
 @pytest.mark.parametrize("affine", [False, True])
 @pytest.mark.parametrize("trains", [False, True])
 def test_missing_and_frozen_parameters(bias, affine, trains):
-    """N3"""
     model = randomize_norms(nn.Sequential(conv(bias=bias), nn.BatchNorm2d(8, affine=affine), conv())).eval()
     model[0].requires_grad_(trains)
     x = torch.randn(MAPS)
@@ -133,7 +130,6 @@ def test_missing_and_frozen_parameters(bias, affine, trains):
 
 
 def test_a_norm_without_statistics_is_reported():
-    """N3"""
     model, x = CASES["no statistics"][0](), torch.randn(MAPS)
     with pytest.warns(bw.BitwrightWarning, match="1: it keeps no running statistics"):
         bw.fold_batchnorm(model, x)
@@ -143,7 +139,6 @@ def test_a_norm_without_statistics_is_reported():
 
 @pytest.mark.parametrize("way", ["copy", "frozen", "unfused", "live"])
 def test_vanishing_and_negative_gamma(device, way):
-    """N4"""
     original, x = randomize_norms(pair(conv(3, 4, bias=False), nn.BatchNorm2d(4))).to(device), images(device=device)
     original[1].weight.data.copy_(torch.tensor([0, 1e-12, -1, 1]))
     if way == "copy":
@@ -154,6 +149,7 @@ def test_vanishing_and_negative_gamma(device, way):
     for _ in range(2):
         model.zero_grad()
         loss_of(y := model(x)).backward()
+        assert (relative_error(y, expected) > NOISE) == (way != "copy")
         assert relative_error(y, expected) < 0.05
         step = 0 if way == "copy" else bw.report(model).rows[-1].scale or 0  # int8 rounds the output too
         torch.testing.assert_close(y[:, 0], original[1].bias[0].expand_as(y[:, 0]), rtol=0, atol=1e-3 + step)
@@ -164,7 +160,6 @@ def test_vanishing_and_negative_gamma(device, way):
 
 @pytest.mark.parametrize("batchnorm", ["frozen", "live"])
 def test_statistics_stay_frozen_in_train_mode(batchnorm):
-    """N5"""
     x = images()
     model = calibrated(TinyResNet(), x, batchnorm=batchnorm)
     start = model.stem[1].running_mean.clone()
@@ -180,7 +175,6 @@ def test_statistics_stay_frozen_in_train_mode(batchnorm):
 
 
 def test_a_folded_subclass_keeps_its_activation_and_ignores_train_mode():
-    """N5"""
     model, x = randomize_norms(pair(conv(3), pytest.importorskip("timm").layers.BatchNormAct2d(8))), images()
     folded = bw.fold_batchnorm(model, x)
     before = copy.deepcopy(folded.state_dict())

@@ -10,8 +10,8 @@ from torch import nn
 
 import bitwright as bw
 from benchmarks.detectors import yolov5s_style, yolov8n_style
-from bitwright.graph.trace import tensors_in
 from bitwright.errors import PlanError
+from bitwright.graph.trace import tensors_in
 from bitwright.runtime.prepared import runtime_of
 from tests.models import (
     Block,
@@ -88,7 +88,7 @@ MODELS = {
 
 def step_both(model, x, dtype=torch.float32, **options):
     pair = [calibrated(model, x, fuse=fuse, **options).train() for fuse in (True, False)]
-    for step in range(2):  # the first is the rehearsal, with no chains
+    for step in range(2):  # the first is a warm-up, with no chains
         results = []
         for each in pair:
             each.zero_grad()
@@ -105,7 +105,7 @@ def step_both(model, x, dtype=torch.float32, **options):
         assert_same_gradients(*pair, tolerance)
         # A table measures every code between its input's extremes, whether or not it occurred.
         torch.testing.assert_close(*(ranges(each).abs().amax(1) for each in pair), rtol=1e-3, atol=0)
-        runtime_of(pair[0]).ranges.bounds.copy_(ranges(pair[1]))
+        runtime_of(pair[0]).observers.min_max.copy_(ranges(pair[1]))
 
 
 @pytest.mark.parametrize("name", MODELS)

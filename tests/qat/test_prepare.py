@@ -14,6 +14,7 @@ import bitwright as bw
 from bitwright.errors import ArgumentError, PlanError
 from bitwright.kernels.backends import forced_backend
 from tests.models import (
+    NOISE,
     Net,
     TinyResNet,
     assert_same_gradients,
@@ -185,7 +186,7 @@ def test_a_blank_first_input_does_not_hide_the_others():
     bw.freeze(model)
     with bw.float_mode(model):
         expected = model(state, x)
-    assert 0 < relative_error(model(state, x), expected) < 0.05
+    assert NOISE < relative_error(model(state, x), expected) < 0.05
 
 
 def test_freezing_needs_a_prepared_model_with_ranges():
@@ -272,7 +273,7 @@ def test_forward_hooks_see_finished_values_with_gradients(place):
     original(x)
     for _ in range(2):
         model(x)
-        assert relative_error(seen[-1], seen[0]) < 0.05
+        assert NOISE < relative_error(seen[-1], seen[0]) < 0.05
         assert torch.autograd.grad(seen[-1].sum(), model[0][0].weight)[0].any()
 
 

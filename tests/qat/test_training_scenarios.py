@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import bitwright as bw
 from tests.models import (
+    NOISE,
     Block,
     Net,
     TinyResNet,
@@ -72,7 +73,6 @@ def error_to_float(model, x):
 
 
 def test_micro_batches_add_up_to_the_full_batch_update(device):
-    """Q1"""
     x, start = images(8, device=device), TinyResNet().to(device)
     whole, split = calibrated(start, x), calibrated(start, x)
     for model, parts in ((whole, 1), (split, 2)):
@@ -89,7 +89,6 @@ def test_micro_batches_add_up_to_the_full_batch_update(device):
 
 
 def test_fused_gradients_accumulate(device):
-    """Q1"""
     x = images(8, device=device)
     whole = calibrated(TinyResNet().to(device), x)
     bw.freeze(whole)
@@ -104,7 +103,6 @@ def test_fused_gradients_accumulate(device):
 
 @either_batchnorm
 def test_validation_and_an_average_leave_the_state_alone(device, batchnorm):
-    """Q2"""
     x = images(device=device)
     model = train(bw.prepare(TinyResNet().to(device), x, batchnorm=batchnorm), x)
     average = AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.9), use_buffers=True)
@@ -130,7 +128,6 @@ def process_group(tmp_path):
 @either_batchnorm
 @pytest.mark.parametrize("distributed", [False, True])
 def test_an_earlier_optimizer_or_wrapper_trains_every_parameter(request, distributed, batchnorm):
-    """Q3"""
     model, x = TinyResNet(), images()
     if distributed:
         request.getfixturevalue("process_group")
@@ -139,7 +136,7 @@ def test_an_earlier_optimizer_or_wrapper_trains_every_parameter(request, distrib
     bw.fold_batchnorm(model, x)
     train(bw.prepare(model, x, batchnorm=batchnorm), x, optimizer, steps=4)
     assert not [name for name, each in model.named_parameters() if torch.equal(each, before[name])]
-    assert 0 < error_to_float(model, x) < 0.1
+    assert NOISE < error_to_float(model, x) < 0.1
 
 
 def directly(function, *args):
@@ -174,8 +171,6 @@ def assert_same_training(got, expected, run_got, run_expected):
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("has_ranges", [False, True])
 class TestCheckpointing:
-    """Q4"""
-
     @staticmethod
     def ready(model, has_ranges, **options):
         x = torch.linspace(-2, 2, 384).sin().reshape(2, 3, 8, 8)
@@ -218,7 +213,6 @@ class TestCheckpointing:
     [(torch.float16, True), (torch.bfloat16, True), (torch.float16, False), (torch.float64, False)],
 )
 def test_types_are_those_of_the_float_model(device, dtype, autocast, fuse, batchnorm):
-    """Q6"""
     x, original = images(device=device), TinyResNet().to(device).train(batchnorm == "live")
     model = bw.prepare(copy.deepcopy(original), x, fuse=fuse, batchnorm=batchnorm).train()
     if not autocast:
@@ -229,6 +223,8 @@ def test_types_are_those_of_the_float_model(device, dtype, autocast, fuse, batch
         loss_of(got).backward()
         assert got.dtype == expected.dtype
         assert relative_error(got, expected) < 0.15
+    with torch.autocast(device, dtype if autocast else None, autocast):
+        assert error_to_float(model, x) > NOISE
     assert ranges(model).dtype == torch.float32
     assert has_finite_gradients(model)
 
@@ -237,7 +233,6 @@ def test_types_are_those_of_the_float_model(device, dtype, autocast, fuse, batch
 @pytest.mark.parametrize("steps_before", [0, 2])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 def test_a_non_finite_value_reaches_the_output_and_leaves_no_trace(device, bad, steps_before, fuse):
-    """Q7"""
     x = images(device=device)
     model = train(bw.prepare(TinyResNet().to(device), x, fuse=fuse), x, steps=steps_before)
     spoiled = x.clone()
@@ -249,12 +244,11 @@ def test_a_non_finite_value_reaches_the_output_and_leaves_no_trace(device, bad, 
     assert ranges(model).isfinite().all()
     backward(model, x)
     assert has_finite_gradients(model)
-    assert error_to_float(model, x) < 0.1
+    assert NOISE < error_to_float(model, x) < 0.1
 
 
 @pytest.mark.parametrize("steps_before", [0, 2])
 def test_ranges_recover_from_an_outlier(device, steps_before):
-    """Q8"""
     x = images(device=device)
     model = train(bw.prepare(TinyResNet().to(device), x), x, steps=steps_before)
     usual = copy.deepcopy(model)
@@ -263,14 +257,13 @@ def test_ranges_recover_from_an_outlier(device, steps_before):
     for _ in range(20 if steps_before else 110):  # as the very first batch, it sets every range
         model(x)
     assert (ranges(model).abs().amax(1) < 1.5 * ranges(usual).abs().amax(1)).all()
-    assert error_to_float(model, x) < 0.1
+    assert NOISE < error_to_float(model, x) < 0.1
 
 
 @either_batchnorm
 @pytest.mark.parametrize("steps_before", [0, 2])
 @pytest.mark.parametrize("count", [0, 4], ids=["empty", "zeros"])
 def test_batches_without_data_leave_usable_ranges(device, count, steps_before, batchnorm):
-    """Q9"""
     x = images(device=device)
     model = train(bw.prepare(TinyResNet().to(device), x, batchnorm=batchnorm), x, steps=steps_before)
     for _ in range(2):
@@ -287,20 +280,18 @@ def test_batches_without_data_leave_usable_ranges(device, count, steps_before, b
 
 @fused_or_not
 def test_a_zeroed_channel_or_layer_still_learns(device, fuse):
-    """Q9"""
     x, model = images(device=device), nn.Sequential(conv(3), conv(bias=False), conv()).to(device)
     model[0].weight.data[0] = 0
     model[1].weight.data.zero_()
     model = train(calibrated(model, x, fuse=fuse), x, steps=6)
     assert model[0].weight[0].any()
     assert ranges(model).any(1).all()
-    assert error_to_float(model, x) < 0.15
+    assert NOISE < error_to_float(model, x) < 0.15
 
 
 @fused_or_not
 @pytest.mark.parametrize("view", ["chunk", "channels_last", "transposed"])
 def test_strided_input_acts_as_its_contiguous_copy(device, view, fuse):
-    """Q10"""
     x = torch.randn(2, 6, 8, 8, device=device).chunk(2, 1)[1]
     x = {"chunk": x, "channels_last": x.contiguous(memory_format=torch.channels_last), "transposed": x.mT}[view]
     original = randomize_norms(nn.Sequential(unit(3), Block(), conv())).to(device)
@@ -316,7 +307,6 @@ def test_strided_input_acts_as_its_contiguous_copy(device, view, fuse):
 
 @fused_or_not
 def test_a_strided_weight_acts_as_its_contiguous_copy(device, fuse):
-    """Q10"""
     x = torch.randn(2, 3, 4, 4, 4, device=device)
     original = randomize_norms(nn.Sequential(nn.Conv3d(3, 4, 3), nn.BatchNorm3d(4))).to(device)
     expected = calibrated(original, x, fuse=fuse)
@@ -330,7 +320,6 @@ def test_a_strided_weight_acts_as_its_contiguous_copy(device, fuse):
 @either_batchnorm
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_checkpoint_loads_strictly_into_a_model_that_never_ran(device, frozen, batchnorm):
-    """Q11"""
     x, file = images(), io.BytesIO()
     trained = train(bw.prepare(TinyResNet().to(device), x.to(device), batchnorm=batchnorm), x.to(device))
     if frozen:
@@ -346,7 +335,6 @@ def test_a_checkpoint_loads_strictly_into_a_model_that_never_ran(device, frozen,
 
 @pytest.mark.parametrize("assign", [False, True])
 def test_a_float_checkpoint_loads_into_a_prepared_model(assign):
-    """Q11"""
     x, source = images(), TinyResNet()
     model = train(bw.prepare(TinyResNet(), x), x)
     model.load_state_dict(state(source), assign=assign)
@@ -359,7 +347,6 @@ def test_a_float_checkpoint_loads_into_a_prepared_model(assign):
 )
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.ReLU6, nn.SiLU, nn.Hardswish])
 def test_a_copy_trains_by_itself(device, clone, activation):
-    """Q12"""
     x = images(device=device)
     model = nn.Sequential(unit(3, activation=activation), nn.Upsample(scale_factor=2), Block(), nn.AvgPool2d(2), conv())
     model = train(bw.prepare(model.to(device), x), x, steps=3)
@@ -370,7 +357,6 @@ def test_a_copy_trains_by_itself(device, clone, activation):
 
 
 def test_each_call_of_one_module_has_its_own_range():
-    """Q13"""
     model = Net(lambda m, a, b: (m.a(m.relu(a)), m.b(m.relu(b))), relu=nn.ReLU(), a=conv(3), b=conv(3))
     large, small = (torch.rand(2, 3, 8, 8) * scale for scale in (100, 0.1))
     bw.prepare(model, (large, small))
@@ -382,8 +368,6 @@ def test_each_call_of_one_module_has_its_own_range():
 
 
 def test_functional_and_in_place_ops_are_not_missed(target):
-    """Q13"""
-
     def forward(m, x):
         y = F.relu6(m.b(F.relu(m.a(x))))
         z = F.silu(m.c(y))
@@ -401,11 +385,10 @@ def test_functional_and_in_place_ops_are_not_missed(target):
     expected.add("(model): relu6" if target == bw.NNIE() else "d: conv, output")
     expected |= {f"(model): {op}, input {index}" for op in ("add", "add #2", "cat") for index in (0, 1)}
     assert expected == {row.site for row in report.rows}
-    assert 0 < error_to_float(model, x) < 0.1
+    assert NOISE < error_to_float(model, x) < 0.1
 
 
 def test_tied_weights_stay_tied_and_get_both_gradients(device):
-    """Q14"""
     x = torch.randn(2, 8, 6, 6, device=device)
     original = randomize_norms(nn.Sequential(unit(), unit())).to(device)
     original[1][0].weight.data.copy_(original[0][0].weight)
@@ -425,7 +408,6 @@ def test_tied_weights_stay_tied_and_get_both_gradients(device):
     ids=lambda wrap: wrap.__module__.split(".")[-1] + "." + wrap.__name__,
 )
 def test_the_effective_weight_is_quantized_and_computed_once(target, wrap, fuse):
-    """Q14"""
     x, models = images(), []
     for _ in range(2):
         torch.manual_seed(1)
@@ -438,14 +420,13 @@ def test_the_effective_weight_is_quantized_and_computed_once(target, wrap, fuse)
     assert_same_gradients(model, original)
     assert_same_state({key: model.state_dict()[key] for key in original.state_dict()}, original.state_dict())
     expected = F.conv2d(rounded, bw.fake_quantize(original.eval()[0].weight, target.weight_format), padding=1)
-    if target == bw.Int8():
+    if target != bw.NNIE():  # the others round a layer's result too
         expected = bw.fake_quantize(expected, target.activation_format, tuple(ranges(model)[1]))
     torch.testing.assert_close(got, expected)
 
 
 @pytest.mark.parametrize("first", ["prepare", "calibrate", "eval", "train", "move", "load"])
 def test_training_can_follow_inference_mode(device, first):
-    """Q15"""
     x, model = images(device=device), nn.Sequential(unit(3, activation=nn.SiLU), Block(), conv()).to(device)
     with torch.inference_mode(first == "prepare"):
         bw.prepare(model, x)
@@ -463,7 +444,6 @@ def test_training_can_follow_inference_mode(device, first):
 
 
 def test_preparing_twice_is_refused():
-    """Q16"""
     x = images()
     model = calibrated(TinyResNet(), x).eval()
     expected = model(x)
@@ -476,8 +456,6 @@ def test_preparing_twice_is_refused():
 @pytest.mark.parametrize("place", ["stem.1", "blocks.0.second.0", "fc"])
 @pytest.mark.parametrize("during", ["training", "calibration", "float mode"])
 def test_an_interrupt_leaves_nothing_switched_on(during, place):
-    """Q16"""
-
     def interrupt(*_):
         raise KeyboardInterrupt
 
@@ -498,27 +476,24 @@ def test_an_interrupt_leaves_nothing_switched_on(during, place):
 
 
 def test_without_ranges_eval_warns_and_training_takes_them_from_the_batch(device):
-    """Q16"""
     x = images(device=device)
     model = bw.prepare(TinyResNet().to(device), x)
     with pytest.warns(bw.BitwrightWarning, match="no ranges yet"):
-        assert 0 < error_to_float(model, x) < 0.1
+        assert NOISE < error_to_float(model, x) < 0.1
     assert not ranges(model).any()
     model.train()(x)
     assert ranges(model)[0].tolist() == [x.min(), x.max()]
-    assert error_to_float(model, x) < 0.1
+    assert NOISE < error_to_float(model, x) < 0.1
 
 
 @pytest.mark.parametrize("last", [torch.sigmoid, partial(F.avg_pool2d, kernel_size=2)], ids=["sigmoid", "pool"])
 def test_an_op_that_only_eval_runs_works_without_calibration(last):
-    """Q16"""
     x, model = images(), Net(lambda m, x: m.body(x) if m.training else last(m.body(x)), body=conv(3))
     backward(bw.prepare(model, x), x)
-    assert 0 < error_to_float(model, x) < 0.1
+    assert NOISE < error_to_float(model, x) < 0.1
 
 
 def test_parts_that_are_called_alone_each_take_their_first_ranges():
-    """Q16"""
     x = images()
     whole = bw.prepare(randomize_norms(nn.Sequential(unit(3), unit(), conv())), x)
     parts = copy.deepcopy(whole)
@@ -527,7 +502,6 @@ def test_parts_that_are_called_alone_each_take_their_first_ranges():
 
 
 def test_a_compiled_model_takes_its_first_ranges_too():
-    """Q16"""
     x = images(2, 4)
     eager = bw.prepare(nn.Sequential(unit(3), conv()), x, batchnorm="live")
     model = copy.deepcopy(eager)
@@ -546,12 +520,11 @@ def test_dropout_neither_clips_nor_widens_a_range(device, fuse):
         for each in (model, original):
             torch.manual_seed(1)
             outputs.append(each(x))
-    assert relative_error(*outputs) < 0.05
+    assert NOISE < relative_error(*outputs) < 0.05
     assert next(row.high for row in bw.report(model).rows if row.site == "4: linear") == pytest.approx(6, rel=0.03)
 
 
 def test_a_state_dict_can_be_written_into_and_saved_as_safetensors(device, tmp_path):
-    """Q11"""
     x = images(device=device)
     model, fresh = calibrated(TinyResNet().to(device), x), bw.prepare(TinyResNet().to(device), x)
     before = ranges(model)

@@ -12,8 +12,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import bitwright as bw
 from bitwright.graph.trace import tensors_in
-from bitwright.tuning import budget, distillation, examples
+from bitwright.tuning import distillation
 from bitwright.tuning.data import TuningData
+from bitwright.tuning.run import DEFAULT_STEPS
 from tests.models import (
     Net,
     TinyResNet,
@@ -138,7 +139,7 @@ def test_two_ranks_stay_equal(tmp_path):
 def test_training_that_does_harm_is_thrown_away(pair, monkeypatch):
     data, (exact, model) = photos(48), pair
     monkeypatch.setattr(distillation, "WEIGHT_RATE", 10.0)
-    monkeypatch.setattr("bitwright.tuning.run.round_layer", lambda layer, moments: layer.weight.mul_(2))
+    monkeypatch.setattr("bitwright.tuning.gptq.round_layer", lambda layer, hessian: layer.weight.mul_(2))
     result = tune(model, data)
     assert result.error == result.calibrated_error
     assert_same_state({key: model.state_dict()[key] for key in exact.state_dict()}, exact.state_dict())
@@ -229,18 +230,18 @@ def test_bad_input(pair, arguments, message):
 
 def test_the_default_on_a_cpu_ends_by_the_clock_and_says_so(pair, monkeypatch, capsys):
     monkeypatch.setattr("time.monotonic", itertools.count(step=8.0).__next__)
-    monkeypatch.setattr(examples, "_MOST_READING_SECONDS", 1e9)
+    monkeypatch.setattr("bitwright.tuning.data._MAX_READING_SECONDS", 1e9)
     result = bw.finetune(pair[1], photos(32))
-    assert 0 < result.steps < budget.DEFAULT_STEPS / 4
+    assert 0 < result.steps < DEFAULT_STEPS / 4
     assert "On a CPU" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("again", [True, False], ids=["loader", "generator"])
 def test_data_past_the_limit_is_streamed_and_no_held_out_example_is_trained_on(monkeypatch, again):
-    monkeypatch.setattr(examples, "MOST_EXAMPLES", 32)
+    monkeypatch.setattr("bitwright.tuning.data.MAX_EXAMPLES", 32)
     values = torch.arange(200.0).repeat(2)[:, None]  # each one twice
     loader = DataLoader(values, 7, shuffle=True)
-    found = Examples(loader if again else iter(loader), 1, 0)
+    found = TuningData(loader if again else iter(loader), 1, 0)
     held = {float(x) for (x,) in found.held_out}
     seen = {
         x

@@ -7,16 +7,13 @@ import torch
 from torch import nn
 
 import bitwright as bw
-from bitwright.cli.promotion import promotions
-from bitwright.formats.base import qparams_of
 from bitwright.nnie import Preprocess
-from bitwright.tuning.teacher import snapshot
 from bitwright.nnie.calibration import cover
-from bitwright.runtime.prepared import runtime_of
-from bitwright.tuning import moments
-from bitwright.tuning.layers import tunable_layers
+from bitwright.tuning import hessian
 from bitwright.tuning.gptq import compensated, round_layer
-from bitwright.tuning.teacher import Teacher
+from bitwright.tuning.layers import tunable_layers
+from bitwright.tuning.mixed_precision import most_sensitive_modules, overrides_for
+from bitwright.tuning.teacher import Teacher, snapshot
 from tests.models import Net, TinyResNet, calibrated, conv, photos, randomize_norms, relative_error, settle_norms
 
 LAYERS = {
@@ -29,14 +26,13 @@ LAYERS = {
 
 
 def measured(model, x):
-    layers = tunable_layers(model, runtime_of(model).plan)
-    return list(moments.measured_layers(Teacher(model, snapshot(model)), layers, [(x,)]))
+    return list(hessian.layer_hessians(Teacher(model, snapshot(model)), tunable_layers(model), [(x,)]))
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("kind", LAYERS)
 @torch.no_grad()
-def test_moments_predict_the_layers_squared_output(kind):
+def test_the_hessian_predicts_the_layers_squared_output(kind):
     layer, x = LAYERS[kind][0](), bw.fake_quantize(torch.randn(LAYERS[kind][1]), bw.GFPQ(), (-8, 8))
     x.view(-1)[0] = 8
     ((_, found),) = measured(calibrated(layer, x), x)
@@ -48,7 +44,7 @@ def test_moments_predict_the_layers_squared_output(kind):
 def test_compensation_equals_solving_anew_after_each_column(width):
     fmt, rows = bw.GFPQ(), torch.randn(1, 6, width).double()
     x = torch.randn(600, width).double() @ torch.randn(width, width).double()
-    products, z = x.T @ x, qparams_of(rows, fmt)
+    products, z = x.T @ x, fmt.qparams_of(rows)
     got = compensated(rows, products[None], fmt, z)[0]
     diagonal = products.diagonal()
     damped = products + torch.diag(1.01 * (diagonal + 0.01 * diagonal.mean()) - diagonal)
@@ -63,9 +59,9 @@ def test_compensation_equals_solving_anew_after_each_column(width):
 
 
 @torch.no_grad()
-def test_rounded_weights_survive_folding_and_the_mappers_own_window(device, monkeypatch):
-    monkeypatch.setattr(moments, "MOST_WIDTH", 20)
-    monkeypatch.setattr(moments, "MOST_BYTES", 1)
+def test_rounded_weights_survive_folding_and_the_mappers_own_z(device, monkeypatch):
+    monkeypatch.setattr(hessian, "MAX_WIDTH", 20)
+    monkeypatch.setattr(hessian, "MAX_BYTES", 1)
     step = Preprocess(0.4, (0.2, 0.3, 0.4))
     exact = randomize_norms(nn.Sequential(conv(3), nn.BatchNorm2d(8), nn.ReLU(), conv())).eval().to(device)
     exact[1].weight[0] = 0
@@ -81,7 +77,7 @@ def test_rounded_weights_survive_folding_and_the_mappers_own_window(device, monk
     assert relative_error(model(x), exact(x)) < 0.85 * before
 
 
-def test_blame_matches_rounding_one_layer_at_a_time(device):
+def test_sensitivity_matches_rounding_one_layer_at_a_time(device):
     exact = nn.Sequential(conv(3), conv(), conv()).eval().to(device)
     x = photos(32).to(device)
     with torch.no_grad():
@@ -99,28 +95,29 @@ def test_blame_matches_rounding_one_layer_at_a_time(device):
         assert [each.activations, each.weights] == pytest.approx(expected[each.site], rel=0.45)
 
 
-def promoted(model, x, count):
-    overrides = promotions(bw.prepare(copy.deepcopy(model), x), x[:1], [x], count)
+def widened(model, x, count):
+    narrow = bw.prepare(copy.deepcopy(model), x)
+    overrides = overrides_for(narrow, most_sensitive_modules(narrow, [x], count), bw.NNIE(16))
     rows = bw.report(bw.prepare(copy.deepcopy(model), x, overrides=overrides)).rows
     return {row.site.split(",")[0] for row in rows if row.format == "GFPQ-16"}
 
 
-def test_promotion_finds_the_layer_and_takes_a_pools_reader_along():
+def test_mixed_precision_finds_the_layer_and_takes_a_pools_reader_along():
     parts = {"a": conv(3), "pool": nn.MaxPool2d(2), "b": conv(kernel=1), "c[0]": conv()}
     model, x = Net(lambda m, x: getattr(m, "c[0]")(m.b(m.pool(m.a(x)))), **parts).eval(), photos(16)
     with torch.no_grad():
         model.a.bias += 30
         model.b.bias -= 30 * model.b.weight.sum((1, 2, 3))
-    assert promoted(model, x, 2) == {"pool: max_pool", "b: conv"}
-    assert "pool: max_pool" not in promoted(model, x, 1)
-    assert len(promoted(model, x, 99)) == 4
+    assert widened(model, x, 2) == {"pool: max_pool", "b: conv"}
+    assert "pool: max_pool" not in widened(model, x, 1)
+    assert len(widened(model, x, 99)) == 4
 
 
-def test_promoting_a_block_leaves_its_children():
+def test_widening_a_block_leaves_its_children():
     x = photos(8)
     model = settle_norms(TinyResNet(), x)
     for count in (3, 6):
-        assert len({site.split(":")[0] for site in promoted(model, x, count)}) == count
+        assert len({site.split(":")[0] for site in widened(model, x, count)}) == count
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -134,7 +131,7 @@ def test_cover_finds_rows_that_were_planted(seed):
 
 
 def test_export_lists_the_images_that_give_the_models_ranges(tmp_path, monkeypatch):
-    monkeypatch.setattr("bitwright.qat.representatives._MOST_BYTES", 100_000)
+    monkeypatch.setattr("bitwright.nnie.calibration._MAX_BYTES", 100_000)
     x = photos(120) * torch.linspace(0.2, 1, 120).reshape(-1, 1, 1, 1)
     model = calibrated(TinyResNet().eval(), x)
     export = bw.export_nnie(model, x[:1], tmp_path, calibration=x.split(7))
