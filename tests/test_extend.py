@@ -8,8 +8,8 @@ from torch import nn
 
 import bitwright as bw
 from bitwright import extend
-from bitwright.io import sources
 from bitwright.graph import ops
+from bitwright.io import sources
 from bitwright.nnie.lowering import LOWERINGS, Lowering
 from tests.models import assert_same_state, calibrated, conv, images, photos
 from tests.nnie.agreement import check_export
@@ -25,7 +25,12 @@ def with_mish():
         gate = net.add("Power", net.add("Power", square, shift=1.0, power=-1.0), scale=2.0, shift=-1.0)
         return net.add("Eltwise", x, gate, operation="PROD")
 
-    with patch.dict(ops.OPS), patch.dict(ops.OPS_BY_FUNCTION), patch.dict(LOWERINGS):
+    with (
+        patch.dict(ops.OPS),
+        patch.dict(ops.OPS_BY_FUNCTION),
+        patch.dict(ops.OPS_BY_FUNCTION_NAME),
+        patch.dict(LOWERINGS),
+    ):
         ops._smooth("mish", hidden_layer=True)
         LOWERINGS["mish"] = Lowering(mish, stepwise=True)
         yield

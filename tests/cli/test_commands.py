@@ -230,8 +230,7 @@ CHECKPOINTS = {
 def test_weights_as_people_save_them(tmp_path, form):
     trained, model = TinyResNet(), TinyResNet()
     torch.save(CHECKPOINTS[form](calibrated(trained, images()).state_dict()), tmp_path / "last.pth")
-    with pytest.warns(bw.BitwrightWarning, match="--mean"):
-        load_weights(model, tmp_path / "last.pth")
+    assert "settings" in load_weights(model, tmp_path / "last.pth")
     assert_same_state(model.state_dict(), trained.state_dict())
 
 
@@ -280,7 +279,7 @@ def small():
 def test_int8_keeps_the_ranges_that_the_weights_trained_with(run, tmp_path, photos):
     x = pixels_of(photos) / 255
     model = calibrated(small(), x / 2, target=bw.Int8(), ranges="learned").eval()  # no method would choose these
-    save_file(model.state_dict(), tmp_path / "weights")
+    save_file(model.state_dict(), weights := tmp_path / "weights")
     command = ["convert", f"{__name__}:small", "--images", photos, "--out", tmp_path, "--size", 16, "--target", "int8"]
     command += ["--weights", tmp_path / "weights", "--steps", 0]
     assert run(*command)[0] == 0
@@ -288,7 +287,10 @@ def test_int8_keeps_the_ranges_that_the_weights_trained_with(run, tmp_path, phot
     assert "changes the outputs greatly" in run(*command, "--scale", 1)[1]
     save_file(calibrated(small(), x).state_dict(), tmp_path / "weights")
     code, text = run(*command)
-    assert (code, "for another target" in text) == (0, True)
+    assert (code, "trained for NNIE" in text) == (2, True)
+    save_file({key: x for key, x in calibrated(small(), x).state_dict().items() if "settings" not in key}, weights)
+    code, text = run(*command)  # as version 1, which cannot say so
+    assert (code, "for another target" in text, "did not record its target" in text) == (0, True, True)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")

@@ -9,8 +9,8 @@ import bitwright as bw
 from bitwright.errors import ExportError
 from bitwright.int8.marks import Marking
 from bitwright.int8.session import Session
-from bitwright.io.sources import open_source
-from tests.models import Block, Net, calibrated, conv, images, photos, randomize_norms, relative_error, unit
+from bitwright.io.images import Framing, find_images
+from tests.models import NOISE, Block, Net, calibrated, conv, images, photos, randomize_norms, relative_error, unit
 
 
 def int8(model, x, **options):
@@ -73,7 +73,7 @@ def test_a_bias_cannot_overflow(tmp_path, fuse):
     layer.weight.data *= 1e-4
     layer.bias.data = torch.tensor([50.0, -30.0])
     model = int8(nn.Sequential(layer), x, fuse=fuse)
-    assert relative_error(model(x), layer(x)) < 0.01
+    assert 1e-5 < relative_error(model(x), layer(x)) < 0.01
     export = bw.export_onnx(model, x, tmp_path / "model.onnx")
     assert (export.integer_layers, export.error) == (1, 0)
 
@@ -91,8 +91,8 @@ def test_saturation_in_a_default_session_is_warned_of(tmp_path, recwarn, reduce_
 
 
 def test_rounding_that_the_exporter_loses_is_named(tmp_path, monkeypatch):
-    model, real = int8(nn.Sequential(conv(3), nn.Sigmoid(), nn.AvgPool2d(2), conv()), images()), Marking.rounded
-    monkeypatch.setattr(Marking, "rounded", lambda self, x, at: x if "avg_pool" in at.name else real(self, x, at))
+    model, real = int8(nn.Sequential(conv(3), nn.Sigmoid(), nn.AvgPool2d(2), conv()), images()), Marking.quantize
+    monkeypatch.setattr(Marking, "quantize", lambda self, x, at, *_: x if "avg_pool" in at.name else real(self, x, at))
     with pytest.warns(bw.BitwrightWarning, match="does not round at 2:avg_pool"):
         bw.export_onnx(model, images(), tmp_path / "model.onnx")
 
@@ -145,12 +145,17 @@ def test_a_model_that_came_from_onnx_keeps_all_its_rounding(tmp_path, opset, axe
     assert relative_error(got, model(x)) < 1e-6 < relative_error(got, original(x)) < 0.02
 
 
-@pytest.mark.filterwarnings("ignore:onnxruntime.s outputs differ")  # these are no photos, and it is not fine-tuned
 def test_a_detector_that_came_from_onnx(outside_data, tmp_path):
-    source, x = open_source(outside_data("weights/FastestDet.onnx"), None, None, None), photos(2, 352).sigmoid()
-    model = calibrated(source.model.eval(), x[:1], target=bw.Int8())
-    export = bw.export_onnx(model, x[:1], tmp_path / "model.onnx", dynamic_batch=source.batches)
-    assert (export.integer_layers, export.float_layers, export.error is None) == (70, 0, False)
+    path, photos = outside_data("weights/FastestDet.onnx"), find_images(outside_data("coco128"))[:6]
+    x = Framing(3, 352, 352, None).load_all(photos).flip(1) / 255  # it takes BGR
+    model = bw.prepare(bw.load(path), x[:1], bw.Int8())
+    bw.calibrate(model, x, method="error")
+    export = bw.export_onnx(model, x[:1], tmp_path / "model.onnx", dynamic_batch=False)
+    assert (export.integer_layers, export.float_layers) == (70, 0)
+    # Both are held against the user's own file. The export must lose what the simulation said that it would.
+    exact, exported = (torch.cat([Session(each)([one])[0] for one in x.split(1)]) for each in (path, export.path))
+    assert NOISE < relative_error(model(x), exact) < 0.2
+    assert relative_error(exported, exact) == pytest.approx(relative_error(model(x), exact), rel=0.15)
 
 
 def conv_net():

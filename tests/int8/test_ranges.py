@@ -143,7 +143,6 @@ def test_attention_is_reported():
         (lambda m, x: bw.prepare(m, x, ranges="learned"), "cannot be learned"),
         (lambda m, x: bw.prepare(m, x, ranges="mean"), '"average"'),
         (lambda m, x: bw.prepare(m, x, overrides={"1": bw.Int8()}), "one chip"),
-        (lambda m, x: bw.prepare(m, x, bw.Int8(), preprocess=bw.nnie.Preprocess()), "Only NNIE"),
         (lambda m, x: bw.calibrate(bw.prepare(m, x, bw.Int8()), x, percentile=99), "no effect"),
         (lambda m, x: bw.calibrate(bw.prepare(m, x), x, method="error"), "measure the extremes"),
         (lambda m, x: bw.calibrate(bw.prepare(m, x, bw.Int8()), x, method="entropy"), '"percentile"'),

@@ -289,7 +289,7 @@ def test_a_checkpoint_of_format_one_keeps_loading():
 
 def test_a_checkpoint_of_a_later_format_or_another_plan_is_refused():
     stored = calibrated(TinyResNet(), images()).state_dict()
-    with pytest.raises(RuntimeError, match=r"Unexpected key.*fc:linear"):
+    with pytest.raises(RuntimeError, match=r"overrides are {}, and the model's are {'fc': None}"):
         bw.prepare(TinyResNet(), images(), overrides={"fc": None}).load_state_dict(stored)
     with pytest.raises(RuntimeError, match="Upgrade bitwright"):
         bw.prepare(TinyResNet(), images()).load_state_dict({**stored, "bitwright.version": torch.tensor(99)})

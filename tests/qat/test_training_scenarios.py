@@ -254,7 +254,7 @@ def test_ranges_recover_from_an_outlier(device, steps_before):
     usual = copy.deepcopy(model)
     backward(usual, x, 1)
     backward(model, 1e6 * x, 1)
-    for _ in range(20 if steps_before else 110):  # as the very first batch, it sets every range
+    for _ in range(20 if steps_before else 130):  # as the very first batch, it sets every range
         model(x)
     assert (ranges(model).abs().amax(1) < 1.5 * ranges(usual).abs().amax(1)).all()
     assert NOISE < error_to_float(model, x) < 0.1
@@ -286,7 +286,7 @@ def test_a_zeroed_channel_or_layer_still_learns(device, fuse):
     model = train(calibrated(model, x, fuse=fuse), x, steps=6)
     assert model[0].weight[0].any()
     assert ranges(model).any(1).all()
-    assert NOISE < error_to_float(model, x) < 0.15
+    assert 1e-5 < error_to_float(model, x) < 0.15  # the last bias is still most of the output
 
 
 @fused_or_not

@@ -152,6 +152,8 @@ def _index_kind(call: Call) -> str:
 
 OPS: dict[str, OpSpec] = {}
 OPS_BY_FUNCTION: dict[Function, OpSpec] = {}
+# Dynamo cannot look up a method that is written in Python, and passes on the builtin behind some functionals.
+OPS_BY_FUNCTION_NAME: dict[str, OpSpec] = {}
 
 
 def _call_method(name: str, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
@@ -170,10 +172,14 @@ def _op(name: str, spellings: str = "", parameters: Arguments | None = None, kin
         for owner in (torch, Tensor, F):
             function = getattr(owner, spelling, None)
             if callable(function):
-                OPS_BY_FUNCTION[function] = op
+                _enter(function, op)
                 if hasattr(owner, in_place):
                     twin = partial(_call_method, spelling) if owner is Tensor else function
-                    OPS_BY_FUNCTION[getattr(owner, in_place)] = replace(op, out_of_place=twin)
+                    _enter(getattr(owner, in_place), replace(op, out_of_place=twin))
+
+
+def _enter(function: Function, op: OpSpec) -> None:
+    OPS_BY_FUNCTION[function] = OPS_BY_FUNCTION_NAME[function.__name__] = op
 
 
 def _smooth(name: str, **traits: Any) -> None:
@@ -330,9 +336,6 @@ _op("other")  # every call that is not in the table
 ATEN_COPIES = {name for op in OPS.values() if op.copies for name in op.aten.split()}
 # Those that depend on neither their input's dtype nor its strides.
 ATEN_RESHAPES = {name for op in OPS.values() if op.view and op.name != "identity" for name in op.aten.split()}
-
-# Dynamo cannot look up a method that is written in Python, and passes on the builtin behind some functionals.
-OPS_BY_FUNCTION_NAME = {function.__name__: op for function, op in OPS_BY_FUNCTION.items()}
 
 
 def _activation_call(function: Function) -> Callable[[Any, Tensor], Call]:
