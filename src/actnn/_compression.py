@@ -1,4 +1,4 @@
-"""Runs a module's forward under the compression that `config` asks for."""
+"""Run a module's forward under the compression that `config` asks for."""
 
 import threading
 import warnings

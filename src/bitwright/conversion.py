@@ -25,9 +25,8 @@ from .plan.settings import Settings
 from .plan.target import Target
 from .preprocess import Preprocess
 from .reporting import Report
-from .reporting.measure import DETAILED_EXAMPLES, measured_report
-from .reporting.outputs import gives_classes
-from .reporting.terminal import as_text
+from .reporting.measure import DETAILED_EXAMPLES, gives_classes, measured_report
+from .reporting.report import as_text
 from .runtime.batches import example_count
 from .runtime.calibration import calibrate
 from .runtime.observers import saved_settings

@@ -1,4 +1,4 @@
-"""Folds BatchNorm into the model's own Parameters, which keep their identity."""
+"""Fold BatchNorm into the model's own Parameters, which keep their identity."""
 
 import inspect
 import warnings

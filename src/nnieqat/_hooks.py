@@ -1,4 +1,4 @@
-"""Places quantizers where nnieqat does: on weights, after activation modules, and if asked, on layers' inputs."""
+"""Place quantizers where nnieqat does: on weights, after activation modules, and if asked, on layers' inputs."""
 
 import copy
 import warnings

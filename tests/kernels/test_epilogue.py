@@ -5,8 +5,7 @@ import torch
 
 import bitwright as bw
 from bitwright.kernels.backends import forced_backend
-from bitwright.kernels.epilogue import empty_gate, epilogue_into, unpack_gate
-from bitwright.kernels.gradients import BackwardPass, gate_gradient
+from bitwright.kernels.epilogue import BackwardPass, empty_gate, epilogue_into, gate_gradient, unpack_gate
 from bitwright.kernels.strides import memory_order
 
 LAYOUTS = {

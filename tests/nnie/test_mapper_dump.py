@@ -9,9 +9,8 @@ from torch import nn
 import bitwright as bw
 from bitwright.nnie.caffe import attach_blobs, read_prototxt
 from bitwright.nnie.chip import Chip, to_fixed_point
-from bitwright.nnie.compare import compare_dumps
+from bitwright.nnie.compare import Dumps, compare_dumps
 from bitwright.nnie.config import read_config
-from bitwright.nnie.dumps import Dumps
 from bitwright.nnie.layers import chip_blobs
 from bitwright.runtime.executors import Callbacks
 from bitwright.runtime.prepared import runtime_of

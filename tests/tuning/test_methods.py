@@ -9,7 +9,7 @@ from torch import nn
 import bitwright as bw
 from bitwright.nnie import Preprocess
 from bitwright.nnie.calibration import cover
-from bitwright.tuning import hessian
+from bitwright.tuning import gptq
 from bitwright.tuning.gptq import compensated, round_layer
 from bitwright.tuning.layers import tunable_layers
 from bitwright.tuning.mixed_precision import most_sensitive_modules, overrides_for
@@ -26,7 +26,7 @@ LAYERS = {
 
 
 def measured(model, x):
-    return list(hessian.layer_hessians(Teacher(model, snapshot(model)), tunable_layers(model), [(x,)]))
+    return list(gptq.layer_hessians(Teacher(model, snapshot(model)), tunable_layers(model), [(x,)]))
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
@@ -60,8 +60,8 @@ def test_compensation_equals_solving_anew_after_each_column(width):
 
 @torch.no_grad()
 def test_rounded_weights_survive_folding_and_the_mappers_own_z(device, monkeypatch):
-    monkeypatch.setattr(hessian, "MAX_WIDTH", 20)
-    monkeypatch.setattr(hessian, "MAX_BYTES", 1)
+    monkeypatch.setattr(gptq, "MAX_WIDTH", 20)
+    monkeypatch.setattr(gptq, "MAX_BYTES", 1)
     step = Preprocess(0.4, (0.2, 0.3, 0.4))
     exact = randomize_norms(nn.Sequential(conv(3), nn.BatchNorm2d(8), nn.ReLU(), conv())).eval().to(device)
     exact[1].weight[0] = 0

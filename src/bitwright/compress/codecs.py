@@ -1,4 +1,4 @@
-"""The forms in which a saved tensor can be kept. Each is a `store.Packed`, whose `restore` gives the tensor back."""
+"""The forms in which a saved tensor can be kept. Each is a `Packed`, whose `restore` gives the tensor back."""
 
 import math
 import warnings

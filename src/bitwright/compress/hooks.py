@@ -1,4 +1,4 @@
-"""Connects the rules to autograd, with a pack hook and a function mode.
+"""Connect the rules to autograd, with a pack hook and a function mode.
 
 The right codec depends on which node saves a tensor, and a pack hook is not told. So the hook only wraps the tensor.
 After each torch call, the function mode finds the wrappers in the new autograd nodes, and applies each node's rule.

@@ -1,4 +1,4 @@
-"""Offloads saved data to pinned host memory during the forward, and prefetches it during the backward."""
+"""Offload saved data to pinned host memory during the forward, and prefetch it during the backward."""
 
 import weakref
 from collections import deque

@@ -1,4 +1,4 @@
-"""Counts the bytes that autograd saves, before and after compression."""
+"""Count the bytes that autograd saves, before and after compression."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -17,8 +17,7 @@ from ..runtime.batches import explaining_bad_batches
 from ..runtime.executors import Callbacks
 from ..runtime.observers import StepQParams
 from ..runtime.prepared import Runtime, require_plain, runtime_of
-from .marks import IntegerLayers, Marking
-from .tracing import traced, with_batch
+from .marks import IntegerLayers, Marking, traced, with_batch
 
 # One code that rounds the other way changes later roundings, so a right file can differ by as much as rounding does.
 _MAX_ERROR, _MAX_ERROR_RATIO = 0.02, 2.0

@@ -1,4 +1,4 @@
-"""Turns the marks in an ONNX graph into QuantizeLinear and DequantizeLinear, placed so that engines can fuse them."""
+"""Turn the marks in an ONNX graph into QuantizeLinear and DequantizeLinear, placed so that engines can fuse them."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""Reads input files up to a size limit, and writes files so that a failure leaves nothing behind."""
+"""Read input files up to a size limit, and write files so that a failure leaves nothing behind."""
 
 import os
 import shutil

@@ -1,4 +1,4 @@
-"""Reads class labels from a table, or from folders that are named after the classes."""
+"""Read class labels from a table, or from folders that are named after the classes."""
 
 import csv
 import os

@@ -38,7 +38,7 @@ def backend_for(x: Tensor) -> Any:
 
 @contextmanager
 def forced_backend(name: str) -> Iterator[None]:
-    """Run every kernel on one back end, in every thread. Tests and benchmarks compare back ends with this."""
+    """Run every kernel on one back end, in every thread. Tests compare back ends with this."""
     global _forced
     previous, _forced = _forced, name
     try:

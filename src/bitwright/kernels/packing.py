@@ -1,4 +1,4 @@
-"""Packs saved tensors into codes of 1 to 8 bits, and unpacks them. Each direction is one pass over a flat tensor.
+"""Pack saved tensors into codes of 1 to 8 bits, and unpack them. Each direction is one pass over a flat tensor.
 
 The values are cut into groups of 256. A group of b-bit codes takes 32 b bytes: each run of 8 codes is one little-endian
 number, and the group holds the first bytes of its 32 numbers, then their second bytes, and so on. The numbers come

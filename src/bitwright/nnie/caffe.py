@@ -1,4 +1,4 @@
-"""Reads and writes the two files of a Caffe model: the prototxt and the caffemodel."""
+"""Read and write the two files of a Caffe model: the prototxt and the caffemodel."""
 
 import math
 from collections import Counter

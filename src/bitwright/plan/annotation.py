@@ -1,5 +1,9 @@
-"""Annotate a traced graph with each op's target and quantization spec. Training and export both start from this."""
+"""Annotate a traced graph: which ops are the network and which stay on the host, and each op's quantization spec.
 
+Training and export both start from this.
+"""
+
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from torch import nn
@@ -9,9 +13,10 @@ from ..formats import Format
 from ..graph.nodes import Graph, Node, Value
 from ..preprocess import steps_by_input
 from .folding import find_pairs
-from .partition import network_nodes
 from .settings import Settings, override_for
 from .target import QuantSpec, Target
+
+_MAX_DECODING_WEIGHTS = 64
 
 
 @dataclass(eq=False)
@@ -119,3 +124,50 @@ def targets_by_path(model: nn.Module, settings: Settings) -> dict[str, Target | 
                 f"The override {glob!r} matches no module. Use paths from model.named_modules(), such as: {examples}"
             )
     return {own[0]: override_for(own, settings.overrides, settings.target) for own in paths.values()}
+
+
+def weighted_nodes(graph: Graph) -> list[Node]:
+    """Return the layers with weights, except a tiny last one after a softmax: that decodes boxes, as in YOLOv8."""
+    weighted = [node for node in graph.nodes if node.op.weighted]
+    feeding = graph.ancestors(producer for node in weighted for producer in node.producers)
+
+    def decodes(node: Node) -> bool:
+        weight = node.arguments["weight"]
+        follows_softmax = any(producer.kind == "softmax" for producer in node.producers)
+        return node not in feeding and follows_softmax and weight.numel() <= _MAX_DECODING_WEIGHTS
+
+    return [node for node in weighted if not decodes(node)]
+
+
+def network_nodes(graph: Graph, runs: Callable[[Node], bool]) -> set[Node]:
+    """Return the weighted layers and all between them, and the ops before and after that the chip `runs`."""
+    weighted = weighted_nodes(graph)
+    before, after = graph.ancestors(weighted), graph.descendants(weighted)
+    body = before & after
+
+    # Ops ahead of the first weights count only if the chip can run everything back to the model's input.
+    reachable = set(body)
+    for node in graph.nodes:
+        if node not in body and all(each in reachable for each in node.producers) and runs(node):
+            reachable.add(node)
+
+    # Trailing ops count only if the chip can run everything on to the outputs. Half a decoder only loses precision.
+    needed = graph.needed_for(graph.outputs)
+    complete: set[Node] = set()
+    for node in reversed(graph.nodes):
+        if (
+            node in reachable
+            and node in needed
+            and all(each in complete or each not in needed for each in node.consumers)
+        ):
+            complete.add(node)
+
+    network = before & reachable
+    for node in reversed(graph.nodes):
+        if node not in body and any(each in before and each not in network for each in node.consumers):
+            network.discard(node)
+    for node in graph.nodes:
+        wanted = node in complete or (node in reachable and node in after and node.op.hidden_layer)
+        if wanted and all(each in network for each in node.producers):
+            network.add(node)
+    return network

@@ -1,13 +1,20 @@
-"""`report`: list a prepared model's quantizers, and measure their errors."""
+"""`report`: list a prepared model's quantizers, and measure the errors of its outputs and of each rounded tensor."""
 
+import math
+import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from ..errors import ArgumentError
-from ..graph.trace import Inputs, evaluating
+from ..errors import ArgumentError, BitwrightWarning
+from ..formats import Format
+from ..graph.ops import Call
+from ..graph.trace import Inputs, evaluating, tensors_in
 from ..kernels.backends import backend_name
 from ..plan.plan import Site
 from ..runtime.batches import (
@@ -19,16 +26,183 @@ from ..runtime.batches import (
     owned,
     split_batch,
 )
+from ..runtime.executors import Callbacks, LayerWeights
+from ..runtime.observers import StepQParams
 from ..runtime.prepared import require_plain, runtime_of, unwrapped
+from ..tuning.loss import squared_errors
 from ..tuning.sensitivity import sensitivities
-from ..tuning.teacher import State, Teacher, kept_teacher, swapped_in, tuned_tensors
-from .figures import Row, Sensitivity
-from .outputs import OutputTally
+from ..tuning.teacher import State, Teacher, ends_of, kept_teacher, swapped_in, tuned_tensors
+from .figures import BINS, OCTAVES_ABOVE, OCTAVES_BELOW, Histogram, Row, Sensitivity, Similarity, Version
 from .report import Report
-from .tensors import TensorTally
+
+MAX_DECIBELS = 120.0  # float32 holds little more
 
 DETAILED_EXAMPLES = 32
 _DETAILED_BATCH = 4  # every tensor of a forward is held at once
+
+
+def decibels(relative_error: float) -> float:
+    if not math.isfinite(relative_error):
+        return -MAX_DECIBELS
+    return min(-10 * math.log10(max(relative_error, 1e-30)), MAX_DECIBELS)
+
+
+def products(a: Tensor, b: Tensor) -> Tensor:
+    """Return the sums behind a cosine and an SQNR: a·a, b·b and (a - b)·(a - b)."""
+    a, b = (x.float().nan_to_num(0.0, 0.0, 0.0) for x in (a, b))
+    return torch.stack([x.square().sum() for x in (a, b, a - b)]).cpu().double().nan_to_num(0.0, 1e300)
+
+
+def cosine(sums: Tensor) -> float:
+    aa, bb, apart = sums.tolist()
+    return (aa + bb - apart) / (2 * math.sqrt(aa) * math.sqrt(bb)) if aa and bb else float(not apart)
+
+
+class OutputTally:
+    def __init__(self, teacher: Teacher, versions: dict[str, State]) -> None:
+        self.teacher, self.versions = teacher, versions
+        self.count, self.labels_fit = 0, True
+        self.sums: dict[tuple[str, str | int], Any] = defaultdict(int)  # by version and figure
+
+    @torch.no_grad()
+    def add(self, inputs: Inputs, labels: Any) -> None:
+        model, runtime, count = self.teacher.model, self.teacher.runtime, example_count(inputs)
+        self.count += count
+        with self.teacher.active(), runtime.collecting_ends() as wanted:
+            exact = tensors_in(model(*inputs))
+        self.sums["Float", "energy"] += torch.stack([y.float().square().sum() for y in wanted]).cpu().double()
+        self._add_classes("Float", exact, exact, labels, count)
+        for name, state in self.versions.items():
+            with swapped_in(model, state), runtime.collecting_ends() as ends:
+                outputs = tensors_in(model(*inputs))
+            self.sums[name, "error"] += squared_errors(ends, wanted).cpu().double()
+            self._add_classes(name, outputs, exact, labels, count)
+            for index, (a, b) in enumerate(zip(exact, outputs, strict=False)):
+                if a.is_floating_point() and a.shape == b.shape:  # a detector's boxes can differ in number
+                    self.sums[name, index] += products(a, b)
+
+    def _add_classes(self, name: str, outputs: list[Tensor], exact: list[Tensor], labels: Any, count: int) -> None:
+        if not gives_classes(exact, count):
+            return
+        got, wanted = (_log_probabilities(each[0]) for each in (outputs, exact))
+        self.sums[name, "divergence"] += max(float((wanted.exp() * (wanted - got)).nan_to_num(0.0).sum()), 0.0)
+        self.sums[name, "agreement"] += int((got.argmax(1) == wanted.argmax(1)).sum())
+        if isinstance(labels, Tensor) and labels.numel() == count and not labels.is_floating_point():
+            self.labels_fit &= 0 <= int(labels.min()) <= int(labels.max()) < got.shape[1]
+            self.sums[name, "labelled"] += count
+            self.sums[name, "accuracy"] += int((got.argmax(1) == labels.flatten().to(got.device)).sum())
+
+    def stages(self) -> list[Version]:
+        if not self.labels_fit:
+            message = "Some labels are no index into the model's outputs, so there is no accuracy. Number them from 0."
+            warnings.warn(message, BitwrightWarning, stacklevel=5)
+        if not self.sums["Float", "energy"].isfinite().all():
+            message = (
+                "The float model gives NaN or infinity on some batches, so the figures mean little. Check the data."
+            )
+            warnings.warn(message, BitwrightWarning, stacklevel=5)
+        energy = self.sums["Float", "energy"].clamp(min=1e-300)
+
+        def mean(name: str, figure: str, count: int) -> float | None:
+            return self.sums[name, figure] / count if (name, figure) in self.sums else None
+
+        return [
+            Version(
+                name,
+                decibels(float((self.sums[name, "error"] / energy).mean())) if name in self.versions else None,
+                mean(name, "divergence", self.count),
+                mean(name, "agreement", self.count),
+                mean(name, "accuracy", self.sums[name, "labelled"]) if self.labels_fit else None,
+            )
+            for name in ("Float", *self.versions)
+        ]
+
+    def cosines(self) -> list[float]:
+        last = list(self.versions)[-1]
+        return [cosine(sums) for (name, figure), sums in self.sums.items() if name == last and isinstance(figure, int)]
+
+
+def gives_classes(outputs: list[Tensor], count: int) -> bool:
+    """Return whether the one output is a row of scores for each example."""
+    if len(outputs) != 1 or not outputs[0].is_floating_point():
+        return False
+    shape = outputs[0].shape
+    return len(shape) > 1 and shape[0] == count and shape[1] > 1 and math.prod(shape[2:]) == 1
+
+
+def _log_probabilities(scores: Tensor) -> Tensor:
+    scores = scores.flatten(1).float()
+    is_softmax = bool((scores >= 0).all()) and bool(((scores.sum(1) - 1).abs() < 1e-2).all())
+    return (scores.clamp(min=1e-30).log() if is_softmax else scores).log_softmax(1)
+
+
+class TensorTally:
+    def __init__(self, teacher: Teacher, versions: dict[str, State]) -> None:
+        self.teacher, self.versions, self.last = teacher, versions, list(versions)[-1]
+        self.sums: dict[str, dict[str, Any]] = defaultdict(lambda: defaultdict(int))  # by site and version
+        self.counts: dict[tuple[str, str, Format], Any] = defaultdict(int)  # by site and kind, of the last version
+        self.exact: dict[str, Tensor] = {}  # the float tensors of the batch that is being added
+
+    @torch.no_grad()
+    def add(self, inputs: Inputs) -> None:
+        model, runtime = self.teacher.model, self.teacher.runtime
+        wanted = self.teacher(inputs, Callbacks(before=self._keep))
+        for name, state in self.versions.items():
+            with swapped_in(model, state):
+                qparams = runtime.eval_qparams()
+                after = self._count_weights if name == self.last else None
+                with runtime.measuring(Callbacks(partial(self._compare, name, qparams), after=after), qparams):
+                    ends = ends_of(model, inputs)
+            for index, (a, b) in enumerate(zip(wanted, ends, strict=True)):
+                self.sums["Output" + (f" {index}" if len(ends) > 1 else "")][name] += products(a, b)
+        self.exact.clear()
+
+    def similarities(self) -> list[Similarity]:
+        return [
+            Similarity(
+                label,
+                [cosine(sums) for sums in by_version.values()],
+                [decibels(float(sums[2] / sums[0].clamp(min=1e-300))) for sums in by_version.values()],
+            )
+            for label, by_version in self.sums.items()
+        ]
+
+    def histograms(self) -> list[Histogram]:
+        found = []
+        for (label, kind, fmt), counts in self.counts.items():
+            *shares, zero, flushed, clipped = (counts / counts[: BINS + 1].sum().clamp(min=1)).tolist()
+            found.append(
+                Histogram(label, kind, fmt.octaves, [round(each, 6) for each in shares], zero, flushed, clipped)
+            )
+        return found
+
+    def _keep(self, site: Site, call: Call, operands: list[Any]) -> None:
+        self.exact.update({site.input_label(position): operands[position].clone() for position, _ in site.inputs})
+
+    def _compare(self, version: str, qparams: StepQParams, site: Site, call: Call, operands: list[Any]) -> None:
+        for position, quantizer in site.inputs:
+            label, x, fmt = site.input_label(position), operands[position], quantizer.format
+            rounded = qparams.round(x, quantizer)
+            if label in self.exact and self.exact[label].shape == x.shape:
+                self.sums[label][version] += products(self.exact[label], rounded)
+            if version == self.last:
+                self.counts[label, "activation", fmt] += _counts(x, rounded, fmt, qparams.of(quantizer))
+
+    def _count_weights(self, site: Site, call: Call, operands: list[Any], weights: LayerWeights | None, y: Any) -> None:
+        spec = site.weights
+        if spec is not None and weights is not None and (key := (site.label, "weight", spec.format)) not in self.counts:
+            folded, rounded = map(spec.channels.outputs_first, (weights.folded, weights.rounded))
+            self.counts[key] = _counts(folded, rounded, spec.format, weights.qparams)
+
+
+def _counts(x: Tensor, rounded: Tensor, fmt: Format, qparams: Tensor) -> Tensor:
+    """Return the bins, and then how many values are zero, flushed and clipped."""
+    sizes, tops = x.float().abs().nan_to_num_(0.0, 0.0, 0.0), fmt.max_level(qparams).reshape(-1, 1)
+    shares = sizes.reshape(len(tops), -1) / tops
+    below_top = shares[shares > 0].log2_()
+    bins = below_top.clamp(-OCTAVES_BELOW, OCTAVES_ABOVE).cpu().histc(BINS, -OCTAVES_BELOW, OCTAVES_ABOVE)
+    flushed, clipped = int(((rounded == 0) & (sizes > 0)).sum()), int(fmt.clipped(x, qparams).sum())
+    return torch.cat([bins.double(), torch.tensor([x.numel() - len(below_top), flushed, clipped]).double()])
 
 
 def report(model: nn.Module, batches: Batches | None = None) -> Report:

@@ -1,19 +1,26 @@
-"""`Report`: the figures, with the ways to print, save and load them."""
+"""`Report`: the figures as text, as JSON, and as one HTML page with no script and nothing to fetch."""
 
 import json
+import math
+from collections.abc import Sequence
 from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
+from importlib.resources import files
 from pathlib import Path
 from types import UnionType
-from typing import Any, get_args, get_origin
+from typing import Any, NamedTuple, get_args, get_origin
 
+from ..console import table
 from ..errors import ArgumentError
 from ..io.files import MIB, PathLike, read_text, staged
-from .figures import Figures
-from .page import as_html
-from .terminal import as_text
+from .figures import BINS, OCTAVES_ABOVE, OCTAVES_BELOW, Figures, Histogram
 
 FORMAT, VERSION = "bitwright report", 2
 MAX_BYTES = 256 * MIB
+
+_MAX_SENSITIVE = 5
+
+_BIN_WIDTH, _BAR_HEIGHT = 6, 40
+_CHART_WIDTH, _CHART_HEIGHT = 900, 220
 
 
 @dataclass(frozen=True)
@@ -67,3 +74,158 @@ def _built(kind: Any, data: Any) -> Any:
     if type(data) is kind or (kind is float and type(data) is int):
         return kind(data)
     raise ValueError(f"{str(data)[:40]!r} stands where a {kind.__name__} belongs")
+
+
+class Content(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
+    numeric: Sequence[str] = ()
+
+
+def by_reason(entries: list[tuple[str, str]]) -> Content:
+    places: dict[str, list[str]] = {}
+    for place, reason in entries:
+        places.setdefault(reason, []).append(place)
+    return Content(["What", "Where"], [[reason, "; ".join(dict.fromkeys(where))] for reason, where in places.items()])
+
+
+def site_table(report: Figures) -> Content:
+    columns = {
+        "z": [_figure(row.z, "d") for row in report.rows],
+        "Scale": [_figure(row.scale, ".4g") for row in report.rows],
+        "Zero point": [_figure(row.zero_point, "d") for row in report.rows],
+    }
+    shown = {name: cells for name, cells in columns.items() if any(cells)}
+    rows = [
+        [
+            row.site,
+            row.format,
+            "not calibrated" if row.low is None else f"{row.low:.4g} to {row.high:.4g}",
+            *cells,
+            row.weights,
+        ]
+        for row, *cells in zip(report.rows, *shown.values(), strict=True)
+    ]
+    return Content(["Site", "Input", "Range", *shown, "Weights"], rows, ["Range", *shown])
+
+
+def _figure(value: float | None, style: str) -> str:
+    return "" if value is None else format(value, style)
+
+
+def stage_table(report: Figures) -> Content:
+    """Return a row for each version of the model. A figure that none has gets no column."""
+    columns = {
+        "SQNR, dB": [(stage.sqnr, ".1f") for stage in report.stages],
+        "KL from float": [(stage.divergence, ".4f") for stage in report.stages],
+        "Same top class": [(stage.agreement, ".1%") for stage in report.stages],
+        "Accuracy": [(stage.accuracy, ".1%") for stage in report.stages],
+    }
+    shown = {name: cells for name, cells in columns.items() if any(value is not None for value, _ in cells)}
+    rows = [
+        [stage.name, *(_figure(value, style) for value, style in cells)]
+        for stage, *cells in zip(report.stages, *shown.values(), strict=True)
+    ]
+    return Content(["Model", *shown], rows, list(shown))
+
+
+def _layer_table(report: Figures) -> Content:
+    header = [f"{stage.name}: {figure}" for stage in report.stages[1:] for figure in ("cosine", "dB")]
+    inputs = {each.site: each for each in report.histograms if each.kind == "activation"}
+    rows = []
+    for layer in report.layers:
+        figures = [
+            text for pair in zip(layer.cosine, layer.sqnr, strict=True) for text in (f"{pair[0]:.5f}", f"{pair[1]:.1f}")
+        ]
+        filled = inputs.get(layer.site)
+        rows.append(
+            [layer.site, *figures, *([f"{filled.flushed:.2%}", f"{filled.clipped:.2%}"] if filled else ["", ""])]
+        )
+    return Content(["Tensor", *header, "Flushed", "Clipped"], rows, [*header, "Flushed", "Clipped"])
+
+
+def _sensitivity_table(report: Figures) -> Content:
+    total = sum(each.activations + each.weights for each in report.sensitivity) or 1.0
+    rows = [
+        [each.site, f"{each.activations / total:.1%}", f"{each.weights / total:.1%}"]
+        for each in report.sensitivity[:_MAX_SENSITIVE]
+    ]
+    return Content(["Op", "Activations", "Weights"], rows, ["Activations", "Weights"])
+
+
+def as_text(report: Figures, by_layer: bool = True) -> str:
+    title = f"{report.target} on {report.device}, {report.backend} kernels" + (", frozen" if report.frozen else "")
+    parts = [table(title, *site_table(report)) if by_layer else title]
+    if report.rewrites:
+        parts.append(table("Rewritten for the chip", *by_reason(report.rewrites)))
+    parts.append(table("Stayed float", *by_reason(report.floats)) if report.floats else "Nothing stayed float.")
+    if report.stages:
+        if by_layer:
+            parts.append(
+                table(f"Against the float model, on {report.detailed_examples} examples", *_layer_table(report))
+            )
+        when = ", before fine-tuning" if len(report.stages) > 2 else ""
+        parts.append(table(f"The largest shares of the error{when}", *_sensitivity_table(report)))
+        parts.append(table(f"The outputs, on {report.examples} examples", *stage_table(report)))
+    if report.output_cosines and by_layer:
+        parts.append("Cosine to the float outputs: " + ", ".join(f"{each:.5f}" for each in report.output_cosines))
+    return "\n\n".join(parts)
+
+
+def as_html(report: Figures) -> str:
+    import jinja2
+
+    # Autoescaping keeps a layer's name as text.
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment.filters["percent"] = _percent
+    template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
+    errors = [each.activations + each.weights for each in report.sensitivity]
+    return template.render(
+        report=report,
+        stages=stage_table(report),
+        sites=site_table(report),
+        versions=[stage.name for stage in report.stages[1:]],
+        chart=_chart(report),
+        total_error=sum(errors) or 1.0,
+        max_error=max(errors, default=0.0) or 1.0,
+        outline=_outline,
+        levels=_levels,
+        by_reason=by_reason,
+    )
+
+
+def _percent(share: float) -> str:
+    return "0%" if not share else "<0.01%" if share < 1e-4 else f"{share:.2%}"
+
+
+def _chart(report: Figures) -> dict[str, object] | None:
+    """Return a chart of the SQNR along the network. An exact tensor is drawn at the top of the others' scale."""
+    if len(report.layers) < 2:
+        return None
+    values = [each for layer in report.layers for each in layer.sqnr]
+    low = 5 * math.floor(max(min(values), -20) / 5)
+    high = max(5 * math.ceil(min(max(values), 70) / 5), low + 5)
+
+    def height(decibels: float) -> float:
+        return round(_CHART_HEIGHT * (1 - (min(max(decibels, low), high) - low) / (high - low)), 1)
+
+    step = _CHART_WIDTH / (len(report.layers) - 1)
+    lines = [
+        [(round(at * step, 1), height(layer.sqnr[index]), layer) for at, layer in enumerate(report.layers)]
+        for index in range(len(report.layers[0].sqnr))
+    ]
+    ticks = [(each, height(each)) for each in range(low, high + 1, 5 if high - low <= 40 else 10)]
+    return {"width": _CHART_WIDTH, "height": _CHART_HEIGHT, "lines": lines, "ticks": ticks}
+
+
+def _outline(histogram: Histogram) -> str:
+    """Return an SVG path. Heights are square roots, so that the tails show."""
+    most = max(histogram.shares) or 1.0
+    heights = (_BAR_HEIGHT * (1 - math.sqrt(share / most)) for share in histogram.shares)
+    return f"M0 {_BAR_HEIGHT}" + "".join(f"V{height:.1f}h{_BIN_WIDTH}" for height in heights) + f"V{_BAR_HEIGHT}Z"
+
+
+def _levels(histogram: Histogram) -> tuple[float, float]:
+    """Return the left edge and the width of the band that the levels cover."""
+    octave = _BIN_WIDTH * BINS / (OCTAVES_BELOW + OCTAVES_ABOVE)
+    return round((OCTAVES_BELOW - histogram.octaves) * octave, 1), round(histogram.octaves * octave, 1)

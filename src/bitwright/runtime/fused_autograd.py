@@ -7,8 +7,7 @@ from torch import Tensor
 
 from ..errors import PlanError
 from ..kernels import pooling
-from ..kernels.epilogue import lookup
-from ..kernels.gradients import BackwardPass, gate_gradient, partial_sums
+from ..kernels.epilogue import BackwardPass, gate_gradient, lookup, partial_sums
 from ..kernels.weights import SCALE, unfold
 from ..torch_internals import convolution_backward, direct_apply
 

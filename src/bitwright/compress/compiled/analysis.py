@@ -1,4 +1,4 @@
-"""Chooses the values to encode in a compiled graph.
+"""Choose the values to encode in a compiled graph.
 
 `Uses` is the allow-list: the places where the backward is linear in a value of the forward, so that noise on it
 averages out. `choose_cuts` encodes such a value only if that frees more memory than its codes take.

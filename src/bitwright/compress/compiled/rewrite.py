@@ -1,4 +1,4 @@
-"""Rewrites the graphs so that a value is packed as soon as it is computed, and restored just before it is read."""
+"""Rewrite the graphs so that a value is packed as soon as it is computed, and restored just before it is read."""
 
 import json
 import math

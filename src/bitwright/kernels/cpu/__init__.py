@@ -5,9 +5,8 @@ uses, delete `__pycache__` here.
 """
 
 from .affine import affine_into
-from .epilogue import epilogue_into, observe
+from .epilogue import epilogue_into, gate_gradient, observe
 from .gfpq import gfpq_decode_into, gfpq_encode_into, gfpq_round_into, lookup_into
-from .gradients import gate_gradient
 from .packing import pack_into, unpack_into
 
 __all__ = [

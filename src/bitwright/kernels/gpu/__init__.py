@@ -1,9 +1,8 @@
 """The Triton back end. With `TRITON_INTERPRET=1` it also runs CPU tensors, slowly."""
 
 from .affine import affine_into, affine_qparams_into
-from .epilogue import epilogue_into, lookup_into, observe
+from .epilogue import epilogue_into, gate_gradient, lookup_into, observe, partial_sums
 from .gfpq import gfpq_decode_into, gfpq_encode_into, gfpq_round_into, gfpq_z
-from .gradients import gate_gradient, partial_sums
 from .packing import channel_scales_into, pack_into, unpack_into
 from .pooling import max_pool_into, spread_gradient_into
 from .weights import affine_round_weights_into, gfpq_round_weights_into, unfold_into

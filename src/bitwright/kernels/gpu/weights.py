@@ -1,4 +1,4 @@
-"""Rounds all of a model's weights in two launches: one measures, one rounds. `kernels.weights` describes the tables."""
+"""Round all of a model's weights in two launches: one measures, one rounds. `kernels.weights` describes the tables."""
 
 from collections.abc import Callable
 
