@@ -6,12 +6,14 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.nn.functional as F
 import typer
 from PIL import Image
 
 import bitwright as bw
 from bitwright import cli
 from bitwright.graph import trace
+from bitwright.int8.session import Session
 from bitwright.nnie import Preprocess
 from tests.models import Net, TinyResNet, assert_same_state, calibrated, conv, images, photos
 
@@ -119,3 +121,26 @@ def test_an_export_that_leaves_the_plan_is_refused(tmp_path):
     with pytest.raises(bw.BitwrightError, match="b: conv"):
         bw.export_nnie(calibrated(model, images()), images(1, 32), tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("forward", "notice"),
+    [
+        (lambda m, x: m.b(m.a(x)) if x.shape[-1] < 20 else m.a(x), "skips b: conv"),
+        (lambda m, x: m.b(F.adaptive_avg_pool2d(m.a(x), 1)), "rounds otherwise than training did"),
+    ],
+)
+def test_an_export_that_rounds_otherwise_than_the_plan_says_so(tmp_path, forward, notice):
+    model = calibrated(Net(forward, a=conv(3), b=conv(kernel=1)), images())
+    with pytest.warns(bw.BitwrightWarning, match=notice):
+        bw.export_nnie(model, images(1, 512), tmp_path)
+
+
+def test_an_int8_file_that_is_wrong_on_a_later_image_is_refused(folder, tmp_path, monkeypatch):
+    def wrong_after_the_first(session, inputs, real=Session.__call__):
+        return [torch.cat([y[:1], y[1:] + 9]) for y in real(session, inputs)]
+
+    monkeypatch.setattr(Session, "__call__", wrong_after_the_first)
+    with pytest.raises(bw.BitwrightError, match="differs from the model's"):
+        convert(TinyResNet(), folder, size=16, target="int8")
+    assert not (tmp_path / "out/model.onnx").exists()

@@ -4,6 +4,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import bitwright as bw
@@ -46,6 +47,19 @@ def test_a_pointwise_op(target, tmp_path):
         check_export(model, (x,), tmp_path)
     else:
         assert bw.export_onnx(prepared, x, tmp_path / "model.onnx").error < 1e-3
+
+
+def test_a_pointwise_op_with_an_argument():
+    def derivative(arguments, x):
+        return torch.ops.aten.gelu_backward(torch.ones_like(x), x, approximate=arguments["approximate"])
+
+    traits = {
+        "function": lambda arguments, x: F.gelu(x, approximate=arguments["approximate"]),
+        "derivative": derivative,
+    }
+    with patch.dict(ops.OPS), patch.dict(ops.OPS_BY_FUNCTION), patch.dict(ops.OPS_BY_FUNCTION_NAME):
+        ops._op("gelu", "gelu", {"approximate": "none"}, pointwise=True, **traits)
+        step_both(nn.Sequential(conv(3), nn.GELU("tanh"), conv(), nn.GELU(), conv()), images(), target=bw.Int8())
 
 
 def test_a_model_source(monkeypatch):

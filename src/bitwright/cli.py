@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from .console import print_error, table
+from .console import print_error
 from .errors import BitwrightError, BitwrightWarning
 
 app = typer.Typer(
@@ -103,19 +103,9 @@ def compare(
     """Compare the mapper's dumps with the simulation, layer by layer. Exits with 1 if a layer differs."""
     from .nnie.compare import compare_dumps
 
-    comparison, rows = compare_dumps(cfg, dumps or cfg.parent), []
-    for each in comparison.findings:
-        figures = (each.equal_weight_codes, each.bias_error, each.input_cosine, each.cosine, each.largest_error)
-        styles = (".2%", ".0f", ".6f", ".6f", ".3g")
-        cells = ["" if figure is None else format(figure, style) for figure, style in zip(figures, styles, strict=True)]
-        rows.append([each.layer, *cells, "DIFFERS" if each.faults else "agrees"])
-    header = ["Layer", "Equal weight codes", "Bias error", "Input cosine", "Output cosine", "Largest error", "Verdict"]
-    print(table(f"Float weights from {comparison.weights_from}", header, rows, numeric=header[1:-1]), end="\n\n")
-    wrong = next((each for each in comparison.findings if each.faults), None)
-    if wrong is not None:
-        print(f"The first layer that goes wrong is {wrong.layer}: {', and '.join(wrong.faults)}.")
+    print(comparison := compare_dumps(cfg, dumps or cfg.parent))
+    if comparison.first_fault is not None:
         raise typer.Exit(1)
-    print(f"All {len(rows)} layers that the dumps cover agree.")
 
 
 def main(arguments: list[str] | None = None) -> None:

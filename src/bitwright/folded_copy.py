@@ -60,7 +60,7 @@ def foldable_modules(
 
 
 def _why_not_folded(graph: Graph, layer: nn.Module, calls: list[Node], norms: list[Node]) -> str:
-    """A module has one set of weights, so all its calls must lead to one BatchNorm, which must have no others."""
+    """Return why the pair cannot fold, or "". All calls of a layer must lead to one BatchNorm, which has no others."""
     if not isinstance(layer, ConvBase | nn.Linear) or not all(call.has_own_weights for call in calls):
         return "the weights before it are computed in the forward"
     counts = {graph.calls[node.module, node.kind] for node in (calls[0], norms[0])}

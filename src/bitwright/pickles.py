@@ -1,10 +1,12 @@
 """Every name that a pickled model refers to, and the migration of pickles of version 1.
 
-Version 2 holds the model, its settings, its ranges and the shape of its example. Beside the targets and `Preprocess`,
+Version 2 holds the model, its settings, its ranges, and its trace as plain data. Beside the targets and `Preprocess`,
 it names only the functions in `__all__`, which must stay importable from here.
 
 Version 1 holds the plan itself, under the names of the classes of that release. Those modules are made here, of
-stand-ins that keep the pickled fields. The plan is translated and not made anew, since there is no example to trace.
+stand-ins that keep the pickled fields. The plan is translated, since there is no trace to make it from. These pickles
+also name `nnie.lowering._evaluate`, the stepwise lowerings, `nnie.preprocess.Preprocess` and
+`torch_internals._adjusted_replica`, which must stay where they are.
 """
 
 import sys
@@ -160,7 +162,7 @@ class _OldSimulation:
             "fuse": old["weight_layout"] is not None,
         }
         observers.settings = SavedSettings.of(Settings(**settings), [])
-        state = {"model": None, "example": (None,) * plan.arity, "example_dtype": None, "observers": observers}
+        state = {"modules": {}, "arity": plan.arity, "observers": observers, "pickled_trace": None}
         state |= {"teacher": origin and (origin.state, origin.result), "old_plan": plan}
         _become(self, Runtime, {}).__setstate__({"version": PICKLE_VERSION, "settings": settings, **state})
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from bitwright import GFPQ, BitwrightError
 from bitwright.errors import ArgumentError
+from bitwright.formats.base import qparams_of
 
 from ._folding import freeze_bn, merge_freeze_bn
 from ._hooks import register_quantization_hook
@@ -41,7 +42,7 @@ class QuantAndDeQuantGPU:
         if mode == _APPLY_ONLY and self._z is None:
             raise ArgumentError("Mode 2 keeps the range, and there is none yet. Call with mode 0 first.")
         for x in tensor if isinstance(tensor, tuple | list) else [tensor]:
-            z = self._format.qparams_of(x)
+            z = qparams_of(self._format, x)
             if self._z is not None and mode != _INIT:
                 z = self._z.to(x.device).maximum(z) if mode == _UPDATE else self._z.to(x.device)
             self._z = z

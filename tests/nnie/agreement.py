@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import bitwright as bw
+from bitwright.formats.base import qparams_of
 from bitwright.graph.trace import tensors_in
 from bitwright.nnie import Simulator, caffe
 from bitwright.nnie.layers import WEIGHT_FORMAT, WEIGHTED
@@ -90,7 +91,7 @@ def replay(chip, ops, inputs, training):
                 chip.z[layer.name] = torch.cat(each_z)
                 z = chip.z[layer.name].amax(0, keepdim=True)
             if layer.type in WEIGHTED and op in training.weight_z:
-                assert int(WEIGHT_FORMAT.qparams_of(layer.blobs[0])) == int(training.weight_z[op]), op
+                assert int(qparams_of(WEIGHT_FORMAT, layer.blobs[0])) == int(training.weight_z[op]), op
                 weighted.add(op)
             results = chip.step(layer, operands, quantized=True)
             tensors.update(zip(layer.tops, results, strict=True))
@@ -142,7 +143,7 @@ def check_export(model, inputs, folder, *, ends=returned, host=lambda x: x, outp
     training = Training(model, lambda: ends(model, *inputs))
     tensors, shares = replay(Simulator(export.cfg).chip, ops, given, training)
     for name, y in zip(export.outputs, training.outputs, strict=False):
-        shares[name] = Rounding(bw.GFPQ(), bw.GFPQ().qparams_of(y), y).share_equal(tensors[name])
+        shares[name] = Rounding(bw.GFPQ(), qparams_of(bw.GFPQ(), y), y).share_equal(tensors[name])
     low = {name: share for name, share in shares.items() if not share >= MIN_EQUAL_CODES}
     assert not low, f"too few codes are equal: {low}"
     print(f"OpenCV error {error:.1e}, lowest share of equal codes {min(shares.values()):.5f}")

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import bitwright as bw
+from bitwright.formats.base import qparams_of
 from bitwright.nnie.caffe import attach_blobs, read_prototxt
 from bitwright.nnie.chip import Chip, to_fixed_point
 from bitwright.nnie.compare import Dumps, compare_dumps
@@ -63,7 +64,7 @@ def test_convolution_is_the_mappers(folder, name, compute):
     x = FORMAT.decode(dumps.words(name, "input0").to(torch.uint8), z).reshape(dumps.input_shape(name))
     weight, bias, y = compute(network, layer, x, z)
 
-    z_weight = FORMAT.qparams_of(layer.blobs[0])
+    z_weight = qparams_of(FORMAT, layer.blobs[0])
     assert (FORMAT.encode(weight, z_weight).flatten() == dumps.words(name, "weight")).double().mean() >= 0.999
     steps = (bias.double() / 2 ** (int(z + z_weight) / 16)).round()
     assert (steps - dumps.words(name, "bias")).abs().max() <= 1

@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import pickletools
+import threading
 
 import pytest
 import safetensors.torch
@@ -12,8 +13,9 @@ from torch import nn
 
 import bitwright as bw
 from bitwright import pickles
+from bitwright.extend import QuantSpec
 from bitwright.nnie import Preprocess
-from tests.models import Block, Net, TinyResNet, assert_same_state, calibrated, conv, images, loss_of, unit
+from tests.models import Block, TinyResNet, assert_same_state, calibrated, conv, images, loss_of, unit
 
 IMAGENET = Preprocess((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 INT8 = {"target": bw.Int8()}
@@ -102,8 +104,8 @@ def test_a_pickle_names_only_what_is_kept(target):
 
 
 def test_a_pickle_holds_nothing_of_the_example():
-    x = images(8, 64)
-    assert len(pickle.dumps(calibrated(network(), x))) < len(pickle.dumps(network())) + x.nbytes / 20
+    x = images(8, 128)
+    assert len(pickle.dumps(calibrated(network(), x))) < len(pickle.dumps(network())) + x[0].nbytes / 4
 
 
 def test_a_half_precision_copy_pickles_as_yolo_trainers_save_it(device, target):
@@ -138,19 +140,40 @@ def test_an_unpickled_model_plans_itself_whatever_is_done_first(target, first):
     torch.testing.assert_close(loaded[0][0].weight.grad, model[0][0].weight.grad)
 
 
-def by_content(m, x):
-    return m.a(x) if x[0, 0, 0, 0] > x[0, 0, 0, 1] else m.b(x)
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = conv(3), conv()
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, x, extra=None):
+        y = self.body(x) if x.flatten()[0] > x.flatten()[1] else -x
+        self.total = self.total + y.detach().mean()
+        return self.head(y) + self.total
 
 
-def test_a_model_whose_path_depends_on_its_input_unpickles():
+@pytest.mark.parametrize("change", ["nothing", "head", "part"])
+def test_unpickling_does_not_run_the_model(target, change):
     x = images()
-    x[0, 0, 0, :2] = torch.tensor([1.0, 0.0])
-    model = calibrated(Net(by_content, a=conv(3), b=conv(3)), x).eval()
-    assert torch.equal(reloaded(model)(x), model(x))
+    x.view(-1)[:2] = torch.tensor([1.0, 0.0])
+    model = bw.prepare(Stateful(), (x, threading.Lock()))
+    bw.calibrate(model.eval(), [(x, None)])
+    if change == "head":
+        model.head = nn.Identity()
+    saved = model.body if change == "part" else model
+    assert torch.equal(reloaded(copy.deepcopy(saved))(x), saved(x))
 
 
-def test_a_model_whose_code_has_changed_is_refused():
-    loaded = reloaded(calibrated(Net(by_content, a=conv(3), b=conv(3)), images()))
-    loaded.function = lambda m, x: m.a(x) + m.b(x)
-    with pytest.raises(bw.BitwrightError, match="load its state_dict"):
+def test_a_deep_model_pickles():
+    model = calibrated(
+        nn.Sequential(conv(3, 2, 1), *(conv(2, 2, 1) for _ in range(20)), *(nn.ReLU() for _ in range(1200))),
+        x := images(1, 4),
+    )
+    assert torch.equal(reloaded(model.eval())(x), model(x))
+
+
+def test_a_target_that_has_changed_since_is_refused(monkeypatch):
+    loaded = reloaded(calibrated(network(), images(), **INT8))
+    monkeypatch.setattr(bw.Int8, "annotate", lambda self, node, _: QuantSpec("own" if node.op.weighted else "float"))
+    with pytest.raises(bw.BitwrightError, match="other quantizers"):
         loaded(images())

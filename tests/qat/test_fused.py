@@ -14,6 +14,7 @@ from bitwright.errors import PlanError
 from bitwright.graph.trace import tensors_in
 from bitwright.runtime.prepared import runtime_of
 from tests.models import (
+    NOISE,
     Block,
     Net,
     TinyResNet,
@@ -24,6 +25,7 @@ from tests.models import (
     loss_of,
     randomize_norms,
     ranges,
+    relative_error,
     settle_norms,
     unit,
 )
@@ -86,6 +88,15 @@ MODELS = {
 }
 
 
+def node_names(outputs):
+    found, waiting = set(), [y.grad_fn for y in outputs]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in found:
+            found.add(node)
+            waiting += [each for each, _ in node.next_functions]
+    return {node.name() for node in found}
+
+
 def step_both(model, x, dtype=torch.float32, **options):
     pair = [calibrated(model, x, fuse=fuse, **options).train() for fuse in (True, False)]
     for step in range(2):  # the first is a warm-up, with no chains
@@ -98,6 +109,7 @@ def step_both(model, x, dtype=torch.float32, **options):
             (loss_of(outputs) * 64).backward()
             results.append((tensors_in(outputs), given.grad))
         (fused, fused_grad), (plain, plain_grad) = results
+        assert ["ChainBackward" in node_names(each) for each in (fused, plain)] == [True, False]
         for got, expected in zip(fused, plain, strict=True):
             torch.testing.assert_close(got, expected, rtol=3e-7, atol=0)  # torch's SiLU varies in its last bit
         tolerance = 2e-4 if dtype == torch.float32 else 4e-2
@@ -106,6 +118,8 @@ def step_both(model, x, dtype=torch.float32, **options):
         # A table measures every code between its input's extremes, whether or not it occurred.
         torch.testing.assert_close(*(ranges(each).abs().amax(1) for each in pair), rtol=1e-3, atol=0)
         runtime_of(pair[0]).observers.min_max.copy_(ranges(pair[1]))
+    with torch.no_grad(), torch.autocast(x.device.type, dtype, enabled=dtype != torch.float32), bw.float_mode(pair[1]):
+        assert max(map(relative_error, fused, tensors_in(pair[1](given)))) > NOISE
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -15,7 +15,7 @@ from torch import nn
 
 import bitwright as bw
 from bitwright.extend import Format, QuantSpec, Rewrite, Target
-from tests.models import NOISE, TinyResNet, calibrated, conv, images, photos, relative_error
+from tests.models import NOISE, Net, TinyResNet, calibrated, conv, images, photos, randomize_norms, relative_error, unit
 from tests.qat import test_folding, test_fused, test_training_scenarios
 from tests.qat.test_training_scenarios import process_group  # noqa: F401 (a fixture of the shared tests)
 
@@ -48,7 +48,7 @@ class FusedPowerOfTwo(bw.Affine):
     kernel = "affine"
 
     def qparams(self, low, high):
-        top = PowerOfTwo().max_level(PowerOfTwo().qparams(low, high))
+        top = PowerOfTwo().limits(PowerOfTwo().qparams(low, high))[1]
         return super().qparams(-top, top)
 
 
@@ -140,7 +140,7 @@ def test_a_subclass_that_declares_no_kernel_is_not_taken_for_its_parent(device):
     @dataclass(frozen=True)
     class Ternary(bw.Affine):
         def round(self, x, qparams):
-            top = self.max_level(qparams).reshape(())
+            top = self.limits(qparams)[1].reshape(())
             return (x / top).round() * top
 
     @dataclass(frozen=True)
@@ -152,6 +152,47 @@ def test_a_subclass_that_declares_no_kernel_is_not_taken_for_its_parent(device):
     for _ in range(2):
         assert relative_error(model(x), F.conv2d(x, (layer.weight / top).round() * top, padding=1)) < 0.03
     assert relative_error(model(x), layer(x)) > 0.3
+
+
+def changed_int8(change):
+    """Int8 with another spec for the nodes for which `change` gives one."""
+
+    @dataclass(frozen=True)
+    class Changed(bw.Int8):
+        def annotate(self, node, sole_reader):
+            return change(node) or super().annotate(node, sole_reader)
+
+    return Changed()
+
+
+@pytest.mark.parametrize("spec", [QuantSpec(unsupported="no depthwise"), QuantSpec(), QuantSpec("float", "own")])
+@pytest.mark.parametrize("fuse", [True, False])
+def test_a_layer_that_a_target_leaves_in_float_keeps_its_batchnorm(spec, fuse):
+    original, x = randomize_norms(nn.Sequential(unit(3), unit(groups=8), conv())).eval(), images()
+    model = calibrated(original, x, target=changed_int8(lambda node: node.module == "1.0" and spec), fuse=fuse).train()
+    for _ in range(2):
+        assert NOISE < relative_error(model(x), original(x)) < 0.05
+    assert "1.0: conv" in dict(bw.report(model).floats)
+
+
+@pytest.mark.parametrize(
+    ("kind", "spec"),
+    [
+        ("split", QuantSpec("own", "own")),
+        ("conv", QuantSpec("pass")),
+        ("add", QuantSpec("own", rewrite=Rewrite(lambda rounding, arguments, x: x))),
+    ],
+)
+def test_a_spec_that_cannot_be_followed_is_refused(kind, spec):
+    model = Net(lambda m, x: m.b(torch.add(*m.a(x).chunk(2, 1))), a=conv(3), b=conv(4))
+    with pytest.raises(bw.BitwrightError, match=r"Changed\.annotate gave a spec for"):
+        bw.prepare(model, images(), changed_int8(lambda node: node.kind == kind and spec))
+
+
+def test_two_rewrites_of_one_op_are_not_taken_for_each_other():
+    rough = QuantSpec("own", rewrite=Rewrite(lambda rounding, arguments, x: F.hardswish(x)))
+    model = nn.Sequential(conv(3), nn.SiLU(), conv(), nn.SiLU(), conv())
+    test_fused.step_both(model, images(), target=changed_int8(lambda node: node.module == "3" and rough))
 
 
 def test_convert_and_checkpoints_find_it_by_name(tmp_path):

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pkgutil
 import shutil
 from pathlib import Path
 
@@ -104,3 +105,8 @@ def test_convert_goes_on_from_a_resume_file(target, flags, tmp_path, capsys):
     with pytest.raises(SystemExit, match="0"):
         main([*map(str, command), *flags, "--device", "cpu"])
     assert "3 steps took" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["pooling.adaptive", "pooling.reduction"])
+def test_the_lowerings_that_no_fixture_names_stay_too(name):
+    assert callable(pkgutil.resolve_name(f"bitwright.nnie.lowering.{name}"))

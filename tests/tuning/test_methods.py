@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import bitwright as bw
+from bitwright.formats.base import qparams_of
 from bitwright.nnie import Preprocess
 from bitwright.nnie.calibration import cover
 from bitwright.tuning import gptq
@@ -44,7 +45,7 @@ def test_the_hessian_predicts_the_layers_squared_output(kind):
 def test_compensation_equals_solving_anew_after_each_column(width):
     fmt, rows = bw.GFPQ(), torch.randn(1, 6, width).double()
     x = torch.randn(600, width).double() @ torch.randn(width, width).double()
-    products, z = x.T @ x, fmt.qparams_of(rows)
+    products, z = x.T @ x, qparams_of(fmt, rows)
     got = compensated(rows, products[None], fmt, z)[0]
     diagonal = products.diagonal()
     damped = products + torch.diag(1.01 * (diagonal + 0.01 * diagonal.mean()) - diagonal)

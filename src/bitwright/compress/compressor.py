@@ -14,7 +14,7 @@ from .. import distributed
 from ..errors import ArgumentError, BitwrightError
 from ..torch_internals import breaks_graph, cause_in_compiler, is_exporting, never_compiled, use_expandable_segments
 from .allocation import MAX_BITS, Allocator
-from .compiled import Settings
+from .compiled import PassOptions
 from .context import BlockState, active
 from .hooks import CompressionMode, pack_hook_for
 from .offload import Offloader, on_device
@@ -80,7 +80,7 @@ class compress_activations:
         self._bits, self._offload, self._chunk_bytes = bits, offload, None if bits is None else chunk_bytes
         self._allocator = Allocator(bits) if bits is not None and (adaptive or is_fraction) else None
         self._counter, is_adaptive = ByteCounter(), self._allocator is not None
-        self._settings = Settings(None if bits is None else int(bits), frozenset(self._exact), is_adaptive, offload)
+        self._settings = PassOptions(None if bits is None else int(bits), frozenset(self._exact), is_adaptive, offload)
         self._defragment = defragment
         if defragment and torch.cuda.is_available():
             use_expandable_segments()

@@ -29,7 +29,7 @@ from ..torch_internals import (
 from ..torch_internals.aot import Partition, RewritingHook
 from .chunking import chunked
 from .codecs import MIN_ELEMENTS
-from .compiled import Settings, rewrite
+from .compiled import PassOptions, rewrite
 from .context import BlockState, SavedContext, active, saved_by
 from .rules import Rule
 
@@ -61,7 +61,7 @@ def _wrap(x: Tensor) -> Saved:
 class PackHook(RewritingHook, Packer):
     """The pack hook, which also rewrites compiled graphs. Saved tensors keep it alive, so it holds only settings."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: PassOptions) -> None:
         super().__init__(_wrap)
         self.settings, self.unpack = settings, RewritingHook(never_compiled(Saved.restore))
 
@@ -73,7 +73,7 @@ class PackHook(RewritingHook, Packer):
 
 
 @cache
-def pack_hook_for(settings: Settings) -> PackHook:
+def pack_hook_for(settings: PassOptions) -> PackHook:
     """Return the one hook for these settings, since a compiled graph is reused only under the same hook objects."""
     return PackHook(settings)
 

@@ -21,6 +21,7 @@ from .codecs import (
     MAX_IMAGE_CHANNELS,
     MIN_ATTENTION_BITS,
     MIN_ROWS,
+    SMOOTH_ACTIVATIONS,
     SOFTMAX_BITS,
     AttentionRerun,
     PoolWindow,
@@ -256,7 +257,8 @@ LOSSY: dict[str, dict[str, Rule]] = {
     },
     "activation": {
         f"{name.capitalize()}Backward0": partial(_smooth_activation, name)
-        for name in ("gelu", "silu", "mish", "hardswish")
+        for name in SMOOTH_ACTIVATIONS
+        if name != "gelu_tanh"
     },
     "attention": dict.fromkeys(ATTENTION_VARIANTS, _attention),
 }

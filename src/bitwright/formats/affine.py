@@ -10,7 +10,7 @@ from torch import Tensor
 from ..errors import ArgumentError
 from ..kernels import affine
 from ..kernels.affine import QMAX, QMIN, SCALE
-from .base import Format, Granularity, check_rows, check_type
+from .base import Format, Granularity, check_rows, check_type, scale_count
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ class Affine(Format):
     def weight_qparams(self, weight: Tensor, groups: int, biases: Tensor | None = None) -> Tensor:
         if not self.symmetric:
             return super().weight_qparams(weight, groups)
-        rows = self.scale_count(weight.shape[0], groups)
+        rows = scale_count(self, weight.shape[0], groups)
         amax = weight.detach().abs().nan_to_num(0.0, 0.0).reshape(rows, -1).amax(1)
         amax = affine.weight_amax(amax, None if biases is None else biases.reshape(rows, -1).amax(1), self.bits)
         return self.qparams(-amax, amax)

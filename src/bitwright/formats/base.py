@@ -56,15 +56,13 @@ class Format(ABC):
         """The kernel that both finds the qparams of all weights and rounds them. None goes layer by layer."""
         return None
 
+    # The rest follows from the four abstract methods. A format overrides it only where its chip differs.
+
     @property
     def octaves(self) -> float:
         """How far the largest level is above the smallest."""
         qparams = self.qparams(torch.zeros((), device="cpu"), torch.ones((), device="cpu"))
-        return math.log2(float(self.max_level(qparams) / self.scale(qparams)))
-
-    def max_level(self, qparams: Tensor) -> Tensor:
-        low, high = self.limits(qparams)
-        return high.maximum(-low)
+        return math.log2(float(max_level(self, qparams) / self.scale(qparams)))
 
     def clipped(self, x: Tensor, qparams: Tensor) -> Tensor:
         """Return which values lie beyond the levels."""
@@ -76,26 +74,9 @@ class Format(ABC):
         """Return the levels, and where the gradient passes; None if that is everywhere."""
         return self.round(x.detach(), qparams), ~self.clipped(x, qparams)
 
-    def scale_count(self, outputs: int, groups: int) -> int:
-        """Return how many sets of qparams a layer's weight has."""
-        return outputs if self.per == "channel" else groups if self.per == "group" else 1
-
-    def qparams_from_amax(self, amax: Tensor) -> Tensor:
-        """Return the qparams for (..., 2) pairs of -min and max, as observers measure them."""
-        return self.qparams(-amax[..., 0], amax[..., 1])
-
-    def qparams_of(self, x: Tensor, rows: int = 1) -> Tensor:
-        """Return the qparams that cover x's finite values, or those of each of its rows."""
-        if x.numel() and (rows > 1 or x.dtype == torch.float64):  # float32 could round the maximum up onto a level
-            finite = x.detach().nan_to_num(0.0, 0.0, 0.0)
-            return self.qparams(*(finite.reshape(rows, -1).aminmax(dim=1) if rows > 1 else finite.aminmax()))
-        amax = torch.zeros(1, 2, dtype=torch.float32, device=x.device)
-        observe(amax, 0, x)
-        return self.qparams_from_amax(amax[0])
-
     def weight_qparams(self, weight: Tensor, groups: int, biases: Tensor | None = None) -> Tensor:
         """Return the qparams of a weight with its output channels first. `biases` is |bias| / the input's scale."""
-        return self.qparams_of(weight, self.scale_count(weight.shape[0], groups))
+        return qparams_of(self, weight, scale_count(self, weight.shape[0], groups))
 
     def rescaled(self, qparams: Tensor, octaves: float) -> Tensor:
         """Return the qparams for a range that is 2^octaves times as wide."""
@@ -109,6 +90,31 @@ class Format(ABC):
     def report_fields(self, qparams: Tensor) -> dict[str, int | float]:
         """Return one set of qparams under the names of the report's fields."""
         return {"scale": float(self.scale(qparams))}
+
+
+def max_level(fmt: Format, qparams: Tensor) -> Tensor:
+    low, high = fmt.limits(qparams)
+    return high.maximum(-low)
+
+
+def scale_count(fmt: Format, outputs: int, groups: int) -> int:
+    """Return how many sets of qparams a layer's weight has."""
+    return outputs if fmt.per == "channel" else groups if fmt.per == "group" else 1
+
+
+def qparams_from_amax(fmt: Format, amax: Tensor) -> Tensor:
+    """Return the qparams for (..., 2) pairs of -min and max, as observers measure them."""
+    return fmt.qparams(-amax[..., 0], amax[..., 1])
+
+
+def qparams_of(fmt: Format, x: Tensor, rows: int = 1) -> Tensor:
+    """Return the qparams that cover x's finite values, or those of each of its rows."""
+    if x.numel() and (rows > 1 or x.dtype == torch.float64):  # float32 could round the maximum up onto a level
+        finite = x.detach().nan_to_num(0.0, 0.0, 0.0)
+        return fmt.qparams(*(finite.reshape(rows, -1).aminmax(dim=1) if rows > 1 else finite.aminmax()))
+    amax = torch.zeros(1, 2, dtype=torch.float32, device=x.device)
+    observe(amax, 0, x)
+    return qparams_from_amax(fmt, amax[0])
 
 
 def check_type(x: Tensor) -> None:

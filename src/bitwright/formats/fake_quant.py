@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..errors import ArgumentError
 from ..kernels.strides import laid_out_like, swap_channels
-from .base import Format, check_type
+from .base import Format, check_type, qparams_of, scale_count
 
 Bounds = tuple[float | Tensor, float | Tensor]
 
@@ -76,9 +76,9 @@ def fake_quantize(
     outputs = x.shape[0] if x.dim() else 1
     if type(groups) is not int or groups < 1 or outputs % groups or (transposed and x.dim() < 2):
         raise ArgumentError(f"A tensor of shape {list(x.shape)} is no weight with groups={groups!r}. Check both.")
-    rows = fmt.scale_count(x.shape[1] * groups if transposed else outputs, groups)
+    rows = scale_count(fmt, x.shape[1] * groups if transposed else outputs, groups)
     source = swap_channels(x, groups) if transposed else x
-    qparams = fmt.qparams_of(source, rows) if bounds is None else _given_qparams(source, fmt, bounds, rows)
+    qparams = qparams_of(fmt, source, rows) if bounds is None else _given_qparams(source, fmt, bounds, rows)
     y = round_with_gradient(source, fmt, qparams)
     y = swap_channels(y, groups) if transposed else y
     return y if rows == 1 and not transposed else laid_out_like(y, x)
@@ -92,7 +92,7 @@ def _given_qparams(x: Tensor, fmt: Format, bounds: Bounds, rows: int) -> Tensor:
         ends = [end.detach() if isinstance(end, Tensor) else torch.tensor(end) for end in bounds]
         if any(end.numel() not in (1, rows) for end in ends):
             wanted = "one range a tensor. Give low and high as single values"
-            if fmt.scale_count(2, 2) > 1:
+            if scale_count(fmt, 2, 2) > 1:
                 wanted = f"{rows} here. Give low and high with that many values, and set groups= as for the convolution"
             raise ArgumentError(f"{fmt} has {wanted}.")
         ends = [end.reshape(-1).to(x.device, non_blocking=x.is_cuda) for end in ends]

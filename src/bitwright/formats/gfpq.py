@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..errors import ArgumentError
 from ..kernels.gfpq import GFPQ_SPECS, gfpq_decode, gfpq_encode, gfpq_round, gfpq_z
-from .base import Format, check_rows, check_type
+from .base import Format, check_rows, check_type, max_level
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class GFPQ(Format):
 
     def clipped(self, x: Tensor, qparams: Tensor) -> Tensor:
         # By more than a level, since the top one lies below the largest magnitude.
-        return x.isfinite() & (x.float().abs() > self.max_level(qparams + 1))
+        return x.isfinite() & (x.float().abs() > max_level(self, qparams + 1))
 
     def round_with_mask(self, x: Tensor, qparams: Tensor) -> tuple[Tensor, None]:
         return self.round(x, qparams), None  # on the chip the range is the largest magnitude, so nothing clips

@@ -53,10 +53,10 @@ class Interceptor(TorchFunctionMode):
         super().__init__()
         self.owner = owner
         self.path = ""  # of the module whose own code is running
-        self.tracing = torch.compiler.is_compiling()
+        self.compiling = torch.compiler.is_compiling()
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.tracing:
+        if self.compiling:
             _see_every_op()
         outer, _thread.interceptor = _thread.interceptor, self
         try:
@@ -78,7 +78,7 @@ class Interceptor(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _thread.interceptor is not self:  # another model runs inside this one's forward
             return func(*args, **(kwargs or {}))
-        if not self.tracing and is_dynamo_compiling():
+        if not self.compiling and is_dynamo_compiling():
             return uncompiled(self.intercept)(func, args, kwargs or {})
         return self.intercept(func, args, kwargs or {})
 
@@ -100,7 +100,7 @@ def intercepted_forward(
     forward = type(module).forward if custom is None else partial(_custom_forward, custom)
     interceptor = _thread.interceptor
     if interceptor is not None and interceptor.owner is owner:
-        if not interceptor.tracing and is_dynamo_compiling():  # a compiled part of a model that is not
+        if not interceptor.compiling and is_dynamo_compiling():  # a compiled part of a model that is not
             return uncompiled(interceptor.run_module)(module, path, forward, args, kwargs)
         return interceptor.run_module(module, path, forward, args, kwargs)
     if torch.compiler.is_compiling():

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..errors import ArgumentError
+from ..torch_internals import tree_map, tree_map_only
 from .ops import OPS, OpSpec
 
 
@@ -79,6 +80,8 @@ class Node:
 
 @dataclass(eq=False)
 class Graph:
+    """The calls of one forward, and the values between them."""
+
     nodes: list[Node] = field(default_factory=list)  # in the order that they ran
     inputs: list[Value] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
@@ -115,12 +118,39 @@ class Graph:
                 raise ArgumentError(f"outputs= names {path!r}, which is no module that returned a tensor.{hint}")
         return [value for path in paths for value in self.results[path]]
 
-    def end_at(self, paths: Sequence[str]) -> None:
-        """Make these modules' results the outputs, and drop what they do not need."""
-        outputs = self.results_of(paths)
-        needed = self.needed_for(outputs)
-        self.nodes = [node for node in self.nodes if node in needed]
-        self.outputs = outputs
-        for value in self.inputs + [value for node in self.nodes for value in node.outputs]:
-            value.consumers = [node for node in value.consumers if node in needed]
-            value.escapes = value in outputs
+
+def graph_as_data(graph: Graph) -> list[tuple[str, dict[str, Any]]]:
+    """Return the class name and fields of the graph, and of each node and value. They refer to each other as {"@": n}.
+
+    Pickled models hold this, so a field that is added needs a default, and none may be renamed.
+    """
+    items: list[Any] = [graph]
+    places: dict[Node | Value, int] = {}
+
+    def refer(item: Node | Value) -> dict[str, int]:
+        if places.setdefault(item, len(items)) == len(items):
+            items.append(item)
+        return {"@": places[item]}
+
+    data = []
+    for item in items:  # which grows meanwhile
+        plain = {name: tuple(each) if isinstance(each, CallKey) else each for name, each in vars(item).items()}
+        data.append((type(item).__name__, tree_map_only((Node, Value), refer, plain)))
+    return data
+
+
+def graph_from_data(data: list[tuple[str, dict[str, Any]]]) -> Graph:
+    """Undo `graph_as_data`."""
+    kinds: dict[str, Any] = {"Graph": Graph, "Node": Node, "Value": Value}
+    items = [kinds[kind](**plain) for kind, plain in data]
+
+    def resolve(x: Any) -> Any:
+        if isinstance(x, torch.Tensor) and not x.is_meta:
+            return x.cpu()  # `map_location` may have moved it
+        return items[x["@"]] if isinstance(x, dict) else x
+
+    for item in items:
+        vars(item).update(tree_map(resolve, vars(item), is_leaf=lambda x: isinstance(x, dict) and "@" in x))
+        if isinstance(item, Node):
+            item.call = CallKey(*item.call)
+    return items[0]

@@ -39,7 +39,7 @@ class OpSpec:
     pointwise: bool = False  # the same function of each element
     clamps: bool = False  # a ReLU, with or without a ceiling
     hidden_layer: bool = False  # belongs to the network even after the last weights, and not to decoding
-    in_epilogue: bool = False  # the fused kernel can apply it to a layer's unrounded result
+    in_epilogue: bool = False  # the fused kernel has code for it: BatchNorm, and ReLU with a slope or a ceiling
     saves_input: bool = False  # its backward needs its input
     # With these two, a pointwise op can run as a look-up table over its input's codes.
     function: PointwiseFunction | None = None
@@ -290,7 +290,7 @@ _op(
     "resize",
 )
 
-# Arithmetic. With a single number it has the kind "affine".
+# Arithmetic. With a single number it has the kind "affine", which has nothing to do with that format.
 _op("add", "add __add__ __radd__", {"other": None, "alpha": 1}, _arithmetic("add"), operands=2)
 _op("sub", "sub subtract __sub__", {"other": None, "alpha": 1}, _arithmetic("add"), operands=2)
 _op("rsub", "rsub __rsub__", {"other": None, "alpha": 1}, _arithmetic("add"), operands=2)

@@ -17,7 +17,7 @@ from ..runtime.batches import explaining_bad_batches
 from ..runtime.executors import Callbacks
 from ..runtime.observers import StepQParams
 from ..runtime.prepared import Runtime, require_plain, runtime_of
-from .marks import IntegerLayers, Marking, traced, with_batch
+from .marks import BatchError, IntegerLayers, Marking, traced, with_batch
 
 # One code that rounds the other way changes later roundings, so a right file can differ by as much as rounding does.
 _MAX_ERROR, _MAX_ERROR_RATIO = 0.02, 2.0
@@ -38,7 +38,7 @@ class Export:
 
 @torch.no_grad()
 def write_onnx(model: nn.Module, example_inputs: Any, path: Path, dynamic_batch: bool) -> Export:
-    """Do the work of `export_onnx`. PyTorch's exporter runs the model under its plan, which so checks the trace."""
+    """Do the work of `export_onnx`. PyTorch's exporter runs the model under its plan, so another path raises."""
     runtime = runtime_of(model)
     _check(runtime, model, example_inputs, path)
     import onnx
@@ -76,7 +76,7 @@ def write_onnx(model: nn.Module, example_inputs: Any, path: Path, dynamic_batch:
             if dynamic_batch:
                 session(with_batch(tensors_in(arguments), len(tensors_in(arguments)[0]) + 1))
         except Exception as error:  # onnxruntime's errors have no common base
-            raise ExportError(f"onnxruntime cannot run the exported model, so nothing was written: {error}") from error
+            raise BatchError(f"onnxruntime cannot run the exported model, so nothing was written: {error}") from error
         error_found = _compared(got, expected, exact)
         _check_saturation(by_default, got)
         integers, floats = session.layer_counts()

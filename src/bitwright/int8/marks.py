@@ -29,6 +29,10 @@ OPSET = 18
 _ROUNDING = {"GlobalAveragePool", "Max", "Mean", "Min", "PRelu", "ReduceSum", "Sum"}
 
 
+class BatchError(ExportError):
+    """A failure that a fixed batch size may cure. Wrong outputs are not one."""
+
+
 @dataclass(frozen=True)
 class Integers:
     """One layer's numbers. The weight has its output channels first, and a scale is one value or one for each."""
@@ -156,12 +160,12 @@ def traced(model: nn.Module, arguments: tuple[Any, ...], outputs: int, dynamic_b
     except torch.onnx.OnnxExporterError as error:
         cause = str(error.__cause__ or error).strip().splitlines()[0]
         cure = "If the model takes only one batch size, pass dynamic_batch=False. " if dynamic_batch else ""
-        raise ExportError(
+        raise BatchError(
             f"PyTorch cannot export this model to ONNX, so nothing was written: {cause}\n"
             f"{cure}If it branches on its data, export the part before that."
         ) from error
     if dynamic_batch and not proto.graph.input[0].type.tensor_type.shape.dim[0].dim_param:
-        raise ExportError("The model fixes its batch size, so nothing was written. Pass dynamic_batch=False.")
+        raise BatchError("The model fixes its batch size, so nothing was written. Pass dynamic_batch=False.")
     return proto
 
 

@@ -15,6 +15,8 @@ _FLOAT_LAYERS = ("MatMul", "FusedMatMul", "Conv", "FusedConv", "ConvTranspose", 
 
 
 class Session:
+    """An onnxruntime session on the CPU, which takes and gives torch tensors."""
+
     def __init__(self, path: Path, precise: bool = True) -> None:
         """Unless it is `precise`, it saturates on x86 CPUs without VNNI, as a default session does."""
         options = onnxruntime.SessionOptions()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import ArgumentError, ExportError
+from ..errors import ArgumentError
 from ..formats import Affine
 from ..formats.base import Granularity
 from ..graph.nodes import Node
@@ -16,6 +16,7 @@ from ..io.files import PathLike
 from ..plan.target import QuantSpec, Rewrite, Target
 from ..runtime.prepared import runtime_of, unwrapped
 from .export import Export, write_onnx
+from .marks import BatchError
 
 _VERIFIED_IMAGES = 8
 _FLOAT = QuantSpec(unsupported="it has no integer form here, and runs in float between the quantized ops")
@@ -74,7 +75,7 @@ class Int8(Target):
         if any_batch:
             try:
                 return export_onnx(model, images[:_VERIFIED_IMAGES], folder / f"{name}.onnx")
-            except ExportError:  # if the batch was not the cause, it is raised again
+            except BatchError:  # if the batch was not the cause after all, it is raised again
                 pass
         return export_onnx(model, images[:1], folder / f"{name}.onnx", dynamic_batch=False)
 

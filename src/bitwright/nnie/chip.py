@@ -34,6 +34,8 @@ def from_fixed_point(words: object) -> Tensor:
 
 
 class Chip:
+    """A network with the z of each layer's inputs, run a layer at a time."""
+
     def __init__(self, network: Network, compile_mode: int = 0) -> None:
         layers = [step for layer in _with_norms_folded(network.layers) for step in _in_pairs(layer)]
         self.network = replace(network, layers=layers)

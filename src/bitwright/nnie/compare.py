@@ -12,7 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..console import table
 from ..errors import ArgumentError
+from ..formats.base import qparams_of
 from ..io.files import MIB, read_text
 from .caffe import attach_blobs, blobs_needed, read_caffemodel, read_prototxt
 from .chip import Chip, from_fixed_point, to_fixed_point
@@ -126,8 +128,26 @@ class Finding:
 
 @dataclass
 class Comparison:
+    """Each layer's finding. It prints as a table and a verdict."""
+
     findings: list[Finding]  # in the network's order
     weights_from: Path
+
+    @property
+    def first_fault(self) -> Finding | None:
+        return next((each for each in self.findings if each.faults), None)
+
+    def __str__(self) -> str:
+        rows, styles = [], (".2%", ".0f", ".6f", ".6f", ".3g")
+        for each in self.findings:
+            figures = (each.equal_weight_codes, each.bias_error, each.input_cosine, each.cosine, each.largest_error)
+            cells = ["" if x is None else format(x, style) for x, style in zip(figures, styles, strict=True)]
+            rows.append([each.layer, *cells, "DIFFERS" if each.faults else "agrees"])
+        numeric = ["Equal weight codes", "Bias error", "Input cosine", "Output cosine", "Largest error"]
+        text = table(f"Float weights from {self.weights_from}", ["Layer", *numeric, "Verdict"], rows, numeric)
+        if (wrong := self.first_fault) is None:
+            return f"{text}\n\nAll {len(rows)} layers that the dumps cover agree."
+        return f"{text}\n\nThe first layer that goes wrong is {wrong.layer}: {', and '.join(wrong.faults)}."
 
 
 def compare_dumps(cfg: Path, folder: Path) -> Comparison:
@@ -181,7 +201,7 @@ class _Replay:
 
     def _check_weights(self, has_z: bool) -> None:
         weight, *bias = self.layer.blobs
-        z = WEIGHT_FORMAT.qparams_of(weight)
+        z = qparams_of(WEIGHT_FORMAT, weight)
         if (codes := self.dumps.words(self.layer.name, "weight")) is not None:
             ours = WEIGHT_FORMAT.encode(weight, z).flatten()
             share = self.finding.equal_weight_codes = (

@@ -13,7 +13,7 @@ from ..errors import ArgumentError, BitwrightWarning, ExportError
 from ..graph.nodes import Graph, Value
 from ..graph.trace import as_arguments, tensors_in, trace
 from ..io.files import staged
-from ..plan.annotation import Annotation, annotate
+from ..plan.annotation import Annotation, annotate, modules_by_path
 from ..plan.plan import Plan
 from ..plan.settings import Settings
 from ..preprocess import Preprocess, steps_by_input
@@ -57,12 +57,12 @@ def write_mapper_files(
         raise ArgumentError(f"The name {name!r} cannot go in a cfg. Use letters, digits, '_', '-' and '.'.")
     require_plain(model, "export_nnie")
     graph, runtime, notices = trace(model, example_inputs, keep_values=True), find_runtime(model), []
-    annotation = annotate(model, graph, settings)
+    annotation = annotate(graph, modules_by_path(model), settings)
     if runtime is not None:
         notices += _differences(annotation, runtime.plan)
     if settings.outputs:
-        graph.end_at(settings.outputs)
-        annotation = annotate(model, graph, settings)
+        _end_at(graph, settings.outputs)
+        annotation = annotate(graph, modules_by_path(model), settings)
     steps = steps_by_input(settings.preprocess, [value.shape for value in graph.inputs])
     sources, results = boundary(annotation)
     emitter = Emitter(annotation, name)
@@ -104,6 +104,16 @@ def write_mapper_files(
     return Export(folder / f"{name}.cfg", network.inputs, shapes, error, gaps)
 
 
+def _end_at(graph: Graph, paths: tuple[str, ...]) -> None:
+    """Make these modules' results the graph's outputs, and drop what they do not need."""
+    graph.outputs = graph.results_of(paths)
+    needed = graph.needed_for(graph.outputs)
+    graph.nodes = [node for node in graph.nodes if node in needed]
+    for value in graph.inputs + [value for node in graph.nodes for value in node.outputs]:
+        value.consumers = [node for node in value.consumers if node in needed]
+        value.escapes = value in graph.outputs
+
+
 def _differences(annotation: Annotation, plan: Plan) -> list[str]:
     """Describe where the traced model rounds otherwise than the planned one. Other layers than those are an error."""
     others, scales = [], [(each.argument, each.factors) for each in plan.scaled_inputs]
@@ -124,6 +134,9 @@ def _differences(annotation: Annotation, plan: Plan) -> list[str]:
     notices = []
     if is_rescaled or scales != [(inputs.index(each), annotation.input_scales[each]) for each in unfolded]:
         notices.append("The first layer is rounded otherwise than in training. Give prepare() the same preprocess=.")
+    traced = {node.call for node in annotation.graph.nodes}
+    if skipped := [site.label for site in plan.sites if site.weights is not None and site.call not in traced]:
+        notices.append(f"On these inputs the model skips {_some(skipped)}, which it ran when it was prepared.")
     if others:
         notices.append(
             f"On these inputs the chip rounds otherwise than training did, at {_some(others)}. Prepare the model with "

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..formats import GFPQ
+from ..formats.base import qparams_of
 from ..kernels.weights import round_bias
 
 Pair = tuple[int, int]
@@ -27,6 +28,8 @@ _LINEAR_INPUT = TRANSPARENT | {"Normalize", "Softmax"}
 
 @dataclass(eq=False)
 class Layer:
+    """One Caffe layer."""
+
     type: str
     params: dict[str, Any] = field(default_factory=dict)  # spatial ones as (height, width)
     blobs: list[Tensor] = field(default_factory=list)
@@ -75,7 +78,7 @@ def run_layer(layer: Layer, inputs: Sequence[Tensor], blobs: Sequence[Tensor] | 
 def chip_blobs(layer: Layer, input_scale: Tensor) -> list[Tensor]:
     """Return a layer's weight and bias as the mapper rounds them. `input_scale` is its input's smallest level."""
     weight, *bias = (blob.to(input_scale.device) for blob in layer.blobs)
-    z = WEIGHT_FORMAT.qparams_of(weight)
+    z = qparams_of(WEIGHT_FORMAT, weight)
     return [WEIGHT_FORMAT.round(weight, z), *(round_bias(b, WEIGHT_FORMAT.scale(z) * input_scale) for b in bias)]
 
 

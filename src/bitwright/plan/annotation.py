@@ -21,6 +21,8 @@ _MAX_DECODING_WEIGHTS = 64
 
 @dataclass(eq=False)
 class Annotation:
+    """A graph, with what the target and the overrides say of each node."""
+
     graph: Graph
     modules: dict[str, nn.Module]
     network: set[Node]  # the rest is pre- and post-processing
@@ -48,7 +50,9 @@ class Annotation:
         """Return the last call that a layer takes in before it rounds its result: its BatchNorm, then a ReLU."""
         end = self.norms.get(layer, layer)
         reader = end.outputs[0].sole_consumer
-        return reader if reader is not None and reader in self.specs and reader.op.clamps else end
+        if reader is None or reader not in self.specs or self.specs[reader].unsupported:
+            return end
+        return reader if reader.op.clamps else end
 
     def is_rounded_by_readers(self, value: Value, fmt: Format) -> bool:
         """Return whether every reader of the value begins by rounding it to `fmt`."""
@@ -70,8 +74,13 @@ class Annotation:
         return self.input_scales.get(value) if folds else None
 
 
-def annotate(model: nn.Module, graph: Graph, settings: Settings) -> Annotation:
-    modules, by_path = dict(model.named_modules()), targets_by_path(model, settings)
+def modules_by_path(model: nn.Module) -> dict[str, nn.Module]:
+    """Return the modules under all their paths. Calls are keyed on a module's first one."""
+    return dict(model.named_modules(remove_duplicate=False))
+
+
+def annotate(graph: Graph, modules: dict[str, nn.Module], settings: Settings) -> Annotation:
+    by_path = targets_by_path(modules, settings)
     targets = {node: by_path[node.module] for node in graph.nodes}
     norms, unfolded = find_pairs(graph, modules)
     for layer, norm in list(norms.items()):
@@ -87,9 +96,25 @@ def annotate(model: nn.Module, graph: Graph, settings: Settings) -> Annotation:
     for node in graph.nodes:
         if node in network and (target := targets[node]) is not None:
             is_folded = found.is_folded(node)
-            found.specs[node] = QuantSpec() if is_folded else target.annotate(node, found.is_sole_reader(node))
+            spec = found.specs[node] = QuantSpec() if is_folded else target.annotate(node, found.is_sole_reader(node))
+            _check_spec(spec, node, target)
+            if node in norms and spec.inputs != "own":
+                unfolded[norms.pop(node)] = "the layer before it runs in float"
     _resolve_if_read(found.specs)
     return found
+
+
+def _check_spec(spec: QuantSpec, node: Node, target: Target) -> None:
+    """Refuse a spec that the executors could only ignore."""
+    problem = ""
+    if spec.output == "own" and (node.op.view or [each.dtype.is_floating_point for each in node.outputs] != [True]):
+        problem = 'output="own" needs an op that computes one float tensor. Use "shared" or "open"'
+    elif spec.rewrite is not None and (node.op.weighted or node.op.view or len(node.inputs) != 1):
+        problem = "a rewrite needs an op that computes from one input, without weights. Leave it out"
+    elif node.op.weighted and spec.inputs not in ("own", "float"):
+        problem = 'a layer with weights needs inputs="own", or "float"'
+    if problem:
+        raise ArgumentError(f"{type(target).__name__}.annotate gave a spec for {node}, but {problem}.")
 
 
 def _resolve_if_read(specs: dict[Node, QuantSpec]) -> None:
@@ -112,14 +137,14 @@ def _input_scales(graph: Graph, settings: Settings) -> dict[Value, tuple[float, 
     return found
 
 
-def targets_by_path(model: nn.Module, settings: Settings) -> dict[str, Target | None]:
+def targets_by_path(modules: dict[str, nn.Module], settings: Settings) -> dict[str, Target | None]:
     """Apply the overrides to each module. A glob that matches no module is an error."""
     paths: dict[nn.Module, list[str]] = {}
-    for path, module in model.named_modules(remove_duplicate=False):
+    for path, module in modules.items():
         paths.setdefault(module, []).append(path)
     for glob in settings.overrides:
         if not any(override_for(own, {glob: True}, False) for own in paths.values()):
-            examples = ", ".join(path for path, _ in list(model.named_children())[:6])
+            examples = ", ".join([path for path in modules if path and "." not in path][:6])
             raise ArgumentError(
                 f"The override {glob!r} matches no module. Use paths from model.named_modules(), such as: {examples}"
             )

@@ -13,10 +13,10 @@ from .plan import Plan, Quantizer, ScaledInput, Site, Weights, make_plan, site_n
 from .settings import Settings
 
 
-def build_plan(model: nn.Module, graph: Graph, settings: Settings) -> Plan:
-    """Plan the model from its graph, without running it. Neither is changed."""
+def build_plan(graph: Graph, modules: dict[str, nn.Module], settings: Settings) -> Plan:
+    """Plan a model from its graph and its modules by path, without running it. Neither is changed."""
     outputs = graph.results_of(settings.outputs) if settings.outputs else graph.outputs
-    annotation = annotate(model, graph, settings)
+    annotation = annotate(graph, modules, settings)
     builder = _Builder(annotation)
     scaled_inputs = builder.scaled_inputs(settings.target.activation_format)
     for node in graph.nodes:
@@ -69,6 +69,8 @@ class _Builder:
         if node.op.clamps or (node.op.keeps_max and self.non_negative.issuperset(node.inputs)):
             self.non_negative.update(node.outputs)
         spec = self.annotation.specs.get(node)
+        if spec is not None and node.op.weighted and spec.inputs != "own" and not spec.unsupported:
+            self.floats.append((str(node), spec.note or "the target runs it in float"))
         if spec is None or (spec.unsupported and spec.inputs != "own"):
             if not node.op.view:
                 self.floats.append((str(node), self._why_float(node)))
@@ -117,11 +119,15 @@ class _Builder:
             node.call,
             str(node),
             node.op,
-            {key: each for key, each in node.arguments.items() if type(each) in (int, float)},
+            {
+                key: each
+                for key, each in node.arguments.items()
+                if type(each) in (int, float, str, bool) and key != "inplace"
+            },
             inputs,
             spec.rewrite,
             inner,
-            self._weights(node, target.weight_format) if node.op.weighted else None,
+            self._weights(node, target.weight_format) if node.op.weighted and inputs else None,
             self.sites[node.producers[0]].index if annotation.is_folded(node) else None,
             output,
         )

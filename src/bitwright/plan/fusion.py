@@ -1,5 +1,6 @@
 """Schedule a plan for the fused executor: which calls, weights and tables share a kernel."""
 
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -8,6 +9,7 @@ from ..formats import Format
 from ..graph.nodes import Node, Value
 from .annotation import Annotation
 from .plan import Fusion, Link, Quantizer, Schedule, Site
+from .target import Rewrite
 
 
 def schedule_fusion(
@@ -32,7 +34,7 @@ def schedule_fusion(
             if following.direct and next_link is not None and next_link > link:
                 next_site = sites[following].index
         if site.rewrite is not None:
-            key = (site.op.name, site.rewrite.relu_first, output is None, *site.arguments.items())
+            key = (site.op.name, _identity(site.rewrite), output is None, *site.arguments.items())
             group = table_groups.setdefault(key, [])
             table = (list(table_groups).index(key), len(group))
             group.append(site)
@@ -41,6 +43,13 @@ def schedule_fusion(
             batched.append(site)
         fusions[site.index] = Fusion(link, next_site, output, table, weight_index)
     return Schedule(formats.index(fmt), tuple(fusions), tuple(map(tuple, table_groups.values())), tuple(batched))
+
+
+def _identity(rewrite: Rewrite) -> tuple[Any, ...]:
+    """Return a key that two rewrites share only if they compute the same."""
+    run = rewrite.run
+    parts = (run.func, *run.args) if isinstance(run, partial) and not run.keywords else (run,)
+    return (*map(id, parts), rewrite.inner, rewrite.relu_first)
 
 
 def _joins_batch(site: Site, module: nn.Module, batched: list[Site]) -> bool:
@@ -61,7 +70,7 @@ def _link(node: Node, site: Site, fmt: Format) -> Link | None:
     if site.rewrite is not None:
         return Link.ACTIVATION if site.op.derivative is not None and site.inputs else None
     if node.kind in ("conv", "linear"):
-        return None if node.arguments.get("padding") in ("same", "valid") else Link.LAYER
+        return None if site.weights is None or node.arguments.get("padding") in ("same", "valid") else Link.LAYER
     if site.folded_into is not None:
         return Link.NORM
     if node.name == "add" and node.arguments["alpha"] == 1 and len(site.inputs) == 2:

@@ -45,7 +45,7 @@ class Site:
     call: CallKey
     label: str  # for people
     op: OpSpec
-    arguments: Arguments  # the plain numbers among them
+    arguments: Arguments  # the numbers, strings and flags among them
     inputs: tuple[tuple[int, Quantizer], ...] = ()  # position among the operands, and its quantizer
     rewrite: Rewrite | None = None
     inner: tuple[Quantizer, ...] = ()  # inside the rewrite
@@ -121,6 +121,8 @@ class Schedule:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
+    """Where and how a model rounds. `builder.py` makes it, and nothing changes it."""
+
     graph: Graph | None  # None only in a model that was pickled before plans kept it
     sites: tuple[Site, ...]  # in the order that they run
     quantizers: tuple[Quantizer, ...]

@@ -21,6 +21,8 @@ RangeRule = Literal["minmax", "average", "learned"]
 
 @dataclass(frozen=True)
 class Settings:
+    """All that decides a plan, beside the model itself."""
+
     target: Target
     overrides: Overrides = field(default_factory=dict)
     preprocess: PreprocessArgument = None  # as the caller gave it

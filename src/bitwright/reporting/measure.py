@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ..errors import ArgumentError, BitwrightWarning
 from ..formats import Format
+from ..formats.base import max_level, qparams_from_amax
 from ..graph.ops import Call
 from ..graph.trace import Inputs, evaluating, tensors_in
 from ..kernels.backends import backend_name
@@ -59,6 +60,8 @@ def cosine(sums: Tensor) -> float:
 
 
 class OutputTally:
+    """Sums how far each version's outputs are from the float ones."""
+
     def __init__(self, teacher: Teacher, versions: dict[str, State]) -> None:
         self.teacher, self.versions = teacher, versions
         self.count, self.labels_fit = 0, True
@@ -92,7 +95,7 @@ class OutputTally:
             self.sums[name, "labelled"] += count
             self.sums[name, "accuracy"] += int((got.argmax(1) == labels.flatten().to(got.device)).sum())
 
-    def stages(self) -> list[Version]:
+    def figures(self) -> list[Version]:
         if not self.labels_fit:
             message = "Some labels are no index into the model's outputs, so there is no accuracy. Number them from 0."
             warnings.warn(message, BitwrightWarning, stacklevel=5)
@@ -137,6 +140,8 @@ def _log_probabilities(scores: Tensor) -> Tensor:
 
 
 class TensorTally:
+    """Sums how far each rounded tensor is from the float model's, and how it fills its range."""
+
     def __init__(self, teacher: Teacher, versions: dict[str, State]) -> None:
         self.teacher, self.versions, self.last = teacher, versions, list(versions)[-1]
         self.sums: dict[str, dict[str, Any]] = defaultdict(lambda: defaultdict(int))  # by site and version
@@ -197,7 +202,7 @@ class TensorTally:
 
 def _counts(x: Tensor, rounded: Tensor, fmt: Format, qparams: Tensor) -> Tensor:
     """Return the bins, and then how many values are zero, flushed and clipped."""
-    sizes, tops = x.float().abs().nan_to_num_(0.0, 0.0, 0.0), fmt.max_level(qparams).reshape(-1, 1)
+    sizes, tops = x.float().abs().nan_to_num_(0.0, 0.0, 0.0), max_level(fmt, qparams).reshape(-1, 1)
     shares = sizes.reshape(len(tops), -1) / tops
     below_top = shares[shares > 0].log2_()
     bins = below_top.clamp(-OCTAVES_BELOW, OCTAVES_ABOVE).cpu().histc(BINS, -OCTAVES_BELOW, OCTAVES_ABOVE)
@@ -239,7 +244,7 @@ def _rows(site: Site, amax: Tensor | None) -> Iterable[Row]:
         row = Row(label, str(quantizer.format), None, None, None, own)
         if amax is not None:
             fmt, (below, above) = quantizer.format, amax[quantizer.row].tolist()
-            figures: dict[str, Any] = fmt.report_fields(fmt.qparams_from_amax(amax[quantizer.row]))
+            figures: dict[str, Any] = fmt.report_fields(qparams_from_amax(fmt, amax[quantizer.row]))
             row = replace(row, low=0.0 - below, high=above, **figures)
         yield row
 
@@ -270,7 +275,7 @@ def _with_errors(plain: Report, model: nn.Module, batches: Batches, detailed: in
         plain,
         examples=outputs.count,
         output_cosines=outputs.cosines(),
-        stages=outputs.stages(),
+        stages=outputs.figures(),
         detailed_examples=sum(map(example_count, few)),
         layers=tensors.similarities(),
         histograms=tensors.histograms(),

@@ -53,8 +53,8 @@ class Executor:
     def __init__(self, live: bool = False, callbacks: Callbacks = NO_CALLBACKS) -> None:
         self.live = live  # whether a BatchNorm in train mode uses the batch's statistics
         self.callbacks = callbacks
-        self.tracing = torch.compiler.is_compiling()
-        self.guard = Guard(self.tracing)
+        self.compiling = torch.compiler.is_compiling()
+        self.guard = Guard(self.compiling)
 
     def run(self, site: Site, call: Call) -> Any:
         before, activation, after = self.callbacks
@@ -187,7 +187,7 @@ class Reference(Executor):
         for shared in self.shared.values():
             if any(x is shared.source for x in arguments):
                 shared.twin = None  # hooks and `retain_grad` must see the whole gradient
-                if untracked or (not self.tracing and shared.rounded.is_inference()):
+                if untracked or (not self.compiling and shared.rounded.is_inference()):
                     shared.version = -1
 
     def run(self, site: Site, call: Call) -> Any:

@@ -40,10 +40,10 @@ class ForwardPass(Interceptor):
         self.ends: list[Tensor] | None = None  # if set, it receives the results of the last layers
         self.counts = [0] * len(plan.groups)
         self.past_weights = False
-        self.may_recompute = not self.tracing and (torch.is_grad_enabled() or bool(enclosing_checkpoints()))
+        self.may_recompute = not self.compiling and (torch.is_grad_enabled() or bool(enclosing_checkpoints()))
         self.checkpoints: list[Any] = []
-        self.entered: dict[str, None] = {}  # noted only when tracing
-        self.skips_known_forwards = executor.folds and not self.tracing
+        self.entered: dict[str, None] = {}  # noted only when compiling
+        self.skips_known_forwards = executor.folds and not self.compiling
 
     def run_module(self, module: nn.Module, path: str, forward: Forward, args: Any, kwargs: Any) -> Any:
         checkpointed = (
@@ -60,7 +60,7 @@ class ForwardPass(Interceptor):
         freezes_norm = module.training and not self.executor.live and isinstance(module, BatchNormBase)
         try:
             self.path = path
-            if self.tracing:
+            if self.compiling:
                 self.entered[path] = None
             if freezes_norm:
                 module.training = False
@@ -80,9 +80,9 @@ class ForwardPass(Interceptor):
             return function(*args, **kwargs)
         if function is show_to_hooks:
             return self._release(args)
-        if self.tracing:
+        if self.compiling:
             function = traceable_in_mode(function)
-        op = OPS_BY_FUNCTION_NAME.get(function.__name__) if self.tracing else OPS_BY_FUNCTION.get(function)
+        op = OPS_BY_FUNCTION_NAME.get(function.__name__) if self.compiling else OPS_BY_FUNCTION.get(function)
         if op is not None:
             call = Call(function, op, args, kwargs)
             kind = call.kind
@@ -95,7 +95,7 @@ class ForwardPass(Interceptor):
 
     def _run_unplanned(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         self.executor.flush()
-        if not self.tracing:
+        if not self.compiling:
             self.executor.expose(args, function == _DATA)
         result = function(*args, **kwargs)
         if isinstance(result, Tensor | tuple) or function is _SET_ITEM:

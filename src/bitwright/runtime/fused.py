@@ -70,6 +70,8 @@ class _OpenChain:
 
 
 class Fused(Reference):
+    """Runs the scheduled chains, and keeps codes for the other sites."""
+
     def __init__(self, step: Step, state: FusedState, constants: dict[str, Tensor], training: bool) -> None:
         super().__init__(step)
         self.state, self.fusions, self.constants, self.training = state, state.fusions, constants, training
@@ -81,13 +83,13 @@ class Fused(Reference):
         self.clips = self.code_tables.is_affine  # it has no code to spare for a mask, which goes into a gate
         self.grad = torch.is_grad_enabled()
         self.makes_chains = step.whole and not self.qparams.from_batch  # they need the qparams ahead, and all the plan
-        self.is_warmup = self.makes_chains and not self.tracing and self.grad and training not in state.warmed_up
+        self.is_warmup = self.makes_chains and not self.compiling and self.grad and training not in state.warmed_up
         self.open: _OpenChain | None = None
         self.would_be_open: Site | None = None
         self.weight_batch: WeightBatch | None = None
         self.rewrite_tables: dict[tuple[int, torch.dtype], RewriteTables] = {}
-        self.hooks = None if self.tracing else foreign_hooks()
-        self.cudnn = None if self.tracing else cudnn_settings()
+        self.hooks = None if self.compiling else foreign_hooks()
+        self.cudnn = None if self.compiling else cudnn_settings()
 
     def run(self, site: Site, call: Call) -> Any:
         chain, fusion = self.open, self.fusions[site.index] if self.makes_chains else None
@@ -112,7 +114,7 @@ class Fused(Reference):
         site, self.would_be_open = self.would_be_open if chain is None else chain.site, None
         if site is None:
             return
-        if self.grad and not self.tracing and (not torch.is_grad_enabled() or foreign_hooks() != self.hooks):
+        if self.grad and not self.compiling and (not torch.is_grad_enabled() or foreign_hooks() != self.hooks):
             fusion = self.fusions[site.index]
             self.fusions[site.index] = fusion and replace(fusion, next=None)
             if chain is not None:
@@ -201,7 +203,7 @@ class Fused(Reference):
 
     def _convolve(self, x: Tensor, weight: Tensor, geometry: Geometry, half_on_gpu: bool) -> Tensor:
         shortcut = None
-        if half_on_gpu and not self.tracing:
+        if half_on_gpu and not self.compiling:
             key = (x.shape, x.stride(), x.dtype, weight.shape, weight.stride(), geometry, self.cudnn)
             if key not in _SHORTCUTS:
                 if len(_SHORTCUTS) > _MAX_SHORTCUTS:
@@ -224,7 +226,9 @@ class Fused(Reference):
         if position or not in_place:
             if fusion.link is not Link.NORM:
                 self.guard.forbid(chain.handle, chain.site)
-            chain.handle = operands[0] if in_place else chain.source.clone() if self.tracing else chain.source.detach()
+            chain.handle = (
+                operands[0] if in_place else chain.source.clone() if self.compiling else chain.source.detach()
+            )
         chain.site, chain.next = site, fusion.next
         if fusion.next is not None:
             return chain.handle
@@ -281,9 +285,9 @@ class Fused(Reference):
             codes = torch.empty_like(source, dtype=torch.uint8)
         if grad and (clips or (gated and not masks_in_codes)):
             gate = empty_gate(source)
-        out: Any = source if self.tracing else chain.handle
+        out: Any = source if self.compiling else chain.handle
         if gated or quantizer is not None or chain.residual is not None or chain.axis >= 0:
-            out = torch.empty_like(source) if self.tracing else out
+            out = torch.empty_like(source) if self.compiling else out
             epilogue_into(
                 out,
                 codes,
@@ -303,10 +307,10 @@ class Fused(Reference):
                 chain.ceiling,
             )
         readers = 0 if output is None else self.plan.readers[output.row]
-        wants_twin = grad and gated and not self.tracing and readers > 1
+        wants_twin = grad and gated and not self.compiling and readers > 1
         input_codes, input_tables, input_row = chain.coded or (None, None, 0)
         info = ChainInfo(
-            self.tracing,
+            self.compiling,
             wants_twin,
             None if tables is None else tables.slopes,
             table_row,
@@ -321,14 +325,14 @@ class Fused(Reference):
             weights.first_channel,
         )
         kept = (codes if masks_in_codes else None, gate, input_codes, weights.rounded)
-        if self.tracing and chain.residual is chain.x:  # Dynamo refuses one tensor as two inputs
+        if self.compiling and chain.residual is chain.x:  # Dynamo refuses one tensor as two inputs
             chain.residual = chain.x.view_as(chain.x)
         inputs = (chain.x, chain.residual, weights.weight, weights.bias, weights.gamma, weights.beta)
-        connect = Chain.apply if self.tracing else connect_eagerly
+        connect = Chain.apply if self.compiling else connect_eagerly
         out, twin = connect(out, *inputs, kept, info), None
         if wants_twin:
             out, twin = out
-        elif self.tracing and in_place:
+        elif self.compiling and in_place:
             out = chain.handle.copy_(out)
         if output is not None and readers:
             coded = None
@@ -348,7 +352,7 @@ class Fused(Reference):
 
     def _is_writable(self, x: Tensor) -> bool:
         """Return whether a kernel may put a result straight into x. A traced one is copied there."""
-        return self.tracing or (view_base(x) is x and is_dense(x) and not (x.requires_grad and x.is_leaf))
+        return self.compiling or (view_base(x) is x and is_dense(x) and not (x.requires_grad and x.is_leaf))
 
 
 def _add_activation(chain: _OpenChain, site: Site, fusion: Fusion, call: Call) -> None:

@@ -32,7 +32,7 @@ _MAX_PIXELS = 1 << 18
 class ChainInfo(NamedTuple):
     """What a chain's backward needs, apart from its large tensors."""
 
-    tracing: bool
+    compiling: bool
     wants_twin: bool
     # The activation.
     slopes: Tensor | None
@@ -69,10 +69,13 @@ class Chain(torch.autograd.Function):
         kept: tuple[Tensor | None, ...],
         info: ChainInfo,
     ) -> Any:
-        """`kept` is the codes that hold a mask or pick a slope, the gate, the codes of x, and the rounded weight."""
+        """Save `kept` and return `out`.
+
+        `kept` is the codes that hold a mask or pick a slope, the gate, the codes of x, and the rounded weight.
+        """
         ctx.info = info
         ctx.save_for_backward(*kept, None if info.folds is None else weight)
-        if info.tracing:
+        if info.compiling:
             return out.clone()  # the compiler removes the copy
         ctx.mark_dirty(out)
         if not info.wants_twin:
@@ -83,13 +86,13 @@ class Chain(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Any, twin: Tensor | None = None) -> tuple[Tensor | None, ...]:
         info: ChainInfo = ctx.info
-        if not info.tracing and torch.is_grad_enabled():
+        if not info.compiling and torch.is_grad_enabled():
             raise PlanError(_SECOND_ORDER)
         if grad is None:
             grad, twin = twin, None
             if grad is None:
                 return (None,) * 9
-        mask, gate, codes, levels, weight = ctx.saved_tensors
+        mask, gate, codes, rounded, weight = ctx.saved_tensors
         _, for_x, for_residual, for_weight, for_bias, for_gamma, for_beta, _, _ = ctx.needs_input_grad
         unfolds = info.folds is not None and (for_weight or for_gamma)
         axis = info.axis if unfolds or for_bias or for_beta else -1
@@ -104,14 +107,14 @@ class Chain(torch.autograd.Function):
             sums = partial_sums(grad, axis)
         grad_weight: Any = None
         grad_x, grad_bias, grad_gamma, grad_beta = grad, None, None, None
-        if levels is not None:
-            grad_x, grad_weight = _layer_backward(grad, codes, levels, info, for_x, for_weight or for_gamma)
+        if rounded is not None:
+            grad_x, grad_weight = _layer_backward(grad, codes, rounded, info, for_x, for_weight or for_gamma)
         if unfolds:
             grad_weight, grad_gamma, grad_beta = unfold(grad_weight, sums, weight, info.folds, info.first_channel)
         elif axis >= 0:
             grad_beta = sums.sum(0)
         if for_bias and info.folds is not None:
-            grad_bias = grad_beta * info.folds[SCALE].narrow(0, info.first_channel, levels.shape[0])
+            grad_bias = grad_beta * info.folds[SCALE].narrow(0, info.first_channel, rounded.shape[0])
         elif for_bias:
             grad_bias = grad_beta
         return (
@@ -130,33 +133,35 @@ class Chain(torch.autograd.Function):
 connect_eagerly = direct_apply(Chain)
 
 
-def _layer_backward(grad: Tensor, codes: Tensor, levels: Tensor, info: ChainInfo, for_x: bool, for_levels: bool) -> Any:
+def _layer_backward(
+    grad: Tensor, codes: Tensor, rounded: Tensor, info: ChainInfo, for_x: bool, for_rounded: bool
+) -> Any:
     """Decode the layer's input, and return the gradients of that and of the rounded weight."""
     assert info.tables is not None
-    x = lookup(codes, info.tables, info.row, grad.dtype) if for_levels else torch.empty_like(codes, dtype=grad.dtype)
-    if info.geometry == _POINTWISE and not info.tracing and _is_small_matrix_product(grad, x, levels):
-        matrix, rows = levels.view(levels.shape[:2]), _pixels(grad)
-        grad_levels = torch.mm(rows.t(), _pixels(x)).view(levels.shape) if for_levels else None
+    x = lookup(codes, info.tables, info.row, grad.dtype) if for_rounded else torch.empty_like(codes, dtype=grad.dtype)
+    if info.geometry == _POINTWISE and not info.compiling and _is_small_matrix_product(grad, x, rounded):
+        matrix, rows = rounded.view(rounded.shape[:2]), _pixels(grad)
+        grad_rounded = torch.mm(rows.t(), _pixels(x)).view(rounded.shape) if for_rounded else None
         if for_x:
             torch.mm(rows, matrix, out=_pixels(x))  # the decoded input has served
-        return x, grad_levels
+        return x, grad_rounded
     if info.geometry is not None:
-        return convolution_backward(grad, x, levels, None, *info.geometry, (for_x, for_levels, False))[:2]
-    grad_levels = grad.reshape(-1, levels.shape[0]).T @ x.reshape(-1, levels.shape[1]) if for_levels else None
-    return grad @ levels if for_x else None, grad_levels
+        return convolution_backward(grad, x, rounded, None, *info.geometry, (for_x, for_rounded, False))[:2]
+    grad_rounded = grad.reshape(-1, rounded.shape[0]).T @ x.reshape(-1, rounded.shape[1]) if for_rounded else None
+    return grad @ rounded if for_x else None, grad_rounded
 
 
-def _is_small_matrix_product(grad: Tensor, x: Tensor, levels: Tensor) -> bool:
+def _is_small_matrix_product(grad: Tensor, x: Tensor, rounded: Tensor) -> bool:
     """Return whether this is a 1x1 convolution whose backward takes longer to launch than to run.
 
     cuBLAS launches in half of cuDNN's time. Float32 stays with cuDNN, since torch allows TF32 for convolutions but
     not for products.
     """
-    if levels.shape[2:] != (1, 1) or not grad.is_cuda or grad.dtype == torch.float32:
+    if rounded.shape[2:] != (1, 1) or not grad.is_cuda or grad.dtype == torch.float32:
         return False
     layout = torch.channels_last
     dense = grad.is_contiguous(memory_format=layout) and x.is_contiguous(memory_format=layout)
-    return dense and 0 < x.numel() <= _MAX_PIXELS * levels.shape[1]
+    return dense and 0 < x.numel() <= _MAX_PIXELS * rounded.shape[1]
 
 
 def _pixels(x: Tensor) -> Tensor:
@@ -168,10 +173,10 @@ class Gated(torch.autograd.Function):
     """Connects x's rounded values to x. The gradient stops where `gate` says that they were clipped."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, levels: Tensor, gate: Tensor, order: list[int]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, rounded: Tensor, gate: Tensor, order: list[int]) -> Tensor:
         ctx.order = order
         ctx.save_for_backward(gate)
-        return levels.clone() if torch.compiler.is_compiling() else levels.detach()
+        return rounded.clone() if torch.compiler.is_compiling() else rounded.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..formats.base import scale_count
 from ..kernels import weights as kernel
 from ..kernels.strides import has_dense_rows
 from ..plan.plan import Site
@@ -56,7 +57,7 @@ class WeightIndex:
                     self.vectors.append((module, name, _is_parameter(module, name)))
                     position += count
             picks.append(torch.stack([*columns, torch.full((count,), layer)]))
-            sharing = count // spec.format.scale_count(count, spec.channels.groups)
+            sharing = count // scale_count(spec.format, count, spec.channels.groups)
             sharers.append(len(eps) + torch.arange(count) // sharing * sharing)
             eps += [self.norms[-1][1]] * count
             is_int8 = spec.format.weight_kernel == "int8"

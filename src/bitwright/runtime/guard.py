@@ -16,25 +16,27 @@ from ..plan.plan import Site
 
 
 class Guard:
-    def __init__(self, tracing: bool) -> None:
+    """The tensors of one forward that nothing unplanned may read."""
+
+    def __init__(self, compiling: bool) -> None:
         # Eager tensors are held weakly, by id. Traced ones have no memory to free, and are their own keys.
-        self.tracing = tracing
+        self.compiling = compiling
         self.entries: dict[Any, tuple[Any, Site]] = {}
 
     def forbid(self, x: Tensor, producer: Site) -> None:
-        if self.tracing:
+        if self.compiling:
             self.entries[x] = (None, producer)
         else:
             self.entries[id(x)] = (weakref.ref(x), producer)
 
     def allow(self, x: Tensor) -> None:
-        self.entries.pop(x if self.tracing else id(x), None)
+        self.entries.pop(x if self.compiling else id(x), None)
 
     def check(self, arguments: Iterable[Any]) -> None:
         for each in arguments:
             if type(each) in (list, tuple):
                 self.check(each)
-            elif self.tracing:
+            elif self.compiling:
                 if isinstance(each, Tensor) and each in self.entries:
                     raise _error(self.entries[each][1])
             elif id(each) in self.entries and self.entries[id(each)][0]() is each:
@@ -42,7 +44,7 @@ class Guard:
 
     def check_survivors(self, result: Any) -> None:
         """Raise if a forbidden tensor outlives the forward: the model has returned or stored it."""
-        if self.tracing:
+        if self.compiling:
             self.check(tensors_in(result))
         elif any(reference() is not None for reference, _ in self.entries.values()):
             gc.collect()

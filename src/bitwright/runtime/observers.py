@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from .. import distributed
 from ..errors import BitwrightWarning, CheckpointError, PlanError
+from ..formats.base import qparams_from_amax
 from ..formats.fake_quant import round_with_gradient
 from ..graph.trace import tensors_in
 from ..kernels.backends import opaque
@@ -348,7 +349,7 @@ class StepQParams:
     ) -> None:
         """With `from_batch`, a tensor that has no range yet uses its own. Dropout enlarges some rows by a factor."""
         amax = observers.amax(dropout_factors)
-        self.by_format = [fmt.qparams_from_amax(amax) for fmt in plan.formats]  # each has a row for every quantizer
+        self.by_format = [qparams_from_amax(fmt, amax) for fmt in plan.formats]  # each has a row for every quantizer
         self.from_batch, self.dropout_factors = from_batch, dropout_factors
         self.log_scales, self.is_frozen = observers.stretch, observers.frozen
         self.has_range = amax.any(1) if from_batch else None
@@ -379,7 +380,7 @@ class StepQParams:
         if self.observed is not None:
             observe(self.observed, quantizer.row, x)
             if self.has_range is not None:
-                qparams, own = self.of(quantizer), quantizer.format.qparams_from_amax(self.observed[quantizer.row])
+                qparams, own = self.of(quantizer), qparams_from_amax(quantizer.format, self.observed[quantizer.row])
                 qparams.copy_(qparams.where(self.has_range[quantizer.row], own))
 
     def round(self, x: Tensor, quantizer: Quantizer) -> Tensor:

@@ -4,7 +4,7 @@ import copy
 import math
 import warnings
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields
 from functools import partial
@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from ..errors import ArgumentError, BitwrightError, BitwrightWarning, PlanError
 from ..graph.intercept import Forward, attach, detach, owner_of
-from ..graph.nodes import Graph
+from ..graph.nodes import Graph, graph_as_data, graph_from_data
 from ..graph.trace import Inputs, as_arguments, tensors_in, trace
+from ..plan.annotation import modules_by_path
 from ..plan.builder import build_plan
 from ..plan.plan import Plan
 from ..plan.settings import SavedSettings, Settings
@@ -27,7 +28,6 @@ from ..torch_internals import (
     pickled_by_name,
     remove_load_hook,
     run_while_tracing,
-    tree_map_only,
 )
 from ..torch_internals.parallel import sharded_modules
 from .executors import NO_CALLBACKS, Callbacks, Executor, Reference, Step, channel_factors
@@ -45,14 +45,15 @@ class Runtime:
     """A prepared model's settings, plan and observers. It picks the executor for each forward."""
 
     plan: Plan
-    modules: Mapping[str, Any]  # by path
     fused: FusedState | None
 
-    def __init__(self, model: nn.Module, settings: Settings, example: Inputs, observers: Observers) -> None:
-        self.model, self.settings, self.example, self.observers = model, settings, example, observers
-        self.example_dtype = _float_type(model)
+    def __init__(self, modules: dict[str, Any], settings: Settings, arity: int, observers: Observers) -> None:
+        self.modules = modules  # by path, as they were when the model was prepared
+        self.settings, self.observers = settings, observers
+        self.arity = arity  # how many arguments the example had
         self.teacher: tuple[dict[str, Tensor], str] | None = None  # set by `finetune`
-        self.old_plan: Any = None  # from a pickle of version 1, which has no example to trace
+        self.pickled_trace: Any = None  # from `graph_as_data`, until an unpickled model has its plan
+        self.old_plan: Any = None  # from a pickle of version 1, which holds no trace
         self._reset()
 
     def _reset(self) -> None:
@@ -61,11 +62,11 @@ class Runtime:
         self.ends: list[Tensor] | None = None
         self.last_qparams: StepQParams | None = None
 
-    def bind(self, plan: Plan, modules: Mapping[str, Any]) -> None:
-        self.plan, self.modules, self.fused = plan, modules, None
+    def bind(self, plan: Plan) -> None:
+        self.plan, self.fused = plan, None
         # A learned scale's gradient needs the unrounded values, which the fused executor does not keep.
         if self.settings.fuse and plan.schedule is not None and self.settings.ranges != "learned":
-            self.fused = FusedState(plan, plan.schedule, modules)
+            self.fused = FusedState(plan, plan.schedule, self.modules)
         self.after_dropout = [each for each in plan.quantizers if each.dropouts]
         self.observers.bind(plan, {} if self.fused is None else self.fused.constants)
 
@@ -73,23 +74,18 @@ class Runtime:
     def device(self) -> torch.device:
         return self.observers.min_max.device
 
-    @property
-    def arity(self) -> int:
-        """How many arguments the example had."""
-        return len(self.example)
-
     # One forward.
 
     def run_outermost(self, module: nn.Module, path: str, forward: Forward, args: Any, kwargs: Any) -> Any:
-        whole, tracing = not path, torch.compiler.is_compiling()
-        if tracing:
+        whole, compiling = not path, torch.compiler.is_compiling()
+        if compiling:
             _plan_unpickled_models()
         elif _unplanned:
-            self.ensure_plan(tuple(args[: self.arity]) if whole else ())
+            self.ensure_plan()
         observers, qparams = self.observers, None
         live = self.settings.batchnorm == "live" and not observers.frozen
         # Checkpointing other than torch's own recomputes a module from inside backward.
-        recomputes = not tracing and in_backward()
+        recomputes = not compiling and in_backward()
         learns = module.training and not observers.frozen and not recomputes
         if (peers := adapt_to_sharding(module)) is not None:
             observers.follow_buffer()
@@ -191,7 +187,7 @@ class Runtime:
         """Return the qparams that an eval forward would round with now."""
         return StepQParams(self.plan, self.observers, observes=False, from_batch=not self.observers.has_all_ranges())
 
-    # Copies share the plan. Pickles leave it out, and plan anew at their first use.
+    # Copies share the plan. Pickles hold the trace in its place, and plan from that at their first use.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
@@ -204,6 +200,8 @@ class Runtime:
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         state = {name: getattr(self, name) for name in _PICKLED}
+        if self not in _unplanned and self.plan.graph is not None:
+            state["pickled_trace"] = graph_as_data(self.plan.graph)
         settings = {each.name: getattr(self.settings, each.name) for each in fields(Settings)}
         return new_runtime, (), {"version": PICKLE_VERSION, "settings": settings, **state}
 
@@ -215,39 +213,26 @@ class Runtime:
         self._reset()
         _unplanned.add(self)
 
-    def ensure_plan(self, inputs: Inputs = ()) -> None:
-        """Plan an unpickled model. Real `inputs` serve if it takes another path on the stand-in for its example."""
+    def ensure_plan(self) -> None:
+        """Plan an unpickled model. This does not run it."""
         if self not in _unplanned:
             return
+        if self.old_plan is not None:
+            plan, self.modules = self.old_plan.migrated()
+        else:
+            plan = build_plan(graph_from_data(self.pickled_trace), self.modules, self.settings)
+        if (names := [each.name for each in plan.quantizers]) != self.observers.names:
+            raise PlanError(
+                f"{self.settings.target!r} now places other quantizers than when this model was pickled, as at "
+                f"{sorted(set(names) ^ set(self.observers.names))[:3]}. Load it with the target's code of that time."
+            )
         with torch.inference_mode(False):
-            if self.old_plan is not None:
-                self.bind(*self.old_plan.migrated())
-            else:
-                self.bind(self._traced_plan(inputs), dict(self.model.named_modules()))
+            self.bind(plan)
+        self.pickled_trace = None
         _unplanned.discard(self)
 
-    def _traced_plan(self, inputs: Inputs) -> Plan:
-        def like_model(x: Tensor) -> Tensor:
-            return x.to(self.device, _float_type(self.model) if x.dtype == self.example_dtype else x.dtype)
 
-        problem: object = None
-        for arguments in filter(None, (tree_map_only(Tensor, like_model, self.example), inputs)):
-            try:
-                plan = build_plan(self.model, trace(self.model, arguments), self.settings)
-            except BitwrightError as error:
-                problem = str(error).splitlines()[0]
-                continue
-            names = [each.name for each in plan.quantizers]
-            if names == self.observers.names:
-                return plan
-            problem = f"The quantizers differ at {sorted(set(names) ^ set(self.observers.names))[:3]}."
-        raise PlanError(
-            f"This unpickled model does not run as it did when it was prepared. {problem}\nCall the whole model on "
-            "inputs like its example. If its code has changed, load its state_dict() into a new one instead."
-        )
-
-
-_PICKLED = ("model", "example", "example_dtype", "observers", "teacher", "old_plan")
+_PICKLED = ("modules", "arity", "observers", "teacher", "pickled_trace", "old_plan")
 
 
 @pickled_by_name
@@ -259,7 +244,7 @@ def new_runtime() -> Runtime:
 def _plan_unpickled_models() -> None:
     """Plan for real while the compiler traces. It cannot hand an object to such a function, so this plans them all."""
     for runtime in list(_unplanned):
-        with suppress(PlanError):  # that model raises it again when it runs
+        with suppress(BitwrightError):  # that model raises it again when it runs
             runtime.ensure_plan()
 
 
@@ -271,13 +256,14 @@ def install(model: nn.Module, example_inputs: Any, settings: Settings, graph: Gr
         )
     require_plain(model, "prepare")
     graph = graph or trace(model, example_inputs)
-    plan, modules = build_plan(model, graph, settings), dict(model.named_modules())
+    modules = modules_by_path(model)
+    plan = build_plan(graph, modules, settings)
     device = next(model.parameters(), tensors_in(example_inputs)[0]).device
     with torch.inference_mode(False):
         saved = SavedSettings.of(settings, graph.inputs[0].shape[1:])
         observers = Observers([each.name for each in plan.quantizers], device, settings.ranges, saved)
-        runtime = Runtime(model, settings, tree_map_only(Tensor, _stand_in, as_arguments(example_inputs)), observers)
-        runtime.bind(plan, modules)
+        runtime = Runtime(modules, settings, len(as_arguments(example_inputs)), observers)
+        runtime.bind(plan)
     attach(model, runtime)
     model.register_load_state_dict_pre_hook(check_before_loading)
     # A container's children are its data: one more would change len(model) and model[-1].
@@ -298,19 +284,6 @@ def uninstall(model: nn.Module) -> None:
             delattr(module, OBSERVERS)
         if isinstance(module, torch.fx.GraphModule):
             vars(module).pop("__deepcopy__", None)
-
-
-def _stand_in(x: Tensor) -> Tensor:
-    """Return a ramp with x's shape, type and range. It takes one row of memory, and holds none of the user's data."""
-    if not x.numel() or x.is_complex() or x.is_meta:
-        return torch.zeros((), dtype=x.dtype, device="cpu").expand(x.shape)
-    low, high = (float(each.nan_to_num(0.0, 0.0, 0.0) if x.is_floating_point() else each) for each in x.aminmax())
-    ramp = torch.linspace(low, high, x.shape[-1] if x.dim() else 1, dtype=torch.float64, device="cpu")
-    return (ramp if x.dim() else ramp[0]).to(x.dtype).expand(x.shape)
-
-
-def _float_type(model: nn.Module) -> torch.dtype | None:
-    return next((each.dtype for each in model.parameters() if each.dim() > 1), None)
 
 
 @pickled_by_name

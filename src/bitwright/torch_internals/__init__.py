@@ -38,12 +38,12 @@ saved_tensor_hooks = partial(torch._C._autograd._top_saved_tensors_default_hooks
 
 
 def triton_launcher(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:
-    """A compiled Triton kernel's launcher, and its arguments between the stream and the kernel's own."""
+    """Return a compiled Triton kernel's launcher, and its arguments between the stream and the kernel's own."""
     return compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
 
 
 def cudnn_shortcut(x: Tensor, weight: Tensor, *geometry: Any) -> Callable[[Tensor, Tensor], Tensor] | None:
-    """The call that `torch.convolution` would end in, if that is cuDNN's. Getting there costs twice the call itself."""
+    """Return the cuDNN call that `torch.convolution` would end in, if any. Getting there costs twice the call."""
     if x.dim() != 4 or torch._C._select_conv_backend(x, weight, None, *geometry).name != "Cudnn":
         return None
     stride, padding, dilation, _, _, groups = geometry
@@ -52,39 +52,39 @@ def cudnn_shortcut(x: Tensor, weight: Tensor, *geometry: Any) -> Callable[[Tenso
 
 
 def cudnn_settings() -> tuple[bool, bool, bool, bool]:
-    """Enabled, benchmark, deterministic, and TF32, which half types do not use."""
+    """Return cuDNN's flags: enabled, benchmark, deterministic, and TF32, which half types do not use."""
     deterministic = torch._C._get_cudnn_deterministic() or torch._C._get_deterministic_algorithms()
     return torch._C._get_cudnn_enabled(), torch._C._get_cudnn_benchmark(), deterministic, False
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`function.apply` without the Python that serves `torch.func`."""
+    """Return `function.apply` without the Python that serves `torch.func`."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def version(x: Tensor) -> int:
-    """How often x's storage was changed in place. Inference tensors and traced ones keep no count."""
+    """Return how often x's storage was changed in place. Inference tensors and traced ones keep no count."""
     return 0 if torch.compiler.is_dynamo_compiling() or x.is_inference() else x._version
 
 
 def view_base(x: Tensor) -> Tensor:
-    """The tensor that x is a view of, or x."""
+    """Return the tensor that x is a view of, or x."""
     return x if x._base is None else x._base
 
 
 def own_tensor(module: nn.Module, name: str) -> Tensor | None:
-    """A parameter or buffer registered on the module itself. Unlike getattr, it never runs a parametrization."""
+    """Return a parameter or buffer registered on the module itself. Unlike getattr, it never runs a parametrization."""
     found = module._parameters.get(name)
     return module._buffers.get(name) if found is None else found
 
 
 def compiled_original(model: nn.Module) -> nn.Module | None:
-    """The module that `torch.compile` wrapped, if `model` is such a wrapper."""
+    """Return the module that `torch.compile` wrapped, if `model` is such a wrapper."""
     return getattr(model, "_modules", {}).get("_orig_mod")
 
 
 def own_tensors(places: Iterable[tuple[nn.Module, str, bool]]) -> list[Any]:
-    """`own_tensor` for many (module, name, is a parameter), quickly."""
+    """Return `own_tensor` for many (module, name, is a parameter), quickly."""
     return [(module._parameters if learned else module._buffers).get(name) for module, name, learned in places]
 
 
@@ -100,13 +100,13 @@ def _adjusted_replica(module: nn.Module, adjust: Callable[[nn.Module], None]) ->
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether other code gets to see the module's inputs or outputs."""
+    """Return whether other code gets to see the module's inputs or outputs."""
     own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     return bool(own or _module._global_forward_hooks or _module._global_forward_pre_hooks)
 
 
 def next_node_number() -> int:
-    """Autograd numbers the nodes that this thread makes."""
+    """Return the number that autograd will give this thread's next node."""
     return torch._C._autograd._get_sequence_nr()
 
 
@@ -116,12 +116,12 @@ def node_number(node: Any) -> int:
 
 @cache
 def saved_slots(node_type: type) -> list[str]:
-    """The names under which this kind of autograd node saves tensors."""
+    """Return the names under which this kind of autograd node saves tensors."""
     return [name.removeprefix("_raw_saved_") for name in dir(node_type) if name.startswith("_raw_saved_")]
 
 
 def packed_in(node: Any, slot: str) -> list[Any]:
-    """What the pack hook returned for the tensors in a slot."""
+    """Return what the pack hook returned for the tensors in a slot."""
     try:
         found = getattr(node, f"_raw_saved_{slot}")
     except RuntimeError:  # a backward has freed them
@@ -130,17 +130,17 @@ def packed_in(node: Any, slot: str) -> list[Any]:
 
 
 def saved_value(node: Any, name: str) -> Any:
-    """A number or tensor that the node saved."""
+    """Return a number or tensor that the node saved."""
     return getattr(node, f"_saved_{name}")
 
 
 def fused_attention(variant: str) -> Callable[..., tuple[Any, ...]]:
-    """One of the kernels behind `scaled_dot_product_attention`. It returns the output, then the log-sum-exp."""
+    """Return one of the kernels behind `scaled_dot_product_attention`. It returns the output, then the log-sum-exp."""
     return getattr(torch.ops.aten, f"_scaled_dot_product_{variant}")
 
 
 def saver_is_compiled() -> bool:
-    """In a pack hook: whether the tensor comes from a graph of `torch.compile`'s."""
+    """Return whether the tensor in the running pack hook comes from a graph of `torch.compile`'s."""
     # `Function.apply`, and what called it. On autograd's own threads there may be neither.
     frame = sys._getframe(1).f_back
     callers = (frame, frame and frame.f_back)
@@ -148,7 +148,7 @@ def saver_is_compiled() -> bool:
 
 
 def never_compiled(function: F) -> F:
-    """Called at a graph break, the function and all that it calls run as they are. It can still be inlined."""
+    """Keep the compiler out of the function and its callees, when called at a graph break. It can still be inlined."""
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
     frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
@@ -156,23 +156,23 @@ def never_compiled(function: F) -> F:
 
 
 def breaks_graph(function: F) -> F:
-    """`torch.compiler.disable`, without importing the compiler."""
+    """Act as `torch.compiler.disable`, without importing the compiler."""
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return never_compiled(function)
 
 
 def cause_in_compiler(error: BaseException | None) -> BaseException | None:
-    """What a back end of `torch.compile` raised, if `error` is Dynamo's wrapping of that."""
+    """Return what a back end of `torch.compile` raised, if `error` is Dynamo's wrapping of that."""
     return getattr(error, "inner_exception", None)
 
 
 def use_expandable_segments() -> None:
-    """For the rest of the process, CUDA's allocator joins its free blocks."""
+    """Turn on CUDA's expandable segments for the rest of the process."""
     torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
 def is_exporting() -> bool:
-    """Whether `torch.export` or `torch.jit.trace` is writing down a graph, as for ONNX."""
+    """Return whether `torch.export` or `torch.jit.trace` is writing down a graph, as for ONNX."""
     return torch.compiler.is_exporting() or is_jit_tracing()
 
 
@@ -181,14 +181,14 @@ def in_backward() -> bool:
 
 
 def show_to_modes_when_traced(functions: Iterable[Callable[..., Any]]) -> None:
-    """Eager torch shows a function mode calls such as F.hardswish and F.pad, which Dynamo alone would hide from it."""
+    """Make Dynamo show a function mode calls such as F.hardswish and F.pad, as eager torch does."""
     from torch._dynamo.variables.torch import get_overridable_functions
 
     get_overridable_functions().update(functions, [torch._C._nn.pad])
 
 
 def traceable_in_mode(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Under a function mode, torch 2.11's Dynamo cannot trace this one method."""
+    """Replace the one method that torch 2.11's Dynamo cannot trace under a function mode."""
     return torch.unflatten if function is Tensor.unflatten else function
 
 
@@ -206,7 +206,7 @@ def remove_load_hook(module: nn.Module, hook: Callable[..., Any]) -> None:
 
 
 def run_while_tracing(function: Callable[[], None]) -> Callable[[], None]:
-    """`torch.compiler.assume_constant_result`, without importing the compiler."""
+    """Act as `torch.compiler.assume_constant_result`, without importing the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
@@ -222,7 +222,7 @@ class Checkpoint(NamedTuple):
 
 
 def enclosing_checkpoints() -> list[Checkpoint]:
-    """The checkpoint calls on this thread's stack, innermost first. PyTorch has no hook that tells of them."""
+    """Return the checkpoint calls on this thread's stack, innermost first. PyTorch has no hook that tells of them."""
     found = []
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:

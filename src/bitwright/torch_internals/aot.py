@@ -49,7 +49,7 @@ class RewritingHook(GraphModule):
 
 @cache
 def _intercept_partitions() -> None:
-    """AOTAutograd would inline the hooks for each saved tensor alone. Under other hooks, it goes on doing so."""
+    """Hand our hook both graphs, where AOTAutograd would inline it for each saved tensor. Other hooks stay so."""
     from torch._functorch._aot_autograd import autograd_cache, graph_compile, utils
     from torch._inductor import config
     from torch._inductor.graph import GraphLowering
@@ -90,7 +90,7 @@ def _intercept_partitions() -> None:
 
 
 def traced_call(target: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """While a graph is compiled: the stand-in for what a call on stand-ins returns."""
+    """Return the fake result of a call on fake tensors, while a graph is compiled."""
     from torch._dispatch.python import enable_python_dispatcher
     from torch._guards import detect_fake_mode
 
@@ -100,12 +100,12 @@ def traced_call(target: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 def size_hint(size: int | torch.SymInt) -> int:
-    """A traced size in the call that is being compiled, without a guard on it; 0 if the data decides it."""
+    """Return a traced size in the call that is being compiled, without a guard on it; 0 if the data decides it."""
     return size if isinstance(size, int) else int(size.node.hint or 0)
 
 
 def is_plain_op(node: Node) -> bool:
-    """Whether the node is arithmetic of torch's own, which gives the same result wherever it stands."""
+    """Return whether the node is arithmetic of torch's own, which gives the same result wherever it stands."""
     target: Any = node.target
     if not isinstance(target, torch._ops.OpOverload):
         return node.op == "call_function" and getattr(target, "__module__", "") in ("_operator", "math", "torch")
@@ -114,6 +114,6 @@ def is_plain_op(node: Node) -> bool:
 
 
 def named_arguments(node: Node) -> dict[str, Any]:
-    """What an ATen call was given: the positional arguments, then the others."""
+    """Return what an ATen call was given: the positional arguments, then the others."""
     target: Any = node.target
     return dict(zip((each.name for each in target._schema.arguments), node.args, strict=False)) | dict(node.kwargs)

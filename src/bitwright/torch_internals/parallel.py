@@ -17,7 +17,7 @@ class Peers(NamedTuple):
 
 
 def ddp_peers() -> Peers | None:
-    """Of the DDP forward that is running. None under `join`, where a rank that is done would not take part."""
+    """Return the running DDP forward's peers. None under `join`, where a rank that is done would not take part."""
     wrapper: Any = nn.parallel.DistributedDataParallel._get_active_ddp_module()
     if wrapper is None or wrapper._join_config.enable:
         return None
@@ -25,7 +25,7 @@ def ddp_peers() -> Peers | None:
 
 
 def is_sharded(module: nn.Module) -> bool:
-    """Whether `fully_shard` was called on it."""
+    """Return whether `fully_shard` was called on it."""
     return hasattr(type(module), "_get_fsdp_state")
 
 
@@ -42,7 +42,7 @@ def fsdp_peers(sharded: list[Any]) -> Peers | None:
 
 
 def wrap_sharding_hooks(module: nn.Module, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    """A hook that is already wrapped stays as it is."""
+    """Wrap each FSDP2 hook of the module, once."""
     for hooks in (module._forward_pre_hooks, module._forward_hooks):
         for key, hook in hooks.items():
             if getattr(hook, "__module__", "").startswith(_FSDP):

@@ -34,6 +34,8 @@ _MAX_SHIFT = 1 / 7  # of an image's side
 
 
 class TuningData:
+    """The examples, split by content into `held_out` and `pool`."""
+
     def __init__(self, batches: Batches, arity: int, seed: int, boundary: int = 0) -> None:
         """`boundary` is that of an earlier run, whose training examples must not be held out now."""
         self.batches, self.arity, self.random = batches, arity, random.Random(seed)

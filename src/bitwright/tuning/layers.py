@@ -14,6 +14,8 @@ from ..torch_internals import BatchNormBase, own_tensor
 
 @dataclass(frozen=True, eq=False)
 class TunableLayer:
+    """A layer whose folded weights a stage can read and set."""
+
     spec: Weights
     weight: Tensor
     norm: BatchNormBase | None

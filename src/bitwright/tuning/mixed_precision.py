@@ -8,7 +8,7 @@ from torch import nn
 
 from ..graph.nodes import Node
 from ..graph.trace import evaluating
-from ..plan.annotation import targets_by_path
+from ..plan.annotation import modules_by_path, targets_by_path
 from ..plan.plan import Plan
 from ..plan.target import Target
 from ..runtime.batches import Batches, model_inputs, split_batch
@@ -39,7 +39,7 @@ def overrides_for(model: nn.Module, paths: list[str], wide: Target) -> dict[str,
     An override covers a module's children too, so those come first, and keep the target that they have.
     """
     settings = runtime_of(model).settings
-    present = targets_by_path(model, settings)
+    present = targets_by_path(modules_by_path(model), settings)
     chosen: dict[str, Target | None] = dict.fromkeys(paths, wide)
     for path in filter(None, paths):
         for name, _ in model.get_submodule(path).named_modules(prefix=path):

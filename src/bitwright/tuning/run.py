@@ -33,7 +33,7 @@ CPU_SECONDS = 330.0  # leaves `convert` time to export and report within ten min
 
 @dataclass
 class Progress:
-    """Its fields are those of the file."""
+    """How far a fine-tuning has got, as the resume file stores it."""
 
     identity: str  # of the float weights and the plan
     boundary: int = 0  # between the held-out examples and the rest
@@ -44,8 +44,8 @@ class Progress:
 
 def save_resume_file(path: Path, progress: Progress, groups: dict[str, State]) -> None:
     tensors = {f"{group}/{name}": x.cpu().contiguous() for group, state in groups.items() for name, x in state.items()}
-    with staged(path.parent) as stage:
-        save_file(tensors, stage / path.name, {"bitwright": json.dumps({"version": VERSION, **asdict(progress)})})
+    with staged(path.parent) as scratch:
+        save_file(tensors, scratch / path.name, {"bitwright": json.dumps({"version": VERSION, **asdict(progress)})})
 
 
 def load_resume_file(path: Path, identity: str) -> tuple[Progress, dict[str, State]]:
@@ -54,10 +54,10 @@ def load_resume_file(path: Path, identity: str) -> tuple[Progress, dict[str, Sta
         with safe_open(path, "pt") as file:
             notes = json.loads(file.metadata()["bitwright"])
             if (version := notes.pop("version")) > VERSION:
-                raise ArgumentError(f"{path} is a checkpoint of version {version}. Upgrade bitwright, or delete it.")
+                raise ArgumentError(f"{path} is a resume file of version {version}. Upgrade bitwright, or delete it.")
             progress = Progress(**notes)
             if progress.identity != identity:
-                raise ArgumentError(f"{path} is the checkpoint of other weights or settings. Delete it to start anew.")
+                raise ArgumentError(f"{path} is the resume file of other weights or settings. Delete it to start anew.")
             for key in file.keys():  # noqa: SIM118 (it is no dict)
                 group, _, name = key.partition("/")
                 groups.setdefault(group, {})[name] = file.get_tensor(key)
@@ -65,7 +65,7 @@ def load_resume_file(path: Path, identity: str) -> tuple[Progress, dict[str, Sta
         raise
     except (OSError, SafetensorError, KeyError, TypeError, ValueError, AttributeError) as error:
         raise ArgumentError(
-            f"{path} is not a checkpoint of finetune(). Name a file that does not exist yet."
+            f"{path} is not a resume file of finetune(). Name a file that does not exist yet."
         ) from error
     return progress, groups
 
@@ -88,7 +88,7 @@ class Budget:
 
 
 def _budget(steps: int | None, device: torch.device, time_example: Callable[[], float], start: float) -> Budget:
-    """Only the default on a CPU depends on the clock. Any other run does the same work on every machine."""
+    """Choose the steps, batch size and example counts. Only the default on a CPU depends on the clock."""
     batch_size = 8 if device.type == "cpu" else 32
     if steps is not None or device.type != "cpu":
         return Budget(DEFAULT_STEPS if steps is None else steps, batch_size, 128, 256, math.inf)
@@ -130,7 +130,7 @@ class TuningRun:
             model, self.data, self.budget.calibration_examples, self.batch_size
         )
         earlier = [snapshot(model) if original else None, self.saved.get("best")]
-        with swapped_in(model, self.teacher.state):  # which so gets the ranges
+        with swapped_in(model, self.teacher.state):  # calibration writes the ranges into that state
             self.calibrated_loss = self.ranges.calibrate(self.validation_loss)
         self.best, self.best_loss, self.validations = self.teacher.state, self.calibrated_loss, 0
         for state in filter(None, earlier):
@@ -179,7 +179,7 @@ class TuningRun:
         described: tuple[object, ...] = (
             [(each.name, each.format.bits) for each in plan.quantizers],
             [site.index in plan.ends for site in plan.sites],
-            *(site.weights.format for site in plan.sites if site.weights and site.weights.format.kernel != "gfpq"),
+            *(site.weights.format for site in plan.sites if site.weights and settings.target.exports_ranges),
         )
         preprocess = settings.preprocess if settings.target.preprocesses else None
         with swapped_in(self.model, self.teacher.state):

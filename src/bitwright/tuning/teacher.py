@@ -87,6 +87,8 @@ def ends_of(model: nn.Module, inputs: Inputs) -> list[Tensor]:
 
 
 class Teacher:
+    """Runs the model in float with the weights in `state`, and returns the results of its last layers."""
+
     def __init__(self, model: nn.Module, state: State) -> None:
         self.model, self.state, self.runtime = model, state, runtime_of(model)
 

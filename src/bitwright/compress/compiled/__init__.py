@@ -4,6 +4,6 @@ The compiler saves the tensors from which the rest is cheapest to recompute. Noi
 derivatives and bias them. So the values that multiply the gradient are computed in the forward, and encoded there.
 """
 
-from .rewrite import Settings, rewrite
+from .rewrite import PassOptions, rewrite
 
-__all__ = ["Settings", "rewrite"]
+__all__ = ["PassOptions", "rewrite"]

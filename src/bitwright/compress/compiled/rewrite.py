@@ -32,7 +32,7 @@ from .graphs import Graphs, aten, call_before, fake_value, is_attention, memory_
 _ops = torch.ops.bitwright
 
 
-class Settings(NamedTuple):
+class PassOptions(NamedTuple):
     """The settings that a rewritten graph depends on."""
 
     bits: int | None
@@ -41,7 +41,7 @@ class Settings(NamedTuple):
     offload: bool
 
 
-def rewrite(settings: Settings, partition: Partition) -> None:
+def rewrite(settings: PassOptions, partition: Partition) -> None:
     """Compress what the forward graph saves for the backward graph, in place."""
     _check(settings, partition)
     graphs = Graphs(partition)
@@ -66,7 +66,7 @@ def rewrite(settings: Settings, partition: Partition) -> None:
     graphs.finish()
 
 
-def _check(settings: Settings, partition: Partition) -> None:
+def _check(settings: PassOptions, partition: Partition) -> None:
     for is_refused, what, cure in (
         (settings.adaptive, "adaptive bits", "Pass a whole number of bits without adaptive=True (for actnn, level L2)"),
         (settings.offload, "offload=True", "Leave offload out"),

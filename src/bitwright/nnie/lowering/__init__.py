@@ -22,6 +22,8 @@ from .builder import Builder, Evaluator, Unsupported
 
 @dataclass(frozen=True)
 class Lowering:
+    """How one op becomes layers."""
+
     build: Callable[..., Any]  # (builder, arguments, *inputs)
     # Training runs the op itself on rounded inputs, unless the layers compute something in several steps. Layers
     # that only copy need no simulation: every tensor has levels of the same form, so rounding it again changes nothing.
@@ -112,7 +114,9 @@ def spec_for(node: Node, sole_reader: bool) -> QuantSpec:
         return QuantSpec("float" if dry.layers or node.kind == "reshape" else "pass", note=dry.note)
     rewrite = None
     if lowering.stepwise and (dry.steps or not all(map(_copies, dry.layers))):
-        rewrite = Rewrite(partial(_evaluate, lowering.build, sole_reader), dry.steps, dry.layers[0].merged)
+        # Being the sole reader changes only a first activation. The others' rewrites stay alike, and share a table.
+        merges = dry.layers[0].merged
+        rewrite = Rewrite(partial(_evaluate, lowering.build, merges), dry.steps, merges)
     output: Literal["derived", "open"] = "derived" if node.op.keeps_max else "open"
     return QuantSpec("if_read" if node.kind == "cat" else "own", output, rewrite, dry.note)
 

@@ -18,6 +18,8 @@ class Unsupported(Exception):
 
 
 class Builder:
+    """Takes a lowering's layers. A subclass runs them, or writes them down."""
+
     def __init__(self) -> None:
         self.note = ""
 
