@@ -77,6 +77,30 @@ def test_an_int8_checkpoint_keeps_its_target_overrides_and_ranges(folder, tmp_pa
     assert (done.report.rows, done.export.float_layers) == (bw.report(trained).rows, 1)
 
 
+def test_a_prepared_module_keeps_its_settings_under_other_weights(folder, tmp_path):
+    module = calibrated(TinyResNet(), 9 * images(), target=bw.Int8("tensor"), preprocess=STEP)
+    torch.save(TinyResNet().state_dict(), tmp_path / "float.pth")
+    done = convert(module, folder, weights=tmp_path / "float.pth")
+    assert (done.report.target, str(STEP) in str(done), done.report.rows[0].high < 9) == (
+        repr(bw.Int8("tensor")),
+        True,
+        True,
+    )
+    torch.save(calibrated(TinyResNet(), images()).state_dict(), tmp_path / "nnie.pth")
+    with pytest.raises(bw.BitwrightError, match="its target is NNIE"):
+        convert(module, folder, weights=tmp_path / "nnie.pth")
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_a_loaded_checkpoints_ranges_go_when_its_weights_change(folder, tmp_path, changed):
+    trained = calibrated(TinyResNet(), 3 * images(), target=bw.Int8(), preprocess=STEP)
+    torch.save(trained.state_dict(), tmp_path / "trained.pth")
+    model = bw.load(SOURCE, weights=tmp_path / "trained.pth")
+    model.fc.weight.data *= 1 + changed
+    done = convert(model, folder)
+    assert (done.report.target, done.report.rows != bw.report(trained).rows) == (repr(bw.Int8()), changed)
+
+
 @pytest.mark.parametrize(
     ("options", "named"),
     [
@@ -102,6 +126,9 @@ def test_an_option_that_contradicts_the_checkpoint_is_refused(folder, tmp_path, 
         ({"per": "tensor"}, "only for --target int8"),
         ({"classes": 3}, "--classes"),
         ({"name": "a/b"}, "--name"),
+        ({"weights": {}}, "file's path"),
+        ({"labels": [1]}, "labels must be"),
+        ({"bgr": "no"}, "True or False"),
     ],
 )
 def test_bad_arguments(folder, tmp_path, options, named):

@@ -12,7 +12,8 @@ from bitwright import extend
 from bitwright.graph import ops
 from bitwright.io import sources
 from bitwright.nnie.lowering import LOWERINGS, Lowering
-from tests.models import assert_same_state, calibrated, conv, images, photos
+from bitwright.tuning import finetune
+from tests.models import assert_same_state, calibrated, conv, images, photos, unit
 from tests.nnie.agreement import check_export
 from tests.qat.test_fused import step_both
 
@@ -98,3 +99,11 @@ def test_a_stage_that_harms_is_undone():
     tuned, start, end = tuned_with(lambda run: run.model[0].weight.neg_())
     assert tuned.error == tuned.calibrated_error
     assert_same_state(end, start)
+
+
+def test_a_stage_may_not_change_statistics(monkeypatch):
+    monkeypatch.setattr(finetune, "STAGES", [lambda run: run.model[1].running_mean.add_(1)])
+    model = bw.prepare(unit(3), photos(1), bw.Int8())
+    with pytest.raises(bw.BitwrightError, match="only parameters"):
+        bw.finetune(model, photos(16), steps=1, progress=False)
+    assert not model[1].running_mean.any()

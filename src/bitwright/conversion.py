@@ -102,6 +102,7 @@ def convert(
         progress: Whether to show bars and remarks.
     """
     _check_arguments(images, out, name, steps, batch, high_precision)
+    _check_types(labels=labels, output=output, scale=scale, grey=grey, bgr=bgr, augment=augment)
     folder, images = Path(out), Path(images)
     with showing_progress(progress), distributed.exact_device(device) as chosen_device:
         paths, sides = find_images(images), None if size is None else parse_size(size)
@@ -133,7 +134,7 @@ def convert(
             if high_precision:
                 widened = _widen(network, example, batches, high_precision)
                 lines.append(f"16 bits for: {', '.join(path or '(model)' for path in widened) or 'nothing'}")
-            if source.observers and settings.target.exports_ranges:
+            if source.observers.keys() - {"settings"} and settings.target.exports_ranges:
                 _keep_ranges(network, source.observers)
             with _resumable(resume):
                 tuned = finetune(network, batches, steps=steps, augment=augment, checkpoint=resume)
@@ -173,6 +174,18 @@ def _check_arguments(images: Any, out: Any, name: Any, steps: Any, batch: Any, h
     for flag, (value, lowest) in counts.items():
         if type(value) is not int or value < lowest:
             raise ArgumentError(f"{flag} is {value!r}. Give a whole number from {lowest} up.")
+
+
+def _check_types(**options: Any) -> None:
+    kinds = {
+        "labels": (str | os.PathLike | None, "the path of a table or a folder"),
+        "output": (str | list | tuple | None, "a module's path, or a list of them"),
+        "scale": (int | float | None, "a number"),
+    }
+    for key, value in options.items():
+        kind, wanted = kinds.get(key, (int, "True or False"))
+        if not isinstance(value, kind):
+            raise ArgumentError(f"{key} must be {wanted}, not {value!r:.60}.")
 
 
 def _spared(paths: list[Path], images: Path, model: Any, replaced: list[Path]) -> list[Path]:

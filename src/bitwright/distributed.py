@@ -65,8 +65,9 @@ def exact_device(name: str | torch.device | None) -> Iterator[torch.device]:
 
     TF32 has 10 bits of mantissa, which is enough to move a value onto another level.
     """
+    default = "cuda" if torch.cuda.is_available() else "cpu"
     try:
-        device = torch.zeros(1, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+        device = torch.zeros(1, device=default if name in (None, "") else name).device
     except (RuntimeError, AssertionError) as error:
         cause = str(error).splitlines()[0]
         raise ArgumentError(f"Cannot use the device {name!r}: {cause} Try --device cpu.") from error

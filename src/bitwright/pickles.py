@@ -144,7 +144,8 @@ class _OldRanges:
     def __setstate__(self, old: dict[str, Any]) -> None:
         unknown = asdict(SavedSettings({}, {}, [], [], []))  # until `_OldSimulation` has them
         tensors = old["_buffers"]["bounds"], old["_parameters"].get("stretch")
-        observers = load_observers(old["names"], old["policy"], unknown, *tensors, old["frozen"], old["training"])
+        flags = old["frozen"], old["training"], old["_known"], old["_complete"]
+        observers = load_observers(old["names"], old["policy"], unknown, *tensors, *flags)
         _become(self, Observers, vars(observers))
 
 

@@ -5,6 +5,7 @@ import io
 import pickle
 import pickletools
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import safetensors.torch
@@ -177,3 +178,20 @@ def test_a_target_that_has_changed_since_is_refused(monkeypatch):
     monkeypatch.setattr(bw.Int8, "annotate", lambda self, node, _: QuantSpec("own" if node.op.weighted else "float"))
     with pytest.raises(bw.BitwrightError, match="other quantizers"):
         loaded(images())
+
+
+@pytest.mark.parametrize("exporter", ["ours", "torch's"])
+def test_an_unpickled_model_exports_while_another_waits_unused(tmp_path, exporter):
+    model = calibrated(nn.Sequential(unit(3), conv()), x := images(), **INT8, fuse=False).eval()
+    stored = reloaded({"model": model, "ema": copy.deepcopy(model)})
+    if exporter == "ours":
+        assert bw.export_onnx(stored["ema"], x, tmp_path / "model.onnx").integer_layers == 2
+    else:
+        torch.testing.assert_close(torch.export.export(stored["ema"], (x,)).module()(x), model(x))
+    assert all(torch.equal(each(x), model(x)) for each in stored.values())
+
+
+def test_threads_can_share_a_model_that_was_just_unpickled():
+    model = calibrated(network(), x := images(), fuse=False).eval()
+    with ThreadPoolExecutor(4) as pool:
+        assert all(torch.equal(y, model(x)) for y in pool.map(reloaded(model), [x] * 4))

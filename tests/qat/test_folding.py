@@ -180,3 +180,10 @@ def test_a_folded_subclass_keeps_its_activation_and_ignores_train_mode():
     before = copy.deepcopy(folded.state_dict())
     torch.testing.assert_close(folded.train()(x), model.eval()(x))
     assert_same_state(folded.state_dict(), before)
+
+
+def test_fusing_a_prepared_model_is_refused():
+    model = calibrated(randomize_norms(nn.Sequential(conv(3), nn.BatchNorm2d(8), conv())), x := images()).eval()
+    model[0], model[1] = nn.utils.fuse_conv_bn_eval(model[0], model[1]), nn.Identity()
+    with pytest.raises(bw.BitwrightError, match="folds it already"):
+        model(x)

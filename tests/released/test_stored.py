@@ -60,6 +60,15 @@ def test_a_prepared_model_gives_the_same_outputs_and_trains_alike(name, way):
     assert relative_error(gradient, expected["gradient"]) < 0.02
 
 
+@pytest.mark.parametrize("name", ["nnie", "int8_learned"])
+def test_version_2(name):
+    """These files are `from_state_dict(name)` and its state_dict, as bitwright 0.2 saves them."""
+    loaded = from_state_dict(name, "untuned.pth")
+    loaded.load_state_dict(torch.load(FOLDER.parent / f"version2/{name}.pth"))
+    for model in (loaded, torch.load(FOLDER.parent / f"version2/{name}.pickle", weights_only=False)):
+        assert torch.equal(model.eval()(X), from_state_dict(name).eval()(X))
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_a_pickle_keeps_its_state_and_its_report(name):
     model, stored = unpickled(name), torch.load(FOLDER / f"{name}.pth")

@@ -14,14 +14,16 @@ Granularity = Literal["tensor", "group", "channel"]
 
 
 class Format(ABC):
-    """A number format. A subclass is a frozen dataclass with `bits` and the four abstract methods.
+    """A number format. A subclass is a frozen dataclass with `bits`, `qparams`, `scale`, `limits` and `round`.
+
+    A weight has one set of qparams, unless a field `per` says "channel" or "group".
 
     Qparams are one tensor of the format's own choosing, whose leading axes are those of the ranges that made it.
     Given k sets of them, a method reads its tensor as k equal rows. No method carries a gradient.
     """
 
     bits: int
-    per: Granularity = "tensor"  # what has a scale of its own in a weight
+    per: Granularity = "tensor"
 
     def __init_subclass__(cls, **options: Any) -> None:
         # A subclass may change the arithmetic, which a fused kernel would ignore. So kernels are never inherited.

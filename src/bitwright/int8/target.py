@@ -103,5 +103,7 @@ def export_onnx(model: nn.Module, example_inputs: Any, path: PathLike, *, dynami
         dynamic_batch: False keeps the example's batch size, for a model that can take no other.
     """
     if not isinstance(target := runtime_of(model).settings.target, Int8):
-        raise ArgumentError(f"The model was prepared for {target!r}. Use export_nnie, or prepare it for Int8().")
+        raise ArgumentError(
+            f"The model was prepared for {target!r}. Use its exporter (export_nnie for NNIE), or prepare it for Int8()."
+        )
     return write_onnx(unwrapped(model), example_inputs, Path(path), dynamic_batch)

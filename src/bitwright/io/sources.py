@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..console import remark
@@ -25,23 +26,39 @@ _NOTES = "_bitwright_source"  # the attribute in which `load` leaves the rest of
 
 @dataclass
 class Source:
-    """A float model, and what its source says of its input."""
+    """A float model, and what its source says of its input. None is unknown.
+
+    Args:
+        size: Height and width.
+        crop: The share of the shorter side that a centre crop keeps. None stretches.
+        any_batch: False if the model takes only one image at a time.
+    """
 
     model: nn.Module
-    size: tuple[int, int] | None = None  # height and width
+    size: tuple[int, int] | None = None
     channels: int | None = None
     preprocess: Preprocess | None = None
-    crop: float | None = None  # the share of the shorter side that a centre crop keeps; None stretches
-    any_batch: bool = True  # False if it takes only one image at a time
-    observers: dict[str, Tensor] = field(default_factory=dict)  # from the checkpoint of a prepared model
+    crop: float | None = None
+    any_batch: bool = True
+    observers: dict[str, Tensor] = field(default_factory=dict)  # from a prepared model's checkpoint
+
+    def __post_init__(self) -> None:
+        if self.size is not None and not (isinstance(self.size, tuple | list) and len(self.size) == 2):
+            raise ArgumentError(f"size must be (height, width), not {self.size!r}.")
 
 
 @dataclass(frozen=True)
 class Request:
-    """What a loader is asked for."""
+    """What a loader is asked for.
 
-    name: str  # what follows the prefix, or the whole path
-    pretrained: bool  # False if the user's own weights will be loaded
+    Args:
+        name: What follows the prefix, or the whole path.
+        pretrained: False if the user's own weights will be loaded afterwards.
+        classes: With `size`, what the user gave, or None.
+    """
+
+    name: str
+    pretrained: bool
     classes: int | None
     size: tuple[int, int] | None
 
@@ -52,6 +69,8 @@ _LOADERS: dict[str, Loader] = {}
 
 def model_source(pattern: str) -> Callable[[Loader], Loader]:
     """Register a loader for sources with a prefix such as "timm:", or with a file suffix such as ".onnx"."""
+    if not isinstance(pattern, str) or not (pattern.endswith(":") or pattern.startswith(".")):
+        raise ArgumentError(f'Write @model_source("prefix:") or @model_source(".suffix"). Got {pattern!r}.')
 
     def register(loader: Loader) -> Loader:
         _LOADERS[pattern] = loader
@@ -69,7 +88,10 @@ def load(source: PathLike, *, weights: PathLike | None = None, classes: int | No
         classes: How many classes those weights have, for timm's and torchvision's models.
     """
     found = _from_name(source, weights, classes, None)
-    vars(found.model)[_NOTES] = {name: each for name, each in vars(found).items() if name != "model"}
+    vars(found.model)[_NOTES] = (
+        {name: each for name, each in vars(found).items() if name != "model"},
+        _checksum(found.model),
+    )
     return found.model
 
 
@@ -84,9 +106,14 @@ def open_source(
         return found
     _refuse_classes(classes)
     module = unwrapped(source)
+    if isinstance(module, torch.jit.ScriptModule):
+        raise ArgumentError("A scripted model hides its calls. Give the torch.nn.Module that it was made from.")
+    if any(x.is_meta for x in module.parameters()):
+        raise ArgumentError("The model's parameters are on the meta device, and have no values. Build it on the CPU.")
     runtime = find_runtime(module)
+    notes, checksum = vars(module).get(_NOTES, ({}, None))
     try:
-        found = Source(copy.deepcopy(module), **vars(module).get(_NOTES, {}))
+        found = Source(copy.deepcopy(module), **notes)
     except (RuntimeError, TypeError) as error:
         raise ArgumentError(
             f"convert works on a copy, and the model cannot be copied: {error}\nName it as module:factory instead."
@@ -95,17 +122,39 @@ def open_source(
     if runtime is not None:
         found.observers = observer_state(found.model.state_dict())
         uninstall(found.model)
-    return _with_weights(found, weights)
+    elif found.observers and checksum != _checksum(module):
+        found.observers = _without_ranges(found.observers)
+    own, found = found.observers, _with_weights(found, weights)
+    if weights is not None:
+        if runtime is not None:
+            runtime.observers.check_checkpoint(found.observers, "")
+        found.observers = _without_ranges(own) | found.observers
+    return found
+
+
+def _without_ranges(observers: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Keep only the settings, which still hold for other weights."""
+    return {key: x for key, x in observers.items() if key == "settings"}
+
+
+def _checksum(model: nn.Module) -> int:
+    return sum(int(x.detach().float().reshape(-1).view(torch.int32).sum()) for x in model.parameters())
 
 
 def _from_name(source: PathLike, weights: PathLike | None, classes: int | None, size: tuple[int, int] | None) -> Source:
     if not isinstance(source, str | os.PathLike):
-        raise ArgumentError(f"A model's source must be a name or a path, not a {type(source).__name__}.")
+        raise ArgumentError(
+            f"A source is a name or a path, not a {type(source).__name__}. convert also takes a module, so call a "
+            "factory first."
+        )
     if classes is not None and weights is None:
         raise ArgumentError("--classes describes your own weights. Give them with --weights.")
     text = os.fspath(source)
     loader, name = _loader_for(text) or (_from_factory, text)
-    return _with_weights(loader(Request(name, weights is None, classes, size)), weights)
+    found = loader(Request(name, weights is None, classes, size))
+    if not isinstance(found, Source):
+        raise ArgumentError(f"The loader of {text!r} returned a {type(found).__name__}. Return extend.Source(model).")
+    return _with_weights(found, weights)
 
 
 def _loader_for(text: str) -> tuple[Loader, str] | None:
@@ -116,6 +165,10 @@ def _loader_for(text: str) -> tuple[Loader, str] | None:
 
 
 def _with_weights(source: Source, weights: PathLike | None) -> Source:
+    if not isinstance(weights, str | os.PathLike | None):
+        raise ArgumentError(
+            f"weights must be a file's path, not a {type(weights).__name__}. Load those into the module."
+        )
     if weights is not None:
         source.observers = load_weights(source.model, Path(weights))
     source.model.eval().float()

@@ -109,7 +109,8 @@ def export_nnie(
     settings = Settings(NNIE()) if runtime is None else runtime.settings
     if not isinstance(settings.target, NNIE):
         raise ArgumentError(
-            f"The model was prepared for {settings.target!r}. Use export_onnx, or prepare it for NNIE()."
+            f"The model was prepared for {settings.target!r}. Use its exporter (export_onnx for Int8), or prepare it "
+            "for NNIE()."
         )
     if preprocess is not None:
         settings = replace(settings, preprocess=preprocess)

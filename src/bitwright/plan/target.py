@@ -79,13 +79,17 @@ class Target(ABC):
 
     Two formats and `annotate` are enough to train. `convert` also needs `export`. Defining the class registers it
     under its `name`, by which `convert` and checkpoints find it.
+
+    Attributes:
+        exports_ranges: False if the chip's tools discard the model's ranges, and measure a few examples themselves.
+        preprocesses: Whether the chip turns pixels into the model's input.
+        cuts_network: Whether `export` ends the network at the modules that `convert(output=)` names.
     """
 
     name: ClassVar[str]
-    # False if the chip's tools discard the model's ranges, and measure the extremes of a few examples themselves.
     exports_ranges: ClassVar[bool] = True
-    preprocesses: ClassVar[bool] = False  # whether the chip turns pixels into the model's input
-    cuts_network: ClassVar[bool] = False  # whether `export` ends the network at the plan's `outputs`
+    preprocesses: ClassVar[bool] = False
+    cuts_network: ClassVar[bool] = False
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

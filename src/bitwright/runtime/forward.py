@@ -16,6 +16,7 @@ from ..plan.plan import CallGroup, Plan
 from ..saved_tensors import foreign_hooks
 from ..torch_internals import (
     BatchNormBase,
+    ConvBase,
     breaks_graph,
     enclosing_checkpoints,
     has_hooks,
@@ -159,6 +160,24 @@ class ForwardPass(Interceptor):
                 raise _mismatch(
                     group.module, f"makes {count} of the {len(group.sites)} {group.op.name} calls that it made"
                 )
+
+    def check_norms(self, model: nn.Module) -> None:
+        """Refuse a model that has lost a folded BatchNorm but not its layer. That would apply the BatchNorm twice."""
+        for group, count in zip(self.plan.groups, self.counts, strict=True):
+            if not count and (site := group.sites[0]) is not None and site.folded_into is not None:
+                layer = self.plan.sites[site.folded_into].module
+                if not _holds(model, site.module, BatchNormBase) and _holds(model, layer, (ConvBase, nn.Linear)):
+                    raise PlanError(
+                        f"The BatchNorm {site.module!r} was removed after prepare(), as by a fuse(). A prepared model "
+                        "folds it already. Leave the fusing out, or do it before prepare()."
+                    )
+
+
+def _holds(model: nn.Module, path: str, kinds: Any) -> bool:
+    try:
+        return isinstance(model.get_submodule(path), kinds)
+    except AttributeError:
+        return False
 
 
 def show_to_hooks(structure: Any) -> None:

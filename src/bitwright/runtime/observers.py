@@ -70,8 +70,6 @@ class Observers(nn.Module):
         ties = [(quantizer.row, row) for quantizer in plan.quantizers for row in quantizer.sources]
         constants = {**constants, "ties": torch.tensor(ties, dtype=torch.int64).reshape(-1, 2)}
         self.constants = {name: each.to(self.min_max.device) for name, each in constants.items()}
-        if not self.min_max.is_meta:  # asked now, since the compiler may be tracing, and cannot ask later
-            self._has_ranges, self._has_all_ranges = bool(self.min_max.any()), bool(self.amax().any(1).all())
 
     def forward(self, x: Any) -> Any:
         return x  # for a container that calls all its children
@@ -179,7 +177,9 @@ class Observers(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         state = self.names, self.rule, asdict(self.settings), self.min_max, self.stretch, self.frozen, self.training
-        return load_observers, state
+        # The first forward may be traced, and could then not ask the device.
+        known = not self.min_max.is_meta and self.has_ranges(), not self.min_max.is_meta and self.has_all_ranges()
+        return load_observers, (*state, *known)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         device = self.min_max.device
@@ -199,13 +199,13 @@ class Observers(nn.Module):
         stored = _under(prefix, state_dict)
         saved = saved_settings(stored)
         if any(stored[name].shape != (2,) for name in self.names if name in stored):
-            raise CheckpointError(f"Each range under {prefix!r} must be a (low, high) pair. Nothing was loaded.")
+            raise CheckpointError(f"Each range under {prefix!r} must be a (low, high) pair. Save the checkpoint again.")
         paths = {name.rpartition(":")[0].rpartition(":")[0].replace("/", ".") for name in (*stored, *self.names)}
         if saved is not None and (differences := saved.differences(self.settings, paths)):
             raise CheckpointError(
-                f"The checkpoint was made with other settings: {'; '.join(differences)}. Nothing was loaded. Prepare "
-                "the model as the checkpoint was; or to take only its weights, load it with strict=False before "
-                "prepare()."
+                f"The checkpoint was made with other settings: {'; '.join(differences)}. The prepared model is "
+                "unchanged. Prepare it as the checkpoint was; or to take only its weights, load it with "
+                "strict=False before prepare()."
             )
         return saved
 
@@ -261,9 +261,12 @@ def load_observers(
     log_scales: nn.Parameter | None,
     frozen: bool,
     training: bool,
+    has_ranges: bool,
+    has_all_ranges: bool,
 ) -> Observers:
     observers = Observers(names, min_max.device, rule, SavedSettings(**settings))
     observers.min_max, observers.stretch, observers.frozen = min_max, log_scales, frozen
+    observers._has_ranges, observers._has_all_ranges = has_ranges, has_all_ranges
     return observers.train(training)
 
 

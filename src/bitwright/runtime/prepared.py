@@ -2,6 +2,7 @@
 
 import copy
 import math
+import threading
 import warnings
 import weakref
 from collections.abc import Iterator
@@ -25,6 +26,7 @@ from ..torch_internals import (
     DropoutBase,
     compiled_original,
     in_backward,
+    outside_tracing,
     pickled_by_name,
     remove_load_hook,
     run_while_tracing,
@@ -39,6 +41,7 @@ NNIEQAT_HOOKS = "_nnieqat_hooks"  # the attribute in which that package notes it
 PICKLE_VERSION = 2
 
 _unplanned: "weakref.WeakSet[Runtime]" = weakref.WeakSet()  # unpickled, and not used since
+_planning = threading.Lock()
 
 
 class Runtime:
@@ -78,7 +81,7 @@ class Runtime:
 
     def run_outermost(self, module: nn.Module, path: str, forward: Forward, args: Any, kwargs: Any) -> Any:
         whole, compiling = not path, torch.compiler.is_compiling()
-        if compiling:
+        if compiling and torch.compiler.is_dynamo_compiling():
             _plan_unpickled_models()
         elif _unplanned:
             self.ensure_plan()
@@ -112,6 +115,8 @@ class Runtime:
         result = forward_pass.run(forward_pass.run_module, module, path, forward, args, kwargs)
         executor.finish()
         forward_pass.check_counts(whole)
+        if whole and not compiling and 0 in forward_pass.counts:
+            forward_pass.check_norms(module)
         executor.guard.check_survivors(result)
 
         if learns and qparams is not None and (observed := qparams.observed_without_dropout()) is not None:
@@ -215,8 +220,15 @@ class Runtime:
 
     def ensure_plan(self) -> None:
         """Plan an unpickled model. This does not run it."""
-        if self not in _unplanned:
-            return
+        if self in _unplanned:
+            with _planning, outside_tracing(), torch.inference_mode(False):
+                if self in _unplanned:  # another thread may have done it meanwhile
+                    self.bind(self._unpickled_plan())
+                    if not torch.compiler.is_exporting():  # which takes back what its trace has set on modules
+                        self.pickled_trace = None
+                        _unplanned.discard(self)
+
+    def _unpickled_plan(self) -> Plan:
         if self.old_plan is not None:
             plan, self.modules = self.old_plan.migrated()
         else:
@@ -226,10 +238,7 @@ class Runtime:
                 f"{self.settings.target!r} now places other quantizers than when this model was pickled, as at "
                 f"{sorted(set(names) ^ set(self.observers.names))[:3]}. Load it with the target's code of that time."
             )
-        with torch.inference_mode(False):
-            self.bind(plan)
-        self.pickled_trace = None
-        _unplanned.discard(self)
+        return plan
 
 
 _PICKLED = ("modules", "arity", "observers", "teacher", "pickled_trace", "old_plan")

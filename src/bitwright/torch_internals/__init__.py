@@ -1,7 +1,8 @@
 """Every private PyTorch API that the library uses. Check this package first when a new torch breaks something."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
@@ -11,6 +12,7 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.nn.modules import module as _module
 from torch.utils import _pytree
+from torch.utils._python_dispatch import _disable_current_modes
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -174,6 +176,13 @@ def use_expandable_segments() -> None:
 def is_exporting() -> bool:
     """Return whether `torch.export` or `torch.jit.trace` is writing down a graph, as for ONNX."""
     return torch.compiler.is_exporting() or is_jit_tracing()
+
+
+@contextmanager
+def outside_tracing() -> Iterator[None]:
+    """Make real tensors for a block, even while `torch.export` runs the caller on fake ones."""
+    with _disable_current_modes(), unintercepted():
+        yield
 
 
 def in_backward() -> bool:

@@ -14,6 +14,7 @@ from ..graph.trace import Inputs, evaluating
 from ..io.files import PathLike, check_writable
 from ..runtime.batches import Batches
 from ..runtime.prepared import require_plain, runtime_of, unwrapped
+from ..torch_internals import BatchNormBase
 from .distillation import distill
 from .gptq import gptq
 from .run import TuningRun
@@ -88,7 +89,15 @@ def finetune(
 
 def _run_stage(stage: Stage, run: TuningRun) -> None:
     validations = run.validations
-    stage(run)
+    statistics = {
+        x: x.clone() for each in run.model.modules() if isinstance(each, BatchNormBase) for x in each.buffers()
+    }
+    try:
+        stage(run)
+    finally:
+        changed = [x.copy_(before) for x, before in statistics.items() if not x.allclose(before, 0, 0, True)]
+    if changed:
+        raise ArgumentError("A stage changed BatchNorm statistics, which the teacher shares. Change only parameters.")
     if run.validations == validations:
         run.validate()
     restore(run.model, run.best)

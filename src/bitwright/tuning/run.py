@@ -104,9 +104,9 @@ def _budget(steps: int | None, device: torch.device, time_example: Callable[[], 
 class TuningRun:
     """One fine-tuning, as a stage gets it. Making it holds examples out and calibrates the model.
 
-    A stage changes the parameters of `model` in place. It runs in eval mode with gradients off. `calibration_batches()`
-    gives it data, `teacher(batch)` the float results of the last layers, and `validate()` keeps the present weights if
-    they are the best so far.
+    A stage changes the parameters of `model` in place, and no buffers. It runs in eval mode with gradients off.
+    `calibration_batches()` gives it data, `teacher(batch)` the float results of the last layers, and `validate()` keeps
+    the present weights if they are the best so far.
     """
 
     def __init__(self, model: nn.Module, batches: Batches, steps: int | None, augment: bool, path: Path | None) -> None:
