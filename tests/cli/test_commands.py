@@ -269,7 +269,7 @@ def test_convert_to_int8(run, tmp_path, photos, device):
     assert (code, "7 weighted layers in integers and 0 in float" in text) == (0, True)
     assert sorted(each.name for each in out.iterdir()) == ["model.onnx", "model.report.html", "model.report.json"]
     x = pixels_of(photos) / 255
-    assert (Session(out / "model.onnx")([x])[0] - model(x)).abs().max() < 0.05
+    assert 1e-4 < (Session(out / "model.onnx")([x])[0] - model(x)).abs().max() < 0.05
 
 
 def small():

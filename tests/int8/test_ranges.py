@@ -158,5 +158,7 @@ def test_a_stored_state_with_learned_ranges_opens():
     x, expected = state.pop("input"), state.pop("output")
     model = bw.prepare(nn.Sequential(conv(3, 4), nn.ReLU(), conv(4, 2)), x, bw.Int8(), ranges="learned")
     model.load_state_dict(state)
-    assert relative_error(model.eval()(x), expected) < 0.003
+    with bw.float_mode(model):
+        unrounded = model.eval()(x)
+    assert relative_error(model(x), expected) < relative_error(unrounded, expected) / 3
     assert dict(model.named_parameters()).keys() <= state.keys()

@@ -10,7 +10,7 @@ from torch import nn
 import bitwright as bw
 from benchmarks import detectors
 from bitwright.graph.trace import tensors_in
-from tests.models import gradients, images, loss_of, norms_of, randomize_norms, ranges
+from tests.models import NOISE, gradients, images, loss_of, norms_of, randomize_norms, ranges, relative_error
 
 
 def vision(name, **options):
@@ -87,7 +87,7 @@ def test_model_keeps_its_float_self_and_trains(name):
         optimizer.zero_grad()
         outputs = tensors_in(run(name, model, x))
         assert [y.shape for y in outputs] == [y.shape for y in expected]
-        assert step or not torch.equal(outputs[0], expected[0])
+        assert step or max(map(relative_error, outputs, expected)) > NOISE
         loss_of(outputs).backward()
         assert parameters_reached(model) == parameters_reached(original)
         nn.utils.clip_grad_norm_(model.parameters(), 1.0, error_if_nonfinite=True)

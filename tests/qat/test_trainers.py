@@ -29,7 +29,7 @@ def job(target, device):
     return model, batches, expected.state_dict()
 
 
-@pytest.mark.filterwarnings("ignore")
+@pytest.mark.filterwarnings("ignore:::lightning")
 def test_lightning(job, device, tmp_path):
     lightning = pytest.importorskip("lightning")
     model, batches, expected = job

@@ -223,10 +223,9 @@ def test_types_are_those_of_the_float_model(device, dtype, autocast, fuse, batch
         loss_of(got).backward()
         assert got.dtype == expected.dtype
         assert relative_error(got, expected) < 0.15
-    with torch.autocast(device, dtype if autocast else None, autocast):
-        assert error_to_float(model, x) > NOISE
     assert ranges(model).dtype == torch.float32
     assert has_finite_gradients(model)
+    assert error_to_float(model.float(), x.float()) > NOISE
 
 
 @fused_or_not
