@@ -17,10 +17,11 @@ from .console import remark, showing_progress
 from .conversion_options import Numbers, Size, chosen_framing, chosen_settings, parse_size
 from .errors import ArgumentError, BitwrightWarning
 from .graph.trace import tensors_in
-from .io.files import PathLike, check_writable, staged
+from .io.files import PathLike
 from .io.images import ImageBatches, find_images
 from .io.labels import read_labels
 from .io.sources import Source, open_source
+from .io.staging import check_writable, staged
 from .plan.settings import Settings
 from .plan.target import Target
 from .preprocess import Preprocess

@@ -18,8 +18,9 @@ from torch import nn
 import bitwright as bw
 from bitwright.errors import ArgumentError
 from bitwright.io import images
-from bitwright.io.files import MIB, read_text, staged
+from bitwright.io.files import MIB, read_text
 from bitwright.io.images import Framing, evenly, find_images
+from bitwright.io.staging import staged
 from bitwright.nnie import Preprocess, Simulator, caffe
 from bitwright.nnie.caffe import read_blob, read_caffemodel, read_prototxt
 from bitwright.nnie.chip import to_fixed_point

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..errors import ArgumentError, BitwrightWarning, ExportError, require
 from ..formats import Affine
 from ..graph.trace import as_arguments, evaluating, tensors_in
-from ..io.files import staged
+from ..io.staging import staged
 from ..plan.plan import Plan
 from ..runtime.batches import explaining_bad_batches
 from ..runtime.executors import Callbacks

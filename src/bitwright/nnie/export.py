@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..errors import ArgumentError, BitwrightWarning, ExportError
 from ..graph.nodes import Graph, Value
 from ..graph.trace import as_arguments, tensors_in, trace
-from ..io.files import staged
+from ..io.staging import staged
 from ..plan.annotation import Annotation, annotate, modules_by_path
 from ..plan.plan import Plan
 from ..plan.settings import Settings

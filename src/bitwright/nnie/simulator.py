@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ..console import table, track
 from ..errors import ArgumentError
-from ..io.files import MIB, PathLike, read_text, staged
+from ..io.files import MIB, PathLike, read_text
 from ..io.images import Framing, find_images
+from ..io.staging import staged
 from ..preprocess import IMAGE_CHANNELS
 from .caffe import attach_blobs, read_blob, read_caffemodel, read_prototxt
 from .chip import MAX_ELEMENTS, Chip

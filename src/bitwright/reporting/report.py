@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, get_args, get_origin
 
 from ..console import table
 from ..errors import ArgumentError
-from ..io.files import MIB, PathLike, read_text, staged
+from ..io.files import MIB, PathLike, read_text
+from ..io.staging import staged
 from .figures import BINS, OCTAVES_ABOVE, OCTAVES_BELOW, Figures, Histogram
 
 FORMAT, VERSION = "bitwright report", 2

@@ -11,7 +11,8 @@ from .. import distributed
 from ..console import showing_progress
 from ..errors import ArgumentError
 from ..graph.trace import Inputs, evaluating
-from ..io.files import PathLike, check_writable
+from ..io.files import PathLike
+from ..io.staging import check_writable
 from ..runtime.batches import Batches
 from ..runtime.prepared import require_plain, runtime_of, unwrapped
 from ..torch_internals import BatchNormBase

@@ -17,7 +17,7 @@ from .. import distributed
 from ..console import remark
 from ..errors import ArgumentError
 from ..graph.trace import Inputs
-from ..io.files import staged
+from ..io.staging import staged
 from ..runtime.batches import Batches, batched, example_count, moved
 from ..runtime.prepared import runtime_of
 from .data import TuningData
