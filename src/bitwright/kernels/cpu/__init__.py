@@ -1,8 +1,4 @@
-"""The Numba back end.
-
-Numba's cache checks only the file that defines a kernel. After changing a helper or constant that another file's kernel
-uses, delete `__pycache__` here.
-"""
+"""The Numba back end."""
 
 from .affine import affine_into
 from .epilogue import epilogue_into, gate_gradient, observe

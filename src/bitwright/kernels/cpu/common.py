@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..epilogue import PER_BYTE
 from ..strides import rows
+from .cache import cached
 
 TILE = 2048  # elements that stay in cache
 NO_FLOATS, NO_BYTES = np.empty(0, np.float32), np.empty(0, np.uint8)  # Numba would compile again for a None
@@ -27,9 +28,15 @@ if torch.get_num_threads() != _torch_threads:
     torch.set_num_threads(_torch_threads)
 
 # `fastmath` stays off: the kernels must round as torch does.
-serial = numba.njit(nogil=True, cache=True, error_model="numpy")
 inline = numba.njit(inline="always", error_model="numpy")
-parallel = numba.njit(nogil=True, cache=True, error_model="numpy", parallel=True)
+
+
+def serial(function: Callable[..., Any]) -> Any:
+    return cached(numba.njit(function, nogil=True, error_model="numpy"))
+
+
+def parallel(function: Callable[..., Any]) -> Any:
+    return cached(numba.njit(function, nogil=True, error_model="numpy", parallel=True))
 
 
 @serial
