@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..graph.ops import ATEN_COPIES, per_axis
 from ..kernels.packing import channel_scales
 from ..kernels.strides import channel_stride
-from ..torch_internals import saved_value, version
+from ..torch_internals import require_slots, saved_value, version
 from .allocation import MAX_BITS
 from .codecs import (
     ATTENTION_VARIANTS,
@@ -168,6 +168,7 @@ def _batch_norm(ctx: SavedContext, slots: tuple[str, str, str] = ("input", "resu
     if x is None or centres is None or factors is None:
         return
     if slots != _SYNCED and not saved_value(ctx.node, "training"):
+        require_slots(ctx.node, "running_mean", "running_var")
         centres, variances = ctx.tensor("running_mean"), ctx.tensor("running_var")
         assert centres is not None
         assert variances is not None
@@ -223,6 +224,7 @@ def _attention(ctx: SavedContext) -> None:
     inputs = [ctx.saved.get(slot) for slot in ("query", "key", "value")]
     if saved_value(ctx.node, "dropout_p") or not ctx.is_lossy or not ctx.can_encode("query"):
         return  # with dropout, a second run would give another output
+    require_slots(ctx.node, "key", "value", "output", variant.logsumexp, *filter(None, [variant.mask]))
     options = {name: saved_value(ctx.node, name) for name in ("is_causal", "scale")}
     rerun = AttentionRerun(variant, list(filter(None, inputs)), ctx.saved.get(variant.mask or ""), options)
     for slot in ("query", "key", "value"):

@@ -4,28 +4,30 @@ Numba and Triton are imported at first use.
 """
 
 import importlib
-import importlib.util
 import inspect
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
-from shutil import which
 from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
+from .choice import PACKAGES, BuildError, choose, give_up
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
-_MODULES = {"numba": "cpu", "triton": "gpu"}
 _forced: str | None = None
+_by_device: dict[torch.device, Any] = {}
 
 
 def backend_name(device_type: str) -> str:
-    """Return "reference", "numba" or "triton"."""
-    return _forced or _default(device_type)
+    """Return "reference", "numba" or "triton", for a device such as "cpu" or "cuda:1". "cuda" is the current GPU."""
+    device = torch.device(device_type)
+    if device.type == "cuda" and device.index is None:
+        device = torch.device("cuda", torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
+    return _forced or choose(device)
 
 
 def backend_for(x: Tensor) -> Any:
@@ -33,7 +35,13 @@ def backend_for(x: Tensor) -> Any:
 
     A back end need not have every kernel, so callers use `getattr` and fall back to their plain-torch code.
     """
-    return _load(_forced or _default("cuda" if x.is_cuda else x.device.type))
+    if _forced:
+        return _load(_forced)
+    try:
+        return _by_device[x.device]
+    except KeyError:
+        pass
+    return _by_device.setdefault(x.device, _load(choose(x.device)))
 
 
 @contextmanager
@@ -53,21 +61,29 @@ def as_double(x: Tensor) -> Tensor:
 
 
 @cache
-def _default(device_type: str) -> str:
-    if device_type == "cpu":
-        return "numba"
-    return "triton" if device_type == "cuda" and _triton_usable() else "reference"
-
-
-def _triton_usable() -> bool:
-    # Triton builds a small launcher with the C compiler when a kernel first runs.
-    has_compiler = "CC" in os.environ or any(which(name) for name in ("gcc", "clang"))
-    return has_compiler and importlib.util.find_spec("triton") is not None
-
-
-@cache
 def _load(name: str) -> Any:
-    return None if name == "reference" else importlib.import_module(f"{__package__}.{_MODULES[name]}")
+    return None if name == "reference" else importlib.import_module(PACKAGES[name])
+
+
+def falls_back(kernel: Callable[P, R]) -> Callable[P, R]:
+    """Run an entry point again in plain torch if Triton fails to build for it. `opaque` includes this."""
+
+    @wraps(kernel)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return kernel(*args, **kwargs)
+        except BuildError as error:
+            _leave_triton(error)
+        return kernel(*args, **kwargs)
+
+    return call
+
+
+def _leave_triton(error: BuildError) -> None:
+    if _forced:
+        raise error
+    _by_device[error.device] = None
+    give_up(error)
 
 
 def opaque(
@@ -85,7 +101,7 @@ def opaque(
             kernel if fields_of is None else _with_fields_as_parameters(kernel, fields_of), mutates_args=mutates
         )
         torch.library.define(name, schema, tags=[torch.Tag.needs_exact_strides])
-        torch.library.impl(name, "default", kernel)
+        torch.library.impl(name, "default", falls_back(kernel))
         torch.library.register_fake(name, fake)
         op = getattr(torch.ops.bitwright, kernel.__name__).default
 
@@ -94,6 +110,10 @@ def opaque(
             if torch.compiler.is_compiling():
                 with torch.no_grad():
                     return op(*args, **kwargs)
+            try:  # as `falls_back` does, without one more call
+                return kernel(*args, **kwargs)
+            except BuildError as error:
+                _leave_triton(error)
             return kernel(*args, **kwargs)
 
         return call

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from .affine import affine_encode, affine_round_with_mask
-from .backends import backend_for, opaque
+from .backends import backend_for, falls_back, opaque
 from .gfpq import BLOCKED, FLUSHED, gfpq_encode, gfpq_round
 from .strides import channel_sums, dense, pieces, rows
 
@@ -168,6 +168,7 @@ class BackwardPass(NamedTuple):
         return torch.empty_permuted(self.grad.shape, self.order, dtype=self.grad.dtype, device=self.grad.device)
 
 
+@falls_back
 def gate_gradient(back: BackwardPass) -> list[Tensor]:
     """Return the bias gradient's partial sums, the source's gradient and, if `splits`, the residual's.
 
@@ -206,6 +207,7 @@ def summed_gate_gradient(*fields: Any) -> list[Tensor]:
     return [sums.sum(0, keepdim=True), *grads]
 
 
+@falls_back
 def partial_sums(grad: Tensor, axis: int) -> Tensor:
     """Return the partial sums of `gate_gradient` for a gradient that needs no mask."""
     if torch.compiler.is_compiling() or not grad.numel():

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .backends import backend_for
+from .backends import backend_for, falls_back
 
 GROUP, RUN = 256, 8
 RUNS = GROUP // RUN
@@ -62,6 +62,7 @@ def run_byte(run: Any) -> Any:
     return run % (RUNS // PIECES) * PIECES + run // (RUNS // PIECES)
 
 
+@falls_back
 def pack(x: Tensor, scheme: Scheme, planes: int) -> tuple[Tensor, Tensor | None]:
     """Pack a flat tensor. Return the codes and, if they are dithered, each group's min and max.
 
@@ -74,6 +75,7 @@ def pack(x: Tensor, scheme: Scheme, planes: int) -> tuple[Tensor, Tensor | None]
     return codes, bounds
 
 
+@falls_back
 def group_bounds(x: Tensor, scheme: Scheme) -> Tensor:
     """Return the bounds that `pack` would, without making the codes."""
     bounds = x.new_empty((group_count(len(x)), 2), dtype=torch.bfloat16)
@@ -81,6 +83,7 @@ def group_bounds(x: Tensor, scheme: Scheme) -> Tensor:
     return bounds
 
 
+@falls_back
 def unpack_into(
     out: Tensor, first: int, codes: Tensor, bounds: Tensor | None, mask: Tensor | None, scheme: Scheme
 ) -> None:
@@ -177,6 +180,7 @@ def _dither(groups: Tensor, seed: int) -> Tensor:
     return (spread >> 9).float() * 2.0**-23
 
 
+@falls_back
 def channel_scales(x: Tensor, channels: int) -> tuple[Tensor, Tensor]:
     """Return float32 centres and factors that bring the channels to a similar range, estimated from a sample.
 

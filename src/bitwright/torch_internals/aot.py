@@ -9,8 +9,12 @@ from torch import Tensor, nn
 from torch.fx import Graph, GraphModule, Node
 
 from . import tree_leaves
+from .dynamo import require_never_compiled
+from .lookup import needed, needed_for, unsupported
 
-convert = torch.ops.prims.convert_element_type.default
+_FEATURE = "compress_activations around a compiled model"
+
+convert = needed("torch:ops.prims.convert_element_type.default", _FEATURE)
 
 
 class Partition(NamedTuple):
@@ -48,62 +52,81 @@ class RewritingHook(GraphModule):
 
 
 @cache
+@needed_for(_FEATURE)
 def _intercept_partitions() -> None:
-    """Hand our hook both graphs, where AOTAutograd would inline it for each saved tensor. Other hooks stay so."""
-    from torch._functorch._aot_autograd import autograd_cache, graph_compile, utils
-    from torch._inductor import config
-    from torch._inductor.graph import GraphLowering
-    from torch._inductor.virtualized import NullHandler, V
+    """Hand our hook both graphs, where AOTAutograd would inline it for each saved tensor. Other hooks stay so.
 
+    What stands in for torch's functions runs for every compiled model, so all that it needs is looked up first.
+    """
+    from torch._functorch._aot_autograd import autograd_cache, graph_compile
+    from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
+    from torch._functorch._aot_autograd.utils import top_saved_tensors_hooks
+
+    require_never_compiled(_FEATURE)
     inline, check_cacheable = graph_compile.maybe_inline_graph_saved_tensors_hooks, autograd_cache.check_cacheable
 
     def rewriter() -> RewritingHook | None:
-        hooks = utils.top_saved_tensors_hooks()
+        hooks = top_saved_tensors_hooks()
         return hooks[0] if hooks and isinstance(hooks[0], RewritingHook) else None
 
-    def rewrite(forward: GraphModule, backward: GraphModule, results: int, meta: Any, aot: Any, static: Any) -> None:
+    def rewrite(*args: Any, **kwargs: Any) -> None:
         if (hook := rewriter()) is None:
-            return inline(forward, backward, results, meta, aot, static)
-        if torch._dynamo.compiled_autograd.in_compiled_autograd_region:
-            return None
-        inputs, fixed = zip(forward.graph.find_nodes(op="placeholder"), meta.input_info, strict=False), set(static)
-        data = {
-            node: info.requires_grad
-            for index, (node, info) in enumerate(inputs)
-            if index not in fixed and isinstance(node.meta.get("val"), Tensor)
-        }
-        is_inductor = not isinstance(V.fake_mode, NullHandler)
-        channels_last = is_inductor and GraphLowering.decide_layout_opt(forward, is_inference=False)
-        activations = [node for node in data if data[node]]
-        return hook.rewrite(
-            Partition(forward, backward, results, list(data), activations, channels_last, config.triton.cudagraphs)
-        )
+            return inline(*args, **kwargs)
+        try:
+            partition = _partition(*args, **kwargs)
+        except (ImportError, AttributeError, TypeError) as error:
+            raise unsupported(_FEATURE, error) from error
+        return None if partition is None else hook.rewrite(partition)
 
     def check_not_rewritten(*args: Any, **kwargs: Any) -> None:
         # This cache's key is made before the rewrite. Inductor's is made after it, so that cache still serves.
         if rewriter() is not None:
-            raise autograd_cache.BypassAOTAutogradCache("The graphs will be rewritten.")
+            raise BypassAOTAutogradCache("The graphs will be rewritten.")
         check_cacheable(*args, **kwargs)
 
     vars(graph_compile)["maybe_inline_graph_saved_tensors_hooks"] = rewrite
     vars(autograd_cache)["check_cacheable"] = check_not_rewritten
 
 
+def _partition(
+    forward: GraphModule, backward: GraphModule, results: int, meta: Any, aot: Any, static: Any
+) -> Partition | None:
+    from torch._inductor import config
+    from torch._inductor.graph import GraphLowering
+    from torch._inductor.virtualized import NullHandler, V
+
+    if torch._dynamo.compiled_autograd.in_compiled_autograd_region:
+        return None
+    inputs, fixed = zip(forward.graph.find_nodes(op="placeholder"), meta.input_info, strict=False), set(static)
+    data = {
+        node: info.requires_grad
+        for index, (node, info) in enumerate(inputs)
+        if index not in fixed and isinstance(node.meta.get("val"), Tensor)
+    }
+    is_inductor = not isinstance(V.fake_mode, NullHandler)
+    channels_last = is_inductor and GraphLowering.decide_layout_opt(forward, is_inference=False)
+    activations = [node for node in data if data[node]]
+    return Partition(forward, backward, results, list(data), activations, channels_last, config.triton.cudagraphs)
+
+
 def traced_call(target: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """Return the fake result of a call on fake tensors, while a graph is compiled."""
-    from torch._dispatch.python import enable_python_dispatcher
-    from torch._guards import detect_fake_mode
+    with needed_for(_FEATURE):
+        from torch._dispatch.python import enable_python_dispatcher
+        from torch._guards import detect_fake_mode
 
     mode: Any = detect_fake_mode(tree_leaves(args))
     with mode, enable_python_dispatcher():
         return target(*args, **kwargs)
 
 
+@needed_for(_FEATURE)
 def size_hint(size: int | torch.SymInt) -> int:
     """Return a traced size in the call that is being compiled, without a guard on it; 0 if the data decides it."""
     return size if isinstance(size, int) else int(size.node.hint or 0)
 
 
+@needed_for(_FEATURE)
 def is_plain_op(node: Node) -> bool:
     """Return whether the node is arithmetic of torch's own, which gives the same result wherever it stands."""
     target: Any = node.target
@@ -113,6 +136,7 @@ def is_plain_op(node: Node) -> bool:
     return target.namespace in ("aten", "prims") and not is_random and not target._schema.is_mutable
 
 
+@needed_for(_FEATURE)
 def named_arguments(node: Node) -> dict[str, Any]:
     """Return what an ATen call was given: the positional arguments, then the others."""
     target: Any = node.target

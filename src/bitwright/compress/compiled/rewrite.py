@@ -27,7 +27,7 @@ from ...torch_internals.aot import Partition, convert, named_arguments, size_hin
 from ..codecs import MIN_ELEMENTS, MIN_ROWS, mask_scheme
 from ..context import active
 from .analysis import MASK, SHAPE_ONLY, Cut, Uses, choose_cuts, join_derivatives
-from .graphs import Graphs, aten, call_before, fake_value, is_attention, memory_owner, numel_hint, original_op
+from .graphs import Graphs, aten, call_before, fake_value, is_attention, memory_owner, name_of, numel_hint, original_op
 
 _ops = torch.ops.bitwright
 
@@ -154,7 +154,7 @@ class _Writer:
             source = restored
             for step in [] if path == [cut.node] else path:
                 # The restored tensor may have other strides than the one that a view was made for.
-                is_view = step.target in (aten.view.default, aten._unsafe_view.default)
+                is_view = name_of(step.target) in ("view", "_unsafe_view")
                 target: Any = aten.reshape.default if is_view else step.target
                 source = call_before(user, target, source, *step.args[1:], **step.kwargs)
             user.replace_input_with(path[-1], source)

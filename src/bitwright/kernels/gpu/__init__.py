@@ -5,6 +5,7 @@ from .epilogue import epilogue_into, gate_gradient, lookup_into, observe, partia
 from .gfpq import gfpq_decode_into, gfpq_encode_into, gfpq_round_into, gfpq_z
 from .packing import channel_scales_into, pack_into, unpack_into
 from .pooling import max_pool_into, spread_gradient_into
+from .probing import probe
 from .weights import affine_round_weights_into, gfpq_round_weights_into, unfold_into
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "observe",
     "pack_into",
     "partial_sums",
+    "probe",
     "spread_gradient_into",
     "unfold_into",
     "unpack_into",

@@ -6,19 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import affine
-from .common import (
-    INFINITY,
-    INTERPRETED,
-    ROUNDER,
-    Kernel,
-    Launch,
-    cdiv,
-    finite,
-    gather,
-    launch_cache,
-    narrow,
-    vector_width,
-)
+from .common import INFINITY, ROUNDER, cdiv, finite, gather, narrow, vector_width
+from .launch import INTERPRETED, Kernel, Launch, launch_cache
 
 MIN_SCALE, ZERO_RANGE_SCALE = tl.constexpr(affine.MIN_SCALE), tl.constexpr(affine.ZERO_RANGE_SCALE)
 MIN_SYMMETRIC_SCALE = tl.constexpr(affine.MIN_SYMMETRIC_SCALE)

@@ -1,67 +1,16 @@
-"""What the Triton kernels share: a launcher, and the helpers that are inlined into them.
-
-The launcher runs little Python, since a training step is often limited by the host and not by the GPU.
-"""
-
-import inspect
-import math
-import os
-from collections.abc import Callable
-from functools import lru_cache
-from typing import Any
+"""The helpers that the Triton kernels share."""
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ...torch_internals import current_device, current_stream, triton_launcher
+from .launch import INTERPRETED
 
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 _INTERPRETED = tl.constexpr(INTERPRETED)
 HAS_PTX = tl.constexpr(not INTERPRETED and torch.version.hip is None)
 INFINITY = tl.constexpr(float("inf"))
 # Adding this leaves a float's nearest integer in the low bits of the sum, at the cost of one addition.
 ROUNDER, ROUNDER_BITS = tl.constexpr(12582912.0), tl.constexpr(0x4B400000)
-
-# For functions that turn shapes and types into a Launch. Bounded, since image sizes may never stop changing.
-launch_cache = lru_cache(maxsize=4096)
-
-
-class Kernel:
-    """A Triton kernel whose parameters are pointers, then `tl.int64` sizes and floats, then `tl.constexpr` options."""
-
-    def __init__(self, function: Callable[..., None]) -> None:
-        parameters = inspect.signature(function).parameters.values()
-        sizes = [each.name for each in parameters if each.annotation is tl.int64]
-        self.function = triton.jit(function, do_not_specialize=sizes)  # so that a new size compiles nothing
-
-
-class Launch:
-    """A kernel with everything fixed but its tensors' addresses. Their device and types must not change either.
-
-    Triton works out on every call which compiled variant the arguments need. This does so once.
-    """
-
-    def __init__(self, kernel: Kernel, programs: int, *numbers: Any, warps: int = 4) -> None:
-        self.function, self.programs, self.numbers, self.warps = kernel.function, programs, numbers, warps
-        self.device = -1
-        self.direct: Any = None
-
-    def __call__(self, first: Tensor, *rest: Tensor | None, varying: tuple[int, ...] = ()) -> None:
-        """Launch the kernel. `varying` holds its first sizes, if those change from call to call."""
-        pointers = [first.data_ptr(), *[0 if x is None else x.data_ptr() for x in rest]]
-        aligned = not math.gcd(*pointers) & 15
-        if aligned and self.direct is not None and self.device == current_device():
-            run, handles = self.direct
-            run(self.programs, 1, 1, current_stream(self.device), *handles, *pointers, *varying, *self.numbers)
-            return
-        self.device = first.get_device()
-        with torch.cuda.device(self.device):
-            options = {"num_warps": self.warps, "enable_fp_fusion": False}  # products must round as they do in torch
-            compiled = self.function[(self.programs,)](first, *rest, *varying, *self.numbers, **options)
-        if aligned and not INTERPRETED:
-            self.direct = triton_launcher(compiled)
 
 
 def cdiv(count: int, size: int) -> int:

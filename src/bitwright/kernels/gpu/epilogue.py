@@ -11,21 +11,18 @@ from ..strides import channel_stride, dense, laid_out_like
 from .affine import affine_quantize, load_qparams
 from .common import (
     INFINITY,
-    INTERPRETED,
-    Kernel,
-    Launch,
     as_stored,
     atomic_abs_max,
     cdiv,
     finite,
     gather,
-    launch_cache,
     narrow,
     row_block,
     vector_width,
     where_flagged,
 )
 from .gfpq import BLOCKED, FLUSHED, TILES, nearest, octave_on, signed_code, signed_level
+from .launch import INTERPRETED, Kernel, Launch, launch_cache
 
 STOPPED, SUMMAND_CLIPPED = tl.constexpr(epilogue.STOPPED), tl.constexpr(epilogue.SUMMAND_CLIPPED)
 # Elements that a program takes, by their size. The interpreter pays for each program, not each element.

@@ -14,20 +14,8 @@ from torch import Tensor
 
 from .. import gfpq
 from ..gfpq import GFPQSpec
-from .common import (
-    HAS_PTX,
-    INFINITY,
-    INTERPRETED,
-    ROUNDER,
-    ROUNDER_BITS,
-    Kernel,
-    Launch,
-    cdiv,
-    launch_cache,
-    narrow,
-    row_block,
-    vector_width,
-)
+from .common import HAS_PTX, INFINITY, ROUNDER, ROUNDER_BITS, cdiv, narrow, row_block, vector_width
+from .launch import INTERPRETED, Kernel, Launch, launch_cache
 
 THRESHOLD, LEVEL, FLOOR = (tl.constexpr(row) for row in (gfpq.THRESHOLD, gfpq.LEVEL, gfpq.FLOOR))
 BLOCKED, FLUSHED = tl.constexpr(gfpq.BLOCKED), tl.constexpr(gfpq.FLUSHED)

@@ -10,19 +10,8 @@ from torch import Tensor
 
 from .. import packing
 from ..packing import Scheme, group_count
-from .common import (
-    HAS_PTX,
-    INFINITY,
-    INTERPRETED,
-    Kernel,
-    Launch,
-    cdiv,
-    gather,
-    launch_cache,
-    narrow,
-    vector_width,
-    where_flagged,
-)
+from .common import HAS_PTX, INFINITY, cdiv, gather, narrow, vector_width, where_flagged
+from .launch import INTERPRETED, Kernel, Launch, launch_cache
 
 _GROUPS = 64 if INTERPRETED else 16  # per program
 GROUP, RUN, RUNS, PIECES = (tl.constexpr(each) for each in (packing.GROUP, packing.RUN, packing.RUNS, packing.PIECES))

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .common import INFINITY, INTERPRETED, Kernel, Launch, cdiv, launch_cache, narrow, vector_width
+from .common import INFINITY, cdiv, narrow, vector_width
+from .launch import INTERPRETED, Kernel, Launch, launch_cache
 
 BLOCK = 1 << 14 if INTERPRETED else 1024
 

@@ -10,8 +10,9 @@ from torch import Tensor
 from .. import weights as plain
 from ..gfpq import gfpq_z
 from .affine import affine_quantize, gather_qparams
-from .common import Kernel, Launch, atomic_abs_max, finite, launch_cache, narrow
+from .common import atomic_abs_max, finite, narrow
 from .gfpq import nearest, octave_on, signed_level
+from .launch import Kernel, Launch, launch_cache
 
 SOURCE, FIRST_BLOCK, COUNT, WIDTH, FIRST_CHANNEL = (
     tl.constexpr(column) for column in (plain.SOURCE, plain.FIRST_BLOCK, plain.COUNT, plain.WIDTH, plain.FIRST_CHANNEL)

@@ -1,0 +1,115 @@
+"""Build and launch Triton kernels.
+
+The launcher runs little Python, since a training step is often limited by the host and not by the GPU.
+"""
+
+import inspect
+import math
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, lru_cache
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...torch_internals import current_device, current_stream, triton_launcher
+from ..choice import BuildError
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+
+# For functions that turn shapes and types into a Launch. Bounded, since image sizes may never stop changing.
+launch_cache = lru_cache(maxsize=4096)
+_moving_cache = threading.Lock()
+
+
+class Kernel:
+    """A Triton kernel whose parameters are pointers, then `tl.int64` sizes and floats, then `tl.constexpr` options."""
+
+    def __init__(self, source: Callable[..., None]) -> None:
+        self.source = source
+        self.functions = [self._jit()]  # the last is in use. The others are kept, or Triton would unload their code
+
+    def launch(self, device: int, programs: int, arguments: tuple[Any, ...], warps: int) -> Any:
+        """Launch it Triton's way, and return the compiled variant."""
+        try:
+            return self.functions[-1][(programs,)](*arguments, **_options(warps))
+        except Exception:
+            if INTERPRETED:
+                raise
+        self.build(device, arguments, warps)
+        return self.functions[-1][(programs,)](*arguments, **_options(warps))  # an error now is the launch's own
+
+    def build(self, device: int, arguments: tuple[Any, ...], warps: int) -> None:
+        """Compile and load a variant, or raise a `BuildError`.
+
+        Further tries do without Triton's cache folder, which may be read-only, full or damaged.
+        """
+        if _loads(self.functions[-1], arguments, warps):
+            return
+        try:
+            with _moving_cache, triton.knobs.cache.scope():
+                triton.knobs.cache.dir = _spare_cache().name
+                if not _loads(self.functions[-1], arguments, warps):
+                    _load(fresh := self._jit(), arguments, warps)  # the present one may hold a damaged binary
+                    self.functions.append(fresh)
+        except Exception as error:
+            raise BuildError(device) from error
+
+    def _jit(self) -> Any:
+        parameters = inspect.signature(self.source).parameters.values()
+        sizes = [each.name for each in parameters if each.annotation is tl.int64]
+        return triton.jit(self.source, do_not_specialize=sizes)  # so that a new size compiles nothing
+
+
+def _options(warps: int) -> dict[str, Any]:
+    return {"num_warps": warps, "enable_fp_fusion": False}  # products must round as they do in torch
+
+
+def _load(function: Any, arguments: tuple[Any, ...], warps: int) -> None:
+    function.warmup(*arguments, grid=(1,), **_options(warps))[1, 1, 1]  # a grid makes Triton load it, but not run it
+
+
+def _loads(function: Any, arguments: tuple[Any, ...], warps: int) -> bool:
+    with suppress(Exception):
+        _load(function, arguments, warps)
+        return True
+    return False
+
+
+@cache
+def _spare_cache() -> TemporaryDirectory[str]:
+    return TemporaryDirectory(prefix="bitwright-triton-", ignore_cleanup_errors=True)
+
+
+class Launch:
+    """A kernel with everything fixed but its tensors' addresses. Their device and types must not change either.
+
+    Triton works out on every call which compiled variant the arguments need. This does so once.
+    """
+
+    def __init__(self, kernel: Kernel, programs: int, *numbers: Any, warps: int = 4) -> None:
+        self.kernel, self.programs, self.numbers, self.warps = kernel, programs, numbers, warps
+        self.device = -1
+        self.direct: Any = None
+
+    def __call__(self, first: Tensor, *rest: Tensor | None, varying: tuple[int, ...] = ()) -> None:
+        """Launch the kernel. `varying` holds its first sizes, if those change from call to call."""
+        pointers = [first.data_ptr(), *[0 if x is None else x.data_ptr() for x in rest]]
+        aligned = not math.gcd(*pointers) & 15
+        if aligned and self.direct is not None and self.device == current_device():
+            run, handles = self.direct
+            run(self.programs, 1, 1, current_stream(self.device), *handles, *pointers, *varying, *self.numbers)
+            return
+        self.device = first.get_device()
+        with torch.cuda.device(self.device):
+            compiled = self.kernel.launch(
+                self.device, self.programs, (first, *rest, *varying, *self.numbers), self.warps
+            )
+            if aligned and self.direct is None and not INTERPRETED:
+                self.direct = triton_launcher(compiled, (*pointers, *varying, *self.numbers))
