@@ -1,6 +1,8 @@
 import copy
 import io
 import json
+import os
+import weakref
 
 import numpy as np
 import pytest
@@ -140,3 +142,134 @@ def test_an_option_without_effect_warns_once(monkeypatch):
     with pytest.warns(bw.BitwrightWarning, match="stochastic"):
         layer(images())
     layer(images())  # a second warning would be an error here
+
+
+class Samples(torch.utils.data.Dataset):
+    offset = 0
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return torch.tensor(index + self.offset)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(range(4))
+
+
+def set_offset(worker):
+    actnn.dataloader.get_worker_info().dataset.offset = 10
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_loaders_indices_are_a_list_and_its_dataset_is_the_scripts(workers):
+    dataset, options = Samples(), {"persistent_workers": True, "worker_init_fn": set_offset} if workers else {}
+    loader = actnn.dataloader.DataLoader(dataset, 4, shuffle=True, num_workers=workers, **options)
+    for indices, batch in [*loader, *loader]:
+        assert (type(indices), indices.copy()) == (list, (batch - 10 * workers).tolist())
+    assert (loader.dataset, loader.collate_fn, len(loader)) == (dataset, actnn.dataloader.default_collate, 2)
+
+
+def test_the_loader_takes_single_samples_and_streams():
+    assert list(actnn.DataLoader(Samples(), batch_size=None))[2] == (2, 2)
+    assert [(indices, x.tolist()) for indices, x in actnn.DataLoader(Stream(), 2)][1] == ([None, None], [2, 3])
+
+
+def unlike_layers():
+    """Their inputs differ in range, and so in the bits that they need."""
+    layers = nn.Sequential(nn.Linear(256, 256), actnn.QLinear(256, 256), nn.BatchNorm1d(256), nn.Linear(256, 256))
+    layers[0].weight.data *= 100
+    return actnn.QModule(layers), layers, torch.randn(32, 256)
+
+
+def test_schemes_show_the_allocation_and_steer_it():
+    model, layers, x = unlike_layers()
+    schemes = [layer.scheme for layer in layers]
+    assert [scheme.bits for scheme in schemes] == [2] * 4
+    assert (actnn.QScheme.layers[-1], actnn.qbnscheme.QBNScheme.layers[-1]) == (schemes[3], schemes[2])
+    model(x).square().sum().backward()
+    actnn.QScheme.allocate_perlayer()
+    actnn.QBNScheme.allocate_perlayer()
+    bits = [scheme.bits for scheme in schemes]
+    assert (sum(bits), len(set(bits)) > 1, schemes[0].scales > 0) == (pytest.approx(8), True, True)
+
+    sizes = []
+    for schemes[0].bits in (1, 1, 8):
+        model(x)
+        sizes.append(_compression._compressors[layers][1].summary().after)
+    assert (sizes[2] - sizes[1], schemes[0].bits) == (7 * x.numel() // 8, 8)
+    actnn.QScheme.allocate_perlayer()
+    assert schemes[0].bits == bits[0]
+    with pytest.raises(bw.BitwrightError, match="1 to 8"):
+        schemes[0].bits = 32
+
+
+def test_without_perlayer_bits_move_only_when_asked():
+    actnn.config.perlayer = False
+    model, layers, x = unlike_layers()
+    for _ in range(3):
+        model(x).square().sum().backward()
+    assert {layer.scheme.bits for layer in layers} == {2}
+    actnn.QScheme.allocate_perlayer()
+    assert {layer.scheme.bits for layer in layers} != {2}
+
+
+def test_use_gradient_gives_the_bits_to_the_samples_that_matter(monkeypatch):
+    x, weights, errors = torch.randn(16, 512), torch.tensor([100.0] * 2 + [1.0] * 14)[:, None], []
+    monkeypatch.setattr(actnn.QScheme, "num_samples", 20)
+    monkeypatch.setattr(actnn.QScheme, "batch", list(range(4, 20)))
+    for actnn.config.use_gradient in (False, True):
+        layer = actnn.QLinear(512, 4)
+        for _ in range(2):
+            layer.zero_grad()
+            (layer(x) * weights).sum().backward()
+        errors.append(relative_error(layer.weight.grad[0], (x * weights).sum(0)))
+    assert errors[1] < errors[0] / 4
+    assert layer.scheme.scales[3:7].tolist() == [0, 30000, 30000, 3]
+    actnn.QScheme.batch = None
+    with pytest.warns(bw.BitwrightWarning, match="QScheme.batch"):
+        layer(x)
+
+
+def test_a_scheme_follows_copies_and_keeps_no_model_alive():
+    layer, file = actnn.QConv2d(3, 4, 3), io.BytesIO()
+    layer.scheme.bits = 5
+    torch.save(layer, file)
+    for twin in (copy.deepcopy(layer), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
+        assert (twin.scheme.layer, twin.scheme.bits) == (twin, 5)
+    alive = weakref.ref(layer)
+    del layer
+    actnn.set_optimization_level("L2")
+    assert (alive(), actnn.QConv2d(3, 4, 3).scheme) == (None, None)
+
+
+def test_ops_compress_for_a_scripts_own_layers(device):
+    x, scheme = images(8, 32, device).transpose(2, 3), actnn.QScheme(None)
+    errors = []
+    for scheme.bits, actnn.config.swap in ((2, False), (8, True)):
+        restored = actnn.ops.dequantize_activation(actnn.ops.quantize_activation(x, scheme), x.shape)
+        weight = nn.Parameter(torch.ones(4, 32, device=device))
+        actnn.ops.linear.apply(x, weight, None, scheme).sum().backward()
+        errors.append([relative_error(restored, x), relative_error(weight.grad[0], x.sum((0, 1, 2)))])
+    assert all(0 < fine < coarse / 30 for coarse, fine in zip(*errors, strict=True))
+
+
+def test_memory_helpers(device, monkeypatch):
+    x = images(device=device)
+    copied = actnn.utils.swap_to_cpu(x)
+    assert (torch.equal(x.cpu(), copied), copied is x, copied.is_pinned()) == (True, False, x.is_cuda)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    actnn.utils.empty_cache(None)
+    actnn.utils.empty_cache(1.0)
+    try:
+        actnn.utils.disable_cache_allocator()
+        assert os.environ["PYTORCH_NO_CUDA_MEMORY_CACHING"] == "1"
+        before, kept = actnn.get_memory_usage(), [x.clone()]
+        assert actnn.get_memory_usage() <= before  # torch counts only what it caches
+    finally:
+        actnn.utils.enable_cache_allocator()
+    before = actnn.get_memory_usage()
+    kept.append(x.clone())
+    assert (actnn.get_memory_usage() > before, "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ) == (x.is_cuda, False)

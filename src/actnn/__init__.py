@@ -1,5 +1,6 @@
 """ActNN's interface, on `bitwright.compress_activations`. Scripts that were written for ActNN run unchanged."""
 
+from . import dataloader, ops, qbnscheme
 from .conf import config, set_optimization_level
 from .dataloader import DataLoader
 from .layers import (
@@ -43,7 +44,10 @@ __all__ = [
     "QSyncBatchNorm",
     "compute_tensor_bytes",
     "config",
+    "dataloader",
     "exp_recorder",
     "get_memory_usage",
+    "ops",
+    "qbnscheme",
     "set_optimization_level",
 ]

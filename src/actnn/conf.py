@@ -20,6 +20,8 @@ class QuantizationConfig:
     adaptive_conv_scheme: bool = True
     adaptive_bn_scheme: bool = True
     enable_quantized_bn: bool = True
+    perlayer: bool = True
+    use_gradient: bool = False
     training: bool = True
     swap: bool = False
     pipeline_threshold: int | None = None
@@ -28,19 +30,25 @@ class QuantizationConfig:
     # For scripts to read.
     debug_memory_model: bool = field(default_factory=lambda: _is_set("DEBUG_MEM"))
     debug_speed: bool = field(default_factory=lambda: _is_set("DEBUG_SPEED"))
+    debug_remove_bn: bool = False
+    debug_remove_relu: bool = False
     # These have no effect.
     pergroup: bool = True
-    perlayer: bool = True
     initial_bits: int = 8
     stochastic: bool = True
     group_size: int = 256
-    use_gradient: bool = False
     simulate: bool = False
     cudnn_benchmark_conv2d: bool = True
     debug_memory_op_forward: bool = False
     debug_memory_op_backward: bool = False
-    debug_remove_bn: bool = False
-    debug_remove_relu: bool = False
+
+    def bits_of(self, group: int) -> float:
+        widths = self.activation_compression_bits
+        if not isinstance(widths, list | tuple):
+            raise ArgumentError(f"config.activation_compression_bits is {widths!r}. Give a list, such as [{widths!r}].")
+        if not 0 <= group < len(widths):
+            raise ArgumentError(f"A layer has group={group}. Give config.activation_compression_bits an entry for it.")
+        return widths[group]
 
 
 config = QuantizationConfig()

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ._compression import run_compressed
+from .qscheme import add_scheme
 
 
 class _Compressing(nn.Module):
@@ -25,6 +26,7 @@ class _Grouped(_Compressing):
     def __init__(self, *args: Any, group: int = 0, **kwargs: Any) -> None:
         super().__init__(*args[: self._group_at], **kwargs)
         (self.group,) = args[self._group_at :] or (group,)
+        add_scheme(self, self.group)
 
 
 class QConv1d(_Grouped, nn.Conv1d, group_at=9): ...
@@ -61,9 +63,12 @@ class QLinear(_Compressing, nn.Linear):
     def __init__(self, input_features: int, output_features: int, bias: bool = True, group: int = 0) -> None:
         super().__init__(input_features, output_features, bias)
         self.group = group
+        add_scheme(self, group)
 
 
 class QReLU(_Compressing, nn.ReLU):
+    inplace = False  # for one that ActNN pickled
+
     def __init__(self, inplace: bool = False) -> None:
         super().__init__()  # ActNN's never works in place, and scripts may rely on that
 

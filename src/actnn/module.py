@@ -8,19 +8,22 @@ from torch import nn
 from bitwright.torch_internals import on_replicas
 
 from ._compression import run_compressed
+from .qscheme import add_scheme
 
 
 class QModule(nn.Module):
-    """Compresses what `model` saves in train mode. The model, its weights and its state_dict stay as they are."""
+    """Compresses what `model` saves in train mode. Its layers, weights and state_dict stay as they are."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
+        _add_schemes(model)
         self.register_load_state_dict_pre_hook(_add_prefix)
 
     @staticmethod
     def convert_layers(module: nn.Module) -> None:
         """The same in place, with no wrapper."""
+        _add_schemes(module)
         own = vars(module).get("forward")
         vars(module)["forward"] = partial(run_compressed, module, 0, own or partial(type(module).forward, module))
         if own is None:
@@ -34,6 +37,11 @@ class QModule(nn.Module):
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self.model.load_state_dict(*args, **kwargs)
+
+
+def _add_schemes(model: nn.Module) -> None:
+    for layer in model.modules():
+        add_scheme(layer)
 
 
 def _convert_replica(replica: nn.Module) -> None:

@@ -1,4 +1,4 @@
-"""Helpers that ActNN's scripts use to measure themselves."""
+"""Helpers that ActNN's scripts use to measure and manage their memory."""
 
 import json
 import os
@@ -9,6 +9,36 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+
+_UNCACHED = "PYTORCH_NO_CUDA_MEMORY_CACHING"
+
+
+def swap_to_cpu(tensor: Tensor) -> Tensor:
+    """Return a copy on the host. A GPU's goes to pinned memory, and is complete when its stream has caught up."""
+    return tensor.to("cpu", non_blocking=tensor.is_cuda, copy=True)
+
+
+def empty_cache(ratio: float | None) -> None:
+    """Give CUDA's cached memory back, if less than this share of what is reserved is in use."""
+    if ratio and torch.cuda.is_initialized() and torch.cuda.memory_allocated() < ratio * torch.cuda.memory_reserved():
+        torch.cuda.empty_cache()
+
+
+def disable_cache_allocator() -> None:
+    """Make each CUDA tensor take its memory from the driver, in this process and in those that it starts."""
+    _switch_caching(False)
+    os.environ[_UNCACHED] = "1"
+
+
+def enable_cache_allocator() -> None:
+    os.environ.pop(_UNCACHED, None)
+    _switch_caching(True)
+
+
+def _switch_caching(enabled: bool) -> None:
+    if torch.cuda.is_available():
+        torch.empty(1, device="cuda")  # torch reads the variable at its first allocation, and would keep to it for good
+        torch.cuda.memory.caching_allocator_enable(enabled)
 
 
 def get_memory_usage(print_info: bool = False) -> int:
@@ -23,7 +53,7 @@ def compute_tensor_bytes(tensors: Tensor | Sequence[Tensor]) -> int:
     return tensors.nbytes if isinstance(tensors, Tensor) else sum(x.nbytes for x in tensors)
 
 
-class _Recorder:
+class GlobalExpRecorder:
     def __init__(self) -> None:
         self.val_dict: dict[str, Any] = {}
 
@@ -41,4 +71,4 @@ class _Recorder:
         self.val_dict.clear()
 
 
-exp_recorder = _Recorder()
+exp_recorder = GlobalExpRecorder()

@@ -146,3 +146,8 @@ class compress_activations:
             else (self._seed, next(self._block_count))
         )
         return random.Random(f"{start} {distributed.rank()}")
+
+
+def allocator_of(compressor: compress_activations) -> Allocator | None:
+    """Return what picks an adaptive compressor's bits."""
+    return compressor._allocator

@@ -18,7 +18,7 @@ from ..kernels.packing import MAX_PERIOD, Scheme
 from ..kernels.strides import dense, is_dense
 from ..saved_tensors import Packed, Saved
 from ..torch_internals import packed_in, saved_slots, version
-from .allocation import Allocator, NoiseStats
+from .allocation import Allocator, Layer, NoiseStats
 from .codecs import (
     FLOATS,
     MIN_DERIVATIVE_BITS,
@@ -134,6 +134,12 @@ class SavedContext:
         """Return the `grad_fn` of an input, or None if that input needs no gradient."""
         return self.node.next_functions[position][0]
 
+    def layer(self) -> Layer | None:
+        return None if self.block.allocator is None else self.block.allocator.layer_of(self.node)
+
+    def has_fixed_bits(self) -> bool:
+        return (layer := self.layer()) is not None and layer.fixed_bits is not None
+
     def reopen(self, node: Any) -> "SavedContext":
         """Return a context in which the large tensors that an earlier node kept exact are pending again."""
         saved = saved_by(node)
@@ -213,7 +219,7 @@ class SavedContext:
             return  # if another op keeps the tensor exact, codes would only add memory
         (x, info), bits = self._dense(slot), max(math.ceil(block.bits), min_bits)
         allocator = None if min_bits else block.allocator
-        form = info.form(role)
+        form, layer = info.form(role), self.layer()
         if form is None or (min_bits and (form.scheme.widths is not None or form.scheme.bits < bits)):
             flat, scheme, planes, stats = _flat(x), Scheme(bits, self._seed()), None, None
             if standardize is not None and (found := standardize(x)) and found[0].numel() * found[2] < MAX_PERIOD:
@@ -221,14 +227,14 @@ class SavedContext:
                     bits, scheme.seed, centres=_float_vector(found[0]), factors=_float_vector(found[1]), inner=found[2]
                 )
             if allocator is not None:
-                scheme, planes, stats = allocator.plan((self.name, x.shape[1:2]), flat, len(x), scheme, is_norm)
+                scheme, planes, stats = allocator.plan((self.name, x.shape[1:2]), flat, len(x), scheme, is_norm, layer)
             form = info.keep(role, encode_flat(flat, scheme, self._keep, planes))
             form.zeros = info.form("zeros")
             if stats is not None:
                 block.noise_stats[form] = stats
         if block.allocator is not None and (fan or is_norm):
             block.allocator.track(
-                self.node, block.noise_stats.get(form), _flat(x), form.scheme, None if is_norm else fan
+                self.node, block.noise_stats.get(form), _flat(x), form.scheme, None if is_norm else fan, layer
             )
         kind = "adaptive" if form.scheme.widths is not None else f"{form.scheme.bits} bits"
         self._replace(slot, form, kind, x.stride())

@@ -119,7 +119,8 @@ def _convolution_and_norm(fan: float | None, ctx: SavedContext, following: Saved
     x, bits = ctx.saved["input"], 0
     if following is not None and following.name.endswith("BatchNorm") and following.input_node(0) is ctx.node:
         y = following.tensor(slot := _SYNCED[0] if following.name == "SyncBatchNorm" else "input")
-        if x.tensor is not None and y is not None and following.can_encode(slot) and not version(y):
+        is_free = not (ctx.has_fixed_bits() or following.has_fixed_bits())
+        if is_free and x.tensor is not None and y is not None and following.can_encode(slot) and not version(y):
             bits = min(int((ctx.block.bits or 0) * (1 + y.numel() / x.tensor.numel())), MAX_BITS)
             geometry = [saved_value(ctx.node, name) for name in _GEOMETRY]
             following.recompute(slot, RecomputedConvolution(x, ctx.saved["weight"], geometry, y.stride()))

@@ -1,0 +1,5 @@
+"""Where ActNN keeps `QBNScheme`."""
+
+from .qscheme import QBNScheme, QScheme
+
+__all__ = ["QBNScheme", "QScheme"]
