@@ -1,6 +1,8 @@
 import copy
 import importlib
 import io
+import sys
+import types
 from pathlib import Path
 
 import pytest
@@ -106,9 +108,6 @@ def test_vendor_vectors_and_modes(device):
 
 
 def test_quantizers_stand_where_nnieqat_puts_them():
-    def rounded(x):
-        return bw.fake_quantize(x, bw.GFPQ())
-
     plain, x = nn.Sequential(conv(3), nn.ELU(), nn.Sigmoid(), conv()), images()
     model = register_quantization_hook(register_quantization_hook(copy.deepcopy(plain)), quant_data=True)
     y = rounded(F.elu(F.conv2d(rounded(x), rounded(plain[0].weight), plain[0].bias, padding=1)))
@@ -187,3 +186,109 @@ def test_a_hooked_model_is_neither_prepared_nor_exported(tmp_path):
             call()
     with pytest.raises(bw.BitwrightError, match="already"):
         register_quantization_hook(nn.DataParallel(bw.prepare(TinyResNet(), x)))
+
+
+def test_weight_origin_is_the_master():
+    model = register_quantization_hook(nn.Sequential(conv(3)))
+    layer, optimizer = model[0], torch.optim.SGD(model.parameters(), 0.1)
+    assert torch.equal(layer.weight_origin, layer.weight)
+    model(images()).sum().backward()
+    optimizer.step()
+    master = model.double()[0].weight.detach().clone()
+    model.apply(quant_dequant_weight)
+    assert (torch.equal(layer.weight_origin, master), torch.equal(layer.weight, master)) == (True, False)
+    twin = copy.deepcopy(model.apply(unquant_weight))
+    assert (twin[0].weight_origin is twin[0].weight, len(list(twin.parameters()))) == (True, 2)
+
+
+def rounded(x, peak=None):
+    return bw.fake_quantize(x.detach(), bw.GFPQ(), None if peak is None else (peak, peak))
+
+
+def _quantizing_weight(layer, inputs):
+    layer.weight_origin.copy_(layer.weight.detach())
+    layer.weight.data = rounded(layer.weight)
+
+
+def _quantizing_data(layer, inputs):
+    inputs[0].data = rounded(inputs[0])
+
+
+def _quantizing_activation(layer, inputs, y):
+    layer.activation_max_value = layer.activation_max_value.maximum(y.detach().abs().max())
+    y.data = rounded(y, layer.activation_max_value)
+
+
+def as_nnieqat_leaves_it(data=False):
+    """A model with stand-ins for its hooks, and a BatchNorm that it has merged. Its eps is tiny, so that it runs."""
+    norm = nn.BatchNorm2d(8, eps=1e-30, momentum=0).requires_grad_(False)
+    norm.track_running_stats = False
+    model = nn.Sequential(nn.Sequential(conv(3)), norm, nn.ReLU(True), conv(), nn.PReLU(), conv()).eval()
+    for layer in model.modules():
+        if isinstance(layer, nn.Conv2d | nn.PReLU):
+            layer.register_buffer("weight_origin", layer.weight.detach().clone())
+            for hook in [_quantizing_data] * data + [_quantizing_weight]:
+                layer.register_forward_pre_hook(hook)
+        if isinstance(layer, nn.ReLU | nn.PReLU):
+            layer.register_buffer("activation_max_value", torch.tensor(0.0))
+            layer.register_forward_hook(_quantizing_activation)
+    return model
+
+
+def through_a_pickle(model):
+    stand_in, file, model = types.ModuleType("nnieqat.quantize"), io.BytesIO(), copy.deepcopy(model)
+    model[1].eps = 0
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(sys.modules, stand_in.__name__, stand_in)
+        for hook in (_quantizing_weight, _quantizing_data, _quantizing_activation):
+            patch.setattr(hook, "__module__", stand_in.__name__)
+            setattr(stand_in, hook.__name__, hook)
+        torch.save(model, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+def restore(layer):
+    if hasattr(layer, "weight_origin"):
+        layer.weight.data.copy_(layer.weight_origin)
+
+
+@pytest.mark.parametrize("data", [False, True])
+@pytest.mark.parametrize("again", [None, merge_freeze_bn, register_quantization_hook])
+def test_a_model_that_nnieqat_pickled_trains_on_as_it_would(again, data, device):
+    theirs, x = as_nnieqat_leaves_it(data).to(device), images(device=device)
+    ours = through_a_pickle(theirs).train()
+    ours = again(ours) if again else ours
+    for size in (1, 2, 0.5):
+        outputs = []
+        for model, undo in ((theirs, restore), (ours, unquant_weight)):
+            outputs.append(model(size * x))
+            model.zero_grad()
+            outputs[-1].square().mean().backward()
+            torch.optim.SGD(model.apply(undo).parameters(), 0.1).step()
+        assert relative_error(*outputs) < (1e-2 if device == "cuda" else 1e-7)  # cuDNN's backward need not repeat
+    if device == "cpu":
+        assert_same_state(ours.state_dict(), theirs.state_dict())
+
+
+def test_a_model_that_was_pickled_with_rounded_weights_keeps_its_masters():
+    theirs, x = as_nnieqat_leaves_it(), images()
+    masters, expected = [each.detach().clone() for each in theirs.parameters()], theirs(x)
+    model = through_a_pickle(theirs)
+    with torch.inference_mode():
+        assert all(torch.equal(model(x), expected) for _ in range(2))
+    assert torch.equal(copy.deepcopy(model.apply(quant_dequant_weight))(x), expected)
+    assert all(map(torch.equal, model.apply(unquant_weight).parameters(), masters))
+
+
+def test_a_model_that_nnieqat_pickled_before_merging_can_be_merged():
+    theirs, x = as_nnieqat_leaves_it(), images()
+    model = through_a_pickle(theirs)
+    model[1] = randomize_norms(nn.BatchNorm2d(8))
+    expected, factors = model.eval()(x), model[1].weight / (model[1].running_var + 1e-5).sqrt()
+    assert relative_error(merge_freeze_bn(model)(x), expected) < 0.1
+    torch.testing.assert_close(model[0][0].weight_origin, theirs[0][0].weight * factors.view(-1, 1, 1, 1))
+
+
+def test_a_model_that_nnieqat_pickled_is_not_prepared():
+    with pytest.raises(bw.BitwrightError, match="load_checkpoint"):
+        bw.prepare(through_a_pickle(as_nnieqat_leaves_it()), images())

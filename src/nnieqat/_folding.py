@@ -16,6 +16,7 @@ from bitwright.folded_copy import foldable_modules
 from bitwright.plan.folding import Channels, fold_weights
 from bitwright.torch_internals import BatchNormBase, ConvBase
 
+from ._pickled import adopt
 from ._weights import hide_shown, is_paused, rounding_paused, show, unquant_weight
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -38,6 +39,7 @@ def merge_freeze_bn(model: Model) -> Model:
     The pairs come from a forward: on a blank image if the model takes one, and otherwise the model's next.
     """
     inner: Any = model.module if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) else model
+    adopt(inner)
     for norm in inner.modules():
         freeze_bn(norm, freeze_bn_affine=False)
     if any(isinstance(each, BatchNormBase) for each in inner.modules()):

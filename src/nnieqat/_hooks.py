@@ -17,12 +17,21 @@ from bitwright.graph.intercept import owner_of
 from bitwright.runtime.prepared import NNIEQAT_HOOKS
 from bitwright.torch_internals import BatchNormBase
 
-from ._weights import has_weight, hide_shown, is_paused, load_master, save_master, show_rounded
+from ._pickled import PEAK, adopt, raised_peak
+from ._weights import (
+    has_weight,
+    hide_shown,
+    is_paused,
+    load_master,
+    name_master,
+    origin_buffer,
+    save_master,
+    show_rounded,
+)
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _ACTIVATIONS = (nn.ReLU, nn.ELU, nn.LeakyReLU, nn.PReLU)
-_PEAK = "activation_max_value"
 
 
 def register_quantization_hook(
@@ -32,17 +41,19 @@ def register_quantization_hook(
     if any(map(owner_of, model.modules())):
         raise ArgumentError("bitwright.prepare has already made this model round. Use one of the two.")
     device = next(model.parameters(), torch.empty(0)).device
+    adopt(model)
     for module in model.modules():
-        if has_weight(module) and _is_new(module, "loading"):
+        if has_weight(module) and origin_buffer(module) is None and _is_new(module, "loading"):
             module.register_load_state_dict_pre_hook(load_master)
         if has_weight(module) and quant_weight and _is_new(module, "weight"):
+            name_master(module)
             module.register_forward_pre_hook(show_rounded)
             module.register_forward_hook(hide_shown, always_call=True, prepend=True)
             module.register_state_dict_post_hook(save_master)
         if has_weight(module) and quant_data and _is_new(module, "data"):
             module.register_forward_pre_hook(_round_input)
         if isinstance(module, _ACTIVATIONS) and quant_activation and _is_new(module, "activation"):
-            module.register_buffer(_PEAK, torch.zeros((), device=device))
+            module.register_buffer(PEAK, torch.zeros((), device=device))
             module.register_forward_hook(_round_output)
             module.register_load_state_dict_pre_hook(_load_peak)
         if isinstance(module, BatchNormBase) and _is_new(module, "loading"):
@@ -65,7 +76,7 @@ def load_checkpoint(model: nn.Module, state_dict: Mapping[str, Any]) -> None:
     """
     if not isinstance(state_dict, Mapping) or not all(isinstance(x, Tensor) for x in state_dict.values()):
         raise ArgumentError('This takes a state_dict. Pass torch.load(path), or its ["state_dict"] if it has more.')
-    state = {key: x for key, x in state_dict.items() if key.rpartition(".")[2] != _PEAK}
+    state = {key: x for key, x in state_dict.items() if key.rpartition(".")[2] != PEAK}
     consume_prefix_in_state_dict_if_present(state, "module." * (not hasattr(model, "module")))
     for target in (copy.deepcopy(model), model):  # so that a checkpoint which does not fit changes nothing
         with ExitStack() as hooks:
@@ -98,16 +109,15 @@ def _round_output(module: nn.Module, args: Any, y: Tensor) -> Tensor:
     """The range covers the largest value of training, and of this batch. Only training keeps it."""
     if is_paused() or not y.numel():
         return y
-    kept = getattr(module, _PEAK)
-    peak = y.detach().abs().nan_to_num_(0.0, 0.0, 0.0).amax().to(kept).maximum(kept)
+    peak = raised_peak(module, y)
     if module.training:
-        kept.copy_(peak)
+        getattr(module, PEAK).copy_(peak)
     return fake_quantize(y, GFPQ(), (peak, peak))
 
 
 def _load_peak(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """A float checkpoint has none, and starts the maximum anew."""
-    state[prefix + _PEAK] = state.get(prefix + _PEAK, torch.zeros(())).reshape(())
+    state[prefix + PEAK] = state.get(prefix + PEAK, torch.zeros(())).reshape(())
 
 
 def _load_identity(norm: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:

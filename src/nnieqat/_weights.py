@@ -1,6 +1,7 @@
 """A layer's float weight, which is the master, and its rounded form.
 
-`weight` holds the master, except between `quant_dequant_weight` and `unquant_weight`.
+`weight` holds the master, except between `quant_dequant_weight` and `unquant_weight`. `weight_origin` is another
+name for the master. Only in a model that nnieqat itself pickled is it a buffer.
 """
 
 import threading
@@ -13,9 +14,10 @@ from torch import Tensor, nn
 
 from bitwright import GFPQ, fake_quantize
 from bitwright.formats import straight_through
-from bitwright.torch_internals import BatchNormBase, is_exporting
+from bitwright.torch_internals import BatchNormBase, is_exporting, own_tensor
 
 _MASTER, _SHOWN = "_nnieqat_master", "_nnieqat_shown"
+_ORIGIN = "weight_origin"
 
 
 class _Thread(threading.local):
@@ -50,19 +52,52 @@ def _master(module: Any) -> Tensor:
     return module.weight.detach() if aside is None else aside.to(module.weight)
 
 
+def origin_buffer(module: nn.Module) -> Tensor | None:
+    """Return `weight_origin` if it is the buffer that nnieqat itself registered."""
+    return own_tensor(module, _ORIGIN)
+
+
+def name_master(module: Any) -> None:
+    """Point `weight_origin` at the master. That is mostly the Parameter itself, which follows steps and moves."""
+    master = vars(module).get(_MASTER, own_tensor(module, "weight"))
+    vars(module)[_ORIGIN] = module.weight.detach() if master is None else master
+
+
+def round_in_place(module: Any) -> None:
+    """Move the weight into the buffer `weight_origin`, and round it. A second rounding can lower the top level."""
+    weight, origin = module.weight.data, module.weight_origin.data
+    origin.copy_(origin.where(_is_rounded_form(weight, origin), weight))
+    weight.copy_(fake_quantize(origin, GFPQ()))
+
+
+def _is_rounded_form(weight: Tensor, origin: Tensor) -> Tensor:
+    rounded = fake_quantize(origin.detach(), GFPQ()).float()
+    # nnieqat's own kernel is not exact in the last bits.
+    return torch.isclose(rounded, weight.float(), rtol=1e-5, atol=0).float().mean() > 0.99
+
+
 def quant_dequant_weight(m: Any) -> None:
     """Put the rounded weight into `m.weight`, as for saving it. Use it with `model.apply`."""
     hide_shown(m)
-    if has_weight(m):
+    if origin_buffer(m) is not None:
+        round_in_place(m)
+    elif has_weight(m):
         vars(m)[_MASTER] = master = _master(m).clone()
         m.weight.data.copy_(fake_quantize(master, GFPQ()))
+        if _ORIGIN in vars(m):
+            name_master(m)
 
 
 def unquant_weight(m: Any) -> None:
     """Undo `quant_dequant_weight`. A call without that one before it does nothing."""
     hide_shown(m)
-    if (master := vars(m).pop(_MASTER, None)) is not None:
+    if (origin := origin_buffer(m)) is not None:
+        # After a step the buffer is a step old.
+        m.weight.data.copy_(origin.where(_is_rounded_form(m.weight.data, origin), m.weight.data))
+    elif (master := vars(m).pop(_MASTER, None)) is not None:
         m.weight.data.copy_(master)
+        if _ORIGIN in vars(m):
+            name_master(m)
 
 
 def show_rounded(module: Any, args: Any) -> None:
@@ -70,6 +105,7 @@ def show_rounded(module: Any, args: Any) -> None:
     if module.training and torch.is_grad_enabled() and isinstance(module.weight, nn.Parameter):
         unquant_weight(module)  # or the optimizer would step a weight that no forward reads
     if not is_paused():
+        name_master(module)  # the Parameter may have been replaced
         show(module, straight_through(module.weight, fake_quantize(_master(module), GFPQ())))
 
 
@@ -100,10 +136,7 @@ def load_master(module: Any, state: dict[str, Any], prefix: str, *_: Any) -> Non
     if weight is None:
         return
     unquant_weight(module)
-    if origin is not None and origin.shape == weight.shape:
-        # nnieqat's own kernel is not exact in the last bits.
-        rounded = fake_quantize(origin.detach().float(), GFPQ())
-        if torch.isclose(rounded, weight.float(), rtol=1e-5, atol=0).float().mean() > 0.99:
-            state[f"{prefix}weight"] = origin
+    if origin is not None and origin.shape == weight.shape and _is_rounded_form(weight, origin.float()):
+        state[f"{prefix}weight"] = origin
     if f"{prefix}bias" in state and getattr(module, "bias", False) is None:  # nnieqat's folding added it
         module.bias = nn.Parameter(module.weight.new_zeros(state[f"{prefix}bias"].shape), module.weight.requires_grad)

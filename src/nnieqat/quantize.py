@@ -11,10 +11,14 @@ from bitwright.formats.base import qparams_of
 
 from ._folding import freeze_bn, merge_freeze_bn
 from ._hooks import register_quantization_hook
+from ._pickled import _quantizing_activation, _quantizing_data, _quantizing_weight
 from ._weights import quant_dequant_weight, unquant_weight
 
 __all__ = [
     "QuantAndDeQuantGPU",
+    "_quantizing_activation",
+    "_quantizing_data",
+    "_quantizing_weight",
     "freeze_bn",
     "merge_freeze_bn",
     "quant_dequant_weight",
