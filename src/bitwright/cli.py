@@ -1,13 +1,17 @@
 """The `bitwright` command: flags and printing. Each command imports the library itself, so `--help` needs no torch."""
 
+import io
+import sys
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from .console import print_error
+from .console import for_stdout, print_error
 from .errors import BitwrightError, BitwrightWarning
+from .io.signals import stops_as_ctrl_c
 
 app = typer.Typer(
     help="Quantization-aware training and post-training quantization for PyTorch that match the chip.",
@@ -24,7 +28,7 @@ def demo(out: Annotated[Path, typer.Option(help="The folder for the mapper's fil
     """Train a small CNN on digits, fine-tune it under NNIE's arithmetic, export it and check the export."""
     from .demo import run_demo
 
-    print(run_demo(out))
+    print(for_stdout(run_demo(out)))
 
 
 @app.command()
@@ -46,7 +50,7 @@ def convert(
     mean: Annotated[str | None, typer.Option(help="One number, or three with commas.", show_default=_OWN)] = None,
     std: Annotated[str | None, typer.Option(help="As --mean.", show_default=_OWN)] = None,
     scale: Annotated[
-        float | None, typer.Option(help="input = (pixel * scale - mean) / std.", show_default="1/255")
+        str | None, typer.Option(help="input = (pixel * scale - mean) / std.", show_default="1/255")
     ] = None,
     bgr: Annotated[bool, typer.Option("--bgr", help="The model takes BGR. So do --mean and --std.")] = False,
     target: Annotated[
@@ -85,12 +89,20 @@ def simulate(
 ) -> None:
     """Run a Caffe model under the mapper's arithmetic, and tell how far it is from float."""
     from .distributed import exact_device
+    from .io.memory import explaining_no_memory
+    from .io.ownership import typed_path
+    from .io.staging import check_writable, claimed
     from .nnie.simulator import simulate_files
+    from .nnie.written import outputs_claim
 
-    with exact_device(device) as where:
-        print(simulate_files(cfg, images, out, in_float, where))
+    cfg, images, out = typed_path(cfg), images and typed_path(images), out and typed_path(out)
+    cure = "Give fewer --images, or another --device."
+    with claimed(outputs_claim(out)) if out else nullcontext(), explaining_no_memory(cure), exact_device(device) as on:
+        if out is not None:
+            check_writable(out.parent)
+        print(for_stdout(simulate_files(cfg, images, out, in_float, on)))
     if out is not None:
-        print(f"\nWrote {out}, with one row an input.")
+        print(for_stdout(f"\nWrote {out}, with one row an input."))
 
 
 @app.command()
@@ -101,15 +113,19 @@ def compare(
     ] = None,
 ) -> None:
     """Compare the mapper's dumps with the simulation, layer by layer. Exits with 1 if a layer differs."""
+    from .io.ownership import typed_path
     from .nnie.compare import compare_dumps
 
-    print(comparison := compare_dumps(cfg, dumps or cfg.parent))
+    comparison = compare_dumps(typed_path(cfg), typed_path(dumps or cfg.parent))
+    print(for_stdout(str(comparison)))
     if comparison.first_fault is not None:
         raise typer.Exit(1)
 
 
 def main(arguments: list[str] | None = None) -> None:
-    with warnings.catch_warnings():
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # for --help, and for what a model's own code prints
+    with warnings.catch_warnings(), stops_as_ctrl_c():
         warnings.simplefilter("default", BitwrightWarning)
         warnings.showwarning = lambda message, *_, **__: print_error(f"Warning: {message}")
         try:

@@ -1,7 +1,8 @@
 """`convert`: a float model and a folder of images in, verified files for a chip and a report out."""
 
+import math
 import os
-import tempfile
+import re
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,29 +14,35 @@ import torch
 from torch import Tensor, nn
 
 from . import distributed
-from .console import remark, showing_progress
+from .console import for_stdout, remark, showing_progress
 from .conversion_options import Numbers, Size, chosen_framing, chosen_settings, parse_size
 from .errors import ArgumentError, BitwrightWarning
 from .graph.trace import tensors_in
 from .io.files import PathLike
-from .io.images import ImageBatches, find_images
+from .io.images import Framing, ImageBatches, find_images
 from .io.labels import read_labels
+from .io.memory import explaining_no_memory, require_memory
+from .io.ownership import Claim, append_record, files_in, is_ours, recorded_files, typed_path
+from .io.signals import stops_as_ctrl_c
 from .io.sources import Source, open_source
-from .io.staging import check_writable, staged
+from .io.staging import claimed, rehearsed, staged
 from .plan.settings import Settings
 from .plan.target import Target
 from .preprocess import Preprocess
 from .reporting import Report
 from .reporting.measure import DETAILED_EXAMPLES, gives_classes, measured_report
-from .reporting.report import as_text
+from .reporting.report import as_text, is_report
 from .runtime.batches import example_count
 from .runtime.calibration import calibrate
 from .runtime.observers import saved_settings
 from .runtime.prepared import install, runtime_of, uninstall
 from .tuning.finetune import Finetuning, finetune
+from .tuning.layout import choose_layout
 from .tuning.mixed_precision import most_sensitive_modules, overrides_for
+from .tuning.run import resume_claim
 
 _FEW_EXAMPLES, _POOR_SQNR = 20, 6.0  # at 6 dB, the error is half the size of the outputs
+_OTHER, _SMALLER = "another --out or --name", "Give a smaller --batch or --size."
 
 
 @dataclass(frozen=True)
@@ -48,7 +55,7 @@ class Conversion:
     _summary: str = field(repr=False)
 
     def __str__(self) -> str:
-        return self._summary
+        return for_stdout(self._summary)
 
 
 def convert(
@@ -63,7 +70,7 @@ def convert(
     grey: bool = False,
     mean: Numbers | None = None,
     std: Numbers | None = None,
-    scale: float | None = None,
+    scale: float | str | None = None,
     bgr: bool = False,
     target: Target | str | None = None,
     bits: int | None = None,
@@ -86,11 +93,13 @@ def convert(
     Args:
         model: A module, which is copied and not changed, or a source as for `load`.
         images: A folder of images like those that the chip will see.
-        out: The folder to write in. On an error it stays as it was, but for `<name>.resume`.
+        out: The folder to write in. On an error it stays as it was, but for `<name>.resume`. An earlier
+            export of this name is replaced. Any other file that is in the way is an error.
         weights: As for `load`, as is `classes`.
         size: A side, or height and width. By default the source's.
         grey: Whether the model takes one channel.
         mean: With `std` and `scale`, input = (pixel * scale - mean) / std. By default the source's, or pixels / 255.
+            Text may have fractions, as in "1/255".
         bgr: Whether the model takes BGR. `mean` and `std` are then in that order too.
         target: "nnie", which is the default, "int8", or a target object. `bits`, `per` and `reduce_range` set its
             fields.
@@ -103,11 +112,16 @@ def convert(
         progress: Whether to show bars and remarks.
     """
     _check_arguments(images, out, name, steps, batch, high_precision)
-    _check_types(labels=labels, output=output, scale=scale, grey=grey, bgr=bgr, augment=augment)
-    folder, images = Path(out), Path(images)
-    with showing_progress(progress), distributed.exact_device(device) as chosen_device:
+    _check_types(labels=labels, output=output, grey=grey, bgr=bgr, augment=augment)
+    folder, images, model, weights = typed_path(out), typed_path(images), _expanded(model), _expanded(weights)
+    with (
+        stops_as_ctrl_c(),
+        explaining_no_memory(_SMALLER),
+        showing_progress(progress),
+        distributed.exact_device(device) as chosen_device,
+    ):
         paths, sides = find_images(images), None if size is None else parse_size(size)
-        answers = None if labels is None else read_labels(Path(labels), images)
+        answers = None if labels is None else read_labels(typed_path(labels), images)
         source = open_source(model, weights, classes, sides)
         saved = saved_settings(source.observers)
         options = {"bits": bits, "per": per, "reduce_range": reduce_range or None}
@@ -115,19 +129,24 @@ def convert(
         settings = chosen_settings(source, saved, target, options, inputs, output, high_precision)
         framing, preprocess = chosen_framing(source, saved, sides, grey), settings.preprocess
         assert isinstance(preprocess, Preprocess)
-        paths = _spared(paths, images, model, [folder / each for each in settings.target.replaced_paths(name)])
+        settings.target.check_image_size(framing.height, framing.width)
         lines = [f"Input: {framing.channels} x {framing.height} x {framing.width}, {preprocess}"]
-        resume = folder / f"{name}.resume"
+        resume, claim = folder / f"{name}.resume", export_claim(settings.target, folder, name, _OTHER)
+        read = [Path(each) for each in (model, weights, labels) if isinstance(each, str | os.PathLike)]
+        for each in [claim] if steps == 0 else [claim, resume_claim(resume, _OTHER)]:
+            with claimed(each):
+                each.protect([*read, *(answers.by_image if answers else ())])
+        paths = claim.inputs_among(images, paths)
 
         with distributed.joined_job(chosen_device) as where, showing_progress(leads := distributed.rank() == 0):
             remark(lines[0])
             own = paths[distributed.rank() :: distributed.world_size()] or paths
             batches = ImageBatches(own, framing, preprocess, batch if source.any_batch else 1)
+            _check_batch_fits(framing, min(batches.size, len(own)))
             example = preprocess(framing.load_all(paths[:1])).to(where)
             network = _prepared(source, settings, example, batches.size)
-            _dry_run(network, example, name, source.any_batch)
-            if leads:
-                check_writable(folder)
+            _check_network_fits(network, min(batches.size, len(own)))
+            _dry_run(network, example, claim, name, source.any_batch)
             scored = None
             if answers is not None:
                 numbered = answers.numbered(_class_count(network, example))
@@ -143,14 +162,14 @@ def convert(
             return Conversion(network, None, None, "")
 
         remark("Measuring and exporting.")
-        with _resumable(resume), staged(folder) as scratch:
+        with _resumable(resume), claimed(claim), staged(folder) as scratch:
             export = settings.target.export(network, example, scratch, name, tuned.calibration, source.any_batch)
             detailed = min(max(sum(map(example_count, tuned.held_out)) // 4, 2), DETAILED_EXAMPLES)
             report = measured_report(network, scored or tuned.held_out, detailed)
             report.save(scratch / f"{name}.report.html")
             report.save(scratch / f"{name}.report.json")
-        if steps != 0:
-            resume.unlink(missing_ok=True)
+        if steps != 0 and resume_claim(resume).find_ours():
+            resume.unlink()
         export = _relocated(export, scratch, folder)
         lines += _verdict(report, None if steps == 0 else tuned)
         lines.append(settings.target.describe_export(export, where))
@@ -181,7 +200,6 @@ def _check_types(**options: Any) -> None:
     kinds = {
         "labels": (str | os.PathLike | None, "the path of a table or a folder"),
         "output": (str | list | tuple | None, "a module's path, or a list of them"),
-        "scale": (int | float | None, "a number"),
     }
     for key, value in options.items():
         kind, wanted = kinds.get(key, (int, "True or False"))
@@ -189,27 +207,48 @@ def _check_types(**options: Any) -> None:
             raise ArgumentError(f"{key} must be {wanted}, not {value!r:.60}.")
 
 
-def _spared(paths: list[Path], images: Path, model: Any, replaced: list[Path]) -> list[Path]:
-    """Refuse to replace the model's own file, and return the images without those that an earlier run wrote."""
-    root = images.resolve()
-    for each in replaced:
-        if isinstance(model, str | os.PathLike) and each.exists() and Path(model).exists() and each.samefile(model):
-            raise ArgumentError(f"The result would replace {model} itself. Choose another --out or --name.")
-        written = each.parent.resolve() / each.name
-        paths = [path for path in paths if not (root / path.relative_to(images)).is_relative_to(written)]
-        if not paths:
-            raise ArgumentError(f"The images are in {written}, which this command replaces. Choose another --out.")
-    return paths
+def _expanded(given: Any) -> Any:
+    """Expand `~` in a path, or in a source such as ~/net.py:build."""
+    is_typed = isinstance(given, str | os.PathLike) and str(given).startswith("~")
+    return str(typed_path(given)) if is_typed else given
+
+
+def export_claim(target: Target, folder: Path, name: str, other: str) -> Claim:
+    """Return the claim on a target's files and the reports."""
+    reports = [f"{name}.report.html", f"{name}.report.json"]
+    record = f".{name}.{re.sub(r'[^A-Za-z0-9]', '_', target.name)}.bitwright"  # for a target that cannot tell its files
+
+    def find_ours(place: Path = folder) -> set[str]:
+        known = target.exported_files(place, name) | recorded_files(place, record)
+        return known | {each for each in reports if is_ours(place, each, is_report)}
+
+    def seal(scratch: Path) -> None:
+        if unknown := set(files_in(scratch)) - find_ours(scratch):
+            append_record(scratch, record, unknown)
+
+    return Claim(folder, [*target.replaced_paths(name), *reports], find_ours, other, seal=seal)
+
+
+def _check_batch_fits(framing: Framing, count: int) -> None:
+    """Preprocessing holds three float copies of a batch."""
+    needed = 3 * 4 * count * framing.channels * framing.height * framing.width
+    require_memory(needed, torch.device("cpu"), f"A batch of {count} at {framing.height} x {framing.width}", _SMALLER)
+
+
+def _check_network_fits(network: nn.Module, count: int) -> None:
+    """Measuring holds a batch's largest tensor in float and rounded, and the report all of one example's tensors."""
+    runtime = runtime_of(network)
+    assert runtime.plan.graph is not None
+    made = [node.outputs for node in runtime.plan.graph.nodes if node.op.weighted]
+    sizes = [4 * math.prod(value.shape) for outputs in made for value in outputs]
+    needed = 2 * max(min(count, 8) * max(sizes, default=0), sum(sizes))
+    require_memory(needed, runtime.device, "At this size, the model", _SMALLER)
 
 
 def _prepared(source: Source, settings: Settings, example: Tensor, batch_size: int) -> nn.Module:
-    """Move the model to the example's device, in channels-last if it runs in that, and prepare it."""
-    network: Any = source.model.to(example.device)
-    try:
-        with torch.no_grad():
-            network.to(memory_format=torch.channels_last)(example.repeat(min(batch_size, 2), 1, 1, 1))
-    except (RuntimeError, TypeError, ValueError, AssertionError, IndexError):  # as with x.view(len(x), -1)
-        network.to(memory_format=torch.contiguous_format)
+    """Move the model to the example's device, in the best layout, and prepare it."""
+    network = source.model.to(example.device)
+    choose_layout(network, example.repeat(min(batch_size, 2), 1, 1, 1))
     try:
         install(network, example, settings)
     except ArgumentError as error:
@@ -220,13 +259,15 @@ def _prepared(source: Source, settings: Settings, example: Tensor, batch_size: i
     return network
 
 
-def _dry_run(network: nn.Module, example: Tensor, name: str, any_batch: bool) -> None:
+def _dry_run(network: nn.Module, example: Tensor, claim: Claim, name: str, any_batch: bool) -> None:
     """Export with made-up ranges, so that whatever would stop the export does so before the long work."""
     runtime = runtime_of(network)
     noise = torch.rand(example.shape, generator=torch.Generator().manual_seed(0)).to(example)
     calibrate(network, [example, example + noise])  # the first image may be black
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore", category=BitwrightWarning):
-        runtime.settings.target.export(network, example, Path(folder), name, [], any_batch)
+    if distributed.rank() == 0:
+        quiet = warnings.catch_warnings(action="ignore", category=BitwrightWarning)
+        with quiet, claimed(claim), rehearsed(claim.folder) as scratch:
+            runtime.settings.target.export(network, example, scratch, name, [], any_batch)
     runtime.observers.reset(torch.zeros_like(runtime.observers.min_max))
 
 

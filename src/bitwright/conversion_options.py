@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass, replace
+from numbers import Real
 from typing import Any
 
 from .errors import ArgumentError, BitwrightWarning
@@ -17,16 +18,22 @@ from .preprocess import IMAGE_CHANNELS, Preprocess
 
 Size = int | Sequence[int] | str
 Numbers = float | Sequence[float] | str
+MAX_PIXELS = 1 << 25  # a little over 8K
 _BUILT_IN = (NNIE, Int8)  # importing them registers them; the first is the default
 
 
 def parse_size(size: Size) -> tuple[int, int]:
     """Return height and width."""
     text = "x".join(map(str, size)) if isinstance(size, tuple | list) else str(size).strip()
-    match = re.fullmatch(r"(\d{1,4})(?:\s*[xX,]\s*(\d{1,4}))?", text)
+    match = re.fullmatch(r"(\d{1,20})(?:\s*[xX,]\s*(\d{1,20}))?", text)
     if not match or not all(int(side) for side in match.groups(match[1])):
         raise ArgumentError(f"--size is {size!r}. Give one number, or height and width as 360x640.")
-    return int(match[1]), int(match[2] or match[1])
+    height, width = int(match[1]), int(match[2] or match[1])
+    if height * width > MAX_PIXELS:
+        raise ArgumentError(
+            f"--size is {height} x {width}, and the limit is {MAX_PIXELS:,} pixels. Give a smaller one."
+        )
+    return height, width
 
 
 def chosen_framing(source: Source, saved: SavedSettings | None, size: tuple[int, int] | None, grey: bool) -> Framing:
@@ -90,6 +97,8 @@ def _field_names(kind: type) -> set[str]:
 def _preprocess(source: Source, saved: SavedSettings | None, options: dict[str, Any]) -> Preprocess:
     trained = next(iter(saved.steps()), None) if saved is not None else None
     numbers: dict[str, Any] = {key: _numbers(key, each) for key, each in options.items() if key in ("mean", "std")}
+    if "scale" in options:
+        numbers["scale"] = _scale(options["scale"])
     chosen = replace(trained or source.preprocess or Preprocess(), **options | numbers)
     if trained is not None and not same_steps([chosen], [trained]):
         raise ArgumentError(
@@ -108,8 +117,25 @@ def _preprocess(source: Source, saved: SavedSettings | None, options: dict[str, 
 
 
 def _numbers(name: str, value: Numbers) -> list[float]:
-    parts: Any = value.strip("()[] ").replace(",", " ").split() if isinstance(value, str) else value
+    parts: Any = value
+    if isinstance(value, str):
+        parts = re.sub(r"\s*/\s*", "/", value.strip("()[] ")).replace(",", " ").split()
     try:
-        return [float(parts)] if isinstance(parts, int | float) else [float(each) for each in parts]
-    except (TypeError, ValueError) as error:
+        return [_number(each) for each in ([parts] if isinstance(parts, Real) else parts)]
+    except (TypeError, ValueError, ArithmeticError) as error:
         raise ArgumentError(f"--{name} is {value!r}. Give one number, or three with commas between.") from error
+
+
+def _scale(value: Any) -> float:
+    try:
+        return _number(value)
+    except (TypeError, ValueError, ArithmeticError) as error:
+        raise ArgumentError(f"--scale is {value!r:.60}. Give a number, or a fraction such as 1/255.") from error
+
+
+def _number(value: Any) -> float:
+    """Return a number, which text may give as a fraction. `Fraction` would refuse 1/127.5."""
+    if isinstance(value, str) and "/" in value:
+        above, below = value.split("/")
+        return float(above) / float(below)
+    return float(value)

@@ -8,9 +8,12 @@ from torch import Tensor, nn
 
 from .api import freeze, prepare
 from .console import table, track
+from .conversion import export_claim
 from .errors import require
+from .io.ownership import typed_path
+from .io.staging import check_writable, claimed
 from .nnie import Preprocess, Simulator
-from .nnie.target import export_nnie
+from .nnie.target import NNIE, export_nnie
 from .runtime.calibration import calibrate
 
 _PREPROCESS = Preprocess(mean=0.3, std=0.4)  # with one std, the cfg gives the network exactly this
@@ -19,6 +22,9 @@ _HELD_OUT, _BATCH = 500, 64
 
 def run_demo(out: Path) -> str:
     """Train a small CNN, train it further under NNIE's arithmetic, export it to `out`, and return its scores."""
+    out = typed_path(out)
+    with claimed(export_claim(NNIE(), out, "digits", "another --out")):
+        check_writable(out)
     torch.manual_seed(0)
     (train, labels), (test, answers) = _digits()
     model = nn.Sequential(

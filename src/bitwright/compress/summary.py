@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..console import table
+from ..console import for_stdout, table
 
 
 class Line(NamedTuple):
@@ -36,7 +36,8 @@ class Summary:
         lines = [*self.lines, Line("All", "", sum(line.tensors for line in self.lines), self.before, self.after)]
         rows = [[op, kind, str(count), *(f"{each / 2**20:.2f}" for each in sizes)] for op, kind, count, *sizes in lines]
         header = ["Op", "Kept as", "Tensors", "MiB before", "MiB after"]
-        return table(f"Saved for backward: {self.before / max(self.after, 1):.1f} times less", header, rows, header[2:])
+        title = f"Saved for backward: {self.before / max(self.after, 1):.1f} times less"
+        return for_stdout(table(title, header, rows, header[2:]))
 
 
 class ByteCounter:

@@ -1,5 +1,6 @@
 """The int8 target, and `export_onnx`."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,18 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import ArgumentError
+from ..errors import ArgumentError, require
 from ..formats import Affine
 from ..formats.base import Granularity
 from ..graph.nodes import Node
 from ..graph.trace import Inputs
-from ..io.files import PathLike
+from ..io.files import MIB, PathLike, read_bytes
+from ..io.ownership import file_claim, is_ours, typed_path
+from ..io.staging import claimed
 from ..plan.target import QuantSpec, Rewrite, Target
 from ..runtime.prepared import runtime_of, unwrapped
 from .export import Export, write_onnx
 from .marks import BatchError
 
 _VERIFIED_IMAGES = 8
+_MAX_BYTES = 2048 * MIB  # protobuf's own limit
+_SCALE_NAME = re.compile(r".*:\w+\d:(in\d+|out|weight)/scale", re.DOTALL)
 _FLOAT = QuantSpec(unsupported="it has no integer form here, and runs in float between the quantized ops")
 _OTHER_INTEGER_OPS = ("add", "mul", "maximum", "resize", "softmax", "prelu", "batch_norm")
 
@@ -92,11 +97,22 @@ class Int8(Target):
     def replaced_paths(self, name: str) -> list[str]:
         return [f"{name}.onnx"]
 
+    def exported_files(self, folder: Path, name: str) -> set[str]:
+        return {f"{name}.onnx"} if is_ours(folder, f"{name}.onnx", _is_export) else set()
+
+
+def _is_export(path: Path) -> bool:
+    """Know the file by its scales, which are named after their quantizers, as in `stem/0:conv0:in0/scale`."""
+    data = read_bytes(path, _MAX_BYTES)
+    model = require("onnx", "int8").load_model_from_string(data)
+    return model.producer_name == "pytorch" and any(_SCALE_NAME.fullmatch(x.name) for x in model.graph.initializer)
+
 
 def export_onnx(model: nn.Module, example_inputs: Any, path: PathLike, *, dynamic_batch: bool = True) -> Export:
     """Write a model that was prepared for `Int8`, with int8 weights and the very scales that it trained with.
 
     The file is first run in onnxruntime against the model. On any error, `path` stays as it was.
+    It replaces an earlier export or an empty file. Any other file there is an error.
 
     Args:
         example_inputs: A tensor, or a tuple of arguments. The file's inputs are the tensors among them.
@@ -106,4 +122,6 @@ def export_onnx(model: nn.Module, example_inputs: Any, path: PathLike, *, dynami
         raise ArgumentError(
             f"The model was prepared for {target!r}. Use its exporter (export_nnie for NNIE), or prepare it for Int8()."
         )
-    return write_onnx(unwrapped(model), example_inputs, Path(path), dynamic_batch)
+    path = typed_path(path)
+    with claimed(file_claim(path, _is_export, "an export", "another file name")):
+        return write_onnx(unwrapped(model), example_inputs, path, dynamic_batch)

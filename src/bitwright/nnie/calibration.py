@@ -15,6 +15,8 @@ from ..graph.nodes import Graph
 from ..graph.trace import Inputs, evaluating, tensors_in
 from ..io.files import PathLike
 from ..io.images import Framing, evenly, find_images, save_image
+from ..io.ownership import typed_path
+from ..io.staging import current_claim
 from ..plan.plan import Quantizer, Site
 from ..preprocess import Preprocess, to_pixels
 from ..runtime.batches import (
@@ -109,7 +111,7 @@ def calibration_samples(
     runtime = find_runtime(model)
     has_ranges = runtime is not None and runtime.observers.has_ranges()
     if isinstance(calibration, str | os.PathLike):
-        calibration = evenly(find_images(Path(calibration)), MAX_CANDIDATES if has_ranges else COUNTS[-1])
+        calibration = evenly(_images_in(typed_path(calibration)), MAX_CANDIDATES if has_ranges else COUNTS[-1])
     batches = (
         [calibration] if isinstance(calibration, Tensor) else (_loaded(each, graph, steps) for each in calibration)
     )
@@ -133,7 +135,14 @@ def _loaded(item: Any, graph: Graph, steps: Sequence[Preprocess | None]) -> Any:
     if len(steps) != 1 or steps[0] is None:
         raise ArgumentError("Image files as calibration need a model with one input, and preprocess=. Or give tensors.")
     _, channels, height, width = graph.inputs[0].shape
-    return steps[0](Framing(channels, height, width).load(Path(item))[None])
+    if (claim := current_claim.get()) is not None:
+        claim.protect([typed_path(item)])
+    return steps[0](Framing(channels, height, width).load(typed_path(item))[None])
+
+
+def _images_in(folder: Path) -> list[Path]:
+    claim, found = current_claim.get(), find_images(folder)
+    return found if claim is None else claim.inputs_among(folder, found)
 
 
 def write_input(folder: Path, stem: str, channels: int, step: Preprocess | None, samples: list[Tensor]) -> InputConfig:

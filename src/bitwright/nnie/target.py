@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,16 +14,20 @@ from ..formats import GFPQ
 from ..graph.nodes import Node
 from ..graph.trace import Inputs
 from ..io.files import PathLike
+from ..io.ownership import Claim, typed_path
+from ..io.staging import claimed
 from ..plan.settings import Settings
 from ..plan.target import QuantSpec, Target
-from ..preprocess import Preprocess, PreprocessArgument
+from ..preprocess import Preprocess, PreprocessArgument, as_steps
 from ..runtime.prepared import find_runtime, unwrapped
 from .calibration import Calibration, pick_examples
 from .export import Export, write_mapper_files
 from .layers import WEIGHT_FORMAT
+from .limits import IMAGE_SIDES
 from .lowering import spec_for
 from .preprocess import split_scale
 from .simulator import Simulator, compare_with_float
+from .written import export_names, exported_files, record_export
 
 _SIMULATED_IMAGES = 8
 
@@ -78,8 +83,18 @@ class NNIE(Target):
         ]
         return "\n".join(lines)
 
+    def check_image_size(self, height: int, width: int) -> None:
+        if height not in IMAGE_SIDES or width not in IMAGE_SIDES:
+            raise ArgumentError(
+                f"The input is {height} x {width}, and on NNIE its sides must be {IMAGE_SIDES[0]} to "
+                f"{IMAGE_SIDES[-1]}. Give another --size."
+            )
+
     def replaced_paths(self, name: str) -> list[str]:
-        return [f"{name}.calibration"]
+        return export_names(name, preprocessed=True, calibrated=True)
+
+    def exported_files(self, folder: Path, name: str) -> set[str]:
+        return exported_files(folder, name)
 
 
 def export_nnie(
@@ -95,6 +110,7 @@ def export_nnie(
     """Write `<name>.prototxt`, `.caffemodel`, `.cfg` and `.stock.prototxt` for a prepared or a float model.
 
     The files are read back and run against the float model first. On any error, `folder` stays as it was.
+    An earlier export of this name is replaced as a whole. Any other file that is in the way is an error.
 
     Args:
         example_inputs: A tensor, or a tuple of arguments, of the size that the chip will run.
@@ -118,4 +134,8 @@ def export_nnie(
         if not (paths := (outputs,) if isinstance(outputs, str) else tuple(outputs)):
             raise ArgumentError("outputs= is empty. Name a module, or leave it out.")
         settings = replace(settings, outputs=paths)
-    return write_mapper_files(unwrapped(model), example_inputs, Path(folder), name, settings, calibration)
+    folder = typed_path(folder)
+    names = export_names(name, bool(as_steps(settings.preprocess)), calibration is not None)
+    earlier, seal = partial(exported_files, folder, name), partial(record_export, name=name)
+    with claimed(Claim(folder, names, earlier, "another folder or name", seal=seal)):
+        return write_mapper_files(unwrapped(model), example_inputs, folder, name, settings, calibration)

@@ -141,6 +141,13 @@ class Target(ABC):
         """Return what `convert` tells the user of the finished files."""
         return f"Wrote {export}."
 
+    def check_image_size(self, height: int, width: int) -> None:  # noqa: B027 (most targets have no limit)
+        """Refuse images that the chip cannot take, before `convert` loads any."""
+
     def replaced_paths(self, name: str) -> list[str]:
-        """Return the files and folders of an export that a user's model or images could be in."""
+        """Return the files that `export` may write, so that `convert` can refuse early if a user's is in the way."""
         return []
+
+    def exported_files(self, folder: Path, name: str) -> set[str]:
+        """Return the files in `folder` whose content shows that `export` wrote them. `convert` records the rest."""
+        return set()

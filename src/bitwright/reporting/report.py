@@ -9,16 +9,18 @@ from pathlib import Path
 from types import UnionType
 from typing import Any, NamedTuple, get_args, get_origin
 
-from ..console import table
+from ..console import for_stdout, printable, table
 from ..errors import ArgumentError
 from ..io.files import MIB, PathLike, read_text
-from ..io.staging import staged
+from ..io.ownership import file_claim, typed_path
+from ..io.staging import claimed, staged
 from .figures import BINS, OCTAVES_ABOVE, OCTAVES_BELOW, Figures, Histogram
 
 FORMAT, VERSION = "bitwright report", 2
 MAX_BYTES = 256 * MIB
 
 _MAX_SENSITIVE = 5
+_PAGE_MARK, _JSON_MARK = b"\n<title>bitwright report</title>", f'{{"format": "{FORMAT}", "version": '.encode()
 
 _BIN_WIDTH, _BAR_HEIGHT = 6, 40
 _CHART_WIDTH, _CHART_HEIGHT = 900, 220
@@ -29,21 +31,24 @@ class Report(Figures):
     """`print` it for tables. The fields from `examples` on are empty unless it was made with batches."""
 
     def __str__(self) -> str:
-        return as_text(self)
+        return for_stdout(as_text(self))
 
     def save(self, path: PathLike) -> None:
-        """Write one self-contained page if the name ends in .html, or the data if it ends in .json."""
-        path = Path(path)
+        """Write one self-contained page if the name ends in .html, or the data if it ends in .json.
+
+        It replaces an earlier report or an empty file. Any other file there is an error.
+        """
+        path = typed_path(path)
         write = {".html": as_html, ".htm": as_html, ".json": _as_json}.get(path.suffix.lower())
         if write is None or path.is_dir():
             raise ArgumentError(f"A report cannot be saved as {path}. Give a file name that ends in .html or .json.")
-        with staged(path.parent) as folder:
+        with claimed(file_claim(path, is_report, "a report", "another file name")), staged(path.parent) as folder:
             (folder / path.name).write_text(write(self), "utf-8", "replace")
 
     @staticmethod
     def load(path: PathLike) -> "Report":
         """Read a report that this or an earlier release saved as JSON."""
-        text = read_text(Path(path), MAX_BYTES)
+        text = read_text(typed_path(path), MAX_BYTES)
         try:
             data = json.loads(text)
             if not isinstance(data, dict) or data.get("format") != FORMAT:
@@ -54,6 +59,13 @@ class Report(Figures):
             cause = f"{error} is missing" if isinstance(error, KeyError) else error
             raise ArgumentError(f"{path} is not a report: {cause}. Give a .json file from Report.save().") from error
         raise ArgumentError(f"{path} is a report of version {data['version']}. Upgrade bitwright to open it.")
+
+
+def is_report(path: Path) -> bool:
+    """Return whether a file begins as those of `Report.save` do."""
+    with path.open("rb") as file:
+        start = file.read(512)
+    return start.startswith(_JSON_MARK) or (start.startswith(b"<!doctype html>") and _PAGE_MARK in start)
 
 
 def _as_json(report: Figures) -> str:
@@ -177,7 +189,12 @@ def as_html(report: Figures) -> str:
     import jinja2
 
     # Autoescaping keeps a layer's name as text.
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
+    environment = jinja2.Environment(
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,  # a macro's result is a subclass
+    )
     environment.filters["percent"] = _percent
     template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
     errors = [each.activations + each.weights for each in report.sensitivity]

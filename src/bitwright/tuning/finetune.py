@@ -1,8 +1,8 @@
 """`finetune`: run the stages in turn, and keep whichever state does best on held-out examples."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import torch
 from torch import nn
@@ -12,13 +12,15 @@ from ..console import showing_progress
 from ..errors import ArgumentError
 from ..graph.trace import Inputs, evaluating
 from ..io.files import PathLike
-from ..io.staging import check_writable
+from ..io.ownership import typed_path
+from ..io.signals import stops_as_ctrl_c
+from ..io.staging import check_writable, claimed
 from ..runtime.batches import Batches
 from ..runtime.prepared import require_plain, runtime_of, unwrapped
 from ..torch_internals import BatchNormBase
 from .distillation import distill
 from .gptq import gptq
-from .run import TuningRun
+from .run import TuningRun, resume_claim
 from .teacher import restore, snapshot
 
 Stage = Callable[[TuningRun], None]
@@ -58,6 +60,7 @@ def finetune(
             0 only calibrates.
         augment: Whether to mirror and shift each input that has four axes.
         checkpoint: A file to save progress in, and to go on from if it exists. It stays when the run is over.
+            With it, SIGTERM and SIGHUP act as Ctrl-C, unless the program handles them itself.
         progress: Whether to show bars and remarks.
     """
     runtime, model = runtime_of(model), unwrapped(model)
@@ -66,11 +69,13 @@ def finetune(
         raise ArgumentError(f"steps must be None, or a whole number from 0 up. Got {steps!r}.")
     if steps != 0 and not any(each.requires_grad for each in model.parameters()):
         raise ArgumentError("Every parameter is frozen, so nothing can learn. Call model.requires_grad_() first.")
-    path = None if checkpoint is None or steps == 0 else Path(checkpoint)
+    path = None if checkpoint is None or steps == 0 else typed_path(checkpoint)
     if path is not None and distributed.rank() == 0:
-        check_writable(path.parent)
+        with claimed(resume_claim(path)):
+            check_writable(path.parent)
+    stops = nullcontext() if path is None else stops_as_ctrl_c()
     shown = showing_progress(progress and distributed.rank() == 0)
-    with shown, torch.inference_mode(False), torch.no_grad(), evaluating(model), runtime.quantization(True):
+    with stops, shown, torch.inference_mode(False), torch.no_grad(), evaluating(model), runtime.quantization(True):
         before, teacher, run = snapshot(model), runtime.teacher, None
         try:
             run = TuningRun(model, batches, steps, augment, path)

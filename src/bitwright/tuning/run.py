@@ -17,7 +17,9 @@ from .. import distributed
 from ..console import remark
 from ..errors import ArgumentError
 from ..graph.trace import Inputs
-from ..io.staging import staged
+from ..io.ownership import Claim, file_claim, tensor_notes
+from ..io.signals import stops_held
+from ..io.staging import claimed, staged
 from ..runtime.batches import Batches, batched, example_count, moved
 from ..runtime.prepared import runtime_of
 from .data import TuningData
@@ -42,9 +44,15 @@ class Progress:
     done: float = 0.0  # the share of the schedule
 
 
+def resume_claim(path: Path, other: str = "another checkpoint=") -> Claim:
+    return file_claim(
+        path, lambda each: "identity" in json.loads(tensor_notes(each)["bitwright"]), "a checkpoint", other
+    )
+
+
 def save_resume_file(path: Path, progress: Progress, groups: dict[str, State]) -> None:
     tensors = {f"{group}/{name}": x.cpu().contiguous() for group, state in groups.items() for name, x in state.items()}
-    with staged(path.parent) as scratch:
+    with claimed(resume_claim(path)), staged(path.parent) as scratch:
         save_file(tensors, scratch / path.name, {"bitwright": json.dumps({"version": VERSION, **asdict(progress)})})
 
 
@@ -159,6 +167,7 @@ class TuningRun:
         if self.path is not None and (self.progress.rounded or self.progress.steps) and distributed.rank() == 0:
             save_resume_file(self.path, self.progress, {**self.saved, "best": self.best})
 
+    @stops_held()  # a scheduler and a shell may each send a signal
     def stop(self, new_memory: bool = False) -> None:
         """Leave the model in the best state, and save."""
         restore(self.model, self.best, new_memory)
@@ -167,7 +176,7 @@ class TuningRun:
 
     def _resumed(self) -> tuple[Progress, dict[str, State]]:
         identity = self._identity()
-        if self.path is None or not distributed.broadcast_object(self.path.exists()):
+        if self.path is None or not distributed.broadcast_object(bool(resume_claim(self.path).find_ours())):
             return Progress(identity), {}
         progress, saved = load_resume_file(self.path, identity)
         remark(f"Going on from {self.path}, after {progress.steps} steps.")
