@@ -2,20 +2,28 @@
 
 import copy
 import inspect
+import re
+from fractions import Fraction
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 import typer
 from PIL import Image
+from torch import nn
 
 import bitwright as bw
-from bitwright import cli
+from bitwright import cli, conversion
 from bitwright.graph import trace
 from bitwright.int8.session import Session
+from bitwright.io import memory
+from bitwright.io.images import Framing
 from bitwright.nnie import Preprocess
+from bitwright.tuning.layout import choose_layout
 from tests.models import Net, TinyResNet, assert_same_state, calibrated, conv, images, photos
+from tests.writing import tiny
 
 STEP = Preprocess((0.4, 0.5, 0.6), (0.2, 0.3, 0.4), order="BGR")
 SOURCE = "tests.models:TinyResNet"
@@ -120,6 +128,9 @@ def test_an_option_that_contradicts_the_checkpoint_is_refused(folder, tmp_path, 
     [
         ({"size": None}, "--size"),
         ({"size": 1.5}, "--size"),
+        ({"scale": "1/0"}, "--scale is '1/0'"),
+        ({"scale": [1]}, "--scale"),
+        ({"mean": "1/2/3"}, "--mean"),
         ({"steps": -1}, "--steps"),
         ({"batch": 0}, "--batch"),
         ({"target": "tpu"}, "nnie or int8"),
@@ -171,3 +182,83 @@ def test_an_int8_file_that_is_wrong_on_a_later_image_is_refused(folder, tmp_path
     with pytest.raises(bw.BitwrightError, match="differs from the model's"):
         convert(TinyResNet(), folder, size=16, target="int8")
     assert not (tmp_path / "out/model.onnx").exists()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"scale": "1/127.5", "mean": "1/2, 2 / 4,.5", "std": "1/4"},
+        {"scale": Fraction(2, 255), "mean": ["1/2", 0.5, Fraction(1, 2)], "std": np.float32(0.25)},
+    ],
+)
+def test_numbers_may_be_fractions(folder, options):
+    assert str(Preprocess([0.5] * 3, 0.25, scale=2 / 255)) in str(convert(tiny(), folder, size=8, **options))
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"size": 9999}, "the limit is 33,554,432 pixels"),
+        ({"size": "100000x100000", "target": "int8"}, "the limit is 33,554,432 pixels"),
+        ({"size": "16x5000"}, "sides must be 8 to 4096"),
+        ({"size": 4}, "sides must be 8 to 4096"),
+        ({"size": 4096}, r"A batch of 24 .* 13.5 GiB .* has 8.0. Give a smaller --batch"),
+    ],
+)
+def test_a_size_that_cannot_work_is_refused_before_an_image_is_loaded(folder, tmp_path, monkeypatch, options, named):
+    monkeypatch.setattr(memory, "memory_of", lambda device: 8 * 2**30)
+    monkeypatch.delattr(Framing, "load")
+    with pytest.raises(bw.BitwrightError, match=named):
+        convert(tiny(), folder, **options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_a_model_that_a_container_cannot_hold_is_refused_before_it_runs_a_batch(folder, tmp_path, monkeypatch):
+    (tmp_path / "memory.max").write_text(f"{2**20}\n")
+    monkeypatch.setattr(memory, "_CONTAINER_LIMIT", tmp_path / "memory.max")
+    monkeypatch.delattr(conversion, "calibrate")
+    with pytest.raises(bw.BitwrightError, match="the model needs at least"):
+        convert(nn.Conv2d(3, 512, 1), folder, size=16)
+
+
+def out_of_gpu_memory():
+    raise torch.OutOfMemoryError("CUDA out of memory.")
+
+
+@pytest.mark.parametrize("from_batch", [1, 3])
+@pytest.mark.parametrize("allocate", [lambda: torch.empty(2**60), lambda: bytes(2**60), out_of_gpu_memory])
+def test_running_out_of_memory_is_named_as_that(folder, from_batch, allocate):
+    model = Net(lambda m, x: m.a(x) if len(x) < from_batch else allocate(), a=conv(3))
+    with pytest.raises(bw.BitwrightError, match=re.escape("ran out of memory. Give a smaller --batch or --size.")):
+        convert(model, folder, size=8)
+
+
+@pytest.mark.parametrize(
+    ("second", "is_safe"),
+    [
+        (lambda: nn.Conv2d(4, 8, 1, stride=2), False),
+        (lambda: nn.Conv2d(7, 8, 1, stride=(1, 3)), False),
+        (lambda: nn.Conv2d(12, 8, 1, stride=2), False),  # with AVX-512's wider vectors
+        (lambda: nn.Conv2d(16, 8, 1, stride=2), True),
+        (lambda: nn.Conv2d(4, 8, 1), True),
+        (lambda: nn.Conv2d(4, 8, 3, stride=2), True),
+    ],
+)
+@pytest.mark.parametrize("functional", [False, True])
+def test_channels_last_is_chosen_only_where_its_backward_works(second, is_safe, functional):
+    def forward(m, x):
+        return F.conv2d(m.a(x), weight=m.b.weight, stride=m.b.stride) if functional else m.b(m.a(x))
+
+    model = Net(forward, a=conv(3, second().in_channels), b=second()).to(memory_format=torch.channels_last)
+    choose_layout(model, images())
+    assert model(images()).is_contiguous() != is_safe
+
+
+def test_a_narrow_strided_pointwise_layer_never_gets_channels_last(folder):
+    def forward(m, x):
+        y = m.a(x).relu()
+        assert y.is_contiguous() or not y.requires_grad  # or on AVX2 the process would die
+        return m.b(y)
+
+    model = Net(forward, a=conv(3, 4), b=nn.Conv2d(4, 8, 1, stride=2))
+    assert convert(model, folder, size=32, steps=2).report.stages[-1].sqnr > 20

@@ -5,15 +5,28 @@ import sys
 import warnings
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from .console import for_stdout, print_error
+from .console import for_stdout, print_error, printable
 from .errors import BitwrightError, BitwrightWarning
 from .io.signals import stops_as_ctrl_c
 
+
+class _Commands(TyperGroup):
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:  # a usage error, whose class is private, repeats file names that a glob gave
+            if isinstance(message := vars(error).get("message"), str):
+                vars(error)["message"] = printable(message)
+            raise
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="Quantization-aware training and post-training quantization for PyTorch that match the chip.",
     no_args_is_help=True,
     add_completion=False,
@@ -123,8 +136,9 @@ def compare(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # for --help, and for what a model's own code prints
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # for --help, and for what a model's own code prints
     with warnings.catch_warnings(), stops_as_ctrl_c():
         warnings.simplefilter("default", BitwrightWarning)
         warnings.showwarning = lambda message, *_, **__: print_error(f"Warning: {message}")

@@ -328,3 +328,9 @@ def test_a_file_is_not_taken_for_a_module_of_its_name(tmp_path, monkeypatch):
     (tmp_path / "random.py").write_text("import torch\nrandom = torch.nn.Linear(2, 7)")
     assert bw.load(f"{tmp_path / 'random.py'}:random").out_features == 7
     assert hasattr(sys.modules["random"], "shuffle")
+
+
+def test_the_scale_as_help_shows_it(run, tmp_path, photos):
+    given = ["--size", 8, "--steps", 0, "--scale", "1/255", "--images", photos, "--out", tmp_path]
+    code, text = run("convert", f"{__name__}:small", *given)
+    assert (code, str(bw.nnie.Preprocess()) in text) == (0, True)

@@ -49,10 +49,10 @@ class Claim:
 
     def replaced(self, names: Iterable[str]) -> set[str]:
         """Return the files that must give way to these. Refuse if one is the user's."""
-        ours, places = set(self.find_ours()), {_obstacle(self.folder, name) or name for name in names}
-        taken = {name for name in places - ours if os.path.lexists(self.folder / name)}
+        ours, places = set(self.find_ours()), dict.fromkeys(_obstacle(self.folder, name) or name for name in names)
+        taken = [name for name in places if name not in ours and os.path.lexists(self.folder / name)]
         empty = {name for name in taken if is_ours(self.folder, name, lambda path: not path.stat().st_size)}
-        if foreign := sorted(taken - empty):
+        if foreign := [name for name in taken if name not in empty]:
             first, more = self.folder / foreign[0], foreign[1:]
             kind = "a folder" if first.is_dir() else f"not {self.kind} as bitwright wrote it"
             listed = ", ".join(more[:_MAX_LISTED]) + ", ..." * (len(more) > _MAX_LISTED)
