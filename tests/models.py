@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import bitwright as bw
-from bitwright.graph.trace import tensors_in
+from bitwright.graph.inputs import tensors_in
 from bitwright.runtime.prepared import runtime_of
 
 # Rounding to 8 bits changes an output by more than this share. Folding and reordered sums change it by far less.

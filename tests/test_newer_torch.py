@@ -19,7 +19,7 @@ from torch import nn
 
 import bitwright as bw
 from bitwright import torch_internals
-from bitwright.runtime.prepared import uninstall
+from bitwright.runtime.install import uninstall
 from bitwright.torch_internals import aot, autograd, dynamo, parallel
 from bitwright.torch_internals.lookup import TorchVersionError
 from tests.models import Net, calibrated, conv, gradients, images, loss_of, unit

@@ -11,7 +11,8 @@ from .nnie.target import NNIE
 from .plan.settings import Overrides, RangeRule, Settings
 from .plan.target import Target
 from .preprocess import PreprocessArgument
-from .runtime.prepared import install, runtime_of, unwrapped
+from .runtime.install import install
+from .runtime.prepared import runtime_of, unwrapped
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -29,8 +30,11 @@ def prepare(
 ) -> Model:
     """Make `model` compute as the chip does, in place, and return it. Its parameters and their names do not change.
 
+    After an edit, such as a new head, call it again. The ranges of the tensors that the edit does not reach are kept.
+
     Args:
-        example_inputs: A tensor, or a tuple of arguments. Only the path that they take through the model matters.
+        example_inputs: A tensor, a tuple of arguments, or a dict of keyword arguments. Only the path that they take
+            through the model matters.
         overrides: Maps a glob over module paths to another target, or to None for float. The first match wins.
         batchnorm: "frozen" keeps the statistics, for fine-tuning. "live" learns them until `freeze`.
         ranges: In training, "minmax" follows the recent extremes, and "average" is their moving average. For int8,

@@ -17,7 +17,7 @@ from . import distributed
 from .console import for_stdout, remark, showing_progress
 from .conversion_options import Numbers, Size, chosen_framing, chosen_settings, parse_size
 from .errors import ArgumentError, BitwrightWarning
-from .graph.trace import tensors_in
+from .graph.inputs import tensors_in
 from .io.files import PathLike
 from .io.images import Framing, ImageBatches, find_images
 from .io.labels import read_labels
@@ -34,8 +34,9 @@ from .reporting.measure import DETAILED_EXAMPLES, gives_classes, measured_report
 from .reporting.report import as_text, is_report
 from .runtime.batches import example_count
 from .runtime.calibration import calibrate
+from .runtime.install import install, uninstall
 from .runtime.observers import saved_settings
-from .runtime.prepared import install, runtime_of, uninstall
+from .runtime.prepared import runtime_of
 from .tuning.finetune import Finetuning, finetune
 from .tuning.layout import choose_layout
 from .tuning.mixed_precision import most_sensitive_modules, overrides_for
@@ -274,7 +275,7 @@ def _dry_run(network: nn.Module, example: Tensor, claim: Claim, name: str, any_b
 @torch.no_grad()
 def _class_count(network: nn.Module, example: Tensor) -> int:
     with runtime_of(network).quantization(False):
-        outputs = tensors_in(network(example))
+        outputs = tensors_in(network(example.clone()))
     if not gives_classes(outputs, 1):
         shapes = [list(y.shape) for y in outputs]
         raise ArgumentError(f"--labels needs a classifier, and this model's outputs are {shapes}. Leave it out.")

@@ -16,18 +16,20 @@ from types import ModuleType
 from typing import Any
 
 from .folded_copy import forward_without_norm
-from .graph.intercept import intercepted_forward
+from .graph.intercept import InterceptedForward, intercepted_forward
 from .graph.nodes import CallKey
 from .graph.ops import OPS
 from .int8 import target as int8_target
-from .plan.folding import Channels
+from .plan.folding import Channels, Fold, FoldStep
 from .plan.plan import Fusion, Link, Plan, Quantizer, ScaledInput, Schedule, Site, Weights, make_plan
 from .plan.settings import SavedSettings, Settings
 from .plan.target import Rewrite
+from .runtime.install import copy_graph_module
 from .runtime.observers import Observers, check_before_loading, load_observers
-from .runtime.prepared import PICKLE_VERSION, Runtime, copy_graph_module, new_runtime
+from .runtime.prepared import PICKLE_VERSION, Runtime, new_runtime
 
 __all__ = [
+    "InterceptedForward",
     "OldFields",
     "OldPlan",
     "check_before_loading",
@@ -65,6 +67,8 @@ class OldPlan(OldFields):
             for number, site in enumerate(group.sites)
         }
 
+        norms = {site.folded_into: calls[site] for site in self.sites}
+
         def quantizer(old: Any) -> Any:
             return old and quantizers[old.row]
 
@@ -78,7 +82,7 @@ class OldPlan(OldFields):
                 tuple((position, quantizer(each)) for position, each in old.inputs),
                 _rewrite(old),
                 tuple(map(quantizer, old.inner)),
-                _weights(old, modules),
+                _weights(old, norms.get(old), modules),
                 index[old.folded_into],
                 quantizer(old.result),
             )
@@ -125,13 +129,14 @@ def _rewrite(site: Any) -> Rewrite | None:
     return Rewrite(old.run, old.inner, site.rule.rectifies)
 
 
-def _weights(site: Any, modules: dict[str, Any]) -> Weights | None:
+def _weights(site: Any, norm: CallKey | None, modules: dict[str, Any]) -> Weights | None:
     if (old := site.weights) is None:
         return None
     for path, module in ((site.module, old.module), (old.norm_path, old.norm)):
         if module is not None:
             modules[path] = module
-    return Weights(old.format, old.channels, old.shape, old.norm_path, old.gain, old.module is not None)
+    fold = Fold(() if norm is None else (FoldStep(norm, "batch_norm"),))
+    return Weights(old.format, old.channels, old.shape, fold, old.gain, old.module is not None)
 
 
 def _place(site: Any, plan: OldPlan) -> int | None:
@@ -161,9 +166,10 @@ class _OldSimulation:
             "batchnorm": "live" if plan.live_batchnorm else "frozen",
             "ranges": observers.rule,
             "fuse": old["weight_layout"] is not None,
+            "folds_constants": False,
         }
         observers.settings = SavedSettings.of(Settings(**settings), [])
-        state = {"modules": {}, "arity": plan.arity, "observers": observers, "pickled_trace": None}
+        state = {"modules": {}, "form": [plan.arity], "observers": observers, "pickled_trace": None}
         state |= {"teacher": origin and (origin.state, origin.result), "old_plan": plan}
         _become(self, Runtime, {}).__setstate__({"version": PICKLE_VERSION, "settings": settings, **state})
 

@@ -5,6 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from bitwright import BitwrightError, BitwrightWarning
 from bitwright.errors import PlanError
 from bitwright.folded_copy import foldable_modules
-from bitwright.plan.folding import Channels, fold_weights
+from bitwright.plan.folding import Channels, fold_weights, norm_vectors
 from bitwright.torch_internals import BatchNormBase, ConvBase
 
 from ._pickled import adopt
@@ -102,7 +103,7 @@ def _fold(layer: Any, channels: Channels, norm: Any) -> None:
         norm.register_forward_hook(hide_shown, always_call=True)
     hide_shown(norm)
     unquant_weight(layer)
-    weight, bias = fold_weights(layer.weight, layer.bias, channels, norm)
+    weight, bias = fold_weights(layer.weight, layer.bias, channels, partial(norm_vectors, norm))
     assert bias is not None
     layer.weight.copy_(weight)
     norm.running_mean.zero_()

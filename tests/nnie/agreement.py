@@ -10,7 +10,7 @@ from torch import Tensor
 
 import bitwright as bw
 from bitwright.formats.base import qparams_of
-from bitwright.graph.trace import tensors_in
+from bitwright.graph.inputs import tensors_in
 from bitwright.nnie import Simulator, caffe
 from bitwright.nnie.layers import WEIGHT_FORMAT, WEIGHTED
 from bitwright.runtime.executors import Callbacks

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import bitwright as bw
-from bitwright.graph.trace import tensors_in
+from bitwright.graph.inputs import tensors_in
 from tests.models import (
     NOISE,
     Net,

@@ -11,7 +11,7 @@ from torch import nn
 import bitwright as bw
 from benchmarks.detectors import yolov5s_style, yolov8n_style
 from bitwright.errors import PlanError
-from bitwright.graph.trace import tensors_in
+from bitwright.graph.inputs import tensors_in
 from bitwright.runtime.prepared import runtime_of
 from tests.models import (
     NOISE,

@@ -9,7 +9,7 @@ from torch import nn
 
 import bitwright as bw
 from benchmarks import detectors
-from bitwright.graph.trace import tensors_in
+from bitwright.graph.inputs import tensors_in
 from tests.models import NOISE, gradients, images, loss_of, norms_of, randomize_norms, ranges, relative_error
 
 

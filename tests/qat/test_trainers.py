@@ -72,3 +72,35 @@ def test_accelerate(job, device, target, tmp_path):
     model = accelerator.unwrap_model(model, keep_fp32_wrapper=False).cpu()
     torch.testing.assert_close(model.state_dict(), expected, rtol=1e-3, atol=1e-4)
     assert (model(batches[0]).shape, bw.report(model).target) == ((4, 5), repr(target))
+
+
+def test_hugging_faces_trainer_with_its_defaults(target, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], layer_type="basic")
+    model = transformers.ResNetForImageClassification(config)
+    rows = [{"pixel_values": x, "labels": index % 2, "file": "unused"} for index, x in enumerate(images(16, 32))]
+    bw.prepare(model, example := {"pixel_values": images(2, 32)})
+    before = model.classifier[1].weight.clone()
+    arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[])
+    trainer = transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] > 0
+    assert ranges(model).any()
+    assert not torch.equal(model.classifier[1].weight, before)
+    resumed = bw.prepare(transformers.ResNetForImageClassification(config), example)
+    transformers.Trainer(resumed, arguments, train_dataset=rows).train(resume_from_checkpoint=True)
+    assert torch.equal(resumed.eval()(**example).logits, model.eval()(**example).logits)
+
+
+def test_generating_from_left_padded_prompts_in_float_mode_gives_the_originals_tokens():
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.OPTConfig(vocab_size=50, ffn_dim=32, word_embed_proj_dim=16, init_std=0.5, **sizes)
+    original = transformers.OPTForCausalLM(config).eval()
+    mask = torch.tensor([[0, 0, 0, 1, 1], [1] * 5])
+    prompts = transformers.BatchEncoding({"input_ids": torch.randint(3, 50, (2, 5)), "attention_mask": mask})
+    model = calibrated(original, prompts, target=bw.Int8())
+    with bw.float_mode(model):
+        tokens = model.generate(**prompts, max_new_tokens=8)
+    assert torch.equal(tokens, original.generate(**prompts, max_new_tokens=8))
+    assert model.generate(**prompts, min_new_tokens=8, max_new_tokens=8).shape == (2, 13)

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import bitwright as bw
-from bitwright.graph.trace import tensors_in
+from bitwright.graph.inputs import tensors_in
 from bitwright.tuning import distillation
 from bitwright.tuning.data import TuningData
 from bitwright.tuning.run import DEFAULT_STEPS

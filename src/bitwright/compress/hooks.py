@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ..errors import PlanError
-from ..graph.trace import tensors_in
+from ..graph.inputs import tensors_in
 from ..saved_tensors import Packer, Saved
 from ..torch_internals import (
     never_compiled,

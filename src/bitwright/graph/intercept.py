@@ -3,9 +3,10 @@
 import inspect
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import MethodType
 from typing import Any, Protocol
 
 import torch
@@ -19,6 +20,9 @@ from ..torch_internals import dynamo_is_watching, pickled_by_name, run_while_tra
 from .ops import OPS_BY_FUNCTION
 
 Forward = Callable[..., Any]
+_INSPECTED = frozenset(
+    f"__{name}__" for name in ("name", "qualname", "doc", "self", "code", "defaults", "annotations", "globals")
+)
 
 
 class _Thread(threading.local):
@@ -117,7 +121,27 @@ def _custom_forward(custom: Forward, module: nn.Module, /, *args: Any, **kwargs:
     return custom(*args, **kwargs)
 
 
-def _ours(module: nn.Module) -> partial[Any] | None:
+@pickled_by_name
+class InterceptedForward(partial[Any]):
+    """`intercepted_forward` with its first four arguments. To whoever inspects it, it is the module's own forward.
+
+    It has no `__wrapped__` or `__func__`, through which other libraries would call past it.
+    """
+
+    @property
+    def original(self) -> Forward:
+        _, module, _, custom = self.args
+        return MethodType(type(module).forward, module) if custom is None else custom
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(self.original)
+
+    def __getattribute__(self, name: str) -> Any:
+        return getattr(self.original, name) if name in _INSPECTED else super().__getattribute__(name)
+
+
+def our_forward(module: nn.Module) -> partial[Any] | None:
     """Return the module's forward if it is ours. Another library may have wrapped it since, as for autocast."""
     forward = vars(module).get("forward")
     while forward is not None and not (isinstance(forward, partial) and forward.func is intercepted_forward):
@@ -126,27 +150,33 @@ def _ours(module: nn.Module) -> partial[Any] | None:
 
 
 def owner_of(module: nn.Module) -> Owner | None:
-    ours = _ours(module)
+    ours = our_forward(module)
     return None if ours is None else ours.args[0]
 
 
-def attach(model: nn.Module, owner: Owner) -> None:
-    """Wrap the forward of every module, and not only the root's, so that a part of the model can be called alone.
+def is_root(module: nn.Module) -> bool:
+    """Return whether the module is a whole model that has an owner."""
+    ours = our_forward(module)
+    return ours is not None and not ours.args[2]
+
+
+def attach(modules: Iterable[tuple[str, nn.Module]], owner: Owner) -> None:
+    """Wrap the forward of each module. That is not only the root, so that a part of the model can be called alone.
 
     A partial of a plain function survives pickling, `deepcopy` and `torch.export`. Forward hooks would leave the
     interceptor on after Ctrl-C.
     """
-    for path, module in model.named_modules():
+    for path, module in modules:
         if not isinstance(module, ScriptModule):
-            ours = _ours(module)
+            ours = our_forward(module)
             custom = vars(module).get("forward") if ours is None else ours.args[3]
-            vars(module)["forward"] = partial(intercepted_forward, owner, module, path, custom)
+            vars(module)["forward"] = InterceptedForward(intercepted_forward, owner, module, path, custom)
 
 
-def detach(model: nn.Module) -> None:
+def detach(modules: Iterable[nn.Module]) -> None:
     """Undo `attach`."""
-    for module in model.modules():
-        if (ours := _ours(module)) is not None:
+    for module in modules:
+        if (ours := our_forward(module)) is not None:
             _set_forward(module, ours.args[3])
 
 
@@ -155,7 +185,7 @@ def attached(model: nn.Module, owner: Owner) -> Iterator[None]:
     """Attach for the length of a block, in place of any other owner."""
     before = [(module, vars(module).get("forward")) for module in model.modules()]
     try:
-        attach(model, owner)
+        attach(model.named_modules(), owner)
         yield
     finally:
         for module, forward in before:

@@ -11,6 +11,8 @@ from ..errors import ArgumentError
 from ..torch_internals import tree_map, tree_map_only
 from .ops import OPS, OpSpec
 
+VIEW_WRITE = "write through a view"  # the name of the node that brings a tensor up to date with such a write
+
 
 @dataclass(eq=False, repr=False)
 class Value:
@@ -52,6 +54,8 @@ class Node:
     has_gradient: bool = True  # false under no_grad, as inside an autograd.Function
     direct: bool = True  # false if it was joined with the calls before it, and so gets other tensors than `inputs`
     move: Callable[[torch.Tensor], torch.Tensor] | None = None  # repeats the call, if it only moves elements
+    keeps_view: bool = False  # its result is a view, and the memory is written through one tensor and read by another
+    constant: Any = None  # the recipe of an operand that is one number, or one for each channel; a norm has several
 
     def __str__(self) -> str:
         return f"{self.module or '(model)'}: {self.name}" + (f" #{self.call.number + 1}" if self.call.number else "")
@@ -88,6 +92,8 @@ class Graph:
     results: dict[str, list[Value]] = field(default_factory=dict)  # what each module that ran returned, by path
     calls: dict[tuple[str, str], int] = field(default_factory=dict)  # how many, by module path and kind
     unused_weights: dict[str, list[str]] = field(default_factory=dict)  # matrices that no layer read, by module path
+    constant_outputs: int = 0  # how many returned tensors do not derive from the inputs
+    opaque_outputs: list[str] = field(default_factory=list)  # the classes of returned objects that hide tensors
 
     def ancestors(self, nodes: Iterable[Node]) -> set[Node]:
         """Return these nodes and all that feed them."""

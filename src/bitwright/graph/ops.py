@@ -34,6 +34,7 @@ class OpSpec:
     pool: bool = False
     reduces: bool = False  # several elements of a channel give one
     view: bool = False  # presents the same values anew, so it needs no quantizer
+    aliases: bool = False  # the chip may round for it, though in torch its result is a view
     copies: bool = False  # each output is one of the inputs, or zero
     keeps_max: bool = False  # it copies, and the largest input is among the outputs
     pointwise: bool = False  # the same function of each element
@@ -57,6 +58,8 @@ class Call:
 
     @property
     def kind(self) -> str:
+        if "out" in self.kwargs:  # it writes elsewhere than the plan could say
+            return "other"
         return self.op.kind if isinstance(self.op.kind, str) else self.op.kind(self)
 
     def positional(self) -> Sequence[Any]:
@@ -125,7 +128,7 @@ def _arithmetic(kind: str) -> Callable[[Call], str]:
         a, b = call.operands()
         if not isinstance(a, Tensor) or (isinstance(b, Tensor) and b.dim() > a.dim()):
             a, b = b, a
-        if "out" in call.kwargs or not isinstance(a, Tensor) or a.dim() < 2 or not a.is_floating_point():
+        if not isinstance(a, Tensor) or a.dim() < 2 or not a.is_floating_point():
             return "other"
         if not isinstance(b, Tensor) or (b.dim() < 2 and b.numel() == 1):
             return "affine"
@@ -200,6 +203,7 @@ _LAYER: Arguments = {"weighted": True, "saves_input": True}
 _POOL: Arguments = {"pool": True, "reduces": True, "hidden_layer": True}
 _RECTIFIER: Arguments = {"pointwise": True, "hidden_layer": True, "in_epilogue": True}
 _VIEW: Arguments = {"view": True, "copies": True}
+_PART: Arguments = {"aliases": True, "copies": True}
 
 # Layers.
 _op("conv", _in_all_ranks("conv"), {**_WEIGHTS, "stride": 1, "padding": 0, "dilation": 1, "groups": 1}, **_LAYER)
@@ -302,12 +306,12 @@ _op("neg", "neg __neg__", kind="affine")
 
 # Copies and views.
 _op("cat", "cat concat concatenate", {"tensors": None, "dim": 0}, copies=True, keeps_max=True)
-_op("split", "split split_with_sizes", {"sizes": None, "dim": 0}, copies=True, aten="split split_with_sizes unbind")
+_op("split", "split split_with_sizes", {"sizes": None, "dim": 0}, aten="split split_with_sizes unbind", **_PART)
 _op("chunk", "chunk", {"chunks": None, "dim": 0}, "split")
-_op("slice", copies=True, aten="slice select")
+_op("slice", aten="slice select", **_PART)
 _op("index", "__getitem__", {"index": None}, _index_kind)
 _op("pad", "pad", {"pad": None, "mode": "constant", "value": None}, copies=True)
-_op("pick_channels", copies=True)  # joined from several calls, in `patterns`
+_op("pick_channels", **_PART)  # joined from several calls, in `patterns`
 _op("channel_shuffle", "channel_shuffle", {"groups": None}, copies=True)
 _op("pixel_shuffle", "pixel_shuffle", {"upscale_factor": None}, copies=True)
 _op("pixel_unshuffle", "pixel_unshuffle", {"downscale_factor": None}, copies=True)
@@ -344,6 +348,10 @@ def _activation_call(function: Function) -> Callable[[Any, Tensor], Call]:
     return lambda module, x: Call(function, op, (x,), {name: getattr(module, name) for name in names})
 
 
+def norm_call(module: Any, x: Tensor) -> Call:
+    return Call(F.batch_norm, OPS["batch_norm"], (x,), {})
+
+
 def _convolution_call(module: Any, x: Tensor) -> Call:
     args = (x, module.weight, module.bias, module.stride, module.padding, module.dilation, module.groups)
     return Call(F.conv2d, OPS["conv"], args, {})
@@ -352,7 +360,7 @@ def _convolution_call(module: Any, x: Tensor) -> Call:
 # The one call that each of these `forward`s makes. BatchNorm's may only be skipped, and Conv2d's needs zero padding.
 MODULE_CALLS: dict[Function, Callable[[Any, Tensor], Call]] = {
     nn.Conv2d.forward: _convolution_call,
-    nn.BatchNorm2d.forward: lambda module, x: Call(F.batch_norm, OPS["batch_norm"], (x,), {}),
+    nn.BatchNorm2d.forward: norm_call,
     nn.ReLU.forward: _activation_call(F.relu),
     nn.Hardtanh.forward: _activation_call(F.hardtanh),
     nn.LeakyReLU.forward: _activation_call(F.leaky_relu),

@@ -105,7 +105,7 @@ def _picked_channels(node: Node) -> list[Node]:
         [0],
         None,
     )
-    node.arguments = {"channels": channels.tolist()}
+    node.arguments, node.keeps_view = {"channels": channels.tolist()}, run[-1].keeps_view
     return _bypass(node, 0, run[1:])
 
 

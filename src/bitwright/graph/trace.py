@@ -1,30 +1,43 @@
 """Run a model once in eval mode and record its graph."""
 
 import gc
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import ArgumentError, BitwrightError
 from ..torch_internals import own_tensor, tree_leaves, tree_map_only, version, view_base
+from .constants import Recipes, is_vector
+from .inputs import Inputs, call_model, readings, tensors_in
 from .intercept import Forward, Interceptor, attached
-from .nodes import CallKey, Graph, Node, Value
+from .nodes import VIEW_WRITE, CallKey, Graph, Node, Value
 from .ops import METADATA, OPS, OPS_BY_FUNCTION, Call
 from .patterns import join_patterns
 
-Inputs = tuple[Any, ...]  # the arguments of one call of a model
+# What a model raises on inputs that it does not take.
+MODEL_ERRORS = (RuntimeError, TypeError, ValueError, AssertionError, LookupError, AttributeError)
+_MAX_OUTPUT_DEPTH = 4
 
 
-def as_arguments(example_inputs: Any) -> Inputs:
-    return example_inputs if isinstance(example_inputs, tuple) else (example_inputs,)
-
-
-def tensors_in(structure: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(structure) if isinstance(leaf, Tensor)]
+def as_arguments(model: nn.Module, example_inputs: Any) -> Inputs:
+    """Return the example as one call's arguments. Of two readings, take the first that the model runs on."""
+    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
+        raise ArgumentError(f"The model must be a plain torch.nn.Module, not a {type(model).__name__}.")
+    candidates = readings(model, example_inputs)
+    if not any(map(tensors_in, candidates)):
+        raise ArgumentError("example_inputs must be a tensor, or a tuple or dict of arguments that holds a tensor.")
+    for arguments in candidates if len(candidates) > 1 else ():
+        with suppress(ArgumentError):
+            trace(model, arguments)
+            return arguments
+    return candidates[0]
 
 
 @contextmanager
@@ -46,26 +59,23 @@ def trace(model: nn.Module, example_inputs: Any, keep_values: bool = False) -> G
     With `keep_values`, as for an export, nodes refer to the model's weights, and each value has a sample. Without,
     the graph holds none of the model's memory, and so can be kept.
     """
-    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
-        raise ArgumentError(f"The model must be a plain torch.nn.Module, not a {type(model).__name__}.")
-    if not tensors_in(example_inputs):
-        raise ArgumentError("example_inputs must be a tensor, or a tuple of arguments that holds a tensor.")
+    arguments = as_arguments(model, example_inputs)
     recorder = _Recorder(model, keep_values)
     with torch.inference_mode(False), torch.enable_grad(), evaluating(model), attached(model, recorder):
-        arguments = tree_map_only(Tensor, lambda x: x.detach().clone(), as_arguments(example_inputs))
+        arguments = tree_map_only(Tensor, lambda x: x.detach().clone(), arguments)
         recorder.graph.inputs = [recorder.track(x, None) for x in tensors_in(arguments)]
         try:
-            recorder.graph.outputs = recorder.values_in(recorder.run(model, *arguments))
+            recorder.note_outputs(recorder.run(call_model, model, arguments))
         except BitwrightError:
             raise
-        except (RuntimeError, TypeError, ValueError, AssertionError, IndexError) as error:
+        except MODEL_ERRORS as error:
             given = ", ".join(f"{x.dtype} {list(x.shape)} on {x.device}" for x in tensors_in(arguments))
             raise ArgumentError(
                 f"The model failed on the example inputs ({given}): {error}\n"
-                "Pass what the model's forward takes, on the model's device, with several arguments in a tuple."
+                "Pass what the model's forward takes, on the model's device: several arguments in a tuple, or by "
+                "name in a dict."
             ) from error
-    del arguments
-    recorder.mark_escapes()
+    recorder.mark_escapes()  # with `arguments` alive, since the caller sees what was written into those
     graph = recorder.graph
     join_patterns(graph)
     graph.unused_weights = _unused_weights(graph, recorder.modules)
@@ -77,7 +87,7 @@ def trace(model: nn.Module, example_inputs: Any, keep_values: bool = False) -> G
 
 def _stand_in(constant: Tensor) -> Tensor:
     """Copy a scalar or a vector, whose values can decide how an op is lowered. Of the rest, keep only the shape."""
-    if constant.numel() <= max(constant.shape, default=1) and not constant.is_meta:
+    if is_vector(constant) and not constant.is_meta:
         return constant.detach().to("cpu", copy=True)
     return torch.empty(constant.shape, dtype=constant.dtype, device="meta")
 
@@ -90,13 +100,23 @@ def _unused_weights(graph: Graph, modules: dict[str, nn.Module]) -> dict[str, li
     }
 
 
+@dataclass
+class _Memory:
+    """What has happened to one storage, which a tensor shares with its views."""
+
+    writes: int = 0
+    last_written: Value | None = None
+    views: list[Node] = field(default_factory=list)  # the calls that made views of it
+
+
 class _Recorder(Interceptor):
     def __init__(self, model: nn.Module, keep_values: bool) -> None:
         super().__init__(self)
         self.modules, self.keep_values = dict(model.named_modules()), keep_values
         self.graph = Graph()
-        self.tracked = WeakIdKeyDictionary()  # tensor: (value, version)
-        self.written = WeakIdKeyDictionary()  # base tensor: the value last written into it
+        self.tracked = WeakIdKeyDictionary()  # tensor: (value, how often it had been written then)
+        self.memories: dict[StorageWeakRef, _Memory] = defaultdict(_Memory)
+        self.recipes = Recipes(self.modules)
         self.paused = False
 
     def run_outermost(self, module: nn.Module, path: str, forward: Forward, args: Any, kwargs: Any) -> Any:
@@ -113,13 +133,18 @@ class _Recorder(Interceptor):
         value = Value(tuple(x.shape), x.dtype, producer)
         if self.keep_values and x.dim():
             value.sample = x[:1].detach().to("cpu", torch.float32, copy=True)
-        self.tracked[x] = (value, version(x))
+        self.tracked[x] = (value, self._writes(x))
         if producer is not None:
             producer.outputs.append(value)
         return value
 
     def values_in(self, structure: Any) -> list[Value]:
         return [value for x in tensors_in(structure) if (value := self._value(x)) is not None]
+
+    def note_outputs(self, result: Any) -> None:
+        self.graph.outputs = self.values_in(result)
+        self.graph.constant_outputs = len(tensors_in(result)) - len(self.graph.outputs)
+        self.graph.opaque_outputs = [type(each).__name__ for each in tree_leaves(result) if _hides_tensors(each)]
 
     def mark_escapes(self) -> None:
         if self.tracked:
@@ -130,14 +155,24 @@ class _Recorder(Interceptor):
 
     def _value(self, x: Tensor) -> Value | None:
         """Return x's value, or None for a constant: a weight, or anything else not derived from the inputs."""
-        value, recorded_version = self.tracked.get(x, (None, None))
-        if value is not None and recorded_version == version(x):
+        value, writes = self.tracked.get(x, (None, None))
+        if value is not None and writes == self._writes(x):
             return value
-        base = view_base(x)
-        sources = [value or self.tracked.get(base, (None,))[0], self.written.get(base)]
+        memory = self._memory(x)
+        sources = [value or self.tracked.get(view_base(x), (None,))[0], memory.last_written]
         if not any(sources):
             return None
-        return self.track(x, self._add(self._other("write through a view", list(filter(None, sources)))))
+        for node in memory.views:
+            node.keeps_view = True
+        return self.track(x, self._add(self._other(VIEW_WRITE, list(filter(None, sources)))))
+
+    def _memory(self, x: Tensor) -> _Memory:
+        has_storage = x.layout == torch.strided and not x.is_nested
+        return self.memories[StorageWeakRef(x.untyped_storage())] if has_storage else _Memory()
+
+    def _writes(self, x: Tensor) -> tuple[int, int]:
+        """Count both ways: `x.data` has a version of its own, and code outside torch is seen only in the version."""
+        return version(x), self._memory(x).writes
 
     def _other(self, name: str, inputs: list[Value]) -> Node:
         return Node("other", name, CallKey(self.path, "other", 0), inputs)
@@ -153,18 +188,27 @@ class _Recorder(Interceptor):
             return function(*args, **kwargs)
         node = self._describe(function, args, kwargs)
         first = args[0] if args and isinstance(args[0], Tensor) else None
-        before = None if first is None else version(first)
+        targets = tensors_in((first, kwargs.get("out")))
+        # Of the others only activations count, and not, say, statistics that the op updates.
+        targets += [x for x in tensors_in((args, kwargs)) if x in self.tracked and not any(x is y for y in targets)]
+        before = [version(x) for x in targets]
         with torch.no_grad():
             result = function(*args, **kwargs)
-        if node.inputs:
-            self._add(node)
-            if isinstance(result, Tensor) and len(node.inputs) == 1 and first is not None:
-                node.move = _mover(node, function, args, kwargs)
-            written = first if first is not None and version(first) != before else None
-            for x in tensors_in(result if written is None else written):
-                value = self.track(x, node)
-                if written is not None:
-                    self.written[view_base(written)] = value
+        if not node.inputs:
+            self.recipes.note(function, args, kwargs, result)
+            return result
+        self._add(node)
+        if isinstance(result, Tensor) and len(node.inputs) == 1 and first is not None:
+            node.move = _mover(node, function, args, kwargs)
+        written = {id(x): x for x, count in zip(targets, before, strict=True) if version(x) != count}.values()
+        for x in written:
+            self._memory(x).writes += 1
+        for x in written:
+            self._memory(x).last_written = self.track(x, node)
+        for x in () if written else tensors_in(result):
+            self.track(x, node)
+            if first is not None and self._memory(x) is self._memory(first):
+                self._memory(x).views.append(node)
         return result
 
     def _describe(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Node:
@@ -200,7 +244,35 @@ class _Recorder(Interceptor):
             own_tensors=frozenset(name for name, x in arguments.items() if x is own_tensor(module, name)),
             in_place=call.in_place,
             has_gradient=torch.is_grad_enabled(),
+            constant=self._statistics(call)
+            if call.kind == "batch_norm"
+            else self._channel_constant(operands, positions),
         )
+
+    def _statistics(self, call: Call) -> list[Any] | None:
+        """Return the recipes of a batch_norm's mean, variance, weight, bias and eps, if it has them all."""
+        given = [call.arguments()[name] for name in ("running_mean", "running_var", "weight", "bias", "eps")]
+        recipes = [self.recipes.of(each) for each in given]
+        return recipes if all((a is None) == (b is None) for a, b in zip(given, recipes, strict=True)) else None
+
+    def _channel_constant(self, operands: list[Any], positions: list[int]) -> Any:
+        """Return the recipe of the operand beside one activation, if it is one number or one for each channel."""
+        if len(operands) != 2 or len(positions) != 1:
+            return None
+        x, constant = operands[positions[0]], operands[1 - positions[0]]
+        if isinstance(constant, Tensor):
+            shape = (1,) * (x.dim() - constant.dim()) + tuple(constant.shape)
+            if len(shape) != x.dim() or x.dim() < 2 or constant.numel() != shape[1] or shape[1] not in (1, x.shape[1]):
+                return None
+        return self.recipes.of(constant)
+
+
+def _hides_tensors(leaf: Any, depth: int = 0) -> bool:
+    """Return whether an object that torch cannot look into, such as a dataclass, holds tensors."""
+    if isinstance(leaf, Tensor | nn.Module | type) or depth > _MAX_OUTPUT_DEPTH:
+        return isinstance(leaf, Tensor) and depth > 0
+    fields = [getattr(leaf, name, None) for name in getattr(leaf, "__slots__", ())], getattr(leaf, "__dict__", None)
+    return leaf is not None and any(_hides_tensors(each, depth + 1) for each in tree_leaves(fields))
 
 
 def _mover(node: Node, function: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[Tensor], Tensor] | None:

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from ..errors import ArgumentError, BitwrightWarning, ExportError, require
 from ..formats import Affine
-from ..graph.trace import as_arguments, evaluating, tensors_in
+from ..graph.inputs import call_on_copy, tensors_in
+from ..graph.trace import as_arguments, evaluating
 from ..io.staging import staged
 from ..plan.plan import Plan
 from ..runtime.batches import explaining_bad_batches
@@ -40,19 +41,20 @@ class Export:
 def write_onnx(model: nn.Module, example_inputs: Any, path: Path, dynamic_batch: bool) -> Export:
     """Do the work of `export_onnx`. PyTorch's exporter runs the model under its plan, so another path raises."""
     runtime = runtime_of(model)
-    _check(runtime, model, example_inputs, path)
+    arguments = as_arguments(model, example_inputs)
+    _check(runtime, model, arguments, path)
     import onnx
 
     from .qdq import ActivationQParams, marked_rows, write_qdq
     from .session import Session
 
-    arguments, qparams, layers = as_arguments(example_inputs), runtime.eval_qparams(), IntegerLayers()
+    qparams, layers = runtime.eval_qparams(), IntegerLayers()
     with evaluating(model), torch.autocast(runtime.device.type, enabled=False):
         with explaining_bad_batches():
             with runtime.measuring(Callbacks(after=layers.collect), qparams):
-                expected = tensors_in(model(*arguments))
+                expected = tensors_in(call_on_copy(model, arguments))
             with runtime.quantization(False):
-                exact = tensors_in(model(*arguments))
+                exact = tensors_in(call_on_copy(model, arguments))
         _check_ranges(runtime.plan, qparams)
         with runtime.using(Marking(layers)):
             proto = traced(model, arguments, len(expected), dynamic_batch)
@@ -90,8 +92,6 @@ def write_onnx(model: nn.Module, example_inputs: Any, path: Path, dynamic_batch:
 
 
 def _check(runtime: Runtime, model: nn.Module, example_inputs: Any, path: Path) -> None:
-    if not tensors_in(example_inputs):
-        raise ArgumentError("example_inputs must be a tensor, or a tuple of arguments that holds a tensor.")
     require_plain(model, "export_onnx")
     weight_formats = [site.weights.format for site in runtime.plan.sites if site.weights is not None]
     for fmt in (*runtime.plan.formats, *weight_formats):

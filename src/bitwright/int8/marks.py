@@ -15,8 +15,8 @@ from torch import Tensor, nn
 
 from ..errors import ExportError
 from ..formats import Affine
+from ..graph.inputs import call_model, tensors_in
 from ..graph.ops import Call
-from ..graph.trace import tensors_in
 from ..plan.plan import Quantizer, Site
 from ..runtime.executors import Executor, LayerWeights
 from ..torch_internals import is_jit_tracing, tree_map_only
@@ -70,6 +70,8 @@ class Marking(Executor):
     def __init__(self, layers: IntegerLayers) -> None:
         super().__init__()
         self.layers = {site.index: (index, each.bias is not None) for index, (site, each) in enumerate(layers.items())}
+        steps = [step for site in layers if site.weights is not None for step in site.weights.fold.steps]
+        self.positions = {step.call: step.position for step in steps}
 
     def quantize(self, x: Tensor, quantizer: Quantizer, site: Site | None = None) -> Tensor:
         return _mark(ACTIVATION, quantizer.row, x, x.shape)
@@ -77,7 +79,7 @@ class Marking(Executor):
     def run(self, site: Site, call: Call) -> Any:
         operands = call.operands()
         if site.folded_into is not None:
-            result = operands[0]
+            result = operands[self.positions[site.call]]
         elif site.weights is not None:
             result = self._weighted(site, call, operands[0])
         elif site.inputs or call.in_place:
@@ -133,7 +135,7 @@ class _Flat(nn.Module):
         self.fill = lambda tensors: tree_map_only(Tensor, lambda _: next(tensors), arguments)
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
-        return tensors_in(self.model(*self.fill(iter(tensors))))
+        return tensors_in(call_model(self.model, self.fill(iter(tensors))))
 
 
 def _is_batched(x: Tensor, tensors: list[Tensor]) -> bool:

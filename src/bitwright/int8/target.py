@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from ..errors import ArgumentError, require
 from ..formats import Affine
 from ..formats.base import Granularity
+from ..graph.inputs import Inputs
 from ..graph.nodes import Node
-from ..graph.trace import Inputs
 from ..io.files import MIB, PathLike, read_bytes
 from ..io.ownership import file_claim, is_ours, typed_path
 from ..io.staging import claimed

@@ -8,7 +8,7 @@ from google.protobuf.message import DecodeError
 from torch import nn
 
 from ..errors import ArgumentError, require
-from ..graph.trace import tensors_in
+from ..graph.inputs import tensors_in
 from .files import MIB, read_bytes
 
 MAX_BYTES = 2048 * MIB  # protobuf's own limit

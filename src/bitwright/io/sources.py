@@ -16,7 +16,8 @@ from torch import Tensor, nn
 from ..console import remark
 from ..errors import ArgumentError, require
 from ..preprocess import Preprocess
-from ..runtime.prepared import find_runtime, uninstall, unwrapped
+from ..runtime.install import uninstall
+from ..runtime.prepared import find_runtime, unwrapped
 from .files import PathLike
 from .onnx_input import from_onnx
 from .weights import load_weights, observer_state

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from ..errors import ArgumentError
 from ..formats import GFPQ
+from ..graph.inputs import CallForm, Inputs, call_on_copy, tensors_in
 from ..graph.nodes import Graph
-from ..graph.trace import Inputs, evaluating, tensors_in
+from ..graph.trace import evaluating
 from ..io.files import PathLike
 from ..io.images import Framing, evenly, find_images, save_image
 from ..io.ownership import typed_path
@@ -100,12 +101,12 @@ def _z_by_example(model: nn.Module, inputs: Inputs) -> Tensor:
             peaks[quantizer.row].clamp_(min=found.float())
 
     with explaining_bad_batches(), evaluating(model), runtime.measuring(Callbacks(activation=observe)):
-        model(*moved(inputs, peaks.device))
+        call_on_copy(model, inputs, peaks.device)
     return _STEPS.qparams(peaks, peaks).T.cpu()
 
 
 def calibration_samples(
-    model: nn.Module, calibration: Calibration, graph: Graph, arity: int, steps: Sequence[Preprocess | None]
+    model: nn.Module, calibration: Calibration, graph: Graph, form: CallForm, steps: Sequence[Preprocess | None]
 ) -> tuple[list[Inputs], dict[str, int]]:
     """Return up to 50 calls of the model, each on one image, and the ranges that will differ from its own."""
     runtime = find_runtime(model)
@@ -115,7 +116,7 @@ def calibration_samples(
     batches = (
         [calibration] if isinstance(calibration, Tensor) else (_loaded(each, graph, steps) for each in calibration)
     )
-    examples = (_checked(each, graph) for batch in model_inputs(batches, arity) for each in split_batch(batch, 1))
+    examples = (_checked(each, graph) for batch in model_inputs(batches, form) for each in split_batch(batch, 1))
     samples, gaps = pick_examples(model, examples) if has_ranges else (list(islice(examples, COUNTS[-1])), {})
     if not samples:
         raise ArgumentError("calibration is empty. Give 20 to 50 images, or None to list them yourself.")

@@ -3,16 +3,15 @@
 import re
 from collections.abc import Sequence
 from string import digits
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..graph.nodes import Node, Value
+from ..graph.nodes import VIEW_WRITE, Node, Value
 from ..plan.annotation import Annotation
 from ..plan.folding import Channels, fold_weights
 from ..runtime.observers import OBSERVERS
-from ..torch_internals import BatchNormBase
 from .layers import Layer, Network, run_layer
 from .limits import MAX_NAME
 from .lowering import lower, placeholder
@@ -92,6 +91,10 @@ class Emitter(Builder):
     def _emit_node(self, node: Node) -> None:
         self.stem, self.label, self.bits = _stem(node, self.annotation), str(node), self._bits(node)
         try:
+            if node.name == VIEW_WRITE:
+                raise Unsupported(
+                    "NNIE cannot change a part of a tensor. Make the parts apart, and join them with torch.cat"
+                )
             if node not in self.annotation.specs:
                 raise Unsupported(
                     "an override keeps it in float, which NNIE lacks. Use NNIE(bits=16), or cut with outputs="
@@ -114,16 +117,15 @@ class Emitter(Builder):
         x, shape = self.tensors[value], value.shape[1:]
         any_shape = node.op.pointwise or node.kind in ("identity", "reshape", "linear")
         by_channel = node.kind in ("batch_norm", "prelu") and x.shape[1] == shape[0]
-        return x if any_shape or by_channel else self.reshape(x, *shape)
+        return x if any_shape or by_channel or self.annotation.is_folded(node) else self.reshape(x, *shape)
 
     def _changes(self, node: Node) -> dict[str, Any]:
         if not node.op.weighted:
             return {}
-        folded = self.annotation.norms.get(node)
-        norm = None if folded is None else cast(BatchNormBase, self.annotation.modules[folded.module])
+        fold = self.annotation.fold_of(node).bound(self.annotation.modules)
         factors = self.annotation.folded_scales(node.inputs[0])
         scales = None if factors is None else torch.tensor(factors)
-        weight, bias = fold_weights(node.arguments["weight"], node.arguments["bias"], Channels.of(node), norm, scales)
+        weight, bias = fold_weights(node.arguments["weight"], node.arguments["bias"], Channels.of(node), fold, scales)
         return {"weight": weight, "bias": bias, "last": node.kind == "linear" and _ends_network(node, self.annotation)}
 
     def _name_tensor(self, x: Tensor, name: str) -> str:
@@ -152,7 +154,10 @@ class Emitter(Builder):
 def _ends_network(node: Node, annotation: Annotation) -> bool:
     after = [each for each in node.consumers if each in annotation.network]
     harmless = ("identity", "reshape", "softmax", "batch_norm")
-    return all((each.op.pointwise or each.kind in harmless) and _ends_network(each, annotation) for each in after)
+    return all(
+        (each.op.pointwise or each.kind in harmless or annotation.is_folded(each)) and _ends_network(each, annotation)
+        for each in after
+    )
 
 
 def _stem(node: Node, annotation: Annotation) -> str:

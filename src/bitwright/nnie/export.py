@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import ArgumentError, BitwrightWarning, ExportError
+from ..graph.inputs import CallForm, tensors_in
 from ..graph.nodes import Graph, Value
-from ..graph.trace import as_arguments, tensors_in, trace
+from ..graph.trace import as_arguments, trace
 from ..io.staging import staged
 from ..plan.annotation import Annotation, annotate, modules_by_path
 from ..plan.plan import Plan
@@ -56,6 +57,7 @@ def write_mapper_files(
     if not re.fullmatch(r"\w[\w.-]{0,99}", name, re.ASCII):
         raise ArgumentError(f"The name {name!r} cannot go in a cfg. Use letters, digits, '_', '-' and '.'.")
     require_plain(model, "export_nnie")
+    example_inputs = as_arguments(model, example_inputs)
     graph, runtime, notices = trace(model, example_inputs, keep_values=True), find_runtime(model), []
     annotation = annotate(graph, modules_by_path(model), settings)
     if runtime is not None:
@@ -74,7 +76,7 @@ def write_mapper_files(
     samples: list[list[Tensor]] = []
     gaps: dict[str, int] = {}
     if calibration is not None:
-        calls, gaps = calibration_samples(model, calibration, graph, len(as_arguments(example_inputs)), steps)
+        calls, gaps = calibration_samples(model, calibration, graph, CallForm.of(model, example_inputs), steps)
         samples = [_network_inputs(model, call, graph, sources, tensors_in(example_inputs)) for call in calls]
         if len(samples) not in COUNTS:
             notices.append(f"The mapper gets {len(samples)} calibration inputs. Its vendor advises 20 to 50.")

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from ..errors import ArgumentError
 from ..formats import GFPQ
+from ..graph.inputs import Inputs
 from ..graph.nodes import Node
-from ..graph.trace import Inputs
 from ..io.files import PathLike
 from ..io.ownership import Claim, typed_path
 from ..io.staging import claimed

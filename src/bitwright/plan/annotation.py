@@ -12,7 +12,7 @@ from ..errors import ArgumentError
 from ..formats import Format
 from ..graph.nodes import Graph, Node, Value
 from ..preprocess import steps_by_input
-from .folding import find_pairs
+from .folding import Fold, FoldStep, find_folds
 from .settings import Settings, override_for
 from .target import QuantSpec, Target
 
@@ -27,13 +27,23 @@ class Annotation:
     modules: dict[str, nn.Module]
     network: set[Node]  # the rest is pre- and post-processing
     targets: dict[Node, Target | None]  # None where an override asks for float
-    norms: dict[Node, Node]  # the BatchNorm folded into each weighted node
+    folds: dict[Node, list[Node]]  # the calls folded into each weighted node, such as its BatchNorm
     unfolded: dict[Node, str]  # why each other BatchNorm is not
     input_scales: dict[Value, tuple[float, ...]]  # by input, the channel factors that the network must apply
     specs: dict[Node, QuantSpec] = field(default_factory=dict)  # of the network's nodes that have a target
+    folded_into: dict[Node, Node] = field(default_factory=dict)  # the reverse of `folds`
 
     def is_folded(self, node: Node) -> bool:
-        return node.kind == "batch_norm" and node not in self.unfolded
+        return node in self.folded_into
+
+    def fold_of(self, layer: Node) -> Fold:
+        return Fold.of(self.folds.get(layer, []), self.modules)
+
+    def unfold(self, layer: Node, reason: str) -> None:
+        for node in self.folds.pop(layer, []):
+            del self.folded_into[node]
+            if node.kind == "batch_norm":
+                self.unfolded[node] = reason
 
     def is_sole_reader(self, node: Node) -> bool:
         """Return whether the node's first input comes from a layer on the chip, and is read by nothing else."""
@@ -48,7 +58,7 @@ class Annotation:
 
     def requantized_at(self, layer: Node) -> Node:
         """Return the last call that a layer takes in before it rounds its result: its BatchNorm, then a ReLU."""
-        end = self.norms.get(layer, layer)
+        end = self.folds.get(layer, [layer])[-1]
         reader = end.outputs[0].sole_consumer
         if reader is None or reader not in self.specs or self.specs[reader].unsupported:
             return end
@@ -82,24 +92,29 @@ def modules_by_path(model: nn.Module) -> dict[str, nn.Module]:
 def annotate(graph: Graph, modules: dict[str, nn.Module], settings: Settings) -> Annotation:
     by_path = targets_by_path(modules, settings)
     targets = {node: by_path[node.module] for node in graph.nodes}
-    norms, unfolded = find_pairs(graph, modules)
-    for layer, norm in list(norms.items()):
-        if targets[layer] is None or targets[norm] is None:
-            unfolded[norms.pop(layer)] = "an override leaves it, or the layer before it, in float"
+
+    def may_fold(node: Node, step: FoldStep) -> bool:
+        may_be_live = settings.batchnorm == "live" and step.op == "batch_norm"  # only a module says when it is
+        is_allowed = not step.constants or (settings.folds_constants and not may_be_live)
+        return is_allowed and all(targets[each] is not None for each in (node, *node.producers))
+
+    folds, unfolded = find_folds(graph, modules, may_fold)
+    folded_into = {node: layer for layer, chain in folds.items() for node in chain}
+    # What folds needs no layer of its own, so it does not matter if the chip has none.
     network = network_nodes(graph, lambda node: not settings.target.annotate(node, False).unsupported)
-    for layer, norm in list(norms.items()):
-        if layer in network:
-            network.add(norm)  # folded, it needs no layer of its own, so it does not matter if the chip has none
-        else:
-            unfolded[norms.pop(layer)] = "the layer before it is outside the network"
-    found = Annotation(graph, modules, network, targets, norms, unfolded, _input_scales(graph, settings))
+    network.update(node for node, layer in folded_into.items() if layer in network)
+    found = Annotation(
+        graph, modules, network, targets, folds, unfolded, _input_scales(graph, settings), {}, folded_into
+    )
+    for layer in folds.keys() - network:
+        found.unfold(layer, "the layer before it is outside the network")
     for node in graph.nodes:
         if node in network and (target := targets[node]) is not None:
             is_folded = found.is_folded(node)
             spec = found.specs[node] = QuantSpec() if is_folded else target.annotate(node, found.is_sole_reader(node))
             _check_spec(spec, node, target)
-            if node in norms and spec.inputs != "own":
-                unfolded[norms.pop(node)] = "the layer before it runs in float"
+            if spec.inputs != "own":
+                found.unfold(node, "the layer before it runs in float")
     _resolve_if_read(found.specs)
     return found
 

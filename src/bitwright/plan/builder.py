@@ -7,7 +7,7 @@ from ..formats import Format
 from ..graph.nodes import CallKey, Graph, Node, Value
 from ..graph.ops import MODULE_CALLS, OPS
 from .annotation import Annotation, annotate
-from .folding import Channels
+from .folding import Channels, FoldStep
 from .fusion import schedule_fusion
 from .plan import Plan, Quantizer, ScaledInput, Site, Weights, make_plan, site_name
 from .settings import Settings
@@ -38,6 +38,7 @@ def build_plan(graph: Graph, modules: dict[str, nn.Module], settings: Settings) 
         floats=(*builder.floats, *_unused_weights(annotation, weighted_modules)),
         notes=tuple(builder.notes),
         weighted_modules=weighted_modules,
+        frozen_norms=_frozen_norms(annotation),
     )
 
 
@@ -81,7 +82,8 @@ class _Builder:
             self.notes.append((str(node), f"{spec.note or 'not folded'}, since {self.annotation.unfolded[node]}"))
         elif spec.note:
             self.notes.append((str(node), spec.note))
-        if not node.op.view and ("own" in (spec.inputs, spec.output) or node.op.in_epilogue):
+        needs_site = "own" in (spec.inputs, spec.output) or node.op.in_epilogue or self.annotation.is_folded(node)
+        if needs_site and not node.op.view:
             # Two joined patterns can begin with one call.
             self.sites[node] = self.by_call[node.call] = self.by_call.get(node.call) or self._new_site(node)
         if spec.output == "shared" and node.inputs:
@@ -128,8 +130,9 @@ class _Builder:
             spec.rewrite,
             inner,
             self._weights(node, target.weight_format) if node.op.weighted and inputs else None,
-            self.sites[node.producers[0]].index if annotation.is_folded(node) else None,
+            self.sites[annotation.folded_into[node]].index if annotation.is_folded(node) else None,
             output,
+            node.keeps_view and node.op.aliases,
         )
 
     def _new_quantizer(self, name: str, fmt: Format, value: Value | None = None, is_input: bool = False) -> Quantizer:
@@ -161,12 +164,11 @@ class _Builder:
         return tuple(row for _, each in self.sites[node].inputs for row in each.sources or (each.row,))
 
     def _weights(self, node: Node, fmt: Format) -> Weights:
-        norm = self.annotation.norms.get(node)
         return Weights(
             fmt,
             Channels.of(node),
             tuple(node.arguments["weight"].shape),
-            None if norm is None else norm.module,
+            self.annotation.fold_of(node),
             self.annotation.folded_scales(node.inputs[0]),
             node.has_own_weights,
         )
@@ -196,6 +198,18 @@ def _ends(graph: Graph, outputs: list[Value], by_call: dict[CallKey, Site]) -> f
     # A layer's result only exists with its BatchNorm folded in.
     norm_of = {site.folded_into: site.index for site in by_call.values()}
     return frozenset(norm_of.get(index, index) for index in ends)
+
+
+def _frozen_norms(annotation: Annotation) -> dict[str, FoldStep]:
+    """Return the modules that are no BatchNorm, and whose whole eval forward is one folded batch_norm."""
+    graph, found = annotation.graph, {}
+    for node in annotation.folded_into:
+        module = annotation.modules[node.module]
+        if node.kind == "batch_norm" and (step := FoldStep.of(node, module)) and step.constants:
+            is_alone = all(each is node for each in graph.nodes if each.module == node.module)
+            if is_alone and graph.results[node.module] == node.outputs and next(module.children(), None) is None:
+                found[node.module] = step
+    return found
 
 
 def _makes_known_call(module: nn.Module) -> bool:

@@ -1,43 +1,165 @@
-"""Folding BatchNorm into the layer before it: which pairs fold, and the arithmetic."""
+"""Folding BatchNorm, or any constant scale and shift of each channel, into the layer before it."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import PlanError
-from ..graph.nodes import Graph, Node
+from ..graph.constants import Recipe, evaluate, modules_in
+from ..graph.nodes import CallKey, Graph, Node
 from ..kernels.strides import swap_channels
 from ..kernels.weights import fold_vectors
 from ..torch_internals import BatchNormBase
 
+Modules = Mapping[str, Any]  # by path
+# From a layer's bias to the factor on each output channel's weights, and the folded bias.
+Vectors = Callable[[Tensor | None], tuple[Tensor, Tensor | None]]
 
-def find_pairs(graph: Graph, modules: dict[str, nn.Module]) -> tuple[dict[Node, Node], dict[Node, str]]:
-    """Return each weighted call's BatchNorm call, by data flow, and why each other BatchNorm cannot fold."""
-    pairs, reasons = {}, {}
-    for node in graph.nodes:
+
+@dataclass(frozen=True)
+class FoldStep:
+    """One call that a layer takes in."""
+
+    call: CallKey
+    op: str  # "batch_norm", or "mul", "div", "add", "sub" or "rsub" with the layer's result as the first operand
+    constants: tuple[Recipe, ...] = ()  # its other arguments; none for a BatchNorm module, which has them itself
+    position: int = 0  # where the call really has the layer's result
+
+    @staticmethod
+    def of(node: Node, module: nn.Module) -> "FoldStep | None":
+        """Return None unless the call scales or shifts each channel by a constant."""
+        if node.kind == "batch_norm" and isinstance(module, BatchNormBase) and "running_var" in node.own_tensors:
+            return FoldStep(node.call, node.kind)
+        if node.constant is None or not node.direct or node.inputs[0].dtype != node.outputs[0].dtype:
+            return None
         if node.kind == "batch_norm":
-            if reason := _why_not_folded(node, modules[node.module]):
-                reasons[node] = reason
-            else:
-                pairs[node.producers[0]] = node
-    return pairs, reasons
+            return FoldStep(node.call, node.kind, tuple(node.constant))
+        (position,), is_plain = node.positions, node.arguments.get("alpha", 1) == 1
+        op = {"mul": "mul", "add": "add", "sub": "rsub", "rsub": "sub"}.get(node.name) if position else node.name
+        if op not in ("mul", "div", "add", "sub", "rsub") or not is_plain or node.arguments.get("rounding_mode"):
+            return None
+        return None if position and node.in_place else FoldStep(node.call, op, (node.constant,), position)
+
+    def values(self, modules: Modules) -> list[Any]:
+        found = [evaluate(each, modules) for each in self.constants]
+        return [each.reshape(-1) if isinstance(each, Tensor) else each for each in found]
+
+    def run(self, modules: Modules, module: nn.Module, x: Tensor) -> Tensor:
+        """Stand in for the forward of a module that is only this norm. Some spell it otherwise under autograd."""
+        mean, variance, gamma, beta, eps = self.values(modules)
+        return F.batch_norm(x, mean, variance, gamma, beta, False, 0.0, eps)
+
+    def apply(self, modules: Modules, scale: Any, bias: Any) -> tuple[Any, Any]:
+        if self.op == "batch_norm":
+            own = (
+                _vectors(self.values(modules), bias)
+                if self.constants
+                else norm_vectors(modules[self.call.module], bias)
+            )
+            return own if scale is None else (scale * own[0], own[1])
+        (constant,), scale = self.values(modules), 1.0 if scale is None else scale
+        if self.op in ("mul", "div"):
+            factor = constant if self.op == "mul" else 1 / constant
+            return scale * factor, None if bias is None else bias * factor
+        bias = 0.0 if bias is None else bias
+        scale, bias = (-scale, -bias) if self.op == "rsub" else (scale, bias)
+        bias = bias - constant if self.op == "sub" else bias + constant
+        return scale * torch.ones_like(bias) if isinstance(bias, Tensor) else scale, bias
+
+
+@dataclass(frozen=True)
+class Fold:
+    """The calls that one layer takes in, in order."""
+
+    steps: tuple[FoldStep, ...] = ()
+
+    @staticmethod
+    def of(nodes: list[Node], modules: Modules) -> "Fold":
+        return Fold(tuple(filter(None, (FoldStep.of(node, modules[node.module]) for node in nodes))))
+
+    @property
+    def norm(self) -> str | None:
+        """The path of the BatchNorm module among them."""
+        return next((step.call.module for step in self.steps if not step.constants), None)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is one BatchNorm module or nothing, which is what the fused kernels fold."""
+        return not any(step.constants for step in self.steps)
+
+    def modules(self) -> list[str]:
+        return list(dict.fromkeys(step.call.module or "(model)" for step in self.steps))
+
+    def bound(self, modules: Modules) -> Vectors | None:
+        return partial(self.vectors, modules) if self.steps else None
+
+    def vectors(self, modules: Modules, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        scale, bias = None, None if bias is None else widened(bias)
+        for step in self.steps:
+            scale, bias = step.apply(modules, scale, bias)
+        assert scale is not None
+        return scale, bias
+
+
+def find_folds(
+    graph: Graph, modules: Modules, allows: Callable[[Node, FoldStep], bool] = lambda node, step: True
+) -> tuple[dict[Node, list[Node]], dict[Node, str]]:
+    """Return the calls that each layer takes in, by data flow, and why each other BatchNorm cannot fold."""
+    layers = [node for node in graph.nodes if node.op.weighted]
+    inner = graph.ancestors(layers)
+    folds = {layer: chain for layer in layers if (chain := _chain(layer, modules, allows, inner))}
+    folded = {node for chain in folds.values() for node in chain}
+    norms = [node for node in graph.nodes if node.kind == "batch_norm" and node not in folded]
+    return folds, {node: _why_not_folded(node, modules[node.module]) for node in norms}
+
+
+def _chain(layer: Node, modules: Modules, allows: Callable[[Node, FoldStep], bool], inner: set[Node]) -> list[Node]:
+    chain: list[Node] = []
+    value, length, has_norm = layer.outputs[0], 0, False
+    # The channels come second only in a batch, which has as many axes as the weight.
+    while len(value.shape) == layer.arguments["weight"].dim() and (node := value.sole_consumer) is not None:
+        step = FoldStep.of(node, modules[node.module])
+        if step is None or node.arguments.get("training") or not allows(node, step):
+            break
+        if not step.constants and has_norm:
+            break
+        if step.constants and not (node in inner or _is_norm_module(step, layer)):
+            break  # it may be decoding, which only eval mode runs
+        chain.append(node)
+        value, has_norm = node.outputs[0], has_norm or not step.constants
+        constant = node.arguments["input" if step.position else "other"] if node.kind in ("mul", "add") else None
+        if node.kind == "batch_norm" or (isinstance(constant, Tensor) and constant.numel() == value.shape[1]):
+            length = len(chain)  # a last factor for all channels gains nothing, and often follows a schedule
+    return chain[:length]
+
+
+def _is_norm_module(step: FoldStep, layer: Node) -> bool:
+    """Return whether the step is the work of a module of its own, from that module's tensors."""
+    path = step.call.module
+    is_around = not path or f"{layer.module}.".startswith(f"{path}.")
+    return not is_around and all(modules_in(each) <= {path} for each in step.constants)
 
 
 def _why_not_folded(node: Node, module: nn.Module) -> str:
     (source,) = node.inputs
     if node.arguments["training"]:
         return "it keeps no running statistics"
-    if not isinstance(module, BatchNormBase) or "running_var" not in node.own_tensors:
-        return "it is not a BatchNorm module"
+    if FoldStep.of(node, module) is None:
+        return "its statistics are computed in the forward"
     if source.producer is None or not source.producer.op.weighted:
         return "it does not directly follow a convolution or Linear"
     if source.sole_consumer is None:
         return "something else reads its input"
-    # The channels come second only in a batch, which has as many axes as the weight.
     if len(source.shape) != source.producer.arguments["weight"].dim():
         return "it normalizes another axis than the layer's output channels"
-    return ""
+    if isinstance(module, BatchNormBase):
+        return "an override leaves it, or the layer before it, in float"
+    return "it is not a BatchNorm module"
 
 
 @dataclass(frozen=True)
@@ -82,30 +204,29 @@ def widened(x: Tensor) -> Tensor:
 
 def norm_vectors(norm: BatchNormBase, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     """Return the factor on each output channel's weights, and the folded bias."""
-    assert norm.running_mean is not None
-    assert norm.running_var is not None
     if hasattr(norm.weight, "device_mesh"):
         raise PlanError(
             "A BatchNorm is sharded apart from the layer that it folds into. Shard a module that holds both."
         )
-    mean, variance = widened(norm.running_mean), widened(norm.running_var)
-    gamma = torch.ones_like(mean) if norm.weight is None else widened(norm.weight)
-    beta, bias = (torch.zeros_like(mean) if each is None else widened(each) for each in (norm.bias, bias))
-    return fold_vectors(gamma, beta, mean, variance + norm.eps, bias)[:2]
+    return _vectors([norm.running_mean, norm.running_var, norm.weight, norm.bias, norm.eps], bias)
+
+
+def _vectors(arguments: list[Any], bias: Any) -> tuple[Tensor, Tensor]:
+    mean, variance, gamma, beta, eps = arguments
+    mean, variance = widened(mean), widened(variance)
+    gamma = torch.ones_like(mean) if gamma is None else widened(gamma)
+    beta = torch.zeros_like(mean) if beta is None else widened(beta)
+    return fold_vectors(gamma, beta, mean, variance + eps, torch.zeros_like(mean) if bias is None else bias)[:2]
 
 
 def fold_weights(
-    weight: Tensor,
-    bias: Tensor | None,
-    channels: Channels,
-    norm: BatchNormBase | None,
-    input_scales: Tensor | None = None,
+    weight: Tensor, bias: Tensor | None, channels: Channels, vectors: Vectors | None, input_scales: Tensor | None = None
 ) -> tuple[Tensor, Tensor | None]:
     """Return the float weight and bias of the chip's layer. `input_scales` has a factor for each input channel."""
-    weight = widened(weight)
+    weight, bias = widened(weight), None if bias is None else widened(bias)
     if input_scales is not None:
         weight = weight * channels.per_input(input_scales.to(weight), weight)
-    if norm is None:
-        return weight, None if bias is None else widened(bias)
-    scale, bias = norm_vectors(norm, bias)
+    if vectors is None:
+        return weight, bias
+    scale, bias = vectors(bias)
     return weight * channels.per_output(scale, weight), bias

@@ -23,14 +23,16 @@ def schedule_fusion(
     fusions: list[Fusion | None] = [None] * (max(site.index for site in sites.values()) + 1)
     table_groups: dict[Any, list[Site]] = {}
     batched: list[Site] = []
+    links = {node: _link(node, site, fmt) for node, site in sites.items()}
+    links |= {node: None for node, layer in annotation.folded_into.items() if not annotation.fold_of(layer).is_plain}
     for node, following in zip(nodes, [*nodes[1:], None], strict=True):
         site = sites.get(node)
-        if site is None or (link := _link(node, site, fmt)) is None:
+        if site is None or (link := links[node]) is None:
             continue
         output = site.output or _readers_quantizer(node.outputs[0], sites, last_weighted, fmt)
         next_site = table = weight_index = None
         if following in sites and site.output is None and node.outputs[0].sole_consumer is following:
-            next_link = _link(following, sites[following], fmt)
+            next_link = links[following]
             if following.direct and next_link is not None and next_link > link:
                 next_site = sites[following].index
         if site.rewrite is not None:
@@ -55,6 +57,8 @@ def _identity(rewrite: Rewrite) -> tuple[Any, ...]:
 def _joins_batch(site: Site, module: nn.Module, batched: list[Site]) -> bool:
     weights, first = site.weights, (batched[0] if batched else site).weights
     if weights is None or first is None or not weights.are_own or weights.input_scales is not None:
+        return False
+    if not weights.fold.is_plain:
         return False
     # Weights are rounded ahead of their layer, so its `forward` must not be one that could change them first.
     is_stock = type(module).forward.__module__.startswith("torch.nn.modules")
@@ -84,7 +88,7 @@ def _readers_quantizer(value: Value, sites: dict[Node, Site], last_weighted: int
     found: set[Quantizer] = set()
     for reader in value.consumers:
         site = sites.get(reader)
-        if site is None or not (reader.direct or reader.kind == "pick_channels"):
+        if site is None or site.keeps_view or not (reader.direct or reader.kind == "pick_channels"):
             return None
         if (site.rewrite is not None and site.rewrite.relu_first) or len(site.inputs) != len(reader.inputs):
             return None

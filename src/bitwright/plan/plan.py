@@ -8,7 +8,7 @@ from typing import Any, Self
 from ..formats import Format
 from ..graph.nodes import CallKey, Graph
 from ..graph.ops import Arguments, OpSpec
-from .folding import Channels
+from .folding import Channels, Fold, FoldStep
 from .target import Rewrite
 
 
@@ -32,7 +32,7 @@ class Weights:
     format: Format
     channels: Channels
     shape: tuple[int, ...]
-    norm: str | None  # path of the BatchNorm that is folded in
+    fold: Fold
     input_scales: tuple[float, ...] | None  # preprocessing that is folded in: a factor on each input channel
     are_own: bool  # whether the weight and bias are the calling module's own parameters, and not computed
 
@@ -50,8 +50,9 @@ class Site:
     rewrite: Rewrite | None = None
     inner: tuple[Quantizer, ...] = ()  # inside the rewrite
     weights: Weights | None = None
-    folded_into: int | None = None  # for a BatchNorm, the index of its layer's site
+    folded_into: int | None = None  # for a BatchNorm or the like, the index of its layer's site
     output: Quantizer | None = None  # set if the chip rounds the result, and no reader does that for it
+    keeps_view: bool = False  # its result must share its input's memory, so it cannot run on a rounded copy
 
     @property
     def module(self) -> str:
@@ -73,7 +74,7 @@ def site_name(call: CallKey) -> str:
 class ScaledInput:
     """An input whose channel factors no convolution can take in, so that the chip rounds it and then scales it."""
 
-    argument: int
+    argument: int  # counts the tensors among the model's arguments
     factors: tuple[float, ...]
     quantizer: Quantizer
 
@@ -138,6 +139,7 @@ class Plan:
     groups: tuple[CallGroup, ...]
     groups_by_module: Mapping[str, Mapping[str, CallGroup]]  # then by kind
     single_calls: Mapping[str, CallGroup]  # by module, where its `forward` is known and need not run
+    frozen_norms: Mapping[str, FoldStep]  # by path, modules of other classes that are only a folded batch_norm
     last_weighted: int
     readers: tuple[int, ...]  # by quantizer, how many inputs it rounds
     is_saved: tuple[bool, ...]  # by quantizer, whether a reader's backward needs the tensor
@@ -180,6 +182,7 @@ def make_plan(
         groups=tuple(groups),
         groups_by_module=by_module,
         single_calls={each.module: each for each in groups if each.module in known and all(map(_skips, each.sites))},
+        frozen_norms=rest.pop("frozen_norms", {}),
         last_weighted=last_weighted,
         readers=tuple(readers),
         is_saved=tuple(is_saved),

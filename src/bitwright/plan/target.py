@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from ..errors import ArgumentError, ExportError
 from ..formats import Format
+from ..graph.inputs import Inputs
 from ..graph.nodes import Node
 from ..graph.ops import Arguments, OpSpec, PointwiseFunction
-from ..graph.trace import Inputs
 from ..preprocess import Preprocess
 
 InnerRounding = Callable[[int, Tensor], Tensor]  # rounds the nth tensor inside a rewrite

@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from ..errors import ArgumentError, BitwrightWarning
 from ..formats import Format
 from ..formats.base import max_level, qparams_from_amax
+from ..graph.inputs import Inputs, call_on_copy, tensors_in
 from ..graph.ops import Call
-from ..graph.trace import Inputs, evaluating, tensors_in
+from ..graph.trace import evaluating
 from ..kernels.backends import backend_name
 from ..plan.plan import Site
 from ..runtime.batches import (
@@ -72,12 +73,12 @@ class OutputTally:
         model, runtime, count = self.teacher.model, self.teacher.runtime, example_count(inputs)
         self.count += count
         with self.teacher.active(), runtime.collecting_ends() as wanted:
-            exact = tensors_in(model(*inputs))
+            exact = tensors_in(call_on_copy(model, inputs))
         self.sums["Float", "energy"] += torch.stack([y.float().square().sum() for y in wanted]).cpu().double()
         self._add_classes("Float", exact, exact, labels, count)
         for name, state in self.versions.items():
             with swapped_in(model, state), runtime.collecting_ends() as ends:
-                outputs = tensors_in(model(*inputs))
+                outputs = tensors_in(call_on_copy(model, inputs))
             self.sums[name, "error"] += squared_errors(ends, wanted).cpu().double()
             self._add_classes(name, outputs, exact, labels, count)
             for index, (a, b) in enumerate(zip(exact, outputs, strict=False)):
@@ -238,7 +239,8 @@ def measured_report(model: nn.Module, batches: Batches | None, detailed: int) ->
 def _rows(site: Site, amax: Tensor | None) -> Iterable[Row]:
     weights = ""
     if site.weights is not None:
-        weights = str(site.weights.format) + (f" with {site.weights.norm}" if site.weights.norm else "")
+        folded = site.weights.fold.modules()
+        weights = str(site.weights.format) + (f" with {', '.join(folded)}" if folded else "")
     places = [(site.input_label(position), quantizer, weights) for position, quantizer in site.inputs]
     for label, quantizer, own in places + ([(f"{site.label}, output", site.output, "")] if site.output else []):
         row = Row(label, str(quantizer.format), None, None, None, own)
@@ -260,7 +262,7 @@ def _with_errors(plain: Report, model: nn.Module, batches: Batches, detailed: in
     runtime, versions = runtime_of(model), _versions(model)
     teacher = Teacher(model, next(iter(versions.values())))
     outputs, few = OutputTally(teacher, versions), list[Inputs]()
-    for inputs, labels in labelled_inputs(batches, runtime.arity):
+    for inputs, labels in labelled_inputs(batches, runtime.form):
         if example_count(inputs):
             outputs.add(moved(inputs, runtime.device), labels)
             few += _first(inputs, detailed - sum(map(example_count, few)))

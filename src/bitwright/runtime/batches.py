@@ -1,6 +1,6 @@
 """Turn users' batches into a model's arguments, split those into examples, and batch examples again."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import groupby, islice
@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ..errors import ArgumentError, BitwrightError
-from ..graph.trace import Inputs, tensors_in
+from ..graph.inputs import CallForm, Inputs, keywords_of, tensors_in
+from ..graph.trace import MODEL_ERRORS
 from ..torch_internals import tree_flatten, tree_map, tree_map_only
 
 Batches = Iterable[Any] | Tensor
@@ -22,37 +23,34 @@ def explaining_bad_batches() -> Iterator[None]:
         yield
     except (BitwrightError, torch.OutOfMemoryError):
         raise
-    except (RuntimeError, TypeError) as error:
+    except MODEL_ERRORS as error:
+        cause = str(error).partition("\n")[0].removesuffix(", but expected one of:")
         raise ArgumentError(
-            f"The model failed on a batch: {str(error).splitlines()[0].removesuffix(', but expected one of:')}\n"
-            "Each batch must be like the example inputs, with a batch axis, or be a pair of that and its labels. "
-            "Unpack other kinds, such as a dict with labels in it, in the DataLoader's collate_fn."
+            f"The model failed on a batch: {cause}\n"
+            "Each batch must be like the example inputs, with a batch axis, or be a pair of that and its labels, or a "
+            "dict of the model's keyword arguments. Unpack other kinds in the DataLoader's collate_fn."
         ) from error
 
 
-def labelled_inputs(batches: Batches, arity: int) -> Iterator[tuple[Inputs, Any]]:
-    """Yield each batch as the model's arguments, and what follows those, or None."""
+def labelled_inputs(batches: Batches, form: CallForm) -> Iterator[tuple[Inputs, Any]]:
+    """Yield each batch as the model's arguments, and its labels or None."""
     if isinstance(batches, str | bytes) or not isinstance(batches, Iterable):
         raise ArgumentError(f"The batches must be tensors, in a list or a DataLoader. Got {batches!r}.")
     listed = batches if isinstance(batches, tuple | list) else ()
     if len({batch.dim() for batch in listed if isinstance(batch, Tensor)}) > 1:
         raise ArgumentError("The batches differ in rank. If they are one input and its labels, pass [(input, labels)].")
-    for batch in [batches] if isinstance(batches, Tensor) else batches:
-        if not isinstance(batch, tuple | list) or not batch:
-            inputs, rest = (batch,), ()
-        elif arity > 1 and isinstance(batch[0], tuple | list) and len(batch[0]) == arity:
-            inputs, rest = tuple(batch[0]), tuple(batch[1:])
-        else:
-            inputs, rest = tuple(batch[:arity]), tuple(batch[arity:])
+    for batch in [batches] if isinstance(batches, Tensor | Mapping) else batches:
+        inputs, labels = form.split(batch)
         if not tensors_in(inputs):
+            first = next(iter(keywords_of(inputs).values()), inputs[0])
             raise ArgumentError(
-                f"A batch holds {type(inputs[0]).__name__} and no tensor. Convert it with torch.as_tensor()."
+                f"A batch holds {type(first).__name__} and no tensor. Convert it with torch.as_tensor()."
             )
-        yield inputs, rest[0] if rest else None
+        yield inputs, labels
 
 
-def model_inputs(batches: Batches, arity: int) -> Iterator[Inputs]:
-    return (inputs for inputs, _ in labelled_inputs(batches, arity))
+def model_inputs(batches: Batches, form: CallForm) -> Iterator[Inputs]:
+    return (inputs for inputs, _ in labelled_inputs(batches, form))
 
 
 def moved(inputs: Inputs, device: torch.device | str) -> Inputs:
@@ -61,7 +59,8 @@ def moved(inputs: Inputs, device: torch.device | str) -> Inputs:
 
 def batch_size(inputs: Inputs) -> int | None:
     """Return None if there is no common batch axis, as in a list of (C, H, W) images. That counts as one example."""
-    if any(isinstance(each, list | tuple) and any(x.dim() == 3 for x in tensors_in(each)) for each in inputs):
+    arguments = keywords_of(inputs).values() or inputs
+    if any(isinstance(each, list | tuple) and any(x.dim() == 3 for x in tensors_in(each)) for each in arguments):
         return None
     sizes = {len(x) for x in tensors_in(inputs) if x.dim()}
     return sizes.pop() if len(sizes) == 1 else None

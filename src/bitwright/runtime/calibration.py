@@ -10,11 +10,12 @@ from torch.nn.parallel import DistributedDataParallel
 from .. import distributed
 from ..errors import ArgumentError
 from ..formats import Format
+from ..graph.inputs import call_on_copy
 from ..graph.trace import evaluating
 from ..kernels.epilogue import observe
 from ..kernels.strides import dense, pieces
 from ..plan.plan import Quantizer, Site
-from .batches import Batches, explaining_bad_batches, model_inputs, moved
+from .batches import Batches, explaining_bad_batches, model_inputs
 from .executors import Callbacks
 from .forward import adapt_to_sharding
 from .observers import has_data
@@ -67,9 +68,9 @@ class Statistics:
         self.histograms = Histograms(len(self.amax), runtime.device) if with_histograms else None
         with explaining_bad_batches(), torch.no_grad(), evaluating(model):
             with runtime.measuring(Callbacks(activation=self._observe)):
-                for inputs in model_inputs(batches, runtime.arity):
+                for inputs in model_inputs(batches, runtime.form):
                     is_real = is_real or bool(has_data(inputs, runtime.device))
-                    model(*moved(inputs, runtime.device))
+                    call_on_copy(model, inputs, runtime.device)
             if not (is_real or self.amax[0].any()):  # biases give later tensors a range even then
                 self.amax.zero_()
         distributed.all_reduce(self.amax, "MAX", groups)

@@ -1,5 +1,6 @@
 """Run a plan's sites op by op. `Reference` is the specification of a prepared model, under plain autograd."""
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,13 +8,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..errors import PlanError
 from ..formats import straight_through
+from ..graph.inputs import tensors_in
 from ..graph.ops import Call
 from ..kernels.weights import round_bias
-from ..plan.folding import fold_weights, norm_vectors, widened
+from ..plan.folding import FoldStep, fold_weights, widened
 from ..plan.plan import Plan, Quantizer, Site, Weights
 from ..saved_tensors import Coded
-from ..torch_internals import version
+from ..torch_internals import version, view_base
 from .guard import Guard
 from .observers import StepQParams
 
@@ -49,6 +52,7 @@ class Executor:
     """Runs every call in float. It is also the interface that `ForwardPass` drives."""
 
     folds = False  # whether a frozen BatchNorm is applied in the weights before it
+    modules: Mapping[str, Any]  # by path, if it does
 
     def __init__(self, live: bool = False, callbacks: Callbacks = NO_CALLBACKS) -> None:
         self.live = live  # whether a BatchNorm in train mode uses the batch's statistics
@@ -120,7 +124,9 @@ def _run_rewrite(site: Site, call: Call, x: Tensor, rounding: Callable[[Tensor, 
         return rounding(y, site.inner[step]) if step < len(site.inner) else y
 
     assert site.rewrite is not None
-    return site.rewrite.run(round_step, call.arguments(), widened(x.detach()))
+    source = widened(x.detach())
+    y = site.rewrite.run(round_step, call.arguments(), source)
+    return y.clone() if view_base(y) is view_base(source) else y  # the model may write into it
 
 
 def round_weights(spec: Weights, weight: Tensor, bias: Tensor | None, input_scale: Tensor | None) -> LayerWeights:
@@ -170,6 +176,7 @@ class Reference(Executor):
         """A checkpointed segment has the executor around it as `outer`."""
         super().__init__(step.live, callbacks)
         self.step, self.plan, self.qparams, self.outer = step, step.plan, step.qparams, outer
+        self.modules = step.modules
         self.shared: dict[int, SharedActivation] = {} if outer is None else outer.shared  # by quantizer row
         self.awaiting_norm: dict[int, tuple[Tensor, Tensor]] = {}  # by site index
 
@@ -192,7 +199,11 @@ class Reference(Executor):
 
     def run(self, site: Site, call: Call) -> Any:
         if site.folded_into is not None:
-            result = self._run_folded_norm(site.folded_into, call)
+            result = self._run_folded(site, self.plan.sites[site.folded_into], call)
+        elif site.keeps_view:
+            for position, quantizer in site.inputs:
+                self.quantize(call.operands()[position], quantizer, site)
+            result = call.run()
         elif site.inputs:
             result = self._run_on_rounded(site, call)
         elif site.output is not None and call.in_place:  # a clamp, which may save its input for backward
@@ -236,6 +247,8 @@ class Reference(Executor):
         if self.callbacks.before is not None:
             self.callbacks.before(site, call, operands.copy())
         for position, quantizer in site.inputs:
+            if site.op.aliases and quantizer.row in self.shared:
+                self.shared[quantizer.row].twin = None  # autograd forbids writing through a view of it
             rounded, coded = self.quantize_shared(operands[position], quantizer)
             operands[position] = self._shown(site, quantizer, operands[position], rounded)
             if coded is not None:
@@ -247,6 +260,8 @@ class Reference(Executor):
             result = self._run_rewritten(site, call, operands, codes)
         else:
             result = self.run_op(call, operands, codes)
+        if site.op.aliases and site.call.kind != "pick_channels" and operands[0] is not (x := call.operands()[0]):
+            self.guard.link(x, tensors_in(result), site)
         after = self.callbacks.after
         if after is not None and (replaced := after(site, call, operands, weights, result)) is not None:
             result = replaced
@@ -270,23 +285,23 @@ class Reference(Executor):
     # Layers and their BatchNorms.
 
     def has_live_norm(self, spec: Weights) -> bool:
-        return self.live and spec.norm is not None and self.step.modules[spec.norm].training
+        return self.live and spec.fold.norm is not None and self.modules[spec.fold.norm].training
 
     def layer_weights(self, site: Site, call: Call, x: Tensor) -> LayerWeights:
         """Fold and round the layer's weight and bias. A live BatchNorm stays a separate op."""
         spec, arguments, quantizer = site.weights, call.arguments(), site.inputs[0][1]
         assert spec is not None
-        norm, is_live = None if spec.norm is None else self.step.modules[spec.norm], self.has_live_norm(spec)
+        vectors, is_live = spec.fold.bound(self.modules), self.has_live_norm(spec)
         scales = None if spec.input_scales is None else channel_factors(spec.input_scales, x)
         weight, bias = fold_weights(
-            arguments["weight"], arguments["bias"], spec.channels, None if is_live else norm, scales
+            arguments["weight"], arguments["bias"], spec.channels, None if is_live else vectors, scales
         )
         if not is_live:
             input_scale = None if bias is None else quantizer.format.scale(self.qparams.of(quantizer))
             return round_weights(spec, weight, bias, input_scale)
-        assert norm is not None
+        assert vectors is not None
         # Round as the chip will, with the running statistics. Then unfold, so that BatchNorm sees the usual scale.
-        factors = spec.channels.per_output(norm_vectors(norm, None)[0].detach(), weight)
+        factors = spec.channels.per_output(vectors(None)[0].detach(), weight)
         if self.step.recomputing:
             factors = self.qparams.norm_factors.get(site.index, factors)
         elif self.outer is not None:
@@ -307,7 +322,7 @@ class Reference(Executor):
     def hold_for_norm(self, site: Site, y: Tensor) -> Tensor:
         """If y already has a BatchNorm applied, return a view of it that only that BatchNorm may read."""
         spec = site.weights
-        if spec is None or spec.norm is None or self.outer is not None or not self.step.whole:
+        if spec is None or not spec.fold.steps or self.outer is not None or not self.step.whole:
             return y
         if self.has_live_norm(spec):
             return y
@@ -316,19 +331,54 @@ class Reference(Executor):
         self.guard.forbid(view, site)
         return view
 
-    def _run_folded_norm(self, layer: int, call: Call) -> Tensor:
-        if call.arguments()["training"]:  # it is live
-            if not self.step.recomputing:
+    def _run_folded(self, site: Site, layer: Site, call: Call) -> Tensor:
+        """Skip a call that the layer before it has applied already."""
+        spec = layer.weights
+        assert spec is not None
+        step = next(each for each in spec.fold.steps if each.call == site.call)
+        if self.has_live_norm(spec) if step.constants else call.arguments()["training"]:
+            if step.constants or not self.step.recomputing:
                 return call.run()
             # The statistics decide how weights round, so a batch must not count twice.
             x, mean, variance = call.positional()[:3]
             return call.run_on([x, mean.clone(), variance.clone()])
-        (x,), owner = call.operands(), self.outer or self
-        view, y = owner.awaiting_norm.pop(layer, (None, None))
-        if x is view and y is not None and self.outer is None:
+        if step.constants and not self.compiling:
+            _check_constants(site, step, call, self.modules)
+        x, owner = call.operands()[step.position], self.outer or self
+        if step is not spec.fold.steps[-1]:
+            return x
+        view, y = owner.awaiting_norm.pop(layer.index, (None, None))
+        if x is view and y is not None and self.outer is None and not call.in_place:
             return y
         owner.guard.allow(x if view is None else view)
         return x
+
+
+_checked: "weakref.WeakSet[Site]" = weakref.WeakSet()
+
+
+def _check_constants(site: Site, step: FoldStep, call: Call, modules: Mapping[str, Any]) -> None:
+    """Refuse a call that has other constants than were folded. On a GPU that would wait, so it is done only once."""
+    if step.op == "batch_norm":
+        given = [call.arguments()[name] for name in ("running_mean", "running_var", "weight", "bias", "eps")]
+    else:
+        given = [call.operands()[1 - step.position]]
+    if site in _checked and any(x.is_cuda for x in tensors_in(given)):
+        return
+    with torch.no_grad():
+        for actual, folded in zip(given, step.values(modules), strict=True):
+            if isinstance(actual, Tensor) and isinstance(folded, Tensor):
+                error = (actual.reshape(-1).to(folded) - folded).norm()
+                differs = bool(error > max(1e-4, 8 * torch.finfo(actual.dtype).eps) * folded.norm())
+            else:
+                differs = type(actual) is not type(folded) or actual != folded
+            if differs:
+                raise PlanError(
+                    f"The constant of {site.label} is folded into the layer before it, and this forward computes "
+                    "another than the example's did. Prepare the model again, or keep the module in float with "
+                    f"overrides={{{site.module!r}: None}}."
+                )
+    _checked.add(site)
 
 
 def with_gradients(weights: LayerWeights, call: Call) -> tuple[Tensor, Tensor | None]:

@@ -9,14 +9,13 @@ from torch import Tensor, nn
 
 from .. import distributed
 from ..errors import PlanError
+from ..graph.inputs import tensors_in
 from ..graph.intercept import Forward, Interceptor, Owner, is_intercepting
 from ..graph.ops import METADATA, MODULE_CALLS, OPS_BY_FUNCTION, OPS_BY_FUNCTION_NAME, Call
-from ..graph.trace import tensors_in
 from ..plan.plan import CallGroup, Plan
 from ..saved_tensors import foreign_hooks
 from ..torch_internals import (
     BatchNormBase,
-    ConvBase,
     breaks_graph,
     enclosing_checkpoints,
     has_hooks,
@@ -24,6 +23,7 @@ from ..torch_internals import (
     unintercepted,
 )
 from ..torch_internals.parallel import Peers, fsdp_peers, is_sharded, sharded_modules, wrap_sharding_hooks
+from .edits import added_error
 from .executors import Executor
 
 _NO_GROUPS: dict[str, CallGroup] = {}
@@ -38,6 +38,8 @@ class ForwardPass(Interceptor):
         super().__init__(owner)
         self.plan, self.executor, self.guard = plan, executor, executor.guard
         self.expects_all = False  # whether the model itself was called, and in eval mode, as when it was planned
+        self.is_strict = True  # false in float, where another path than the planned one does no harm
+        self.added: dict[int, str] = {}  # by the id of each parameter that the plan does not know, its module
         self.ends: list[Tensor] | None = None  # if set, it receives the results of the last layers
         self.counts = [0] * len(plan.groups)
         self.past_weights = False
@@ -58,6 +60,8 @@ class ForwardPass(Interceptor):
             if not (group.op.name == "batch_norm" and self.executor.live and module.training):
                 with unintercepted():
                     return self._run_planned(group, describe(module, args[0]), checkpointed)
+        if self.executor.folds and path in self.plan.frozen_norms and len(args) == 1:
+            forward = partial(self.plan.frozen_norms[path].run, self.executor.modules)
         freezes_norm = module.training and not self.executor.live and isinstance(module, BatchNormBase)
         try:
             self.path = path
@@ -87,6 +91,8 @@ class ForwardPass(Interceptor):
         if op is not None:
             call = Call(function, op, args, kwargs)
             kind = call.kind
+            if self.added and op.weighted and self.is_strict and (path := self.added.get(id(call.positional()[1]))):
+                raise added_error(path)
             group = self.plan.groups_by_module.get(self.path, _NO_GROUPS).get(kind)
             if group is not None:
                 return self._run_planned(group, call, self.may_recompute and self._is_checkpointed())
@@ -108,13 +114,13 @@ class ForwardPass(Interceptor):
         self.counts[group.index] = number + 1
         site = group.sites[number] if number < len(group.sites) else None
         if site is None:
-            if number >= len(group.sites):
+            if number >= len(group.sites) and self.is_strict:
                 self._check_extra_call(group)
             return self._run_unplanned(call.function, call.args, call.kwargs)
         if site.index == self.plan.last_weighted:
             self.past_weights = True
         if site.folded_into is None:
-            self.guard.check(call.args[: call.op.operands])
+            self.guard.check(call.args[: call.op.operands], call.op.aliases)
         if checkpointed:
             self.executor.flush()
         result = (self.executor.for_checkpoint() if checkpointed else self.executor).run(site, call)
@@ -156,28 +162,10 @@ class ForwardPass(Interceptor):
         """
         for group, count in zip(self.plan.groups, self.counts, strict=True):
             unfinished = count < group.required and (count > 0 or group.module in self.entered)
-            if unfinished and (whole or any(site and site.inputs for site in group.sites)):
+            if unfinished and self.is_strict and (whole or any(site and site.inputs for site in group.sites)):
                 raise _mismatch(
                     group.module, f"makes {count} of the {len(group.sites)} {group.op.name} calls that it made"
                 )
-
-    def check_norms(self, model: nn.Module) -> None:
-        """Refuse a model that has lost a folded BatchNorm but not its layer. That would apply the BatchNorm twice."""
-        for group, count in zip(self.plan.groups, self.counts, strict=True):
-            if not count and (site := group.sites[0]) is not None and site.folded_into is not None:
-                layer = self.plan.sites[site.folded_into].module
-                if not _holds(model, site.module, BatchNormBase) and _holds(model, layer, (ConvBase, nn.Linear)):
-                    raise PlanError(
-                        f"The BatchNorm {site.module!r} was removed after prepare(), as by a fuse(). A prepared model "
-                        "folds it already. Leave the fusing out, or do it before prepare()."
-                    )
-
-
-def _holds(model: nn.Module, path: str, kinds: Any) -> bool:
-    try:
-        return isinstance(model.get_submodule(path), kinds)
-    except AttributeError:
-        return False
 
 
 def show_to_hooks(structure: Any) -> None:

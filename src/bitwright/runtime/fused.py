@@ -197,7 +197,7 @@ class Fused(Reference):
             output = None if live or fusion.next is not None else fusion.output
             return self.hold_for_norm(site, self._close(chain, output, False))
         self.open, chain.next = chain, fusion.next
-        if spec.norm is not None:
+        if spec.fold.steps:
             self.guard.forbid(y, site)
         return y
 

@@ -43,7 +43,8 @@ class WeightIndex:
         for layer, site in enumerate(sites):
             spec = site.weights
             assert spec is not None
-            owner, norm, count = modules[site.module], None if spec.norm is None else modules[spec.norm], spec.shape[0]
+            owner, count = modules[site.module], spec.shape[0]
+            norm = None if spec.fold.norm is None else modules[spec.fold.norm]
             self.shapes.append(spec.shape)
             self.weights.append((owner, "weight", _is_parameter(owner, "weight")))
             self.norms.append((norm, 0.0 if norm is None else norm.eps))

@@ -7,7 +7,7 @@ one maximum merges two measurements.
 
 import copy
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, Self
 
@@ -15,13 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from .. import distributed
-from ..errors import BitwrightWarning, CheckpointError, PlanError
+from ..errors import ArgumentError, BitwrightWarning, CheckpointError, PlanError
 from ..formats.base import qparams_from_amax
 from ..formats.fake_quant import round_with_gradient
-from ..graph.trace import tensors_in
+from ..graph.inputs import tensors_in
 from ..kernels.backends import opaque
 from ..kernels.epilogue import observe
-from ..plan.plan import Plan, Quantizer
+from ..plan.plan import Plan, Quantizer, site_name
 from ..plan.settings import RangeRule, SavedSettings
 from ..torch_internals import pickled_by_name
 from ..torch_internals.parallel import Peers, ddp_peers
@@ -31,6 +31,10 @@ STATE_VERSION = 2
 DATA_PARALLEL = (
     "nn.DataParallel cannot run a prepared model on several devices, because its replicas would call the original. "
     "Use DistributedDataParallel."
+)
+TRACED = (
+    "A prepared model cannot be traced or scripted, because its rounding would be lost. Export it with "
+    "bitwright.export_nnie() or export_onnx(). For a float graph, trace it inside bitwright.float_mode()."
 )
 
 # A batch can at most double a range, so that one outlier cannot wreck it. A range closes a share of the gap to each
@@ -52,13 +56,17 @@ class Observers(nn.Module):
     """
 
     min_max: Tensor
+    filled: Tensor
 
     def __init__(self, names: Sequence[str], device: torch.device, rule: RangeRule, settings: SavedSettings) -> None:
         super().__init__()
         self.names, self.rule, self.settings, self.frozen = list(names), rule, settings, False
         self._has_ranges = self._has_all_ranges = False
-        self._forwards = 0
+        self._forwards, self._lacks_ranges = 0, False
+        self.folded_names: tuple[str, ...] = ()  # begin the keys that an older checkpoint has, and this plan has not
         self.register_buffer("min_max", torch.zeros(len(names), 2, dtype=torch.float32, device=device), False)
+        # 1 once there are ranges. A weight average takes "no range yet" for zero, and dividing by this undoes that.
+        self.register_buffer("filled", self.min_max.new_zeros(()), False)
         # The LSQ scales, under the name that checkpoints know. Logarithms, so that no step can make one negative.
         self.stretch = nn.Parameter(self.min_max.new_zeros(len(names))) if rule == "learned" else None
         # These follow the model between devices, but are not buffers: weight averaging and DDP must skip them.
@@ -70,6 +78,19 @@ class Observers(nn.Module):
         ties = [(quantizer.row, row) for quantizer in plan.quantizers for row in quantizer.sources]
         constants = {**constants, "ties": torch.tensor(ties, dtype=torch.int64).reshape(-1, 2)}
         self.constants = {name: each.to(self.min_max.device) for name, each in constants.items()}
+        folded = [site for site in plan.sites if site.weights is not None and not site.weights.fold.is_plain]
+        calls = [(site.call, *(step.call for step in site.weights.fold.steps)) for site in folded if site.weights]
+        self.folded_names = tuple(f"{site_name(call)}:" for own in calls for call in own)
+
+    def join(self, model: nn.Module, gone: Collection[nn.Module] = ()) -> None:
+        """Become a child of the model's first module that is no container, and leave any that are `gone` from it."""
+        for module in gone:
+            if getattr(module, OBSERVERS, None) is self and module not in set(model.modules()):
+                delattr(module, OBSERVERS)
+        if self not in set(model.modules()):
+            # A container's children are its data: one more would change len(model) and model[-1].
+            containers = (nn.Sequential, nn.ModuleList, nn.ModuleDict, torch.jit.ScriptModule)
+            next(each for each in model.modules() if not isinstance(each, containers)).add_module(OBSERVERS, self)
 
     def forward(self, x: Any) -> Any:
         return x  # for a container that calls all its children
@@ -89,6 +110,12 @@ class Observers(nn.Module):
             self._has_all_ranges = bool(self.amax().any(1).all())
         return self._has_all_ranges
 
+    def lacks_ranges(self) -> bool:
+        """Return whether the ranges came from another plan, and some of this one's are still missing."""
+        if self._lacks_ranges and self.has_all_ranges():
+            self._lacks_ranges = False
+        return self._lacks_ranges
+
     def amax(self, factors: Sequence[tuple[int, float]] = ()) -> Tensor:
         """Return the ranges in force, with some rows multiplied by a factor, and derived ones filled in."""
         amax, ties = self._scaled().abs(), self.constants["ties"]
@@ -101,23 +128,39 @@ class Observers(nn.Module):
     def reset(self, amax: Tensor) -> None:
         """Replace the ranges with a measurement."""
         self._store(amax)
+        self.filled.copy_(amax.any())
         self.pending.zero_()
         self._refresh()
+
+    def take_ranges(self, other: "Observers", rows: Mapping[int, int]) -> None:
+        """Start from another plan's ranges. `rows` maps the rows here to those there."""
+        if other.min_max.is_meta or not other.has_ranges():
+            return
+        amax = torch.zeros_like(self.min_max)
+        amax[list(rows)] = other.amax()[list(rows.values())].to(amax.device)
+        self.reset(amax)
+        self._lacks_ranges = len(rows) < len(self.names)
+        self.frozen = other.frozen and not self.lacks_ranges()
 
     def update(self, observed: Tensor, peers: Peers | None) -> None:
         """End a training forward: all-reduce what it observed, and move the ranges toward that."""
         if not self.has_ranges():
             self.reset(self._all_reduce(observed, peers, may_defer=False))
             return
-        self._store(moved_ranges(self.min_max, self._all_reduce(observed, peers, may_defer=True), self.rule))
+        self._store(moved_ranges(self._unbiased(), self._all_reduce(observed, peers, may_defer=True), self.rule))
         if self.stretch is not None and not torch.compiler.is_compiling():
             self._forwards += 1
             if self._forwards == _IDLE_FORWARDS and self.stretch.requires_grad and not self.stretch.any():
                 message = "The learned ranges have not moved. Make the optimizer after prepare(), so that it has them."
                 warnings.warn(message, BitwrightWarning, stacklevel=1)
 
+    def settle(self) -> None:
+        """Make `min_max` hold the ranges as they are, if they come from a weight average."""
+        self.min_max.copy_(self._unbiased())
+        self.filled.copy_(self.min_max.any())
+
     def freeze(self) -> None:
-        self.min_max.copy_(self._scaled())
+        self._store(self._scaled().abs())
         self.clear_learned_scales()
         self.frozen = True
 
@@ -125,16 +168,20 @@ class Observers(nn.Module):
         if self.stretch is not None:
             self.stretch.detach().zero_()
 
+    def _unbiased(self) -> Tensor:
+        return self.min_max / self.filled.where(self.filled > 0, 1.0)
+
     def _scaled(self) -> Tensor:
         if self.stretch is None or self.frozen:
-            return self.min_max
-        return self.min_max * _factors(self.stretch.detach())
+            return self._unbiased()
+        return self._unbiased() * _factors(self.stretch.detach())
 
     def _store(self, amax: Tensor) -> None:
         self.min_max.copy_(torch.stack([0.0 - amax[:, 0], amax[:, 1]], dim=1))
+        self.filled.fill_(1)
 
     def _refresh(self) -> None:
-        self._has_ranges, self._has_all_ranges = torch.compiler.is_compiling(), False
+        self._has_ranges, self._has_all_ranges, self._lacks_ranges = torch.compiler.is_compiling(), False, False
         self.has_ranges()
         self.has_all_ranges()
 
@@ -167,6 +214,9 @@ class Observers(nn.Module):
             return (self.min_max if own == name or self.stretch is None else self.stretch)[self.names.index(own)]
         return super().__getattr__(name)
 
+    def __prepare_scriptable__(self) -> Self:
+        raise ArgumentError(TRACED)
+
     def _replicate_for_data_parallel(self) -> Self:
         raise PlanError(DATA_PARALLEL)
 
@@ -179,12 +229,13 @@ class Observers(nn.Module):
         state = self.names, self.rule, asdict(self.settings), self.min_max, self.stretch, self.frozen, self.training
         # The first forward may be traced, and could then not ask the device.
         known = not self.min_max.is_meta and self.has_ranges(), not self.min_max.is_meta and self.has_all_ranges()
-        return load_observers, (*state, *known)
+        return load_observers, (*state, *known, self.filled, self._lacks_ranges)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         device = self.min_max.device
         destination[f"{prefix}version"] = torch.tensor(STATE_VERSION, device=device)
         destination[f"{prefix}frozen"] = torch.tensor(int(self.frozen), device=device)
+        destination[f"{prefix}filled"] = self.filled
         destination[f"{prefix}settings"] = self.settings.to_tensor().to(device)
         destination.update({prefix + name: row for name, row in zip(self.names, _rows(self.min_max), strict=True)})
         if self.stretch is not None:
@@ -224,9 +275,15 @@ class Observers(nn.Module):
             message = "The checkpoint's settings are damaged, so they were not checked. Make sure that they are these."
             warnings.warn(message, BitwrightWarning, stacklevel=1)
         stored.pop("stretch", None)
+        filled = stored.pop("filled", None)
         if not stored:
             return  # a float checkpoint
         expected = dict.fromkeys(["version", "frozen", *self.names])
+        # Version 1 rounded inside what now folds, and so could lack the range of the result.
+        is_old = saved is None and any(name.startswith(self.folded_names) for name in stored.keys() - expected)
+        lacking = [name for name in self.names if is_old and name not in stored and name.endswith(":out")]
+        stored |= dict.fromkeys(lacking, torch.zeros(2))
+        expected |= {name: None for name in stored if is_old and name.startswith(self.folded_names)}
         missing_keys.extend(prefix + name for name in expected if name not in stored)
         unexpected_keys.extend(prefix + name for name in stored if name.removesuffix(_LSQ_SUFFIX) not in expected)
         rows = [stored.get(name, row) for name, row in zip(self.names, self.min_max, strict=True)]
@@ -241,8 +298,10 @@ class Observers(nn.Module):
             preprocess, shape = self.settings.preprocess or saved.preprocess, saved.input_shape
             self.settings = replace(self.settings, preprocess=preprocess, input_shape=shape)
         self.frozen = bool(stored.get("frozen", self.frozen))
+        self.filled.copy_(self.min_max.any() if filled is None else filled.detach())
         self.pending.zero_()
         self._refresh()
+        self._lacks_ranges = bool(lacking)
 
 
 def saved_settings(stored: Mapping[str, Tensor]) -> SavedSettings | None:
@@ -263,10 +322,14 @@ def load_observers(
     training: bool,
     has_ranges: bool,
     has_all_ranges: bool,
+    filled: Tensor | None = None,
+    lacks_ranges: bool = False,
 ) -> Observers:
     observers = Observers(names, min_max.device, rule, SavedSettings(**settings))
     observers.min_max, observers.stretch, observers.frozen = min_max, log_scales, frozen
     observers._has_ranges, observers._has_all_ranges = has_ranges, has_all_ranges
+    observers.filled = observers.filled.fill_(has_ranges) if filled is None else filled
+    observers._lacks_ranges = lacks_ranges
     return observers.train(training)
 
 

@@ -6,42 +6,47 @@ import threading
 import warnings
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import fields
-from functools import partial
+from contextlib import contextmanager
+from dataclasses import astuple, fields
+from itertools import count
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from ..errors import ArgumentError, BitwrightError, BitwrightWarning, PlanError
-from ..graph.intercept import Forward, attach, detach, owner_of
-from ..graph.nodes import Graph, graph_as_data, graph_from_data
-from ..graph.trace import Inputs, as_arguments, tensors_in, trace
+from ..graph.inputs import CallForm, Inputs
+from ..graph.intercept import Forward, attach, detach, our_forward, owner_of
+from ..graph.nodes import graph_as_data, graph_from_data
+from ..graph.sharing import is_called_by_another_model, unshared
 from ..plan.annotation import modules_by_path
 from ..plan.builder import build_plan
 from ..plan.plan import Plan
-from ..plan.settings import SavedSettings, Settings
+from ..plan.settings import Settings
 from ..torch_internals import (
     DropoutBase,
     compiled_original,
     in_backward,
+    is_jit_tracing,
     outside_tracing,
     pickled_by_name,
-    remove_load_hook,
     run_while_tracing,
+    tree_map_only,
 )
 from ..torch_internals.parallel import sharded_modules
+from .edits import Edits, Snapshot
 from .executors import NO_CALLBACKS, Callbacks, Executor, Reference, Step, channel_factors
 from .forward import ForwardPass, adapt_to_sharding
 from .fused import Fused, FusedState
-from .observers import DATA_PARALLEL, OBSERVERS, Observers, StepQParams, check_before_loading, has_data
+from .observers import DATA_PARALLEL, TRACED, Observers, StepQParams, has_data
 
 NNIEQAT_HOOKS = "_nnieqat_hooks"  # the attribute in which that package notes its hooks
 PICKLE_VERSION = 2
 
+_runtimes: "weakref.WeakSet[Runtime]" = weakref.WeakSet()
 _unplanned: "weakref.WeakSet[Runtime]" = weakref.WeakSet()  # unpickled, and not used since
-_planning = threading.Lock()
+_planning = threading.RLock()
 
 
 class Runtime:
@@ -50,10 +55,9 @@ class Runtime:
     plan: Plan
     fused: FusedState | None
 
-    def __init__(self, modules: dict[str, Any], settings: Settings, arity: int, observers: Observers) -> None:
-        self.modules = modules  # by path, as they were when the model was prepared
-        self.settings, self.observers = settings, observers
-        self.arity = arity  # how many arguments the example had
+    def __init__(self, modules: dict[str, Any], settings: Settings, form: CallForm, observers: Observers) -> None:
+        self.modules = modules  # by path, those that the plan was made for, or their equals
+        self.settings, self.form, self.observers = settings, form, observers
         self.teacher: tuple[dict[str, Tensor], str] | None = None  # set by `finetune`
         self.pickled_trace: Any = None  # from `graph_as_data`, until an unpickled model has its plan
         self.old_plan: Any = None  # from a pickle of version 1, which holds no trace
@@ -64,6 +68,11 @@ class Runtime:
         self.executor: Executor | None = None  # runs the forward in place of the usual one
         self.ends: list[Tensor] | None = None
         self.last_qparams: StepQParams | None = None
+        self.snapshot: Snapshot | None = None  # of the model when the plan was last known to fit it
+        self.added: dict[int, str] = {}  # as in `Edits`
+        self.fits = True  # what the compiler is told of edits
+        self.retired = False  # set once the model has another runtime, or none
+        _runtimes.add(self)
 
     def bind(self, plan: Plan) -> None:
         self.plan, self.fused = plan, None
@@ -81,10 +90,10 @@ class Runtime:
 
     def run_outermost(self, module: nn.Module, path: str, forward: Forward, args: Any, kwargs: Any) -> Any:
         whole, compiling = not path, torch.compiler.is_compiling()
-        if compiling and torch.compiler.is_dynamo_compiling():
-            _plan_unpickled_models()
-        elif _unplanned:
-            self.ensure_plan()
+        if self.retired or (not whole and not compiling and is_called_by_another_model(module, self)):
+            return forward(module, *args, **kwargs)
+        rounds = self.enabled or self.executor is not None
+        self._check_call(module, path, args)
         observers, qparams = self.observers, None
         live = self.settings.batchnorm == "live" and not observers.frozen
         # Checkpointing other than torch's own recomputes a module from inside backward.
@@ -109,14 +118,13 @@ class Runtime:
             )
 
         forward_pass = ForwardPass(self, self.plan, executor)
-        forward_pass.expects_all, forward_pass.ends = whole and not module.training, self.ends
-        if whole and self.plan.scaled_inputs:
-            args = self._quantize_scaled_inputs(executor, args)
+        forward_pass.expects_all, forward_pass.ends = rounds and whole and not module.training, self.ends
+        forward_pass.is_strict, forward_pass.added = rounds, self.added
+        if rounds and whole and self.plan.scaled_inputs:
+            args, kwargs = self._quantize_scaled_inputs(executor, args, kwargs)
         result = forward_pass.run(forward_pass.run_module, module, path, forward, args, kwargs)
         executor.finish()
         forward_pass.check_counts(whole)
-        if whole and not compiling and 0 in forward_pass.counts:
-            forward_pass.check_norms(module)
         executor.guard.check_survivors(result)
 
         if learns and qparams is not None and (observed := qparams.observed_without_dropout()) is not None:
@@ -125,10 +133,25 @@ class Runtime:
             observers.update(observed, peers)
         return result
 
+    def _check_call(self, module: nn.Module, path: str, args: Inputs) -> None:
+        """Make sure that there is a plan, that it fits the model, and that this call can follow it."""
+        if torch.compiler.is_dynamo_compiling():
+            _check_all_models()
+            if not self.fits:
+                raise PlanError("The model was edited after prepare(). Run it uncompiled to see how.")
+            return
+        if _unplanned:
+            self.ensure_plan()
+        if self.enabled and self.executor is None and (is_jit_tracing() or (args and isinstance(args[0], Proxy))):
+            raise ArgumentError(TRACED)
+        if not torch.compiler.is_exporting():  # which takes back what is set on modules
+            self.follow_edits(module, path)
+
     def _step_qparams(self, learns: bool, whole: bool, training: bool) -> StepQParams:
         # A training step stays fused, and never waits for the device, even if some quantizer has no range.
         has_ranges = self.observers.has_ranges()
-        from_batch = not (has_ranges and ((whole and training) or self.observers.has_all_ranges()))
+        stays_fused = whole and training and not self.observers.lacks_ranges()
+        from_batch = not (has_ranges and (stays_fused or self.observers.has_all_ranges()))
         qparams = StepQParams(self.plan, self.observers, learns, from_batch, self._dropout_factors())
         if not torch.compiler.is_compiling():
             if learns:
@@ -137,6 +160,11 @@ class Runtime:
                 self.last_qparams = qparams.for_recompute()
             elif not has_ranges:
                 message = "The model has no ranges yet, so each batch uses its own. Call bitwright.calibrate() first."
+                warnings.warn(message, BitwrightWarning, stacklevel=1)
+            elif self.observers.lacks_ranges():
+                message = (
+                    "Some tensors have no range yet, so each batch uses its own. Call bitwright.calibrate() again."
+                )
                 warnings.warn(message, BitwrightWarning, stacklevel=1)
         return qparams
 
@@ -150,14 +178,50 @@ class Runtime:
                 found.append((quantizer.row, factor))
         return found
 
-    def _quantize_scaled_inputs(self, executor: Executor, args: Inputs) -> Inputs:
-        changed = list(args)
-        for each in self.plan.scaled_inputs:
-            if each.argument >= len(args):
-                raise PlanError("A model prepared with preprocess= takes its images as positional arguments.")
-            factors = channel_factors(each.factors, args[each.argument])
-            changed[each.argument] = executor.quantize(args[each.argument] / factors, each.quantizer) * factors
-        return tuple(changed)
+    def _quantize_scaled_inputs(self, executor: Executor, args: Inputs, kwargs: Any) -> tuple[Inputs, Any]:
+        scaled, numbers = {each.argument: each for each in self.plan.scaled_inputs}, count()
+
+        def quantize(x: Tensor) -> Tensor:
+            if (each := scaled.get(next(numbers))) is None:
+                return x
+            factors = channel_factors(each.factors, x)
+            return executor.quantize(x / factors, each.quantizer) * factors
+
+        given = {key: tree_map_only(Tensor, quantize, each) for key, each in self.form.in_order(args, kwargs).items()}
+        return tuple(given[place] for place in range(len(args))), {name: given[name] for name in kwargs}
+
+    # Edits to the model.
+
+    def follow_edits(self, module: nn.Module, path: str) -> None:
+        """Take in the modules that equal ones have replaced. Raise for any other edit to this part of the model."""
+        if self.snapshot is not None and self.snapshot.holds():
+            return
+        if "" not in self.modules:  # a pickle of version 1 names only the layers
+            if path:
+                return
+            self.modules = modules_by_path(module) | self.modules
+        ran = self.plan.weighted_modules | set(self.plan.groups_by_module)
+        ran = ran if self.plan.graph is None else ran | set(self.plan.graph.results)
+        with _planning, torch.inference_mode(False):
+            try:
+                self._adopt(Edits(self.modules, ran, self.snapshot))
+            except PlanError:
+                if not path:
+                    raise
+                Edits(self.modules, ran, self.snapshot, path)
+
+    def _adopt(self, edits: Edits) -> None:
+        model, changed = self.modules[""], dict(edits.bare)
+        if edits.swaps:
+            with unshared(model, edits.swaps.values(), self, self.modules.values()) as twins:
+                changed |= {path: twins.get(each, each) for path, each in edits.swaps.items()}
+            gone = {self.modules[path] for path in edits.swaps}
+            self.modules.update(changed)
+            detach(each for each in gone - set(model.modules()) if owner_of(each) is self)
+            self.observers.join(model, gone)
+            self.bind(self.plan)
+        attach(reversed(changed.items()), self)  # of a module's paths, the first counts
+        self.added, self.snapshot = edits.added, Snapshot(model, self.snapshot)
 
     # Other ways to run the model, for the length of a block.
 
@@ -196,7 +260,7 @@ class Runtime:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = object.__new__(type(self))
-        kept = {name: each for name, each in vars(self).items() if name not in ("executor", "ends", "last_qparams")}
+        kept = {name: each for name, each in vars(self).items() if name not in _NOT_COPIED}
         twin._reset()
         vars(twin).update(copy.deepcopy(kept, memo))
         if self in _unplanned:
@@ -208,13 +272,14 @@ class Runtime:
         if self not in _unplanned and self.plan.graph is not None:
             state["pickled_trace"] = graph_as_data(self.plan.graph)
         settings = {each.name: getattr(self.settings, each.name) for each in fields(Settings)}
-        return new_runtime, (), {"version": PICKLE_VERSION, "settings": settings, **state}
+        return new_runtime, (), {"version": PICKLE_VERSION, "settings": settings, "form": astuple(self.form), **state}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Take the state in. The model around this object is not whole yet, so nothing may look into it."""
         if state["version"] > PICKLE_VERSION:
             raise PlanError(f"The model was pickled in format {state['version']}. Upgrade bitwright to load it.")
         vars(self).update({name: state[name] for name in _PICKLED}, settings=Settings(**state["settings"]))
+        self.form = CallForm(*state.get("form") or [state["arity"]])
         self._reset()
         _unplanned.add(self)
 
@@ -241,7 +306,8 @@ class Runtime:
         return plan
 
 
-_PICKLED = ("modules", "arity", "observers", "teacher", "pickled_trace", "old_plan")
+_PICKLED = ("modules", "observers", "teacher", "pickled_trace", "old_plan")
+_NOT_COPIED = ("executor", "ends", "last_qparams", "snapshot", "added")
 
 
 @pickled_by_name
@@ -250,61 +316,18 @@ def new_runtime() -> Runtime:
 
 
 @run_while_tracing
-def _plan_unpickled_models() -> None:
-    """Plan for real while the compiler traces. It cannot hand an object to such a function, so this plans them all."""
-    for runtime in list(_unplanned):
-        with suppress(BitwrightError):  # that model raises it again when it runs
+def _check_all_models() -> None:
+    """Plan and follow edits for real while the compiler traces. It cannot say for which model, so this does all."""
+    for runtime in list(_runtimes):
+        if "modules" not in vars(runtime) or runtime.retired:
+            continue
+        try:
             runtime.ensure_plan()
-
-
-def install(model: nn.Module, example_inputs: Any, settings: Settings, graph: Graph | None = None) -> Runtime:
-    """Plan a float model and make it follow the plan. It is traced unless its `graph` is given."""
-    if isinstance(model, nn.Module) and any(owner_of(module) for module in model.modules()):
-        raise ArgumentError(
-            "The model, or a part of it, is already prepared. For other settings, start from a float copy."
-        )
-    require_plain(model, "prepare")
-    graph = graph or trace(model, example_inputs)
-    modules = modules_by_path(model)
-    plan = build_plan(graph, modules, settings)
-    device = next(model.parameters(), tensors_in(example_inputs)[0]).device
-    with torch.inference_mode(False):
-        saved = SavedSettings.of(settings, graph.inputs[0].shape[1:])
-        observers = Observers([each.name for each in plan.quantizers], device, settings.ranges, saved)
-        runtime = Runtime(modules, settings, len(as_arguments(example_inputs)), observers)
-        runtime.bind(plan)
-    attach(model, runtime)
-    model.register_load_state_dict_pre_hook(check_before_loading)
-    # A container's children are its data: one more would change len(model) and model[-1].
-    containers = (nn.Sequential, nn.ModuleList, nn.ModuleDict, torch.jit.ScriptModule)
-    next(each for each in modules.values() if not isinstance(each, containers)).add_module(OBSERVERS, observers)
-    for module in modules.values():
-        if isinstance(module, torch.fx.GraphModule):
-            vars(module)["__deepcopy__"] = partial(copy_graph_module, module)
-    return runtime
-
-
-def uninstall(model: nn.Module) -> None:
-    """Make a prepared model a float one again, with the weights that it has now."""
-    detach(model)
-    remove_load_hook(model, check_before_loading)
-    for module in list(model.modules()):
-        if isinstance(getattr(module, OBSERVERS, None), Observers):
-            delattr(module, OBSERVERS)
-        if isinstance(module, torch.fx.GraphModule):
-            vars(module).pop("__deepcopy__", None)
-
-
-@pickled_by_name
-def copy_graph_module(module: torch.fx.GraphModule, memo: dict[int, Any]) -> nn.Module:
-    """Deep-copy a GraphModule. Its own way keeps only what its graph names, so the copy would be half prepared."""
-    twin = type(module).__deepcopy__(module, memo)
-    vars(twin).update(
-        forward=copy.deepcopy(vars(module)["forward"], memo), __deepcopy__=partial(copy_graph_module, twin)
-    )
-    if hasattr(module, OBSERVERS):
-        twin.add_module(OBSERVERS, copy.deepcopy(getattr(module, OBSERVERS), memo))
-    return twin
+            if "" in runtime.modules:
+                runtime.follow_edits(runtime.modules[""], "")
+            runtime.fits = True
+        except BitwrightError:  # that model raises it again when it runs
+            runtime.fits = False
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -320,11 +343,13 @@ def unwrapped(model: nn.Module) -> nn.Module:
             return model
 
 
-def find_runtime(model: nn.Module) -> Runtime | None:
-    owner = owner_of(unwrapped(model))
-    if not isinstance(owner, Runtime):
+def find_runtime(model: nn.Module, checks_edits: bool = True) -> Runtime | None:
+    ours = our_forward(model := unwrapped(model))
+    if ours is None or not isinstance(owner := ours.args[0], Runtime) or owner.retired:
         return None
     owner.ensure_plan()
+    if checks_edits:
+        owner.follow_edits(model, ours.args[2])
     return owner
 
 

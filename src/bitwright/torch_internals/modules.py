@@ -47,6 +47,23 @@ def own_tensors(places: Sequence[tuple[nn.Module, str, bool]]) -> list[Any]:
         return [own_tensor(module, name) for module, name, _ in places]
 
 
+def children_of(module: nn.Module) -> dict[str, Any]:
+    """Return the module's own table of children. `named_children` leaves repeats out, and is slow."""
+    return module._modules
+
+
+def is_built(module: nn.Module) -> bool:
+    """Return False for a module whose `__init__` has not run, and for a scripted one."""
+    return isinstance(vars(module).get("_modules"), dict)
+
+
+def shallow_copy(module: nn.Module) -> nn.Module:
+    """Return a module with the same parameters, buffers and hooks, whose children can be replaced apart."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _modules=dict(module._modules))
+    return twin
+
+
 def compiled_original(model: nn.Module) -> nn.Module | None:
     """Return the module that `torch.compile` wrapped, if `model` is such a wrapper."""
     if not isinstance(model, nn.Module):

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ..errors import ArgumentError
-from ..graph.trace import Inputs, tensors_in
+from ..graph.inputs import CallForm, Inputs, tensors_in
 from ..runtime.batches import (
     Batches,
     batched,
@@ -36,9 +36,9 @@ _MAX_SHIFT = 1 / 7  # of an image's side
 class TuningData:
     """The examples, split by content into `held_out` and `pool`."""
 
-    def __init__(self, batches: Batches, arity: int, seed: int, boundary: int = 0) -> None:
+    def __init__(self, batches: Batches, form: CallForm, seed: int, boundary: int = 0) -> None:
         """`boundary` is that of an earlier run, whose training examples must not be held out now."""
-        self.batches, self.arity, self.random = batches, arity, random.Random(seed)
+        self.batches, self.form, self.random = batches, form, random.Random(seed)
         self.largest_batch = 1  # no batch is made larger than the user's, which the model is known to take
         self.rest: Iterator[Inputs] | None = self._read()
         first = self._fill()
@@ -101,7 +101,7 @@ class TuningData:
         return found
 
     def _read(self) -> Iterator[Inputs]:
-        examples = (each for batch in model_inputs(self.batches, self.arity) for each in self._split(batch))
+        examples = (each for batch in model_inputs(self.batches, self.form) for each in self._split(batch))
         if not isinstance(self.batches, Tensor | list | tuple):
             return examples
         views = list(examples)  # data in memory is often sorted by class

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .. import distributed
 from ..console import bar
-from ..graph.trace import Inputs
+from ..graph.inputs import Inputs
 from ..plan.plan import Site
 from ..runtime.executors import Callbacks
 from .layers import tunable_layers

@@ -10,7 +10,8 @@ from torch import nn
 from .. import distributed
 from ..console import showing_progress
 from ..errors import ArgumentError
-from ..graph.trace import Inputs, evaluating
+from ..graph.inputs import Inputs
+from ..graph.trace import evaluating
 from ..io.files import PathLike
 from ..io.ownership import typed_path
 from ..io.signals import stops_as_ctrl_c

@@ -19,8 +19,8 @@ from .. import distributed
 from ..console import bar, remark
 from ..errors import BitwrightWarning
 from ..formats import Format
+from ..graph.inputs import Inputs
 from ..graph.ops import Call, per_axis
-from ..graph.trace import Inputs
 from ..plan.plan import Site, Weights
 from ..runtime.batches import example_count
 from ..runtime.executors import Callbacks

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..plan.folding import fold_weights
+from ..plan.folding import Vectors, fold_weights
 from ..plan.plan import Site, Weights
 from ..runtime.prepared import runtime_of
-from ..torch_internals import BatchNormBase, own_tensor
+from ..torch_internals import own_tensor
 
 
 @dataclass(frozen=True, eq=False)
@@ -18,7 +18,8 @@ class TunableLayer:
 
     spec: Weights
     weight: Tensor
-    norm: BatchNormBase | None
+    vectors: Vectors | None
+    norm: nn.Module | None  # the BatchNorm that is folded in
     offset: Tensor | None  # the parameter through which the folded bias can be changed
 
     def folded(self) -> Tensor:
@@ -37,7 +38,7 @@ class TunableLayer:
 
     def _fold(self, weight: Tensor) -> Tensor:
         scales = None if self.spec.input_scales is None else torch.tensor(self.spec.input_scales)
-        return fold_weights(weight, None, self.spec.channels, self.norm, scales)[0]
+        return fold_weights(weight, None, self.spec.channels, self.vectors, scales)[0]
 
 
 def tunable_layers(model: nn.Module) -> dict[Site, TunableLayer]:
@@ -45,7 +46,7 @@ def tunable_layers(model: nn.Module) -> dict[Site, TunableLayer]:
     runtime = runtime_of(model)
     holders = Counter(id(each) for module in model.modules() for each in module.parameters(recurse=False))
     specs = {site: site.weights for site in runtime.plan.sites if site.weights is not None}
-    paths = {site: (site.module if spec.are_own else None, spec.norm) for site, spec in specs.items()}
+    paths = {site: (site.module if spec.are_own else None, spec.fold.norm) for site, spec in specs.items()}
     calls = Counter(path for pair in paths.values() for path in pair)
 
     def own(path: str | None, name: str) -> Tensor | None:
@@ -55,7 +56,8 @@ def tunable_layers(model: nn.Module) -> dict[Site, TunableLayer]:
     layers = {}
     for site, (layer, norm) in paths.items():
         if (weight := own(layer, "weight")) is not None and not specs[site].channels.transposed:
+            spec, module = specs[site], None if norm is None else runtime.modules[norm]
             beta = own(norm, "bias")
             offset = own(layer, "bias") if beta is None else beta
-            layers[site] = TunableLayer(specs[site], weight, None if norm is None else runtime.modules[norm], offset)
+            layers[site] = TunableLayer(spec, weight, spec.fold.bound(runtime.modules), module, offset)
     return layers

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .. import distributed
 from ..errors import ArgumentError, BitwrightWarning
-from ..graph.trace import Inputs
+from ..graph.inputs import Inputs
 from .teacher import Teacher, ends_of
 
 

@@ -22,7 +22,9 @@ _EXAMPLES, _BATCH_SIZE = 48, 4
 
 def most_sensitive_modules(model: nn.Module, batches: Batches, count: int) -> list[str]:
     """Return the paths of at most `count` modules of a prepared model. This calibrates it."""
-    inputs = (part for batch in model_inputs(batches, 1) for part in split_batch(batch, _BATCH_SIZE))
+    inputs = (
+        part for batch in model_inputs(batches, runtime_of(model).form) for part in split_batch(batch, _BATCH_SIZE)
+    )
     few = list(islice(inputs, _EXAMPLES // _BATCH_SIZE))
     calibrate(model, few)
     with evaluating(model):

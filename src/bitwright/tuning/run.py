@@ -16,7 +16,7 @@ from torch import nn
 from .. import distributed
 from ..console import remark
 from ..errors import ArgumentError
-from ..graph.trace import Inputs
+from ..graph.inputs import Inputs
 from ..io.ownership import Claim, file_claim, tensor_notes
 from ..io.signals import stops_held
 from ..io.staging import claimed, staged
@@ -124,7 +124,7 @@ class TuningRun:
         original = kept_teacher(model)
         self.teacher = Teacher(model, original or snapshot(model))
         self.progress, self.saved = self._resumed()
-        self.data = TuningData(batches, self.runtime.arity, distributed.rank(), self.progress.boundary)
+        self.data = TuningData(batches, self.runtime.form, distributed.rank(), self.progress.boundary)
         if steps != 0 and not self.data.pool:
             raise ArgumentError("Fine-tuning holds examples out, so it needs at least 2 different ones. Give hundreds.")
         self.progress.boundary = self.data.boundary

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..graph.inputs import Inputs
 from ..graph.ops import Call
-from ..graph.trace import Inputs
 from ..plan.plan import Quantizer, Site
 from ..runtime.batches import owned
 from ..runtime.executors import Callbacks, LayerWeights

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from ..graph.trace import Inputs
-from ..runtime.batches import explaining_bad_batches, moved
+from ..graph.inputs import Inputs, call_on_copy
+from ..runtime.batches import explaining_bad_batches
 from ..runtime.executors import NO_CALLBACKS, Callbacks
 from ..runtime.observers import Observers
 from ..runtime.prepared import runtime_of
@@ -23,6 +23,7 @@ def tuned_tensors(model: nn.Module) -> State:
 
 
 def snapshot(model: nn.Module) -> State:
+    runtime_of(model).observers.settle()
     return {name: x.detach().clone() for name, x in tuned_tensors(model).items()}
 
 
@@ -82,7 +83,7 @@ def ends_of(model: nn.Module, inputs: Inputs) -> list[Tensor]:
     """Run the model, and return the results of its last layers."""
     runtime = runtime_of(model)
     with explaining_bad_batches(), runtime.collecting_ends() as ends:
-        model(*moved(inputs, runtime.device))
+        call_on_copy(model, inputs, runtime.device)
     return ends
 
 

@@ -1,0 +1,80 @@
+"""Recipes for the vectors that a forward computes from its modules' tensors, as a frozen BatchNorm does.
+
+A scale that folds into a layer is needed before the forward gets to computing it. A recipe is plain data, since pickled
+models hold it: a number, {"tensor": [module path, name]}, or {"call": method name, "args": [...], "kwargs": {...}}.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..torch_internals import tree_map_only, version
+from .inputs import tensors_in
+
+Recipe = Any
+_CASTS = ("to", "float", "half", "bfloat16", "double", "type", "type_as", "contiguous", "clone")
+# Methods that give the same for the same arguments, without the underscores of an operator.
+_METHODS = (
+    *("view", "reshape", "flatten", "squeeze", "unsqueeze", "getitem", "detach"),
+    *("add", "radd", "sub", "rsub", "mul", "rmul", "div", "rdiv", "truediv", "rtruediv", "true_divide", "neg", "pow"),
+    *("reciprocal", "sqrt", "rsqrt", "exp", "abs", "sigmoid", "tanh", "clamp"),
+)
+
+
+def is_vector(x: Tensor) -> bool:
+    return x.numel() <= max(x.shape, default=1)
+
+
+class Recipes:
+    """Notes how each vector of one traced forward came about."""
+
+    def __init__(self, modules: Mapping[str, nn.Module]) -> None:
+        self.known = WeakIdKeyDictionary()  # tensor: (recipe, version)
+        for path, module in modules.items():
+            own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False), *vars(module).items()]
+            for name, x in own:
+                if type(x) in (Tensor, nn.Parameter) and is_vector(x) and x.is_floating_point():
+                    self.known.setdefault(x, ({"tensor": [path, name]}, version(x)))
+
+    def of(self, x: Any) -> Recipe | None:
+        if not isinstance(x, Tensor):
+            return x if isinstance(x, int | float) else None
+        recipe, noted = self.known.get(x, (None, None))
+        return recipe if recipe is not None and noted == version(x) else None
+
+    def note(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        name = getattr(function, "__name__", "")
+        if not (isinstance(result, Tensor) and args and isinstance(args[0], Tensor) and result.is_floating_point()):
+            return
+        recipe, is_method = None, name.removeprefix("__").removesuffix("__") in _METHODS
+        if name in _CASTS:  # folding has its own type and device
+            recipe = self.of(args[0])
+        elif is_method and is_vector(result) and all(self.of(x) for x in tensors_in((args, kwargs))):
+            args, kwargs = tree_map_only(Tensor, self.of, (list(args), kwargs))
+            recipe = {"call": name, "args": args, "kwargs": kwargs}
+        if recipe is not None:
+            self.known[result] = (recipe, version(result))
+
+
+def evaluate(recipe: Recipe, modules: Mapping[str, nn.Module]) -> Any:
+    """Compute the vector from the modules' tensors as they are now, with gradients, in float32 at least."""
+    if not isinstance(recipe, dict):
+        return recipe
+    if "tensor" in recipe:
+        x = getattr(modules[recipe["tensor"][0]], recipe["tensor"][1])
+        return x if x.dtype == torch.float64 else x.float()
+    first, *rest = (evaluate(each, modules) for each in recipe["args"])
+    named = {name: evaluate(each, modules) for name, each in recipe["kwargs"].items()}
+    return getattr(first, recipe["call"])(*rest, **named)
+
+
+def modules_in(recipe: Recipe) -> set[str]:
+    """Return the paths of the modules whose tensors the recipe reads."""
+    if not isinstance(recipe, dict):
+        return set()
+    if "tensor" in recipe:
+        return {recipe["tensor"][0]}
+    return {path for each in (*recipe["args"], *recipe["kwargs"].values()) for path in modules_in(each)}

@@ -1,0 +1,43 @@
+"""Find the quantizers of two plans that round the same tensor, after the model was edited between them."""
+
+from collections.abc import Hashable
+
+from ..graph.nodes import Node, Value
+from .plan import Plan
+
+
+def matching_rows(old: Plan, new: Plan) -> dict[int, int]:
+    """Return, for each row of `new` whose tensor is computed as one of `old` was, that one's row."""
+    if old.graph is None:
+        rows: dict[Hashable, int] = {each.name: each.row for each in old.quantizers}
+        return {each.row: rows[each.name] for each in new.quantizers if each.name in rows}
+    numbers: dict[Hashable, int] = {}
+    rows = _rows_by_origin(old, numbers)
+    return {row: rows[origin] for origin, row in _rows_by_origin(new, numbers).items() if origin in rows}
+
+
+def _rows_by_origin(plan: Plan, numbers: dict[Hashable, int]) -> dict[Hashable, int]:
+    """Number each value by the calls that led to it. What folds is left out, so merging it by hand changes nothing."""
+    assert plan.graph is not None
+    origins: dict[Value, Hashable] = {value: ("input", index) for index, value in enumerate(plan.graph.inputs)}
+    rows: dict[Hashable, int] = {(each.argument, each.factors): each.quantizer.row for each in plan.scaled_inputs}
+    for node in plan.graph.nodes:
+        site, read = plan.site_of(node.call), [origins.get(value) for value in node.inputs]
+        passes = node.kind == "identity" or (site is not None and site.folded_into is not None)
+        for index, value in enumerate(node.outputs):
+            made = (_description(node), index, *read)
+            origins[value] = read[0] if passes else numbers.setdefault(made, len(numbers))
+        if site is not None:
+            # The chip may change a tensor before it rounds it.
+            change = (site.weights and site.weights.input_scales) or (site.rewrite and site.rewrite.relu_first) or None
+            by_position, result = dict(zip(node.positions, read, strict=False)), origins[node.outputs[0]]
+            rows.update({(by_position.get(position), change): each.row for position, each in site.inputs})
+            rows.update({(result, "step", step): each.row for step, each in enumerate(site.inner)})
+            rows.update({(result, None): site.output.row} if site.output else {})
+    return rows
+
+
+def _description(node: Node) -> Hashable:
+    if node.op.weighted:
+        return node.call, tuple(node.arguments["weight"].shape)
+    return node.call, node.name
