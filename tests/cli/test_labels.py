@@ -1,6 +1,10 @@
+import sys
+from pathlib import Path
+
 import pytest
 
 import bitwright as bw
+from bitwright.io import labels
 from bitwright.io.labels import read_labels
 
 NAMES = ["a/one.jpg", "a/my 照片.PNG", "b/one.jpg", "b/two.jpg"]
@@ -55,7 +59,8 @@ def test_tables_as_people_save_them(folder, form):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("", "names no images"),
+        ("", "it is empty"),
+        ("file,label", "names no images"),
         ("a/one.jpg\nb/two.jpg", "no separator"),
         ("a/one.jpg,0\nb/two.jpg;1", "no separator"),
         ("a/one.jpg,cat; small", "Put quotes around"),
@@ -71,7 +76,7 @@ def test_tables_as_people_save_them(folder, form):
         (PLAIN.replace(",2", ",-1"), "'-1' among them"),
         (PLAIN.replace(",2", ",4"), "from 0"),
         (rows("{name},{n},5"), "head the right one"),
-        (b"PK\x03\x04\0\0", "not text"),
+        (b"\x01\0\0", "not text"),
     ],
 )
 def test_a_doubtful_table_is_refused_with_its_cause(folder, content, message):
@@ -103,3 +108,62 @@ def test_a_match_in_another_folder_is_pointed_out(folder, capsys):
     for written, remarked in [("D:/data/b/two.jpg", False), ("two.jpg", False), ("val/two.jpg", True)]:
         assert read(folder, f"{written},1") == {"b/two.jpg": 1}
         assert ("by its last name alone" in capsys.readouterr().err) == remarked
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [
+        ("Käfer", "cp1252"),
+        ("Größe", "cp1252"),
+        ("Öl", "cp1252"),
+        ("собака", "cp1251"),
+        ("고양이", "cp949"),
+        ("犬", "sjis"),
+    ],
+)
+def test_a_class_name_in_another_code_page_is_not_taken_for_gbk(folder, name, encoding):
+    text = f"file,label\na/one.jpg,Ant\nb/two.jpg,{name}\n"
+    with pytest.raises(bw.BitwrightError, match=r"line 3.*Save the table as UTF-8"):
+        read(folder, text.encode(encoding), 2)
+    assert read(folder, text, 2) == {"a/one.jpg": 0, "b/two.jpg": 1}
+
+
+def test_a_file_name_in_another_code_page_is_blamed_on_the_encoding(folder):
+    (folder / "Käfer.jpg").touch()
+    with pytest.raises(bw.BitwrightError, match="Save the table as UTF-8"):
+        read(folder, "Käfer.jpg,1".encode("cp1252"))
+
+
+@pytest.mark.parametrize("start", ["文件,标签\na/one.jpg", "a/my 照片.PNG"])
+def test_class_names_in_gbk_count_once_a_heading_or_a_file_confirms_it(folder, start):
+    assert list(read(folder, f"{start},猫咪\nb/two.jpg,小狗\n".encode("gbk"), 2).values()) == [1, 0]
+
+
+def test_a_whole_path_wins_over_a_longer_one_with_its_end(folder):
+    (folder / "old/a").mkdir(parents=True)
+    (folder / "old/a/one.jpg").touch()
+    assert read(folder, "a/one.jpg,1") == {"a/one.jpg": 1}
+
+
+def test_paths_may_lead_from_the_working_folder(folder, tmp_path, monkeypatch):
+    (tmp_path / "work/val").mkdir(parents=True)
+    (tmp_path / "work/val/three.jpg").touch()
+    (tmp_path / "labels.csv").write_text("val/three.jpg,1")
+    monkeypatch.chdir(tmp_path / "work")
+    assert read_labels(tmp_path / "labels.csv", folder).numbered(2) == {Path("val/three.jpg"): 1}
+
+
+def test_the_work_for_frames_of_one_name_grows_linearly(tmp_path, monkeypatch):
+    def calls_for(count):
+        names, calls = [f"clip{n}/0001.png" for n in range(count)], []
+        monkeypatch.setattr(labels, "find_images", lambda folder: [folder / name for name in names])
+        (tmp_path / "labels.csv").write_text("".join(f"D:/{name},1\n" for name in names))
+        sys.setprofile(lambda *event: calls.append(None))
+        try:
+            assert len(read_labels(tmp_path / "labels.csv", tmp_path).by_image) == count
+        finally:
+            sys.setprofile(None)
+        return len(calls)
+
+    calls_for(1)  # for what is imported on first use
+    assert calls_for(800) < 2.2 * calls_for(400)

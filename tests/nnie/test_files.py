@@ -5,6 +5,7 @@ import re
 import struct
 import subprocess
 import sys
+import warnings
 from contextlib import suppress
 from pathlib import Path
 
@@ -260,20 +261,22 @@ def damaged(data, rng):
 
 
 def fuzz(paths, read, rounds):
-    """Anything but a BitwrightError fails the test."""
+    """Any error but a BitwrightError fails the test, and so does a warning other than about a damaged path or key."""
     rng, passed = random.Random(0), 0
     for _ in range(rounds):
         path = rng.choice(paths)
         data = path.read_bytes()
         path.write_bytes(damaged(data, rng))
-        with suppress(bw.BitwrightError):
+        with warnings.catch_warnings(record=True, action="always") as caught, suppress(bw.BitwrightError):
             read()
             passed += 1
+        for each in caught:
+            assert each.category is bw.BitwrightWarning, each
+            assert re.search(r"are missing, so those in|\] is not simulated", str(each.message))
         path.write_bytes(data)
     assert 0 < passed < rounds
 
 
-@pytest.mark.filterwarnings("ignore::bitwright.errors.BitwrightWarning")
 @pytest.mark.parametrize("pattern", ["*.cfg", "model.prototxt", "*.caffemodel", "*.txt"])
 @pytest.mark.parametrize("rounds", [40, pytest.param(200, marks=pytest.mark.thorough)])
 def test_fuzzed_model_files(cfg, pattern, rounds):
@@ -309,7 +312,6 @@ def write_dumps(cfg):
     cfg.with_suffix(".caffemodel").unlink()
 
 
-@pytest.mark.filterwarnings("ignore::bitwright.errors.BitwrightWarning")
 @pytest.mark.parametrize("pattern", ["a_*", "*.dot", "model.prototxt", "*.cfg"])
 def test_fuzzed_dumps(cfg, pattern):
     write_dumps(cfg)

@@ -9,17 +9,32 @@ from ..errors import ArgumentError
 
 PathLike = str | os.PathLike[str]
 MIB = 1 << 20
+GBK = "gb18030"  # the codec that includes it
+
+
+class TooLargeError(ArgumentError):
+    """A file is past its limit."""
+
+
+def check_file(path: Path, max_bytes: int) -> None:
+    """Refuse what is missing, cannot be opened, or is too large."""
+    try:
+        if not path.is_file():
+            fault = "not a file" if path.exists() else "a link to a missing file" if path.is_symlink() else "missing"
+            raise ArgumentError(f"{path} is {fault}. Check the path.")
+        if (size := path.stat().st_size) > max_bytes:
+            raise TooLargeError(
+                f"{path} has {size / MIB:.0f} MiB, and the limit is {max_bytes // MIB} MiB. Check the path."
+            )
+        path.open("rb").close()
+    except OSError as error:
+        raise ArgumentError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def read_bytes(path: Path, max_bytes: int) -> bytes:
     """Read a file. One that is too large is refused unread."""
+    check_file(path, max_bytes)
     try:
-        if not path.is_file():
-            raise ArgumentError(f"{path} is {'not a file' if path.exists() else 'missing'}. Check the path.")
-        if (size := path.stat().st_size) > max_bytes:
-            raise ArgumentError(
-                f"{path} has {size / MIB:.0f} MiB, and the limit is {max_bytes // MIB} MiB. Check the path."
-            )
         return path.read_bytes()
     except OSError as error:
         raise ArgumentError(f"Cannot read {path}: {error.strerror}.") from error
@@ -27,10 +42,14 @@ def read_bytes(path: Path, max_bytes: int) -> bytes:
 
 def read_text(path: Path, max_bytes: int) -> str:
     """Read a text file in any encoding that `decode` takes. Lines end in \\n."""
-    text = decode(read_bytes(path, max_bytes))
-    if text is None or "\0" in text:
+    return read_text_and_encoding(path, max_bytes)[0]
+
+
+def read_text_and_encoding(path: Path, max_bytes: int) -> tuple[str, str]:
+    match = _decoded(read_bytes(path, max_bytes))
+    if match is None or "\0" in (text := str(match)):
         raise ArgumentError(f"{path} is not text in UTF-8, UTF-16 or GBK. Save it as UTF-8.")
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a"), match.encoding
 
 
 def decode(data: bytes) -> str | None:
@@ -38,8 +57,11 @@ def decode(data: bytes) -> str | None:
 
     Valid UTF-8 is always taken as UTF-8. Return None if no encoding fits.
     """
+    return None if (match := _decoded(data)) is None else str(match)
+
+
+def _decoded(data: bytes) -> charset_normalizer.CharsetMatch | None:
     # With an empty sample only validity counts. Scoring a sample as prose takes some short UTF-8 for GBK.
-    match = charset_normalizer.from_bytes(
-        data, steps=1, chunk_size=0, cp_isolation=["utf_8", "utf_16", "gb18030"], preemptive_behaviour=False
+    return charset_normalizer.from_bytes(
+        data, steps=1, chunk_size=0, cp_isolation=["utf_8", "utf_16", GBK], preemptive_behaviour=False
     ).best()
-    return None if match is None else str(match)

@@ -1,5 +1,6 @@
 """Find and load the images in a user's folder."""
 
+import math
 import os
 import random
 import warnings
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from ..errors import ArgumentError
 from ..preprocess import Preprocess
+from .kinds import Kind, expecting
 
 SUFFIXES = frozenset(
     {".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
@@ -29,7 +31,8 @@ MAX_DEPTH = 32
 def find_images(folder: Path) -> list[Path]:
     """Return every image in the folder and below, sorted. Other files, and hidden ones, are passed over."""
     if not folder.is_dir():
-        raise ArgumentError(f"{folder} is not a folder. Give a folder of images.")
+        with expecting(folder, "a folder of images"):
+            raise ArgumentError(f"{folder} is not a folder. Give a folder of images.")
     found, entries, visited = [], 0, set()
     for root, folders, names in os.walk(folder, followlinks=True):
         here = Path(root)
@@ -53,19 +56,60 @@ def evenly(paths: list[Path], count: int) -> list[Path]:
 
 
 @dataclass(frozen=True)
+class Crop:
+    """The resizing and centre crop of timm and torchvision, to the pixel.
+
+    Args:
+        share: The network's size over the resized image's.
+        interpolation: The name of a filter in Pillow.
+        mode: What is resized to fit: the shorter side for "center", the longer for "border", or both for "squash".
+        fill: The colour of that border.
+    """
+
+    share: float
+    interpolation: str
+    mode: str = "center"
+    fill: tuple[int, ...] = (0,)
+
+    def __call__(self, image: Image.Image, size: tuple[int, int]) -> Image.Image:
+        resized = self._resized(image.size, [math.floor(side / self.share) for side in size])
+        if math.prod(resized) > MAX_PIXELS:
+            raise ValueError(f"resized for its crop, it would have over {MAX_PIXELS:,} pixels")
+        image = image.resize((resized[0], resized[1]), Image.Resampling[self.interpolation.upper()])
+        left, top = ((a - b) // 2 if a > b else -round((b - a) / 2) for a, b in zip(size, resized, strict=True))
+        canvas = Image.new(image.mode, size, (self.fill * 3)[: len(image.getbands())] if self.mode == "border" else 0)
+        canvas.paste(image, (left, top))
+        return canvas
+
+    def _resized(self, size: tuple[int, int], wanted: list[int]) -> list[int]:
+        if self.mode == "squash":
+            return wanted
+        if self.mode != "border" and wanted[0] == wanted[1]:
+            return [int(wanted[0] * side / min(size)) for side in size]
+        ratio = (max if self.mode == "border" else min)(size[0] / wanted[0], size[1] / wanted[1])
+        return [max(round(side / ratio), 1) for side in size]
+
+
+@dataclass(frozen=True)
 class Framing:
-    """How an image of any size becomes one of the network's size. One that has that size already stays as it is."""
+    """How an image of any size becomes one of the network's size. Only a `Crop` changes one that has that size."""
 
     channels: int
     height: int
     width: int
-    crop: float | None = None  # the share of the shorter side that a centre crop keeps; None stretches
+    crop: float | Crop | None = None  # a float is the share of the shorter side that is kept; None stretches
 
     def load(self, path: Path) -> Tensor:
         """Return uint8 (C, H, W), RGB or grey."""
-        image = _open(path, "L" if self.channels == 1 else "RGB")
+        with expecting(path, Kind.IMAGE):
+            image = _open(path, "L" if self.channels == 1 else "RGB")
         size = (self.width, self.height)
-        if image.size != size and self.crop is None:
+        if isinstance(self.crop, Crop):
+            try:
+                image = self.crop(image, size)
+            except ValueError as error:
+                raise ArgumentError(f"The image {path} is too narrow: {error}. Remove it.") from error
+        elif image.size != size and self.crop is None:
             image = image.resize(size, Image.Resampling.BILINEAR)
         elif image.size != size and self.crop is not None:
             image = ImageOps.fit(image, size, Image.Resampling.BICUBIC, bleed=(1 - self.crop) / 2)

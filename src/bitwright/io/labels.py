@@ -6,15 +6,18 @@ import re
 import unicodedata
 import warnings
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
 from ..console import remark
 from ..errors import ArgumentError, BitwrightWarning
-from .files import MIB, read_text
+from .files import GBK, MIB, read_text_and_encoding
 from .images import SUFFIXES, find_images
+from .kinds import expecting
 
 MAX_BYTES = 256 * MIB
 _SEPARATORS = "\t;,| "  # where several fit, the first wins: a comma may be a decimal mark, and a space part of a name
@@ -63,7 +66,10 @@ class Labels:
 
 def read_labels(source: Path, images: Path) -> Labels:
     """Read a table, or a folder of class folders. A table's file names are also looked for in `images`."""
-    return Labels(source, _from_folders(source) if source.is_dir() else _from_table(source, images))
+    if source.is_dir():
+        return Labels(source, _from_folders(source))
+    with expecting(source, "a table of labels"):
+        return Labels(source, _from_table(source, images))
 
 
 def _from_folders(folder: Path) -> dict[Path, str]:
@@ -74,25 +80,28 @@ def _from_folders(folder: Path) -> dict[Path, str]:
 
 
 def _from_table(path: Path, images: Path) -> dict[Path, str]:
-    rows = _read_rows(path)
+    text, encoding = read_text_and_encoding(path, MAX_BYTES)
+    rows = _split(path, text)
     first, file_column = _first_record(path, rows)
     label_column = _label_column(path, rows[:first], rows[first:], file_column)
     records = [(line, _cell(row, file_column), _composed(_cell(row, label_column))) for line, row in rows[first:]]
     finders = [_Finder(path.parent, searches=False)]
     finders += [_Finder(folder) for folder in (path.with_suffix(""), images) if folder.is_dir()]
+    finders.append(_Finder(Path(), searches=False))
     finder = max(finders, key=lambda each: sum(each.find(name) is not None for _, name, _ in records[:200]))
     labels: dict[Path, str] = {}
     doubt = None
     for line, name, label in records:
         if (image := finder.find(name)) is None:
-            raise ArgumentError(
-                f"{path}, line {line}: {name!r} is no single image in {finder.folder}. Correct the row."
-            )
+            cure = "Save the table as UTF-8" if encoding == GBK and not name.isascii() else "Correct the row"
+            raise ArgumentError(f"{path}, line {line}: {name!r} is no single image in {finder.folder}. {cure}.")
         if not label or labels.setdefault(image, label) != label:
             raise ArgumentError(f"{path}, line {line}: {name!r} must have exactly one label. Correct the row.")
         folder = PurePosixPath(_composed(name).replace("\\", "/")).parent.name
         if not doubt and folder.casefold() not in ("", "..", _composed(image.parent.name).casefold()):
             doubt = f"Check that they are the right ones: {name!r} was taken for {image}, by its last name alone."
+    if encoding == GBK:
+        _check_gbk(path, rows[:first], records, labels)
     remark(f"Labels for {len(labels)} images in {finder.folder}")
     if doubt:
         remark(doubt)
@@ -102,9 +111,21 @@ def _from_table(path: Path, images: Path) -> dict[Path, str]:
 Rows = list[tuple[int, list[str]]]  # each with its line number
 
 
-def _read_rows(path: Path) -> Rows:
+def _check_gbk(path: Path, header: Rows, records: list[tuple[int, str, str]], images: Iterable[Path]) -> None:
+    """Other code pages pass for GBK, so class names count only if a heading or a file's name came out right."""
+    heads = [cell for _, row in header for cell in row if _LABEL_HEADS.fullmatch(cell)]
+    written = {part for _, name, _ in records for part in re.split(r"[/\\]", name)}
+    if all(map(str.isascii, [*heads, *(written & {part for image in images for part in image.parts})])):
+        for line in (line for line, _, label in records if not label.isascii()):
+            raise ArgumentError(
+                f"{path}, line {line}: the label is not in UTF-8, and could be in any of several encodings. Save the "
+                "table as UTF-8, which Excel calls CSV UTF-8."
+            )
+
+
+def _split(path: Path, text: str) -> Rows:
     """Split a table into cells, and drop blank rows and comments."""
-    lines = read_text(path, MAX_BYTES).split("\n")
+    lines = text.split("\n")
     reader = csv.reader(lines, delimiter=_separator(path, lines), skipinitialspace=True)
     try:
         rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
@@ -184,25 +205,36 @@ class _Finder:
 
     def __init__(self, folder: Path, searches: bool = True) -> None:
         self.folder, self.searches = folder, searches
-        self.by_name: dict[str, list[Path]] | None = None
+        self._groups: dict[tuple[str, ...], dict[str, list[Path]]] = {}
 
     def find(self, written: str) -> Path | None:
         """Return the image, or None unless exactly one fits."""
-        if not self.searches:
-            path = self.folder / written.replace("\\", "/")
-            return path if _has_image_suffix(written) and os.path.isfile(path) else None  # noqa: PTH113 (it takes any text)
-        if self.by_name is None:
-            self.by_name = defaultdict(list)
-            with suppress(ArgumentError):  # a folder with no images
-                for path in find_images(self.folder):
-                    self.by_name[_composed(path.name).casefold()].append(path)
-        *folders, name = _composed(written).replace("\\", "/").casefold().split("/")
-        found = self.by_name.get(name, [])
-        for depth, part in enumerate(reversed(folders)):
-            inside = [
-                path for path in found if [each.casefold() for each in path.parts[-depth - 2 : -depth - 1]] == [part]
-            ]
-            if len(found) < 2 or not inside:
+        found = self._search(written) if self.searches else []
+        if len(found) == 1:
+            return found[0]
+        path = self.folder / written.replace("\\", "/")
+        return path if _has_image_suffix(written) and os.path.isfile(path) else None  # noqa: PTH113 (it takes any text)
+
+    def _search(self, written: str) -> list[Path]:
+        name, *folders = reversed(_composed(written).replace("\\", "/").casefold().split("/"))
+        found, end = self._grouped((), self._images).get(name, []), [name]
+        for part in folders:
+            if len(found) < 2 or not (inside := self._grouped(tuple(end), found).get(part)):
                 break
-            found = inside
-        return found[0] if len(found) == 1 else None
+            found, end = inside, [*end, part]
+        return found
+
+    @cached_property
+    def _images(self) -> list[Path]:
+        with suppress(ArgumentError):  # a folder with no images
+            return find_images(self.folder)
+        return []
+
+    def _grouped(self, end: tuple[str, ...], paths: list[Path]) -> dict[str, list[Path]]:
+        """Group the paths that have this end by the name before it, once."""
+        if end not in self._groups:
+            self._groups[end] = defaultdict(list)
+            for path in paths:
+                if len(path.parts) > len(end):
+                    self._groups[end][_composed(path.parts[-len(end) - 1]).casefold()].append(path)
+        return self._groups[end]

@@ -34,8 +34,9 @@ def from_onnx(path: Path, size: tuple[int, int] | None) -> tuple[nn.Module, tupl
             raise ArgumentError(f"{path} is already quantized. Give the float model.")
         _adapt_for_onnx2torch(onnx, ir, file.graph)
         model = _to_torch(ir.to_proto(file))
+    except DecodeError as error:
+        raise ArgumentError(f"{path} is not an ONNX file, or is cut short. Copy it again.") from error
     except (
-        DecodeError,
         onnx.checker.ValidationError,
         NotImplementedError,
         RuntimeError,

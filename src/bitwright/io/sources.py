@@ -1,23 +1,24 @@
 """`load`: build the model that a source names, with what is known of its input."""
 
 import copy
-import importlib.util
 import os
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..console import remark
-from ..errors import ArgumentError, require
+from ..errors import ArgumentError
 from ..preprocess import Preprocess
 from ..runtime.prepared import find_runtime, uninstall, unwrapped
+from .checkpoints import Checkpoint, read_checkpoint
+from .factories import from_factory
 from .files import PathLike
+from .images import Crop
+from .kinds import Kind, expecting
+from .libraries import from_timm, from_torchvision
 from .onnx_input import from_onnx
 from .weights import load_weights, observer_state
 
@@ -38,7 +39,7 @@ class Source:
     size: tuple[int, int] | None = None
     channels: int | None = None
     preprocess: Preprocess | None = None
-    crop: float | None = None
+    crop: float | Crop | None = None
     any_batch: bool = True
     observers: dict[str, Tensor] = field(default_factory=dict)  # from a prepared model's checkpoint
 
@@ -61,6 +62,7 @@ class Request:
     pretrained: bool
     classes: int | None
     size: tuple[int, int] | None
+    _weights: Checkpoint | None = field(default=None, repr=False, compare=False)  # their keys show the architecture
 
 
 Loader = Callable[[Request], Source]
@@ -151,10 +153,11 @@ def _from_name(source: PathLike, weights: PathLike | None, classes: int | None, 
         raise ArgumentError("--classes describes your own weights. Give them with --weights.")
     text = os.fspath(source)
     loader, name = _loader_for(text) or (_from_factory, text)
-    found = loader(Request(name, weights is None, classes, size))
+    checkpoint = _read(weights)
+    found = loader(Request(name, weights is None, classes, size, checkpoint))
     if not isinstance(found, Source):
         raise ArgumentError(f"The loader of {text!r} returned a {type(found).__name__}. Return extend.Source(model).")
-    return _with_weights(found, weights)
+    return _with_weights(found, checkpoint)
 
 
 def _loader_for(text: str) -> tuple[Loader, str] | None:
@@ -164,13 +167,17 @@ def _loader_for(text: str) -> tuple[Loader, str] | None:
     return next(((loader, text) for pattern, loader in _LOADERS.items() if text.lower().endswith(pattern)), None)
 
 
-def _with_weights(source: Source, weights: PathLike | None) -> Source:
+def _read(weights: PathLike | None) -> Checkpoint | None:
     if not isinstance(weights, str | os.PathLike | None):
         raise ArgumentError(
             f"weights must be a file's path, not a {type(weights).__name__}. Load those into the module."
         )
-    if weights is not None:
-        source.observers = load_weights(source.model, Path(weights))
+    return None if weights is None else read_checkpoint(Path(weights))
+
+
+def _with_weights(source: Source, weights: PathLike | Checkpoint | None) -> Source:
+    if (checkpoint := weights if isinstance(weights, Checkpoint) else _read(weights)) is not None:
+        source.observers = load_weights(source.model, checkpoint)
     source.model.eval().float()
     return source
 
@@ -183,83 +190,27 @@ def _refuse_classes(classes: int | None) -> None:
 @model_source(".onnx")
 def _from_onnx(request: Request) -> Source:
     _refuse_classes(request.classes)
-    model, size, channels, any_batch = from_onnx(Path(request.name), request.size)
+    with expecting(Path(request.name), Kind.ONNX):
+        model, size, channels, any_batch = from_onnx(Path(request.name), request.size)
     return Source(model, size, channels, any_batch=any_batch)
-
-
-def _build(factory: Any, request: Request, **options: Any) -> nn.Module:
-    classes = {} if request.classes is None else {"num_classes": request.classes}
-    try:
-        return factory(request.name, **classes, **options)
-    except Exception as error:  # each hub and HTTP client has its own errors
-        raise ArgumentError(
-            f"Cannot load {request.name!r}: {str(error).strip().splitlines()[0][:300]}\n"
-            "Check the name. Without a network, give the weights with --weights."
-        ) from error
 
 
 @model_source("timm:")
 def _from_timm(request: Request) -> Source:
-    timm = require("timm", "models")
-    model = _build(timm.create_model, request, pretrained=request.pretrained)
-    data = timm.data.resolve_model_data_config(model)
-    channels, height, width = data["input_size"]
-    return Source(model, (height, width), channels, Preprocess(data["mean"], data["std"]), min(data["crop_pct"], 1.0))
+    return Source(*from_timm(request.name, request.classes, request._weights))
 
 
 @model_source("torchvision:")
 def _from_torchvision(request: Request) -> Source:
-    models, name = require("torchvision", "models").models, request.name
-    if name not in models.list_models():
-        raise ArgumentError(f"torchvision has no model {name!r}. See torchvision.models.list_models().")
-    default = models.get_model_weights(name).DEFAULT
-    classifies = name in models.list_models(models)
-    extra = {} if classifies else {"weights_backbone": None}
-    model = _build(models.get_model, request, weights=default if request.pretrained else None, **extra)
-    steps = default.transforms()
-    source = Source(model, preprocess=Preprocess(getattr(steps, "mean", 0.0), getattr(steps, "std", 1.0)))
-    if classifies:
-        source.size, source.crop = (steps.crop_size[0],) * 2, steps.crop_size[0] / steps.resize_size[0]
-    return source
-
-
-def _imported(module: str) -> ModuleType:
-    if not module.endswith(".py"):
-        sys.path.insert(0, str(Path.cwd()))
-        return importlib.import_module(module)
-    path = Path(module).resolve()
-    if not path.is_file():
-        raise ArgumentError(f"The file {module} is missing. Check the path.")
-    sys.path.insert(0, str(path.parent))  # for the files beside it
-    # By its name alone, another module might be found.
-    name = f"{path.stem}_from_file" if path.stem in sys.modules else path.stem
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None
-    assert spec.loader is not None
-    loaded = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(loaded)
-    return loaded
+    return Source(*from_torchvision(request.name, request.classes, request._weights))
 
 
 def _from_factory(request: Request) -> Source:
     module, _, name = request.name.rpartition(":")
-    if not (module and name):
+    if not (module and name) or os.path.isfile(request.name):  # noqa: PTH113 (never raises)
         forms = ", ".join(f"{each}NAME" if each.endswith(":") else f"FILE{each}" for each in _LOADERS)
-        raise ArgumentError(
-            f"{request.name!r} names no model. Use {forms}, module:factory or FILE.py:factory. "
-            "A checkpoint goes in --weights."
-        )
+        forms += ", module:factory or FILE.py:factory"
+        with expecting(Path(request.name), f"a model ({forms})"):
+            raise ArgumentError(f"{request.name!r} names no model. Use {forms}. A checkpoint goes in --weights.")
     _refuse_classes(request.classes)
-    try:
-        factory = getattr(_imported(module), name, None)
-    except ModuleNotFoundError as error:
-        raise ArgumentError(f"Cannot import {module}: {error}. Run from its folder, or give FILE.py:{name}.") from error
-    if factory is None:
-        raise ArgumentError(f"{module} has nothing named {name!r}. Check the spelling.")
-    try:
-        model = copy.deepcopy(factory) if isinstance(factory, nn.Module) else factory()
-    except TypeError as error:
-        raise ArgumentError(f"Cannot call {module}.{name}: {error}. Name one that takes no arguments.") from error
-    if not isinstance(model, nn.Module):
-        raise ArgumentError(f"{module}.{name} must be a function or class that takes no arguments and gives a model.")
-    return Source(model)
+    return Source(from_factory(module, name))

@@ -17,33 +17,12 @@ from torch import Tensor
 
 from ..errors import ArgumentError
 from ..io.files import MIB, decode, read_bytes, read_text
+from ..io.kinds import Kind, expecting
+from .caffe_fields import PARAMETERS, SIDED, is_included, to_layer
 from .layers import TYPES, WEIGHTED, Layer, Network
 
 MAX_TEXT = 4 * MIB
 MAX_WEIGHTS = 2048 * MIB  # protobuf's own limit
-
-# By layer type: the field that holds its parameters, and the defaults of those that matter here.
-_PARAMETERS: dict[str, tuple[str, dict[str, Any]]] = {
-    "Convolution": ("convolution_param", {"num_output": 0, "bias_term": True, "group": 1}),
-    "Deconvolution": ("convolution_param", {"num_output": 0, "bias_term": True, "group": 1}),
-    "InnerProduct": ("inner_product_param", {"num_output": 0, "bias_term": True}),
-    "Pooling": ("pooling_param", {"pool": "MAX", "global_pooling": False}),
-    "Eltwise": ("eltwise_param", {"operation": "SUM", "coeff": []}),
-    "Concat": ("concat_param", {"axis": 1}),
-    "Slice": ("slice_param", {"axis": 1, "slice_point": []}),
-    "Permute": ("permute_param", {"order": []}),
-    "Reshape": ("reshape_param", {}),
-    "Flatten": ("flatten_param", {"axis": 1, "end_axis": -1}),
-    "ReLU": ("relu_param", {"negative_slope": 0.0}),
-    "Softmax": ("softmax_param", {"axis": 1}),
-    "BatchNorm": ("batch_norm_param", {"eps": 1e-5}),
-    "Scale": ("scale_param", {"axis": 1, "bias_term": False}),
-    "Bias": ("bias_param", {"axis": 1}),
-    "Power": ("power_param", {"power": 1.0, "scale": 1.0, "shift": 0.0}),
-    "Normalize": ("norm_param", {"across_spatial": True, "eps": 1e-10}),
-}
-# Parameters with a height and a width: the field that gives both at once, and the default.
-_SIDED = {"kernel": ("kernel_size", 0), "stride": ("stride", 1), "pad": ("pad", 0)}
 
 
 def message(name: str) -> Any:
@@ -60,7 +39,11 @@ def _message_classes() -> Mapping[str, Any]:
 
 def read_prototxt(path: Path) -> Network:
     """Read a network's inputs and layers, without their blobs. The schema is not recursive, which limits nesting."""
-    text = read_text(path, MAX_TEXT)
+    with expecting(path, Kind.PROTOTXT):
+        return _to_network(path, read_text(path, MAX_TEXT))
+
+
+def _to_network(path: Path, text: str) -> Network:
     try:
         net = text_format.Parse(text, message("Net"))
     except (text_format.ParseError, ValueError) as error:
@@ -72,8 +55,12 @@ def read_prototxt(path: Path) -> Network:
     _check_types(path, net)
     network = Network(net.name, {}, [])
     dims = [net.input_dim[start : start + 4] for start in range(0, len(net.input_dim), 4)]
-    _add_inputs(path, network, net.input, [shape.dim for shape in net.input_shape] or dims)
+    _add_inputs(path, network, net.input, [shape.dim for shape in net.input_shape] + dims)
     for entry in net.layer:
+        if entry.include and entry.exclude:
+            raise ArgumentError(f"{path}: layer {entry.name!r} has both include and exclude rules. Keep one kind.")
+        if not is_included(entry, net.state):
+            continue
         if entry.type == "Input":
             shapes = [shape.dim for shape in entry.input_param.shape]
             _add_inputs(path, network, entry.top, shapes * len(entry.top) if len(shapes) == 1 else shapes)
@@ -82,12 +69,13 @@ def read_prototxt(path: Path) -> Network:
         elif not entry.bottom or not entry.top:
             raise ArgumentError(f"{path}: layer {entry.name!r} lacks a bottom or a top. Give it both.")
         else:
-            network.layers.append(_to_layer(entry))
+            try:
+                network.layers.append(to_layer(entry))
+            except ValueError as error:
+                raise ArgumentError(f"{path}: layer {entry.name!r} {error}.") from error
     if not network.inputs or not network.layers:
         raise ArgumentError(f"{path} has no input or no layers. Give the deploy prototxt.")
-    ((commonest, count),) = Counter(layer.name for layer in network.layers).most_common(1)
-    if count > 1:
-        raise ArgumentError(f"{path}: two layers are named {commonest!r}. The mapper needs unique names.")
+    _check_names(path, network)
     return network
 
 
@@ -102,7 +90,8 @@ def _parse_known_fields(text: str) -> Any:
 def _check_types(path: Path, net: Any) -> None:
     if net.layers:
         raise ArgumentError(f"{path} has Caffe's old `layers`. Convert it with Caffe's upgrade_net_proto_text.")
-    unknown = [entry for entry in net.layer if entry.type and entry.type not in {*TYPES, "Input", "DepthwiseConv"}]
+    known = {*TYPES, "Input", "DepthwiseConv", ""}
+    unknown = [entry for entry in net.layer if entry.type not in known and is_included(entry, net.state)]
     if unknown:
         listed = ", ".join(f"{entry.name} ({entry.type})" for entry in unknown[:10])
         raise ArgumentError(f"{path} has layers that cannot be simulated: {listed}. Cut the network before them.")
@@ -114,35 +103,14 @@ def _add_inputs(path: Path, network: Network, names: Any, shapes: list[Any]) -> 
     network.inputs.update({name: (1, *shape[1:]) for name, shape in zip(names, shapes, strict=True)})
 
 
-def _to_layer(entry: Any) -> Layer:
-    kind = "Convolution" if entry.type == "DepthwiseConv" else entry.type
-    layer = Layer(kind, name=entry.name, bottoms=list(entry.bottom), tops=list(entry.top), lowered_from=entry.name)
-    if kind not in _PARAMETERS:
-        return layer
-    field, defaults = _PARAMETERS[kind]
-    params = getattr(entry, field)
-    layer.params = dict(defaults)
-    for described, value in params.ListFields():
-        name = "axis" if described.name in ("concat_dim", "slice_dim") else described.name
-        if described.enum_type is not None:
-            value = described.enum_type.values_by_number[value].name
-        if name in defaults:
-            layer.params[name] = list(value) if isinstance(defaults[name], list) else value
-    if field in ("convolution_param", "pooling_param"):
-        for name, (both, default) in _SIDED.items():
-            given = list(getattr(params, both)) or [default]
-            sides = zip((f"{name}_h", f"{name}_w"), (given[0], given[-1]), strict=True)
-            layer.params[name] = tuple(getattr(params, side) if params.HasField(side) else size for side, size in sides)
-    if field == "convolution_param":
-        dilation = list(params.dilation) or [1]
-        layer.params["dilation"] = (dilation[0], dilation[-1])
-    if entry.type == "DepthwiseConv":
-        layer.params["group"] = params.num_output
-    elif kind == "Reshape":
-        layer.params["shape"] = list(params.shape.dim)
-    elif kind == "Slice":
-        layer.params["pieces"] = len(entry.top)
-    return layer
+def _check_names(path: Path, network: Network) -> None:
+    ((commonest, count),) = Counter(layer.name for layer in network.layers).most_common(1)
+    if count > 1:
+        raise ArgumentError(f"{path}: two layers are named {commonest!r}. The mapper needs unique names.")
+    made = Counter([*network.inputs, *(top for each in network.layers for top in each.tops if top not in each.bottoms)])
+    ((commonest, count),) = made.most_common(1)
+    if count > 1:
+        raise ArgumentError(f"{path}: two layers make {commonest!r}. Give each top its own name, or write it in place.")
 
 
 def read_caffemodel(path: Path) -> dict[str, list[Tensor]]:
@@ -154,7 +122,8 @@ def read_caffemodel(path: Path) -> dict[str, list[Tensor]]:
 
 def read_blob(path: Path) -> Tensor:
     """Read a .binaryproto file, such as a mean image."""
-    return _to_tensor(path, _parse_binary(path, "Blob"))
+    with expecting(path, "a .binaryproto"):
+        return _to_tensor(path, _parse_binary(path, "Blob"))
 
 
 def _parse_binary(path: Path, kind: str) -> Any:
@@ -189,14 +158,31 @@ def blobs_needed(layer: Layer) -> int:
 
 def attach_blobs(network: Network, blobs: Mapping[str, list[Tensor]]) -> list[str]:
     """Give each layer its blobs, and return the names of those that lack some."""
-    missing = []
+    stored = {layer: layer.name if layer.name in blobs else layer.name.removesuffix("_hp") for layer in network.layers}
+    keys: dict[Layer, list[object]] = {}
     for layer in network.layers:
-        found = blobs.get(layer.name) or blobs.get(layer.name.removesuffix("_hp"), [])
-        if len(found) < blobs_needed(layer):
-            missing.append(layer.name)
-        else:
-            layer.blobs = found[: blobs_needed(layer)]
-    return missing
+        names = dict(enumerate(layer.params.get("shared_as", ())))  # layers share the blobs that they name alike
+        keys[layer] = [names.get(index) or (layer, index) for index in range(blobs_needed(layer))]
+    values: dict[object, Tensor] = {}
+    order = {name: index for index, name in enumerate(blobs)}
+    for layer in sorted(network.layers, key=lambda layer: order.get(stored[layer], 0)):  # in Caffe the last one wins
+        found = blobs.get(stored[layer], []) if keys[layer] else blobs.get(layer.name, [])
+        if len(found) > len(keys[layer]):
+            raise ArgumentError(
+                f"Layer {layer.name!r} takes {len(keys[layer])} blobs, and the weights have {len(found)} for it. "
+                "Check its bias_term, and that the caffemodel belongs to this prototxt."
+            )
+        values.update(zip(keys[layer], found, strict=False))
+    for layer, own in keys.items():
+        layer.blobs = [values[key] for key in own] if all(key in values for key in own) else []
+    return [layer.name for layer, own in keys.items() if own and not layer.blobs]
+
+
+def load_caffemodel(network: Network, path: Path) -> None:
+    """Give every layer its blobs."""
+    with expecting(path, Kind.CAFFEMODEL):
+        if missing := attach_blobs(network, read_caffemodel(path)):
+            raise ArgumentError(f"{path} has no weights for {', '.join(missing[:10])}. It must match the prototxt.")
 
 
 def prototxt(network: Network, stock: bool = False) -> str:
@@ -213,9 +199,9 @@ def prototxt(network: Network, stock: bool = False) -> str:
 
 
 def _fill_layer(entry: Any, layer: Layer, stock: bool) -> None:
-    if layer.type not in _PARAMETERS:
+    if layer.type not in PARAMETERS:
         return
-    field, defaults = _PARAMETERS[layer.type]
+    field, defaults = PARAMETERS[layer.type]
     params, values = getattr(entry, field), dict(layer.params)
     if layer.type in WEIGHTED or layer.type == "Scale":
         values["bias_term"] = len(layer.blobs) > 1
@@ -226,7 +212,7 @@ def _fill_layer(entry: Any, layer: Layer, stock: bool) -> None:
     ):
         entry.type, values["group"] = "DepthwiseConv", 1
     for name, value in values.items():
-        if name in _SIDED:
+        if name in SIDED:
             _fill_sides(params, name, *value)
         elif name == "dilation":
             params.dilation.extend([] if value == (1, 1) else value[: len(set(value))])
@@ -239,7 +225,7 @@ def _fill_layer(entry: Any, layer: Layer, stock: bool) -> None:
 
 
 def _fill_sides(params: Any, name: str, height: int, width: int) -> None:
-    both, default = _SIDED[name]
+    both, default = SIDED[name]
     if height != width:
         setattr(params, f"{name}_h", height)
         setattr(params, f"{name}_w", width)

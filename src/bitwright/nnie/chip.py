@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import dropwhile
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch import Tensor
 from ..errors import ArgumentError
 from ..formats import GFPQ
 from ..kernels.epilogue import observe
-from .layers import TRANSPARENT, WEIGHTED, Layer, Network, chip_blobs, run_layer
+from .layers import TRANSPARENT, WEIGHTED, Layer, Network, blob_shapes, chip_blobs, run_layer, touches_batch
 
 MAX_ELEMENTS = 1 << 30  # in one tensor, for one image
 _FIXED_ONE = 4096
@@ -36,7 +37,11 @@ def from_fixed_point(words: object) -> Tensor:
 class Chip:
     """A network with the z of each layer's inputs, run a layer at a time."""
 
-    def __init__(self, network: Network, compile_mode: int = 0) -> None:
+    def __init__(self, network: Network, compile_mode: int = 0, check: bool = False) -> None:
+        """With `check`, a broken or huge network is refused before any work. It must then have all its blobs."""
+        self.network, self.takes_batches = network, True
+        if check:
+            self._check()
         layers = [step for layer in _with_norms_folded(network.layers) for step in _in_pairs(layer)]
         self.network = replace(network, layers=layers)
         self.outputs = network.outputs()
@@ -46,11 +51,17 @@ class Chip:
         }
         self.z: dict[str, Tensor] = {}  # by layer, a z for each input
 
-    def check(self) -> None:
-        """Run on shapes alone, so that a broken or huge network is refused before any work."""
-        for layer, _, outputs in self.trace(
-            [torch.empty(shape, device="meta") for shape in self.network.inputs.values()]
-        ):
+    def _check(self) -> None:
+        """Run on shapes alone, and before folding changes the blobs."""
+        shapes = [torch.empty(shape, device="meta") for shape in self.network.inputs.values()]
+        for layer, inputs, outputs in self.trace(shapes):
+            for blob, wanted in zip(layer.blobs, blob_shapes(layer, inputs), strict=False):
+                if _significant(blob.shape) != _significant(wanted):
+                    raise ArgumentError(
+                        f"Layer {layer.name!r} needs a blob of shape {list(wanted)}, and has {list(blob.shape)}. "
+                        "Check its parameters, and that the caffemodel belongs to this prototxt."
+                    )
+            self.takes_batches &= not touches_batch(layer, inputs[0].dim())
             if max(y.numel() for y in outputs) > MAX_ELEMENTS or not all(y.numel() for y in outputs):
                 raise ArgumentError(
                     f"Layer {layer.name!r} makes an empty tensor, or one of over {MAX_ELEMENTS:,} values."
@@ -68,9 +79,12 @@ class Chip:
         self.z = {name: self.formats[name].qparams(*amax.unbind(1)) for name, amax in observed.items()}
 
     def run(self, inputs: Sequence[Tensor], quantized: bool) -> dict[str, Tensor]:
-        made = {}
+        if not self.takes_batches and len(inputs[0]) > 1:  # the chip runs each image by itself
+            each = [self.run([x[None] for x in sample], quantized) for sample in zip(*inputs, strict=True)]
+            return {name: torch.cat([outputs[name] for outputs in each]) for name in self.outputs}
+        made, wanted = {}, set(self.outputs)
         for layer, _, outputs in self.trace(inputs, quantized):
-            made.update({top: y for top, y in zip(layer.tops, outputs, strict=True) if top in self.outputs})
+            made.update({top: y for top, y in zip(layer.tops, outputs, strict=True) if top in wanted})
         return {
             name: from_fixed_point(to_fixed_point(made[name])) if quantized else made[name] for name in self.outputs
         }
@@ -114,6 +128,11 @@ class Chip:
         return outputs
 
 
+def _significant(shape: Sequence[int]) -> list[int]:
+    """Older files store every blob with four axes."""
+    return list(dropwhile(lambda size: size == 1, shape))
+
+
 def _rounding_layers(layers: list[Layer]) -> list[Layer]:
     """Return the layers that round their inputs. A Concat does only if such a layer reads its result."""
     found: list[Layer] = []
@@ -151,7 +170,8 @@ def _with_norms_folded(layers: list[Layer]) -> list[Layer]:
             folded.append(layer)
             continue
         count = last.params["num_output"]
-        if layer.blobs[0].numel() != count or last.blobs[0].numel() % count:
+        vectors = [*layer.blobs[:2], *last.blobs[1:]]
+        if any(each.numel() != count for each in vectors) or last.blobs[0].numel() % count:
             folded.append(layer)  # it will be reported when it runs
             continue
         shift, one = run_layer(layer, [torch.arange(2.0).double().reshape(2, 1, 1, 1).expand(2, count, 1, 1)])[

@@ -5,6 +5,7 @@ Each layer is replayed from the mapper's own input, so a fault shows in the laye
 
 import os
 import re
+from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,13 +17,15 @@ from ..console import table
 from ..errors import ArgumentError
 from ..formats.base import qparams_of
 from ..io.files import MIB, read_text
-from .caffe import attach_blobs, blobs_needed, read_caffemodel, read_prototxt
+from ..io.kinds import expecting
+from .caffe import attach_blobs, blobs_needed, load_caffemodel, read_prototxt
 from .chip import Chip, from_fixed_point, to_fixed_point
-from .config import locate, read_config
+from .config import locate_from_cfg, read_config
 from .layers import WEIGHT_FORMAT, WEIGHTED, Layer
 from .simulator import cosine
 
 MAX_DUMP = 1024 * MIB
+_DUMP = "a mapper's dump"
 _SUBFOLDERS = ("", "mapper_quant", "mapper_param")
 _NAME = re.compile(
     r"(?P<layer>.+?)_(?:(?P<role>input|output)(?P<index>\d+)_(?P<shape>\d+_\d+_\d+)_quant\.(?:non)?linear\.hex"
@@ -45,7 +48,8 @@ class Dumps:
 
     def __init__(self, folder: Path) -> None:
         if not folder.is_dir():
-            raise ArgumentError(f"{folder} is not a folder. Give the one that the mapper ran in.")
+            with expecting(folder, "a folder of dumps"):
+                raise ArgumentError(f"{folder} is not a folder. Give the one that the mapper ran in.")
         self.files: dict[tuple[str, str], Path] = {}
         self.output_shapes: dict[tuple[str, int], tuple[int, ...]] = {}
         for path in (path for sub in _SUBFOLDERS for path in sorted((folder / sub).glob("*_*"))):
@@ -61,7 +65,10 @@ class Dumps:
             raise ArgumentError(
                 f"{folder} has no cnn_net_tree.dot, which holds the ranges. Copy it from the mapper's folder."
             )
-        self.boxes = {file_stem(box["name"]): box["body"] for box in _BOX.finditer(read_text(trees[0], 64 * MIB))}
+        with expecting(trees[0], "the mapper's graph"):
+            self.boxes = {file_stem(box["name"]): box["body"] for box in _BOX.finditer(read_text(trees[0], 64 * MIB))}
+            if not self.boxes:
+                raise ArgumentError(f"{trees[0]} describes no layers. Copy it again from the mapper's folder.")
 
     def input_z(self, layer: str) -> list[int]:
         """Return the z of each input of an 8-bit layer. The graph stores 8 z."""
@@ -77,10 +84,11 @@ class Dumps:
         path = self.files.get((file_stem(layer), part))
         if path is None:
             return None
-        try:
-            return torch.from_numpy(np.array([int(word, 16) for word in _tokens(path)], np.uint32).view(np.int32))
-        except (ValueError, OverflowError) as error:
-            raise ArgumentError(f"{path} must hold one 32-bit hex number a line: {str(error)[:100]}.") from error
+        with expecting(path, _DUMP):
+            try:
+                return torch.from_numpy(np.array([int(word, 16) for word in _tokens(path)], np.uint32).view(np.int32))
+            except (ValueError, OverflowError) as error:
+                raise ArgumentError(f"{path} must hold one 32-bit hex number a line: {str(error)[:100]}.") from error
 
     def output(self, layer: str, index: int) -> Tensor | None:
         words = self.words(layer, f"output{index}")
@@ -98,12 +106,13 @@ class Dumps:
         """Return the mapper's own copy of a layer's float weights, to six digits."""
         blobs: list[Tensor] = []
         while (path := self.files.get((file_stem(layer), f"blob{len(blobs)}"))) is not None:
-            try:
-                blobs.append(torch.tensor([float(token) for token in _tokens(path)], dtype=torch.float32))
-                if not blobs[-1].isfinite().all():
-                    raise ValueError("one is not finite")
-            except ValueError as error:
-                raise ArgumentError(f"{path} must hold one number a line: {str(error)[:100]}.") from error
+            with expecting(path, _DUMP):
+                try:
+                    blobs.append(torch.tensor([float(token) for token in _tokens(path)], dtype=torch.float32))
+                    if not blobs[-1].isfinite().all():
+                        raise ValueError("one is not finite")
+                except ValueError as error:
+                    raise ArgumentError(f"{path} must hold one number a line: {str(error)[:100]}.") from error
         return blobs
 
 
@@ -152,21 +161,22 @@ class Comparison:
 
 def compare_dumps(cfg: Path, folder: Path) -> Comparison:
     config, dumps = read_config(cfg), Dumps(folder)
-    network, source = read_prototxt(locate(config.prototxt, cfg.parent)), locate(config.caffemodel, cfg.parent)
-    if os.path.isfile(source):  # noqa: PTH113 (never raises)
-        attach_blobs(network, read_caffemodel(source))
+    network = read_prototxt(locate_from_cfg(config.prototxt, cfg.parent))
+    source = locate_from_cfg(config.caffemodel, cfg.parent)
+    if has_caffemodel := os.path.isfile(source):  # noqa: PTH113 (never raises)
+        load_caffemodel(network, source)
     else:
         attach_blobs(network, {layer.name: dumps.float_blobs(layer.name) for layer in network.layers})
         source = folder
-    chip = Chip(network, config.compile_mode)
-    layers, findings = chip.network.layers, []
+    chip = Chip(network, config.compile_mode, check=has_caffemodel)
+    findings, merged = [], _merged_activations(chip.network.layers)
     dumped: dict[str, Tensor | None] = {}  # the mapper's outputs, by tensor name
-    for position, layer in enumerate(layers):
-        if layer.merged or (layer.type == "Dropout" and layer.bottoms == layer.tops):
+    for layer in chip.network.layers:
+        if _is_part_of_another(layer):
             continue
         outputs = [dumps.output(layer.name, index) for index in range(len(layer.tops))]
-        merged = [each for each in layers[position + 1 :] if each.merged and each.tops[0] in layer.tops[:1]]
-        finding = _Replay(chip, dumps, layer).check([dumped.get(name) for name in layer.bottoms], merged, outputs)
+        before = [dumped.get(name) for name in layer.bottoms]
+        finding = _Replay(chip, dumps, layer).check(before, merged[layer], outputs)
         dumped.update(zip(layer.tops, outputs, strict=True))
         if finding != Finding(layer.name):
             findings.append(finding)
@@ -175,6 +185,22 @@ def compare_dumps(cfg: Path, folder: Path) -> Comparison:
             f"No dump in {folder} can be checked against a layer of {cfg}. Give the cfg that the mapper ran."
         )
     return Comparison(findings, source)
+
+
+def _is_part_of_another(layer: Layer) -> bool:
+    return layer.merged or (layer.type == "Dropout" and layer.bottoms == layer.tops)
+
+
+def _merged_activations(layers: list[Layer]) -> dict[Layer | None, list[Layer]]:
+    """Return the activations that are written in place over each layer's first top."""
+    merged: dict[Layer | None, list[Layer]] = defaultdict(list)
+    writers: dict[str, Layer] = {}
+    for layer in layers:
+        if layer.merged:
+            merged[writers.get(layer.tops[0])].append(layer)
+        elif not _is_part_of_another(layer):
+            writers[layer.tops[0]] = layer
+    return merged
 
 
 class _Replay:

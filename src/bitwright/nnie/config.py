@@ -8,13 +8,21 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..console import remark
 from ..errors import ArgumentError, BitwrightWarning
 from ..io.files import MIB, read_text
+from ..io.kinds import Kind, expecting
 
 MAX_CONFIG = 1 * MIB
 TENSOR, IMAGE = 0, 1  # image_type
 _LINE = re.compile(r"\[\s*(\w+)\s*\]\s*(.*)")
 _COMMENT = re.compile(r"(?:^|\s)(?:#|//).*")
+_FOR_THE_NETWORK = {"prototxt_file", "caffemodel_file", "net_type", "compile_mode"}
+_FOR_EACH_INPUT = {"image_list", "image_type", "norm_type", "mean_file", "data_scale", "rgb_order"}
+_HARMLESS = {  # they change no value in the networks that can be simulated
+    *("instruction_name", "batch_num", "is_simulation", "log_level", "internal_stride", "is_check_prototxt"),
+    *("max_roi_frame_cnt", "roi_coordinate_file", "recurrent_tmax"),
+}
 
 
 @dataclass(frozen=True)
@@ -62,6 +70,11 @@ class Config:
 
 
 def read_config(path: Path) -> Config:
+    with expecting(path, Kind.CFG):
+        return _read_config(path)
+
+
+def _read_config(path: Path) -> Config:
     values: dict[str, list[str]] = defaultdict(list)
     for number, raw in enumerate(read_text(path, MAX_CONFIG).split("\n"), 1):
         if line := _COMMENT.sub("", raw).strip():
@@ -94,7 +107,19 @@ def read_config(path: Path) -> Config:
         )
         images += kind != TENSOR
     mode = int(get("compile_mode", default="0", among=("0", "1", "2")))
-    return Config(get("prototxt_file"), get("caffemodel_file"), get("instruction_name", 0, "inst"), tuple(inputs), mode)
+    files = get("prototxt_file"), get("caffemodel_file")
+    _check_unused(path, values, len(inputs))
+    return Config(*files, get("instruction_name", 0, "inst"), tuple(inputs), mode)
+
+
+def _check_unused(path: Path, values: dict[str, list[str]], inputs: int) -> None:
+    for key, given in values.items():
+        if key in _FOR_THE_NETWORK | _FOR_EACH_INPUT:
+            if len(set(given)) > 1 and len(given) > (inputs if key in _FOR_EACH_INPUT else 1):
+                raise ArgumentError(f"{path} gives [{key}] too often, with different values. Remove the wrong one.")
+        elif key not in _HARMLESS and not all(re.fullmatch(r"[0.]*|null", each) for each in given):
+            message = f"{path}: [{key[:60]}] is not simulated, so the chip's results may differ. Check its spelling."
+            warnings.warn(message, BitwrightWarning, stacklevel=1)
 
 
 def _scale(path: Path, text: str) -> float:
@@ -107,16 +132,24 @@ def _scale(path: Path, text: str) -> float:
 
 
 def locate(written: str, *folders: Path) -> Path:
-    """Find a path from a cfg or an image list, relative to one of `folders`.
+    """Find a path from a cfg or an image list, relative to one of `folders` or, as for the mapper, to the working one.
 
     Such files travel between machines. If the path is not there, its last parts are looked for, with a warning.
     """
     path = Path(written.replace("\\", "/"))
     for start in range(min(len(path.parts), 64)):
-        for folder in folders:
+        for folder in folders if start else (*folders, Path()):
             if os.path.isfile(candidate := folder.joinpath(*path.parts[start:])):  # noqa: PTH113 (never raises)
                 if start:
                     message = f"Files under {Path(*path.parts[:start])} are missing, so those in {folder} are used."
                     warnings.warn(message, BitwrightWarning, stacklevel=1)
                 return candidate
     return folders[0] / path
+
+
+def locate_from_cfg(written: str, folder: Path) -> Path:
+    """As `locate`, and say if the file was found from the working folder."""
+    path = locate(written, folder)
+    if path == Path(written.replace("\\", "/")) != folder / path:
+        remark(f"{written} is taken from the working folder, since {folder} has no such file.")
+    return path

@@ -75,6 +75,34 @@ def run_layer(layer: Layer, inputs: Sequence[Tensor], blobs: Sequence[Tensor] | 
     return [result] if isinstance(result, Tensor) else list(result)
 
 
+def blob_shapes(layer: Layer, inputs: Sequence[Tensor]) -> list[tuple[int, ...]]:
+    """Return the shapes that Caffe gives a layer's blobs. A bias is listed even if the layer has none."""
+    p, shape = layer.params, tuple(inputs[0].shape)
+    match layer.type:
+        case "Convolution":
+            return [(p["num_output"], shape[1] // p["group"], *p["kernel"]), (p["num_output"],)]
+        case "Deconvolution":
+            return [(shape[1], p["num_output"] // p["group"], *p["kernel"]), (p["num_output"],)]
+        case "InnerProduct":
+            weight = (p["num_output"], math.prod(shape[p["axis"] :]))
+            return [weight[::-1] if p["transpose"] else weight, (p["num_output"],)]
+        case "PReLU" | "Normalize":
+            return [() if p["channel_shared"] else shape[1:2]]
+        case "BatchNorm":
+            return [shape[1:2], shape[1:2], ()]
+        case "Scale" | "Bias" if len(inputs) == 1:
+            return [shape[p["axis"] :][: None if p["num_axes"] == -1 else p["num_axes"]]] * 2
+    return [tuple(inputs[-1].shape)]  # the bias of a Scale with two bottoms
+
+
+def touches_batch(layer: Layer, axes: int) -> bool:
+    """Return whether a layer with so many input axes works across the first, or fixes its length."""
+    p = layer.params
+    if layer.type == "Reshape":
+        return p["axis"] in (0, -axes - 1) and p["shape"][:1] != [0]
+    return p.get("axis") in (0, -axes) or p.get("order", [])[:1] not in ([], [0])
+
+
 def chip_blobs(layer: Layer, input_scale: Tensor) -> list[Tensor]:
     """Return a layer's weight and bias as the mapper rounds them. `input_scale` is its input's smallest level."""
     weight, *bias = (blob.to(input_scale.device) for blob in layer.blobs)
@@ -82,9 +110,9 @@ def chip_blobs(layer: Layer, input_scale: Tensor) -> list[Tensor]:
     return [WEIGHT_FORMAT.round(weight, z), *(round_bias(b, WEIGHT_FORMAT.scale(z) * input_scale) for b in bias)]
 
 
-def pooled_size(size: Sequence[int], kernel: Pair, stride: Pair, pad: Pair) -> Pair:
+def pooled_size(size: Sequence[int], kernel: Pair, stride: Pair, pad: Pair, ceil: bool = True) -> Pair:
     """Return the output size. Caffe rounds up, but drops a last window that would start inside the padding."""
-    counts = [-((k - n - 2 * p) // s) + 1 for n, k, s, p in zip(size, kernel, stride, pad, strict=True)]
+    counts = [(n + 2 * p - k + ceil * (s - 1)) // s + 1 for n, k, s, p in zip(size, kernel, stride, pad, strict=True)]
     if any(pad):
         counts = [c - ((c - 1) * s >= n + p) for c, n, s, p in zip(counts, size, stride, pad, strict=True)]
     return counts[0], counts[1]
@@ -108,13 +136,19 @@ def _deconvolution(p: Any, blobs: list[Tensor], x: Tensor) -> Tensor:
     return _biased(F.conv_transpose2d(x, weight, None, p["stride"], p["pad"], 0, p["group"], p["dilation"]), blobs)
 
 
+def _inner_product(p: Any, blobs: list[Tensor], x: Tensor) -> Tensor:
+    weight = blobs[0].reshape(-1, p["num_output"]).T if p.get("transpose") else blobs[0].reshape(p["num_output"], -1)
+    y = F.linear(x.flatten(p.get("axis", 1)), weight)
+    return y + blobs[1].flatten() if len(blobs) > 1 else y
+
+
 def _pooling(p: Any, blobs: list[Tensor], x: Tensor) -> Tensor:
     if p.get("global_pooling"):
         return x.amax((2, 3), keepdim=True) if p["pool"] == "MAX" else F.adaptive_avg_pool2d(x, 1)
     kernel, stride, pad = p["kernel"], p["stride"], p["pad"]
     if max(*kernel, *stride, *pad) > _MAX_POOLING:  # the padded copy below grows with each of them
         raise ValueError(f"its kernel, stride or pad is over {_MAX_POOLING}")
-    size = pooled_size(x.shape[2:], kernel, stride, pad)
+    size = pooled_size(x.shape[2:], kernel, stride, pad, p.get("ceil_mode", True) and p.get("round_mode") != "FLOOR")
     past = [max(0, (size[i] - 1) * stride[i] + kernel[i] - x.shape[2 + i] - 2 * pad[i]) for i in (0, 1)]
     sides = (pad[1], pad[1] + past[1], pad[0], pad[0] + past[0])
     if p["pool"] == "MAX":
@@ -166,17 +200,25 @@ def _power(p: Any, blobs: list[Tensor], x: Tensor) -> Tensor:
 
 
 def _slice(p: Any, blobs: list[Tensor], x: Tensor) -> Sequence[Tensor]:
+    if not p["slice_point"] and x.shape[p["axis"]] % p["pieces"]:
+        raise ValueError(f"its axis does not divide into {p['pieces']} equal pieces")
     return x.tensor_split(list(p["slice_point"]) or p["pieces"], p["axis"])
 
 
 def _reshape(p: Any, blobs: list[Tensor], x: Tensor) -> Tensor:
-    return x.reshape([size or x.shape[axis] for axis, size in enumerate(p["shape"])])
+    axis, count = p.get("axis", 0), p.get("num_axes", -1)
+    start = axis if axis >= 0 else x.dim() + axis + 1
+    end = x.dim() if count == -1 else start + count
+    if not 0 <= start <= end <= x.dim():
+        raise ValueError("its axis and num_axes reach past the input's axes")
+    middle = [size or x.shape[start + index] for index, size in enumerate(p["shape"])]
+    return x.reshape([*x.shape[:start], *middle, *x.shape[end:]])
 
 
 _RUN: dict[str, Callable[..., Any]] = {
     "Convolution": _convolution,
     "Deconvolution": _deconvolution,
-    "InnerProduct": lambda p, blobs, x: _biased(F.linear(x.flatten(1), blobs[0].reshape(p["num_output"], -1)), blobs),
+    "InnerProduct": _inner_product,
     "Pooling": _pooling,
     "Eltwise": _eltwise,
     "Concat": lambda p, blobs, *inputs: torch.cat(inputs, p["axis"]),

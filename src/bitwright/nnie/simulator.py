@@ -1,6 +1,7 @@
 """Run what a mapper cfg describes, from the files alone."""
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -13,13 +14,15 @@ from ..console import table, track
 from ..errors import ArgumentError
 from ..io.files import MIB, PathLike, read_text
 from ..io.images import Framing, find_images
+from ..io.kinds import expecting
 from ..io.staging import staged
 from ..preprocess import IMAGE_CHANNELS
-from .caffe import attach_blobs, read_blob, read_caffemodel, read_prototxt
+from .caffe import load_caffemodel, read_blob, read_prototxt
 from .chip import MAX_ELEMENTS, Chip
-from .config import TENSOR, InputConfig, locate, read_config
+from .config import TENSOR, InputConfig, locate, locate_from_cfg, read_config
 
 MAX_LIST = 2048 * MIB  # a list of tensors holds their values
+_LIST = "an image list"
 
 
 class Simulator:
@@ -27,18 +30,16 @@ class Simulator:
 
     def __init__(self, cfg: PathLike) -> None:
         self._folder, self._config = Path(cfg).parent, read_config(Path(cfg))
+        self._paths: dict[str, Path] = {}
         network = read_prototxt(self._locate(self._config.prototxt))
-        weights = self._locate(self._config.caffemodel)
-        if missing := attach_blobs(network, read_caffemodel(weights)):
-            raise ArgumentError(f"{weights} has no weights for {', '.join(missing[:10])}. It must match the prototxt.")
+        load_caffemodel(network, self._locate(self._config.caffemodel))
         if len(self._config.inputs) != len(network.inputs):
             raise ArgumentError(f"{cfg} needs one [image_list] for each of the inputs {', '.join(network.inputs)}.")
         if max(map(math.prod, network.inputs.values())) > MAX_ELEMENTS:
             raise ArgumentError(
                 f"An input of {self._config.prototxt} has over {MAX_ELEMENTS:,} values. Check its shape."
             )
-        self.chip = Chip(network, self._config.compile_mode)
-        self.chip.check()
+        self.chip = Chip(network, self._config.compile_mode, check=True)
 
     @property
     def input_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -82,28 +83,37 @@ class Simulator:
     def calibration_inputs(self) -> Iterator[Sequence[Tensor]]:
         """Yield the entries of the cfg's image lists, each as a batch of one."""
         paths = [self._locate(spec.image_list) for spec in self._config.inputs]
-        lists = [[line.strip() for line in read_text(path, MAX_LIST).split("\n") if line.strip()] for path in paths]
-        if not all(lists) or len(set(map(len, lists))) > 1:
-            raise ArgumentError(f"{', '.join(map(str, paths))} must list at least one input, and equally many each.")
+        lists = list(map(_lines, paths))
+        if len(set(map(len, lists))) > 1:
+            raise ArgumentError(f"{', '.join(map(str, paths))} must list equally many inputs each.")
         for lines in zip(*lists, strict=True):
             yield [self._entry(index, paths[index], line) for index, line in enumerate(lines)]
 
     def _entry(self, index: int, path: Path, line: str) -> Tensor:
-        if self._config.inputs[index].image_type != TENSOR:
-            return self.load(locate(line.strip('"'), self._folder, path.parent), index)
-        shape = list(self.input_shapes.values())[index]
-        return _numbers(path, line.replace(",", " "), math.prod(shape), "on each line").reshape(shape)
+        with expecting(path, _LIST):
+            if self._config.inputs[index].image_type == TENSOR:
+                shape = list(self.input_shapes.values())[index]
+                return _numbers(path, line.replace(",", " "), math.prod(shape), "on each line").reshape(shape)
+            if not os.path.isfile(image := locate(line.strip("\"'"), self._folder, path.parent)):  # noqa: PTH113
+                raise ArgumentError(
+                    f"{path} lists {line[:200]!r}, which is missing. Give each line just a path, from the cfg's folder "
+                    "or the working folder, and save the list as UTF-8."
+                )
+        return self.load(image, index)
 
     def _mean(self, spec: InputConfig, shape: tuple[int, ...]) -> Tensor:
         path = self._locate(spec.mean_file)
         if spec.norm_type in (2, 5):
-            return _numbers(path, read_text(path, MIB), shape[1], "for the channels, one a line").reshape(-1, 1, 1)
+            with expecting(path, "a list of means"):
+                return _numbers(path, read_text(path, MIB), shape[1], "for the channels, one a line").reshape(-1, 1, 1)
         if (mean := read_blob(path)).numel() != math.prod(shape):
             raise ArgumentError(f"The mean image {path} has shape {list(mean.shape)}, and the input {list(shape)}.")
         return mean.reshape(shape)
 
     def _locate(self, written: str) -> Path:
-        return locate(written, self._folder)
+        if written not in self._paths:
+            self._paths[written] = locate_from_cfg(written, self._folder)
+        return self._paths[written]
 
 
 def cosine(a: Tensor, b: Tensor) -> float:
@@ -155,6 +165,13 @@ def simulate_files(cfg: Path, images: Path | None, out: Path | None, in_float: b
         with staged(out.parent) as folder:
             save_file(outputs, folder / out.name, {"images": "\n".join(map(str, paths))})
     return text
+
+
+def _lines(path: Path) -> list[str]:
+    with expecting(path, _LIST):
+        if not (lines := [line.strip() for line in read_text(path, MAX_LIST).split("\n") if line.strip()]):
+            raise ArgumentError(f"{path} must list at least one input.")
+    return lines
 
 
 def _numbers(path: Path, text: str, count: int, where: str) -> Tensor:
