@@ -114,29 +114,30 @@ def test_a_match_in_another_folder_is_pointed_out(folder, capsys):
     ("name", "encoding"),
     [
         ("Käfer", "cp1252"),
-        ("Größe", "cp1252"),
         ("Öl", "cp1252"),
-        ("собака", "cp1251"),
-        ("고양이", "cp949"),
+        ("café", "cp1252"),
+        ("żółw", "cp1250"),
+        ("кошка", "cp1251"),
         ("犬", "sjis"),
     ],
 )
-def test_a_class_name_in_another_code_page_is_not_taken_for_gbk(folder, name, encoding):
+def test_a_class_name_in_another_code_page_is_refused(folder, name, encoding):
     text = f"file,label\na/one.jpg,Ant\nb/two.jpg,{name}\n"
-    with pytest.raises(bw.BitwrightError, match=r"line 3.*Save the table as UTF-8"):
+    with pytest.raises(bw.BitwrightError, match="Save it as UTF-8"):
         read(folder, text.encode(encoding), 2)
     assert read(folder, text, 2) == {"a/one.jpg": 0, "b/two.jpg": 1}
 
 
-def test_a_file_name_in_another_code_page_is_blamed_on_the_encoding(folder):
-    (folder / "Käfer.jpg").touch()
-    with pytest.raises(bw.BitwrightError, match="Save the table as UTF-8"):
-        read(folder, "Käfer.jpg,1".encode("cp1252"))
+@pytest.mark.parametrize(("name", "encoding"), [("Käfer", "cp1252"), ("Größe", "cp1252"), ("고양이", "cp949")])
+def test_a_file_name_in_another_code_page_is_blamed_on_the_encoding(folder, name, encoding):
+    (folder / f"{name}.jpg").touch()
+    with pytest.raises(bw.BitwrightError, match=r"Save (it|the table) as UTF-8"):
+        read(folder, f"{name}.jpg,1".encode(encoding))
 
 
-@pytest.mark.parametrize("start", ["文件,标签\na/one.jpg", "a/my 照片.PNG"])
-def test_class_names_in_gbk_count_once_a_heading_or_a_file_confirms_it(folder, start):
-    assert list(read(folder, f"{start},猫咪\nb/two.jpg,小狗\n".encode("gbk"), 2).values()) == [1, 0]
+def test_class_names_from_a_chinese_excel_are_read_and_shown(folder):
+    with pytest.warns(bw.BitwrightWarning, match="read as Chinese. If '猫咪'"):
+        assert list(read(folder, "a/one.jpg,猫咪\nb/two.jpg,小狗\n".encode("gbk"), 2).values()) == [1, 0]
 
 
 def test_a_whole_path_wins_over_a_longer_one_with_its_end(folder):

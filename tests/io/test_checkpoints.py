@@ -119,6 +119,25 @@ def test_the_tar_format_of_the_first_model_zoo_loads(path):
     assert_loads(path, trained, nn.Linear(3, 2, bias=False))
 
 
+def test_a_tar_file_with_a_link_is_not_unpacked(path, monkeypatch):
+    with tarfile.open(path, "w") as tar:
+        (member := tarfile.TarInfo("storages")).type, member.linkname = tarfile.SYMTYPE, "elsewhere"
+        tar.addfile(member)
+    monkeypatch.setattr(tarfile.TarFile, "extract", lambda *_, **__: pytest.fail("unpacked"))
+    with pytest.raises(bw.BitwrightError, match="an archive"):
+        load_weights(network(), path)
+
+
+@pytest.mark.parametrize("name", ["serialization._load", "serialization._is_zipfile", "_utils._rebuild_tensor_v2"])
+def test_a_torch_without_a_private_name_still_reads_safetensors(path, name, monkeypatch):
+    torch.save((trained := network()).state_dict(), path)
+    monkeypatch.delattr(f"torch.{name}")
+    with pytest.raises(bw.BitwrightError, match=r"^Reading a file from torch\.save needs a private part"):
+        load_weights(network(), path)
+    save_file(trained.state_dict(), path)
+    assert_loads(path, trained)
+
+
 def other():
     return network().state_dict()
 

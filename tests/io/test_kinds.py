@@ -94,7 +94,6 @@ def test_each_reader_names_each_kind(tmp_path, name):
             READERS[name](tmp_path / name)
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.*deprecated")
 @pytest.mark.parametrize(
     ("message", "make"),
     [

@@ -132,7 +132,8 @@ def test_torchvisions_own_pixels(tmp_path, name, published):
 
 
 def settings(model):
-    return repr(model), [getattr(model, name, None) for name in ("transform_input", "image_size")]
+    layers = [(name, type(each), each.extra_repr()) for name, each in model.named_modules()]
+    return layers, [getattr(model, name, None) for name in ("transform_input", "image_size")]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """Read the tensors of a checkpoint. Nothing that a pickle names is imported or called."""
 
 import pickle
+import tarfile
 from collections import OrderedDict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,7 @@ from typing import Any
 from safetensors.torch import load_file
 from torch import Tensor
 
-from ..errors import ArgumentError
+from ..errors import ArgumentError, BitwrightError
 from ..torch_internals.unpickling import load_with, tensor_part
 from .files import check_file
 from .kinds import Kind, expecting
@@ -90,13 +92,23 @@ def _read(path: Path) -> Any:
             if file.read(9)[4:] == b"\0\0\0\0{":  # a length, then JSON
                 return load_file(path)
             file.seek(0)
+            _refuse_links(path)
             return load_with(file, _Unpickler)
+    except BitwrightError:
+        raise
     except Exception as error:  # a damaged pickle can raise anything
         cause = str(error).partition("\n")[0][:200] or type(error).__name__
         raise ArgumentError(
             f"Cannot read {path} as safetensors or as a torch checkpoint: {cause}. If it is one, it is cut short or "
             "damaged. Copy it again."
         ) from error
+
+
+def _refuse_links(path: Path) -> None:
+    """The oldest format is a tar file, which torch unpacks unchecked."""
+    with suppress(tarfile.TarError), tarfile.open(path, "r:") as tar:
+        if not all(member.isfile() for member in tar):
+            raise ArgumentError(f"{path} holds more than plain files, so it is no checkpoint. Save one with {_CURE}.")
 
 
 def _collect(checkpoint: Checkpoint, content: Any) -> None:

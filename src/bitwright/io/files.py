@@ -9,7 +9,7 @@ from ..errors import ArgumentError
 
 PathLike = str | os.PathLike[str]
 MIB = 1 << 20
-GBK = "gb18030"  # the codec that includes it
+_GBK = "gb18030"  # the codec that includes it
 
 
 class TooLargeError(ArgumentError):
@@ -45,10 +45,10 @@ def read_text(path: Path, max_bytes: int) -> str:
     return read_text_and_encoding(path, max_bytes)[0]
 
 
-def read_text_and_encoding(path: Path, max_bytes: int) -> tuple[str, str]:
-    match = _decoded(read_bytes(path, max_bytes))
+def read_text_and_encoding(path: Path, max_bytes: int, chinese: str = _GBK) -> tuple[str, str]:
+    match = _decoded(read_bytes(path, max_bytes), chinese)
     if match is None or "\0" in (text := str(match)):
-        raise ArgumentError(f"{path} is not text in UTF-8, UTF-16 or GBK. Save it as UTF-8.")
+        raise ArgumentError(f"{path} is not text in UTF-8, UTF-16 or {chinese.upper()}. Save it as UTF-8.")
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a"), match.encoding
 
 
@@ -57,11 +57,11 @@ def decode(data: bytes) -> str | None:
 
     Valid UTF-8 is always taken as UTF-8. Return None if no encoding fits.
     """
-    return None if (match := _decoded(data)) is None else str(match)
+    return None if (match := _decoded(data, _GBK)) is None else str(match)
 
 
-def _decoded(data: bytes) -> charset_normalizer.CharsetMatch | None:
+def _decoded(data: bytes, chinese: str) -> charset_normalizer.CharsetMatch | None:
     # With an empty sample only validity counts. Scoring a sample as prose takes some short UTF-8 for GBK.
     return charset_normalizer.from_bytes(
-        data, steps=1, chunk_size=0, cp_isolation=["utf_8", "utf_16", GBK], preemptive_behaviour=False
+        data, steps=1, chunk_size=0, cp_isolation=["utf_8", "utf_16", chinese], preemptive_behaviour=False
     ).best()

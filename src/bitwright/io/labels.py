@@ -6,7 +6,6 @@ import re
 import unicodedata
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,11 +14,12 @@ from pathlib import Path, PurePosixPath
 
 from ..console import remark
 from ..errors import ArgumentError, BitwrightWarning
-from .files import GBK, MIB, read_text_and_encoding
+from .files import MIB, read_text_and_encoding
 from .images import SUFFIXES, find_images
 from .kinds import expecting
 
 MAX_BYTES = 256 * MIB
+_CHINESE = "gb2312"  # as Excel saves on a Chinese Windows; most Western text would be valid in all of GBK
 _SEPARATORS = "\t;,| "  # where several fit, the first wins: a comma may be a decimal mark, and a space part of a name
 _SAMPLE_LINES, _SAMPLE_WIDTH = 20, 1 << 16
 _ROW_FORM = "Give each row a file name with its suffix, a comma and a label, as in: cat.jpg,3"
@@ -80,7 +80,7 @@ def _from_folders(folder: Path) -> dict[Path, str]:
 
 
 def _from_table(path: Path, images: Path) -> dict[Path, str]:
-    text, encoding = read_text_and_encoding(path, MAX_BYTES)
+    text, encoding = read_text_and_encoding(path, MAX_BYTES, _CHINESE)
     rows = _split(path, text)
     first, file_column = _first_record(path, rows)
     label_column = _label_column(path, rows[:first], rows[first:], file_column)
@@ -93,15 +93,16 @@ def _from_table(path: Path, images: Path) -> dict[Path, str]:
     doubt = None
     for line, name, label in records:
         if (image := finder.find(name)) is None:
-            cure = "Save the table as UTF-8" if encoding == GBK and not name.isascii() else "Correct the row"
+            cure = "Save the table as UTF-8" if encoding == _CHINESE and not name.isascii() else "Correct the row"
             raise ArgumentError(f"{path}, line {line}: {name!r} is no single image in {finder.folder}. {cure}.")
         if not label or labels.setdefault(image, label) != label:
             raise ArgumentError(f"{path}, line {line}: {name!r} must have exactly one label. Correct the row.")
         folder = PurePosixPath(_composed(name).replace("\\", "/")).parent.name
         if not doubt and folder.casefold() not in ("", "..", _composed(image.parent.name).casefold()):
             doubt = f"Check that they are the right ones: {name!r} was taken for {image}, by its last name alone."
-    if encoding == GBK:
-        _check_gbk(path, rows[:first], records, labels)
+    if encoding == _CHINESE and (odd := next((each for each in labels.values() if not each.isascii()), None)):
+        message = f"{path} is not in UTF-8, so it was read as Chinese. If {odd!r} is no label of yours, the classes "
+        warnings.warn(message + "may be numbered wrongly. Save it as UTF-8.", BitwrightWarning, stacklevel=1)
     remark(f"Labels for {len(labels)} images in {finder.folder}")
     if doubt:
         remark(doubt)
@@ -109,18 +110,6 @@ def _from_table(path: Path, images: Path) -> dict[Path, str]:
 
 
 Rows = list[tuple[int, list[str]]]  # each with its line number
-
-
-def _check_gbk(path: Path, header: Rows, records: list[tuple[int, str, str]], images: Iterable[Path]) -> None:
-    """Other code pages pass for GBK, so class names count only if a heading or a file's name came out right."""
-    heads = [cell for _, row in header for cell in row if _LABEL_HEADS.fullmatch(cell)]
-    written = {part for _, name, _ in records for part in re.split(r"[/\\]", name)}
-    if all(map(str.isascii, [*heads, *(written & {part for image in images for part in image.parts})])):
-        for line in (line for line, _, label in records if not label.isascii()):
-            raise ArgumentError(
-                f"{path}, line {line}: the label is not in UTF-8, and could be in any of several encodings. Save the "
-                "table as UTF-8, which Excel calls CSV UTF-8."
-            )
 
 
 def _split(path: Path, text: str) -> Rows:

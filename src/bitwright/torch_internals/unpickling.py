@@ -5,7 +5,14 @@ from types import SimpleNamespace
 from typing import Any, BinaryIO
 
 import torch
-from torch import nn, serialization
+from torch import nn
+
+from .lookup import needed
+
+
+def _private(path: str) -> Any:
+    # Not `needed_for`, since a damaged pickle raises AttributeError too.
+    return needed(f"torch.{path}", "Reading a file from torch.save")
 
 
 def load_with(file: BinaryIO, unpickler: type) -> Any:
@@ -23,10 +30,11 @@ def load_with(file: BinaryIO, unpickler: type) -> Any:
             return super().load()
 
     pickle = SimpleNamespace(Unpickler=Unpickler, load=lambda file, **options: unpickler(file, **options).load())
-    if not serialization._is_zipfile(file):
-        return serialization._legacy_load(file, "cpu", pickle, encoding="latin1")  # Python 2's strings may be any bytes
-    with serialization._open_zipfile_reader(file) as archive:
-        return serialization._load(archive, "cpu", pickle, encoding="latin1")
+    options = {"encoding": "latin1"}  # Python 2's strings may be any bytes
+    if not _private("serialization:_is_zipfile")(file):
+        return _private("serialization:_legacy_load")(file, "cpu", pickle, **options)
+    with _private("serialization:_open_zipfile_reader")(file) as archive:
+        return _private("serialization:_load")(archive, "cpu", pickle, **options)
 
 
 def tensor_part(module: str, name: str) -> Any:
@@ -36,7 +44,7 @@ def tensor_part(module: str, name: str) -> Any:
     """
     match module, name:
         case "torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2" | "_rebuild_tensor_v3":
-            return partial(getattr(torch._utils, name))
+            return partial(_private(f"_utils:{name}"))
         case "torch._utils", (
             "_rebuild_parameter" | "_rebuild_parameter_with_state" | "_rebuild_device_tensor_from_cpu_tensor"
         ):
@@ -48,7 +56,7 @@ def tensor_part(module: str, name: str) -> Any:
         case "torch.storage", "UntypedStorage":
             return SimpleNamespace(dtype=torch.uint8)
         case "torch" | "torch.cuda", _ if name.endswith("Storage"):
-            return serialization.StorageType(name)
+            return _private("serialization:StorageType")(name)
         case "torch", _ if isinstance(vars(torch).get(name), torch.dtype):
             return vars(torch)[name]
     return None
