@@ -244,7 +244,7 @@ def test_bad_weights_are_refused_and_run_nothing(tmp_path):
     for content, message in [
         (Trap(), "could run code"),
         ({**other, "fc.bias": torch.zeros(7)}, r"fc.bias is \[7\]"),
-        ({"student": other, "teacher": other}, "several models"),
+        ({"student": other, "teacher": before}, "several models"),
         ([1, 2], "no state_dict"),
     ]:
         torch.save(content, path)

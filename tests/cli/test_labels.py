@@ -61,6 +61,7 @@ def test_tables_as_people_save_them(folder, form):
     [
         ("", "it is empty"),
         ("file,label", "names no images"),
+        ("file,label,fold\n" + rows("{name},,1"), "no labels"),
         ("a/one.jpg\nb/two.jpg", "no separator"),
         ("a/one.jpg,0\nb/two.jpg;1", "no separator"),
         ("a/one.jpg,cat; small", "Put quotes around"),
@@ -138,6 +139,12 @@ def test_a_file_name_in_another_code_page_is_blamed_on_the_encoding(folder, name
 def test_class_names_from_a_chinese_excel_are_read_and_shown(folder):
     with pytest.warns(bw.BitwrightWarning, match="read as Chinese. If '猫咪'"):
         assert list(read(folder, "a/one.jpg,猫咪\nb/two.jpg,小狗\n".encode("gbk"), 2).values()) == [1, 0]
+
+
+@pytest.mark.parametrize("form", [".2f", ".3f", "f", ".18e", ".1E"])
+def test_class_numbers_in_any_notation_are_not_sorted_as_names(form):
+    by_image = {Path(f"{n}.png"): format(n, form) for n in range(12)}
+    assert list(labels.Labels(Path("labels.csv"), by_image).numbered(12).values()) == list(range(12))
 
 
 def test_a_whole_path_wins_over_a_longer_one_with_its_end(folder):

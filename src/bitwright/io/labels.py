@@ -26,7 +26,7 @@ _ROW_FORM = "Give each row a file name with its suffix, a comma and a label, as 
 _IMAGE_SUFFIX = re.compile(rf"({'|'.join(map(re.escape, SUFFIXES))})\b", re.IGNORECASE)
 _QUOTED_OR_PADDING = re.compile(r"\"[^\"\n]*\"|[\"']| (?= )")
 _LABEL_HEADS = re.compile(r"(class|label|target|category|y|标签|类别)([ _-]?(id|index|idx|name))?s?", re.IGNORECASE)
-_INTEGER = re.compile(r"\+?(\d{1,9})([.,]0)?")  # more zeros could be a thousands separator
+_NUMBER = re.compile(r"\+?\d{1,9}([.,]0+|(\.\d+)?e[+-]\d\d?)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Labels:
         """Return each image's class index. Names are numbered in sorted order, as torchvision's ImageFolder does."""
         counts = Counter(self.by_image.values())
         names = sorted(counts)
-        numbers = {name: int(found[1]) for name in names if (found := _INTEGER.fullmatch(name))}
+        numbers = _whole_numbers(names)
         if len(numbers) < len(names):
             odd = min((name for name in names if name not in numbers), key=counts.__getitem__)
             if len(names) != classes or 2 * len(numbers) > len(names):
@@ -62,6 +62,14 @@ class Labels:
                 f"{self.source} has the label {highest}, but the model has {classes} classes. Number them from 0."
             )
         return {path: numbers[name] for path, name in self.by_image.items()}
+
+
+def _whole_numbers(names: list[str]) -> dict[str, int]:
+    """Return the value of each label that is one, as spreadsheets and numpy.savetxt write them."""
+    values = {name: float(name.replace(",", ".")) for name in names if _NUMBER.fullmatch(name)}
+    thousands = {name for name in names if name.endswith((".000", ",000"))}
+    doubtful = thousands if len(thousands) < len(names) or len(names) == 1 else set()  # else the mark is a decimal one
+    return {name: int(value) for name, value in values.items() if value.is_integer() and name not in doubtful}
 
 
 def read_labels(source: Path, images: Path) -> Labels:
@@ -169,11 +177,12 @@ def _first_record(path: Path, rows: Rows) -> tuple[int, int]:
 def _label_column(path: Path, header: Rows, records: Rows, file_column: int) -> int:
     """Return the only column beside the file names, or else the only one that is headed as labels."""
     filled = {column for _, row in records for column, cell in enumerate(row) if cell} - {file_column}
-    if not filled:
+    headed = [column for column in filled if any(_LABEL_HEADS.fullmatch(_cell(row, column)) for _, row in header)]
+    heads = [cell for _, row in header[-1:] for column, cell in enumerate(row) if column != file_column]
+    if not filled or (not headed and len(heads) > len(filled) and any(map(_LABEL_HEADS.fullmatch, heads))):
         raise ArgumentError(f"{path} has file names but no labels. Add them, as in: cat.jpg,3")
     if len(filled) == 1:
         return filled.pop()
-    headed = [column for column in filled if any(_LABEL_HEADS.fullmatch(_cell(row, column)) for _, row in header)]
     if len(headed) == 1:
         width = max(len(row) for _, row in header)
         if line := next((line for line, row in records if any(row[width:])), None):
