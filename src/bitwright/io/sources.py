@@ -31,7 +31,8 @@ class Source:
 
     Args:
         size: Height and width.
-        crop: The share of the shorter side that a centre crop keeps. None stretches.
+        crop: The share of the shorter side that a centre crop keeps. None stretches. timm's and torchvision's
+            models have their library's whole recipe here.
         any_batch: False if the model takes only one image at a time.
     """
 
