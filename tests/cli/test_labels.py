@@ -136,6 +136,13 @@ def test_a_file_name_in_another_code_page_is_blamed_on_the_encoding(folder, name
         read(folder, f"{name}.jpg,1".encode(encoding))
 
 
+def test_a_name_that_the_locale_lacks_is_blamed_on_the_locale(folder, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("os.fsencode", lambda name: str(name).encode("ascii"))
+        with pytest.raises(bw.BitwrightError, match=r"locale.*Käfer\.jpg"):
+            read(folder, "Käfer.jpg,1")
+
+
 def test_class_names_from_a_chinese_excel_are_read_and_shown(folder):
     with pytest.warns(bw.BitwrightWarning, match="read as Chinese. If '猫咪'"):
         assert list(read(folder, "a/one.jpg,猫咪\nb/two.jpg,小狗\n".encode("gbk"), 2).values()) == [1, 0]

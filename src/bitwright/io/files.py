@@ -16,8 +16,17 @@ class TooLargeError(ArgumentError):
     """A file is past its limit."""
 
 
+def check_name(name: PathLike) -> None:
+    """Refuse a name that the locale cannot spell, since its file would only seem to be missing."""
+    try:
+        os.fsencode(name)
+    except UnicodeEncodeError as error:
+        raise ArgumentError(f"This locale has no way to name the file {name}. Set PYTHONUTF8=1.") from error
+
+
 def check_file(path: Path, max_bytes: int) -> None:
     """Refuse what is missing, cannot be opened, or is too large."""
+    check_name(path)
     try:
         if not path.is_file():
             fault = "not a file" if path.exists() else "a link to a missing file" if path.is_symlink() else "missing"

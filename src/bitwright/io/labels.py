@@ -14,7 +14,7 @@ from pathlib import Path, PurePosixPath
 
 from ..console import remark
 from ..errors import ArgumentError, BitwrightWarning
-from .files import MIB, read_text_and_encoding
+from .files import MIB, check_name, read_text_and_encoding
 from .images import SUFFIXES, find_images
 from .kinds import expecting
 
@@ -101,6 +101,7 @@ def _from_table(path: Path, images: Path) -> dict[Path, str]:
     doubt = None
     for line, name, label in records:
         if (image := finder.find(name)) is None:
+            check_name(name)
             cure = "Save the table as UTF-8" if encoding == _CHINESE and not name.isascii() else "Correct the row"
             raise ArgumentError(f"{path}, line {line}: {name!r} is no single image in {finder.folder}. {cure}.")
         if not label or labels.setdefault(image, label) != label:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..console import table, track
 from ..errors import ArgumentError
-from ..io.files import MIB, PathLike, read_text
+from ..io.files import MIB, PathLike, check_name, read_text
 from ..io.images import Framing, find_images
 from ..io.kinds import expecting
 from ..io.staging import staged
@@ -95,6 +95,7 @@ class Simulator:
                 shape = list(self.input_shapes.values())[index]
                 return _numbers(path, line.replace(",", " "), math.prod(shape), "on each line").reshape(shape)
             if not os.path.isfile(image := locate(line.strip("\"'"), self._folder, path.parent)):  # noqa: PTH113
+                check_name(line)
                 raise ArgumentError(
                     f"{path} lists {line[:200]!r}, which is missing. Give each line just a path, from the cfg's folder "
                     "or the working folder, and save the list as UTF-8."
