@@ -8,22 +8,25 @@ import warnings
 from collections import Counter, defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
 from ..console import remark
 from ..errors import ArgumentError, BitwrightWarning
-from .files import MIB, read_text
+from .files import MIB, check_name, read_text_and_encoding
 from .images import SUFFIXES, find_images
+from .kinds import expecting
 
 MAX_BYTES = 256 * MIB
+_CHINESE = "gb2312"  # as Excel saves on a Chinese Windows; most Western text would be valid in all of GBK
 _SEPARATORS = "\t;,| "  # where several fit, the first wins: a comma may be a decimal mark, and a space part of a name
 _SAMPLE_LINES, _SAMPLE_WIDTH = 20, 1 << 16
 _ROW_FORM = "Give each row a file name with its suffix, a comma and a label, as in: cat.jpg,3"
 _IMAGE_SUFFIX = re.compile(rf"({'|'.join(map(re.escape, SUFFIXES))})\b", re.IGNORECASE)
 _QUOTED_OR_PADDING = re.compile(r"\"[^\"\n]*\"|[\"']| (?= )")
 _LABEL_HEADS = re.compile(r"(class|label|target|category|y|标签|类别)([ _-]?(id|index|idx|name))?s?", re.IGNORECASE)
-_INTEGER = re.compile(r"\+?(\d{1,9})([.,]0)?")  # more zeros could be a thousands separator
+_NUMBER = re.compile(r"\+?\d{1,9}([.,]0+|(\.\d+)?e[+-]\d\d?)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Labels:
         """Return each image's class index. Names are numbered in sorted order, as torchvision's ImageFolder does."""
         counts = Counter(self.by_image.values())
         names = sorted(counts)
-        numbers = {name: int(found[1]) for name in names if (found := _INTEGER.fullmatch(name))}
+        numbers = _whole_numbers(names)
         if len(numbers) < len(names):
             odd = min((name for name in names if name not in numbers), key=counts.__getitem__)
             if len(names) != classes or 2 * len(numbers) > len(names):
@@ -61,9 +64,20 @@ class Labels:
         return {path: numbers[name] for path, name in self.by_image.items()}
 
 
+def _whole_numbers(names: list[str]) -> dict[str, int]:
+    """Return the value of each label that is one, as spreadsheets and numpy.savetxt write them."""
+    values = {name: float(name.replace(",", ".")) for name in names if _NUMBER.fullmatch(name)}
+    thousands = {name for name in names if name.endswith((".000", ",000"))}
+    doubtful = thousands if len(thousands) < len(names) or len(names) == 1 else set()  # else the mark is a decimal one
+    return {name: int(value) for name, value in values.items() if value.is_integer() and name not in doubtful}
+
+
 def read_labels(source: Path, images: Path) -> Labels:
     """Read a table, or a folder of class folders. A table's file names are also looked for in `images`."""
-    return Labels(source, _from_folders(source) if source.is_dir() else _from_table(source, images))
+    if source.is_dir():
+        return Labels(source, _from_folders(source))
+    with expecting(source, "a table of labels"):
+        return Labels(source, _from_table(source, images))
 
 
 def _from_folders(folder: Path) -> dict[Path, str]:
@@ -74,25 +88,30 @@ def _from_folders(folder: Path) -> dict[Path, str]:
 
 
 def _from_table(path: Path, images: Path) -> dict[Path, str]:
-    rows = _read_rows(path)
+    text, encoding = read_text_and_encoding(path, MAX_BYTES, _CHINESE)
+    rows = _split(path, text)
     first, file_column = _first_record(path, rows)
     label_column = _label_column(path, rows[:first], rows[first:], file_column)
     records = [(line, _cell(row, file_column), _composed(_cell(row, label_column))) for line, row in rows[first:]]
     finders = [_Finder(path.parent, searches=False)]
     finders += [_Finder(folder) for folder in (path.with_suffix(""), images) if folder.is_dir()]
+    finders.append(_Finder(Path(), searches=False))
     finder = max(finders, key=lambda each: sum(each.find(name) is not None for _, name, _ in records[:200]))
     labels: dict[Path, str] = {}
     doubt = None
     for line, name, label in records:
         if (image := finder.find(name)) is None:
-            raise ArgumentError(
-                f"{path}, line {line}: {name!r} is no single image in {finder.folder}. Correct the row."
-            )
+            check_name(name)
+            cure = "Save the table as UTF-8" if encoding == _CHINESE and not name.isascii() else "Correct the row"
+            raise ArgumentError(f"{path}, line {line}: {name!r} is no single image in {finder.folder}. {cure}.")
         if not label or labels.setdefault(image, label) != label:
             raise ArgumentError(f"{path}, line {line}: {name!r} must have exactly one label. Correct the row.")
         folder = PurePosixPath(_composed(name).replace("\\", "/")).parent.name
         if not doubt and folder.casefold() not in ("", "..", _composed(image.parent.name).casefold()):
             doubt = f"Check that they are the right ones: {name!r} was taken for {image}, by its last name alone."
+    if encoding == _CHINESE and (odd := next((each for each in labels.values() if not each.isascii()), None)):
+        message = f"{path} is not in UTF-8, so it was read as Chinese. If {odd!r} is no label of yours, the classes "
+        warnings.warn(message + "may be numbered wrongly. Save it as UTF-8.", BitwrightWarning, stacklevel=1)
     remark(f"Labels for {len(labels)} images in {finder.folder}")
     if doubt:
         remark(doubt)
@@ -102,9 +121,9 @@ def _from_table(path: Path, images: Path) -> dict[Path, str]:
 Rows = list[tuple[int, list[str]]]  # each with its line number
 
 
-def _read_rows(path: Path) -> Rows:
+def _split(path: Path, text: str) -> Rows:
     """Split a table into cells, and drop blank rows and comments."""
-    lines = read_text(path, MAX_BYTES).split("\n")
+    lines = text.split("\n")
     reader = csv.reader(lines, delimiter=_separator(path, lines), skipinitialspace=True)
     try:
         rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
@@ -159,11 +178,12 @@ def _first_record(path: Path, rows: Rows) -> tuple[int, int]:
 def _label_column(path: Path, header: Rows, records: Rows, file_column: int) -> int:
     """Return the only column beside the file names, or else the only one that is headed as labels."""
     filled = {column for _, row in records for column, cell in enumerate(row) if cell} - {file_column}
-    if not filled:
+    headed = [column for column in filled if any(_LABEL_HEADS.fullmatch(_cell(row, column)) for _, row in header)]
+    heads = [cell for _, row in header[-1:] for column, cell in enumerate(row) if column != file_column]
+    if not filled or (not headed and len(heads) > len(filled) and any(map(_LABEL_HEADS.fullmatch, heads))):
         raise ArgumentError(f"{path} has file names but no labels. Add them, as in: cat.jpg,3")
     if len(filled) == 1:
         return filled.pop()
-    headed = [column for column in filled if any(_LABEL_HEADS.fullmatch(_cell(row, column)) for _, row in header)]
     if len(headed) == 1:
         width = max(len(row) for _, row in header)
         if line := next((line for line, row in records if any(row[width:])), None):
@@ -184,25 +204,36 @@ class _Finder:
 
     def __init__(self, folder: Path, searches: bool = True) -> None:
         self.folder, self.searches = folder, searches
-        self.by_name: dict[str, list[Path]] | None = None
+        self._groups: dict[tuple[str, ...], dict[str, list[Path]]] = {}
 
     def find(self, written: str) -> Path | None:
         """Return the image, or None unless exactly one fits."""
-        if not self.searches:
-            path = self.folder / written.replace("\\", "/")
-            return path if _has_image_suffix(written) and os.path.isfile(path) else None  # noqa: PTH113 (it takes any text)
-        if self.by_name is None:
-            self.by_name = defaultdict(list)
-            with suppress(ArgumentError):  # a folder with no images
-                for path in find_images(self.folder):
-                    self.by_name[_composed(path.name).casefold()].append(path)
-        *folders, name = _composed(written).replace("\\", "/").casefold().split("/")
-        found = self.by_name.get(name, [])
-        for depth, part in enumerate(reversed(folders)):
-            inside = [
-                path for path in found if [each.casefold() for each in path.parts[-depth - 2 : -depth - 1]] == [part]
-            ]
-            if len(found) < 2 or not inside:
+        found = self._search(written) if self.searches else []
+        if len(found) == 1:
+            return found[0]
+        path = self.folder / written.replace("\\", "/")
+        return path if _has_image_suffix(written) and os.path.isfile(path) else None  # noqa: PTH113 (it takes any text)
+
+    def _search(self, written: str) -> list[Path]:
+        name, *folders = reversed(_composed(written).replace("\\", "/").casefold().split("/"))
+        found, end = self._grouped((), self._images).get(name, []), [name]
+        for part in folders:
+            if len(found) < 2 or not (inside := self._grouped(tuple(end), found).get(part)):
                 break
-            found = inside
-        return found[0] if len(found) == 1 else None
+            found, end = inside, [*end, part]
+        return found
+
+    @cached_property
+    def _images(self) -> list[Path]:
+        with suppress(ArgumentError):  # a folder with no images
+            return find_images(self.folder)
+        return []
+
+    def _grouped(self, end: tuple[str, ...], paths: list[Path]) -> dict[str, list[Path]]:
+        """Group the paths that have this end by the name before it, once."""
+        if end not in self._groups:
+            self._groups[end] = defaultdict(list)
+            for path in paths:
+                if len(path.parts) > len(end):
+                    self._groups[end][_composed(path.parts[-len(end) - 1]).casefold()].append(path)
+        return self._groups[end]
