@@ -3,6 +3,7 @@
 import copy
 from collections import UserDict
 
+import onnx
 import pytest
 import torch
 from torch import nn
@@ -44,6 +45,7 @@ def test_tuning_folding_and_exports_take_keywords(target, tmp_path):
         assert bw.export_nnie(model, batch, tmp_path, calibration=[batch]).float_error < 1e-5
     else:
         assert bw.export_onnx(model, batch, tmp_path / "model.onnx").error < 0.01
+        assert [each.name for each in onnx.load(tmp_path / "model.onnx").graph.input] == ["pixel_values"]
 
 
 def test_a_model_that_takes_one_dict_still_gets_it_whole():

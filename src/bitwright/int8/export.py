@@ -8,16 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import ArgumentError, BitwrightWarning, ExportError, require
+from ..errors import ArgumentError, BitwrightError, BitwrightWarning, ExportError, require
 from ..formats import Affine
-from ..graph.inputs import call_on_copy, tensors_in
-from ..graph.trace import as_arguments, evaluating
+from ..graph.inputs import Inputs, call_on_copy, tensors_in
+from ..graph.trace import as_arguments, evaluating, trace
 from ..io.staging import staged
+from ..plan.annotation import annotate, modules_by_path
+from ..plan.losses import hidden_outputs, unlike_ranges
 from ..plan.plan import Plan
 from ..runtime.batches import explaining_bad_batches
-from ..runtime.executors import Callbacks
+from ..runtime.executors import NO_CALLBACKS, Callbacks
 from ..runtime.observers import StepQParams
 from ..runtime.prepared import Runtime, require_plain, runtime_of
+from ..torch_internals import tree_map_only
 from .marks import BatchError, IntegerLayers, Marking, traced, with_batch
 
 # One code that rounds the other way changes later roundings, so a right file can differ by as much as rounding does.
@@ -49,12 +52,11 @@ def write_onnx(model: nn.Module, example_inputs: Any, path: Path, dynamic_batch:
     from .session import Session
 
     qparams, layers = runtime.eval_qparams(), IntegerLayers()
+    graph = trace(model, arguments, keep_values=True)
+    notices = hidden_outputs(graph) + unlike_ranges(annotate(graph, modules_by_path(model), runtime.settings))
+    del graph
     with evaluating(model), torch.autocast(runtime.device.type, enabled=False):
-        with explaining_bad_batches():
-            with runtime.measuring(Callbacks(after=layers.collect), qparams):
-                expected = tensors_in(call_on_copy(model, arguments))
-            with runtime.quantization(False):
-                exact = tensors_in(call_on_copy(model, arguments))
+        expected, exact = _rounded_and_exact(model, arguments, qparams, Callbacks(after=layers.collect))
         _check_ranges(runtime.plan, qparams)
         with runtime.using(Marking(layers)):
             proto = traced(model, arguments, len(expected), dynamic_batch)
@@ -75,11 +77,18 @@ def write_onnx(model: nn.Module, example_inputs: Any, path: Path, dynamic_batch:
             session = Session(scratch / path.name)
             got = session(tensors_in(arguments))
             by_default = Session(scratch / path.name, precise=False)(tensors_in(arguments))
-            if dynamic_batch:
-                session(with_batch(tensors_in(arguments), len(tensors_in(arguments)[0]) + 1))
+            other = (
+                with_batch(tensors_in(arguments), 3 if len(tensors_in(arguments)[0]) == 1 else 1)
+                if dynamic_batch
+                else []
+            )
+            got_for_other = session(other) if other else []
         except Exception as error:  # onnxruntime's errors have no common base
             raise BatchError(f"onnxruntime cannot run the exported model, so nothing was written: {error}") from error
         error_found = _compared(got, expected, exact)
+        if other:
+            tensors = iter(other)
+            _check_other_batch(model, tree_map_only(Tensor, lambda _: next(tensors), arguments), got_for_other)
         _check_saturation(by_default, got)
         integers, floats = session.layer_counts()
         if integers < len(layers):
@@ -87,7 +96,9 @@ def write_onnx(model: nn.Module, example_inputs: Any, path: Path, dynamic_batch:
                 f"onnxruntime runs {len(layers) - integers} of the {len(layers)} layers in "
                 "float, on the rounded values. It has no integer kernel for some, such as transposed convolutions."
             )
-            warnings.warn(message, BitwrightWarning, stacklevel=4)
+            notices.append(message)
+        for notice in notices:
+            warnings.warn(notice, BitwrightWarning, stacklevel=4)
     return Export(path, error_found, integers, floats, dynamic_batch)
 
 
@@ -108,6 +119,30 @@ def _check(runtime: Runtime, model: nn.Module, example_inputs: Any, path: Path) 
         )
     for module in ("onnx", "onnx_ir", "onnxscript", "onnxruntime"):
         require(module, "int8")
+
+
+def _rounded_and_exact(
+    model: nn.Module, arguments: Inputs, qparams: StepQParams, callbacks: Callbacks = NO_CALLBACKS
+) -> tuple[list[Tensor], list[Tensor]]:
+    runtime = runtime_of(model)
+    with explaining_bad_batches():
+        with runtime.measuring(callbacks, qparams):
+            rounded = tensors_in(call_on_copy(model, arguments))
+        with runtime.quantization(False):
+            return rounded, tensors_in(call_on_copy(model, arguments))
+
+
+def _check_other_batch(model: nn.Module, arguments: Inputs, got: list[Tensor]) -> None:
+    """Refuse a file that runs at any batch size, but follows the model only at some: the tracer takes one branch."""
+    runtime = runtime_of(model)
+    try:
+        with evaluating(model), torch.autocast(runtime.device.type, enabled=False):
+            _errors(got, *_rounded_and_exact(model, arguments, runtime.eval_qparams()))
+    except BitwrightError as error:
+        raise BatchError(
+            "At another batch size than the example's, the file does not follow the model, so nothing was written. "
+            "Pass dynamic_batch=False."
+        ) from error
 
 
 def _check_ranges(plan: Plan, qparams: StepQParams) -> None:
@@ -145,8 +180,8 @@ def _check_saturation(by_default: list[Tensor], precise: list[Tensor]) -> None:
             return
 
 
-def _compared(got: list[Tensor], expected: list[Tensor], exact: list[Tensor]) -> float | None:
-    """Return the largest relative error. Outputs that are selected by score, such as boxes, cannot be compared."""
+def _errors(got: list[Tensor], expected: list[Tensor], exact: list[Tensor]) -> list[float]:
+    """Return each output's relative error. Outputs that are selected by score, such as boxes, cannot be compared."""
     errors = []
     for index, (a, b, c) in enumerate(zip(got, expected, exact, strict=True)):
         if b.is_floating_point() and a.shape == b.shape == c.shape:
@@ -158,6 +193,12 @@ def _compared(got: list[Tensor], expected: list[Tensor], exact: list[Tensor]) ->
                     "nothing was written. Check that the eval forward is finite and repeatable, and stays in torch."
                 )
             errors.append(error)
+    return errors
+
+
+def _compared(got: list[Tensor], expected: list[Tensor], exact: list[Tensor]) -> float | None:
+    """Return the largest relative error, and warn if it tells little."""
+    errors = _errors(got, expected, exact)
     if len(errors) < len(got):
         message = f"{len(got) - len(errors)} of the outputs are integers or vary in shape, and were not verified."
         warnings.warn(message, BitwrightWarning, stacklevel=5)

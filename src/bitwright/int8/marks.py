@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ..errors import ExportError
 from ..formats import Affine
-from ..graph.inputs import call_model, tensors_in
+from ..graph.inputs import call_model, keywords_of, tensors_in
 from ..graph.ops import Call
 from ..plan.plan import Quantizer, Site
 from ..runtime.executors import Executor, LayerWeights
@@ -153,7 +153,7 @@ def traced(model: nn.Module, arguments: tuple[Any, ...], outputs: int, dynamic_b
     # The tracer takes a length of 1 for fixed.
     examples = with_batch(tensors, 2) if dynamic_batch else [x.clone() for x in tensors]
     axes = [{0: "batch"} if dynamic_batch and _is_batched(x, tensors) else None for x in tensors]
-    names = {"input_names": _names("input", len(tensors)), "output_names": _names("output", outputs)}
+    names = {"input_names": _input_names(arguments), "output_names": _names("output", outputs)}
     # A model that was converted from ONNX keeps its shapes in tensors, which only the older exporter can read.
     export = _by_torchscript if _is_from_onnx2torch(model) else _by_export
     try:
@@ -186,6 +186,12 @@ def _by_torchscript(model: nn.Module, examples: list[Tensor], axes: list[Any], n
     with _exporting_onnx2torch():
         torch.onnx.export(model, (examples,), file, dynamo=False, opset_version=OPSET, dynamic_axes=dynamic, **names)
     return onnx.load_from_string(file.getvalue())
+
+
+def _input_names(arguments: tuple[Any, ...]) -> list[str]:
+    """Keyword arguments keep their names."""
+    by_name = [each for name, given in keywords_of(arguments).items() for each in _names(name, len(tensors_in(given)))]
+    return by_name or _names("input", len(tensors_in(arguments)))
 
 
 def _names(stem: str, count: int) -> list[str]:

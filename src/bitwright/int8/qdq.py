@@ -36,6 +36,7 @@ def write_qdq(model: ModelProto, activations: Sequence[ActivationQParams], layer
     _fold_pads(graph)
     passes.CommonSubexpressionEliminationPass()(edited)  # a layer is fused only if its result has one quantizer
     _shield_float_layers(graph)
+    _keep_cubic_resizes_planar(graph)
     for mark in [node for node in graph if node.domain == DOMAIN]:
         if mark.op_type == ACTIVATION:
             nodes = _activation_nodes(graph, mark, activations[_index(mark)])
@@ -104,6 +105,16 @@ def _shield_float_layers(graph: ir.Graph) -> None:
             shield = _node("Sum", [_input(layer)], f"{layer.outputs[0].name}/input")
             layer.prepend(shield)
             layer.replace_input_with(0, shield.outputs[0])
+
+
+def _keep_cubic_resizes_planar(graph: ir.Graph) -> None:
+    """Put a reshape before each bicubic resize. onnxruntime would make it channels-last, and then refuse to shrink."""
+    for resize in graph:
+        if resize.op_type == "Resize" and resize.attributes.get_string("mode", "") == "cubic":
+            shape = _initializer(graph, "same_shape", [0, 0, 0, -1], np.int64)
+            barrier = _node("Reshape", [_input(resize), shape], f"{resize.outputs[0].name}/input")
+            resize.prepend(barrier)
+            resize.replace_input_with(0, barrier.outputs[0])
 
 
 def _activation_nodes(graph: ir.Graph, mark: ir.Node, qparams: ActivationQParams) -> list[ir.Node]:

@@ -15,13 +15,12 @@ _FLOAT_LAYERS = ("MatMul", "FusedMatMul", "Conv", "FusedConv", "ConvTranspose", 
 
 
 class Session:
-    """An onnxruntime session on the CPU, which takes and gives torch tensors."""
+    """The onnxruntime session that the docs show, on the CPU. It takes and gives torch tensors."""
 
     def __init__(self, path: Path, precise: bool = True) -> None:
         """Unless it is `precise`, it saturates on x86 CPUs without VNNI, as a default session does."""
         options = onnxruntime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 3, torch.get_num_threads()
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_EXTENDED
         options.add_session_config_entry("session.x64quantprecision", str(int(precise)))
         with tempfile.TemporaryDirectory() as folder:
             options.optimized_model_filepath = str(Path(folder) / "optimized.onnx")

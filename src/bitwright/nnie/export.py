@@ -15,6 +15,7 @@ from ..graph.nodes import Graph, Value
 from ..graph.trace import as_arguments, trace
 from ..io.staging import staged
 from ..plan.annotation import Annotation, annotate, modules_by_path
+from ..plan.losses import hidden_outputs, unlike_ranges
 from ..plan.plan import Plan
 from ..plan.settings import Settings
 from ..preprocess import Preprocess, steps_by_input
@@ -25,10 +26,8 @@ from .calibration import COUNTS, Calibration, calibration_samples, write_input
 from .config import Config
 from .emit import Emitter, boundary
 from .simulator import Simulator
+from .verification import sample_of, verify_network, verify_preprocessing
 
-# Room for TF32 and half precision in the model. A wrong layer is off by far more.
-_MAX_ERROR = {torch.float16: 0.1, torch.bfloat16: 0.2}
-_MAX_FLOAT_ERROR = 0.02
 # The levels stay when z moves, so a small gap only changes which extremes are clipped or flushed.
 _MAX_GAP = 8
 
@@ -65,13 +64,17 @@ def write_mapper_files(
     if settings.outputs:
         _end_at(graph, settings.outputs)
         annotation = annotate(graph, modules_by_path(model), settings)
+    else:
+        notices += hidden_outputs(graph)
     steps = steps_by_input(settings.preprocess, [value.shape for value in graph.inputs])
     sources, results = boundary(annotation)
     emitter = Emitter(annotation, name)
     names = emitter.emit(sources, results)
     step_of = dict(zip(graph.inputs, steps, strict=True))
     _check(emitter, sources, results, step_of, settings)
-    notices += _host_work(annotation, sources, results)
+    notices += _host_work(annotation, sources, results) + unlike_ranges(annotation)
+    made = {name: value for name, value in zip(names, results, strict=True) if name not in emitter.network.inputs}
+    notices += _missing_outputs(graph, results, names, made)
 
     samples: list[list[Tensor]] = []
     gaps: dict[str, int] = {}
@@ -99,16 +102,18 @@ def write_mapper_files(
         (scratch / f"{name}.prototxt").write_text(caffe.prototxt(network), newline="\n")
         (scratch / f"{name}.stock.prototxt").write_text(caffe.prototxt(network, stock=True), newline="\n")
         (scratch / f"{name}.caffemodel").write_bytes(caffe.caffemodel(network))
-        error = _verify(Simulator(scratch / f"{name}.cfg"), emitter, sources, dict(zip(names, results, strict=True)))
+        simulator = Simulator(scratch / f"{name}.cfg")
+        error = verify_network(simulator, emitter, sources, made)
+        verify_preprocessing(simulator, annotation, sources, step_of)
         for notice in notices:
             warnings.warn(notice, BitwrightWarning, stacklevel=4)
-    shapes = {each: emitter.shapes[each] for each in (*names, *network.outputs())}
+    shapes = {each: emitter.shapes[each] for each in (*made, *network.outputs())}
     return Export(folder / f"{name}.cfg", network.inputs, shapes, error, gaps)
 
 
 def _end_at(graph: Graph, paths: tuple[str, ...]) -> None:
     """Make these modules' results the graph's outputs, and drop what they do not need."""
-    graph.outputs = graph.results_of(paths)
+    graph.outputs, graph.constant_outputs = graph.results_of(paths), 0
     needed = graph.needed_for(graph.outputs)
     graph.nodes = [node for node in graph.nodes if node in needed]
     for value in graph.inputs + [value for node in graph.nodes for value in node.outputs]:
@@ -193,6 +198,22 @@ def _host_work(annotation: Annotation, sources: list[Value], results: list[Value
     return notices
 
 
+def _missing_outputs(graph: Graph, results: list[Value], names: list[str], made: dict[str, Value]) -> list[str]:
+    """Describe the model's outputs that have no tensor of their own in the files, and do not follow from one."""
+    name_of, seen, missing = dict(zip(results, names, strict=True)), set(), []
+    later = graph.descendants(node for value in made.values() for node in value.consumers)
+    for index, value in enumerate(graph.outputs):
+        if (name := name_of.get(value)) in seen:
+            missing.append(f"output {index}, which is {name!r} again")
+        elif name in made:
+            seen.add(name)
+        elif value.producer not in later:
+            missing.append(f"output {index}, which the host must make from the inputs")
+    if graph.constant_outputs:
+        missing.append(f"{graph.constant_outputs} that do not depend on the inputs")
+    return [f"Of the model's outputs, the files lack {_some(missing)}."] if missing else []
+
+
 def _some(items: list[str]) -> str:
     return "; ".join(items[:12]) + (f"; and {len(items) - 12} more" if len(items) > 12 else "")
 
@@ -208,13 +229,8 @@ def _network_inputs(
     found = []
     for value in sources:
         reader = next(node for node in value.consumers if node.kind != "other")
-        found.append(_sample(readers[reader.call].inputs[reader.inputs.index(value)]))
+        found.append(sample_of(readers[reader.call].inputs[reader.inputs.index(value)]))
     return found
-
-
-def _sample(value: Value) -> Tensor:
-    assert value.sample is not None
-    return value.sample
 
 
 def _mark_widths(emitter: Emitter) -> int:
@@ -226,22 +242,3 @@ def _mark_widths(emitter: Emitter) -> int:
         if emitter.widths.get(layer.name) == 16:
             layer.name += "_hp"
     return 2
-
-
-def _verify(simulator: Simulator, emitter: Emitter, sources: list[Value], results: dict[str, Value]) -> float:
-    inputs = [_sample(value) for value in sources]
-    for index, value in enumerate(sources):
-        if value in emitter.annotation.input_scales:
-            inputs[index] = inputs[index] / torch.tensor(emitter.annotation.input_scales[value]).reshape(-1, 1, 1)
-    made, worst = simulator.run(*inputs, quantized=False), 0.0
-    for name, value in results.items():
-        expected = _sample(value).double()
-        error = float((made[name] - expected).norm() / expected.norm().clamp(min=1e-20))
-        if not error <= _MAX_ERROR.get(value.dtype, _MAX_FLOAT_ERROR):
-            raise ExportError(
-                f"On the example, the exported network differs from the model by {error:.1%} at {value.producer}, "
-                "so nothing was written. Check that the model's eval forward is finite and repeatable, and runs no "
-                "code outside torch."
-            )
-        worst = max(worst, error)
-    return worst
