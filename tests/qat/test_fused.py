@@ -324,3 +324,20 @@ def test_changed_activation_bounds_are_followed_or_refused(target):
     else:
         with pytest.raises(PlanError, match=r"bounds or slope of 0\.2"):
             model(x)
+
+
+@pytest.mark.parametrize("activation", [nn.Hardswish, nn.SiLU])
+def test_fused_ranges_differ_only_by_the_dip_of_an_activation(activation, target):
+    x = 5 * images(2, 3)
+    fused, plain = (calibrated(model, x, fuse=fuse) for model in [nn.Sequential(conv(3, 4), activation(), conv(4, 4))] for fuse in (True, False))
+    row, gaps = runtime_of(fused).observers.names.index("2:conv0:in0"), []
+    for step in range(6):
+        x = 5 * 1.6**step * images(2, 3)
+        fused.load_state_dict(plain.state_dict())
+        assert torch.equal(fused(x), plain(x))
+        gap = ranges(plain) - ranges(fused)
+        gaps.append(float(gap[row, 0]))
+        gap[row, 0] = 0
+        assert not gap.any()
+    assert 0 <= min(gaps) <= max(gaps) <= 0.39
+    assert any(gaps)

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torchvision.ops import FrozenBatchNorm2d
 
 import bitwright as bw
 
@@ -43,6 +44,11 @@ def plain():
 def pool_first():
     """No convolution reads the image, so unequal deviations need a layer of their own."""
     return nn.Sequential(nn.AvgPool2d(2), *plain())
+
+
+def frozen_norms():
+    """The release rounded inside these, and they now fold."""
+    return nn.Sequential(nn.Conv2d(3, 4, 3), FrozenBatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 2, 1), FrozenBatchNorm2d(2))
 
 
 # The model, and the arguments of `prepare`.

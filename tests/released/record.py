@@ -18,7 +18,7 @@ import bitwright as bw
 import nnieqat
 from bitwright.cli import main
 
-from .models import CASES, PREPROCESS, NormAndReLU, plain, training_step
+from .models import CASES, PREPROCESS, NormAndReLU, frozen_norms, plain, training_step
 
 
 def record_prepared(folder, name, x):
@@ -42,6 +42,17 @@ def record_prepared(folder, name, x):
             results["float"] = model(x[:8])
     results["train"], results["gradient"] = training_step(model, x[:8])
     return results
+
+
+def record_frozen_norms(folder, x):
+    for target in (bw.NNIE(), bw.Int8()):
+        model = frozen_norms()
+        for norm in (model[1], model[4]):
+            norm.weight.uniform_(0.5, 2), norm.bias.uniform_(-1, 1)
+        bw.calibrate(bw.prepare(model, x[:2], target), x)
+        with torch.no_grad():
+            stored = {"model": model, "state_dict": model.state_dict(), "eval": model.eval()(x[:8])}
+        torch.save(stored, folder / f"frozen_norms_{type(target).__name__.lower()}.pickle")
 
 
 def record_others(folder, x):
@@ -85,3 +96,4 @@ if __name__ == "__main__":
     expected = {name: record_prepared(out, name, PREPROCESS(pixels)) for name in CASES}
     torch.save({"pixels": pixels, **expected, **record_others(out, PREPROCESS(pixels))}, out / "expected.pth")
     record_convert(out, pixels)
+    record_frozen_norms(out, PREPROCESS(pixels))

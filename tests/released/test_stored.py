@@ -4,6 +4,7 @@ import copy
 import io
 import pkgutil
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -12,7 +13,7 @@ import torch
 import bitwright as bw
 from bitwright.cli import main
 from tests.models import assert_same_state, relative_error
-from tests.released.models import CASES, PREPROCESS, training_step
+from tests.released.models import CASES, PREPROCESS, frozen_norms, training_step
 
 FOLDER = Path(__file__).parents[1] / "data/released"
 EXPECTED = torch.load(FOLDER / "expected.pth")
@@ -79,7 +80,6 @@ def test_a_pickle_keeps_its_state_and_its_report(name):
     assert [each.name for each in bw.report(model, X[:4]).stages] == [each.name for each in then.stages]
 
 
-@pytest.mark.filterwarnings("ignore:The mapper gets 8")
 def test_a_pickle_exports_as_its_state_dict_does(tmp_path):
     for way in ("pickle", "state_dict"):
         bw.export_nnie(OPENERS[way]("nnie"), X[:1], tmp_path / way)
@@ -92,6 +92,20 @@ def test_a_pickle_exports_as_its_state_dict_does(tmp_path):
 def test_other_whole_models(name):
     for model in (unpickled(name), saved_again(unpickled(name)), copy.deepcopy(unpickled(name))):
         assert relative_error(training_step(model, X)[0], EXPECTED[name]["train"]) < 2e-3
+
+
+def test_a_model_whose_frozen_norms_now_fold(target):
+    stored = unpickled(f"frozen_norms_{target.name}")
+    with bw.float_mode(stored["model"]):
+        exact = stored["model"](X)
+    rounding = relative_error(stored["eval"], exact)
+    assert relative_error(stored["model"](X), stored["eval"]) < rounding / 5
+    model = bw.prepare(frozen_norms(), X).eval()
+    model.load_state_dict(stored["state_dict"])
+    for each in (model, bw.prepare(stored["model"], X)):
+        # Int8 now rounds after the last norm, where the release had no range.
+        with pytest.warns(bw.BitwrightWarning, match="no range yet") if target.name == "int8" else nullcontext():
+            assert 0 < relative_error(each(X), exact) < 1.5 * rounding
 
 
 def test_settings_that_were_saved_beside_a_model():

@@ -280,7 +280,7 @@ class Observers(nn.Module):
             return  # a float checkpoint
         expected = dict.fromkeys(["version", "frozen", *self.names])
         # Version 1 rounded inside what now folds, and so could lack the range of the result.
-        is_old = saved is None and any(name.startswith(self.folded_names) for name in stored.keys() - expected)
+        is_old = any(name.startswith(self.folded_names) for name in stored.keys() - expected)
         lacking = [name for name in self.names if is_old and name not in stored and name.endswith(":out")]
         stored |= dict.fromkeys(lacking, torch.zeros(2))
         expected |= {name: None for name in stored if is_old and name.startswith(self.folded_names)}
