@@ -1,6 +1,8 @@
 """SIGTERM is Ctrl-C, no kill leaves a mix of two exports, and a rerun tidies up."""
 
+import errno
 import json
+import os
 import random
 import shutil
 import signal
@@ -18,7 +20,7 @@ import bitwright as bw
 from bitwright import cli, demo
 from bitwright.conversion import export_claim
 from bitwright.io.ownership import tensor_notes
-from bitwright.io.staging import claimed
+from bitwright.io.staging import claimed, staged
 from bitwright.tuning import run as tuning_run
 from bitwright.tuning.distillation import Distillation
 from tests.writing import contents, convert, export, other, save_photos, tiny
@@ -194,6 +196,19 @@ def test_a_live_runs_scratch_folder_stays_and_a_killed_ones_goes(tmp_path):
         writer.kill()
         writer.wait()
     export(tmp_path)
+    assert not [*tmp_path.glob(".bitwright-*")]
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOTSUP])
+def test_a_file_system_without_locks_is_written_and_others_scratch_folders_stay(tmp_path, monkeypatch, code):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    with staged(tmp_path) as scratch:
+        (scratch / "half").write_text("a")
+        export(tmp_path)
+    assert {"half", "model.cfg"} <= {each.name for each in tmp_path.iterdir()}
     assert not [*tmp_path.glob(".bitwright-*")]
 
 

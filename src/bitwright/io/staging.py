@@ -15,7 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 from safetensors import SafetensorError
 
 from ..errors import ArgumentError
@@ -108,12 +108,20 @@ def _scratch_in(folder: Path) -> Iterator[Path]:
         for each in (*reversed(folder.parents), folder):
             if not each.exists():
                 cleanup.callback(_remove_if_empty, each)
-        folder.mkdir(parents=True, exist_ok=True)
         cleanup.callback(_remove_lock, scratch)
-        cleanup.enter_context(FileLock(scratch / "lock"))  # the system frees it when the process dies
+        scratch.mkdir(parents=True)
+        _lock(scratch, cleanup, seconds=1)  # where that cannot be done, no other run can take the folder either
         cleanup.callback(_settle, scratch)
         (scratch / "new").mkdir(parents=True)
         yield scratch
+
+
+def _lock(scratch: Path, held: ExitStack, seconds: float) -> bool:
+    """Lock the folder until `held` closes or the process dies. Some network file systems have no locks."""
+    with suppress(OSError, NotImplementedError):  # a timeout is an OSError
+        held.enter_context(FileLock(scratch / "lock", timeout=seconds))
+        return True
+    return False
 
 
 def _swap(scratch: Path, names: list[str], old: set[str]) -> None:
@@ -165,10 +173,11 @@ def _settle(scratch: Path) -> None:
 
 def _tidy(scratch: Path) -> None:
     if _is_scratch(scratch) and not scratch.is_symlink():
-        with suppress(Timeout, PermissionError):  # its run is alive, or is another user's
-            with FileLock(scratch / "lock", timeout=0):
-                _settle(scratch)
-            _remove_lock(scratch)
+        with ExitStack() as held:
+            if not _lock(scratch, held, seconds=0):  # its run is alive, or is another user's
+                return
+            _settle(scratch)
+        _remove_lock(scratch)
 
 
 def _remove_lock(scratch: Path) -> None:
