@@ -119,10 +119,6 @@ AT_IMPORT = {
     "torch._C.DisableTorchFunction": set(),
     "torch._C._autograd._top_saved_tensors_default_hooks": {"checkpointing"},
     "torch._C._autograd._get_sequence_nr": {"compression"},
-    "torch.utils._pytree.tree_flatten": set(),
-    "torch.utils._pytree.tree_leaves": set(),
-    "torch.utils._pytree.tree_map": set(),
-    "torch.utils._pytree.tree_map_only": set(),
 }
 
 
@@ -144,18 +140,15 @@ print(bitwright.fake_quantize(torch.tensor([4.0]), bitwright.GFPQ()).item())
 
 
 def test_everything_imports_with_all_of_them_gone():
-    paths = [each for each in AT_IMPORT if "_pytree" not in each]  # torch's own modules import those when they load
-    done = subprocess.run([sys.executable, "-c", IMPORTS, *paths], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-c", IMPORTS, *AT_IMPORT], capture_output=True, text=True)
     assert done.stdout == "4.0\n", done.stderr
 
 
-def test_nested_values_are_mapped_by_flattening(monkeypatch):
-    new = import_without(monkeypatch, *[each for each in AT_IMPORT if "tree_" in each and "flatten" not in each])
-    tree = {"a": [1, "b"], "c": (2,)}
-    assert (new.tree_leaves(tree), new.tree_map_only(int, str, tree)) == ([1, "b", 2], {"a": ["1", "b"], "c": ("2",)})
-    assert new.tree_map(lambda x, y: x + y, tree, tree) == {"a": [2, "bb"], "c": (4,)}
-    with pytest.raises(bw.BitwrightError, match=CLEAR):
-        import_without(monkeypatch, "torch.utils._pytree.tree_flatten").tree_flatten(tree)
+@pytest.mark.parametrize("name", ["tree_flatten", "tree_leaves", "tree_map", "tree_map_only"])
+def test_a_missing_function_for_nested_values_fails_when_it_is_called(name, monkeypatch):
+    new = import_without(monkeypatch, f"torch.utils._pytree.{name}")
+    with pytest.raises(bw.BitwrightError, match=f"private part.*{name} is missing"):
+        getattr(new, name)([1])
 
 
 def test_the_stream_comes_by_the_public_route(monkeypatch):
