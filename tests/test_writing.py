@@ -162,6 +162,13 @@ def test_every_kind_of_file_that_the_release_wrote_is_replaced(photos, tmp_path)
     }
 
 
+def test_an_export_without_weights_or_a_record_is_ours(out):
+    bw.export_nnie(nn.MaxPool2d(2), X, out)
+    (out / "model.stock.prototxt").unlink()
+    export(out)
+    assert b"Convolution" in (out / "model.caffemodel").read_bytes()
+
+
 def test_a_list_that_the_user_wrote_stays_even_if_it_looks_like_ours(out):
     export(out)
     save_photos(out / "model.calibration", 2, "{:02}.png")

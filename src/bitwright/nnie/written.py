@@ -104,7 +104,7 @@ def _is_caffemodel(name: str, path: Path) -> bool:
     weights = caffe.message("Weights").FromString(data := read_bytes(path, caffe.MAX_WEIGHTS))
     weights.DiscardUnknownFields()
     fields = {tuple(field.name for field, _ in layer.ListFields()) for layer in weights.layer}
-    return weights.name == name.encode() and fields == {("name", "type", "blobs")} and weights.ByteSize() == len(data)
+    return weights.name == name.encode() and fields <= {("name", "type", "blobs")} and weights.ByteSize() == len(data)
 
 
 def _holds_numbers(dtype: type, each_line: int, path: Path) -> bool:
