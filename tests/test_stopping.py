@@ -1,5 +1,6 @@
 """SIGTERM is Ctrl-C, no kill leaves a mix of two exports, and a rerun tidies up."""
 
+import ctypes
 import errno
 import json
 import os
@@ -9,6 +10,7 @@ import signal
 import subprocess
 import sys
 import time
+import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -130,6 +132,22 @@ def test_every_command_ends_on_sigterm_as_on_ctrl_c(monkeypatch):
     monkeypatch.setattr(demo, "run_demo", lambda out: send(signal.SIGTERM))
     with pytest.raises(SystemExit, match="130"):
         cli.main(["demo"])
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("call", [lambda f: ctypes.CFUNCTYPE(None)(f)(), lambda f: weakref.finalize(set(), f)])
+def test_a_stop_that_arrives_in_a_callback_or_a_finalizer_is_not_lost(monkeypatch, call, number):
+    def work(out):
+        call(lambda: send(number))
+        for _ in range(6000):
+            time.sleep(0.01)
+        return ""
+
+    monkeypatch.setattr(demo, "run_demo", work)
+    before = sys.unraisablehook
+    with pytest.raises(SystemExit, match="130"):
+        cli.main(["demo"])
+    assert sys.unraisablehook is before
 
 
 def test_a_signal_waits_for_the_swap(tmp_path, monkeypatch):

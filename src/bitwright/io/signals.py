@@ -1,6 +1,7 @@
 """Take a request to stop as Ctrl-C, and put it off where work must not be cut in two."""
 
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,7 +13,7 @@ _STOPS = [each for each in signal.Signals if each.name in ("SIGINT", "SIGTERM", 
 @contextmanager
 def stops_as_ctrl_c() -> Iterator[None]:
     """Raise KeyboardInterrupt on SIGTERM and SIGHUP, unless the program handles or ignores them, as under nohup."""
-    with _handled_by(signal.default_int_handler, lambda handler: handler is signal.SIG_DFL):
+    with _handled_by(signal.default_int_handler, lambda handler: handler is signal.SIG_DFL), _dropped_stops_resent():
         yield
 
 
@@ -27,6 +28,25 @@ def stops_held() -> Iterator[None]:
     finally:
         for number in arrived:
             signal.raise_signal(number)
+
+
+@contextmanager
+def _dropped_stops_resent() -> Iterator[None]:
+    """Python drops an exception in a finalizer or in a callback from C, as Numba's are. A scheduler asks only once."""
+    report = sys.unraisablehook
+
+    def resend(dropped: Any) -> None:
+        numbers = [each for each in _STOPS if signal.getsignal(each) is signal.default_int_handler]
+        if dropped.exc_type is KeyboardInterrupt and numbers:
+            threading.Timer(0.2, signal.raise_signal, numbers[:1]).start()  # at once, it would be dropped again
+        else:
+            report(dropped)
+
+    with ExitStack() as undo:
+        if threading.current_thread() is threading.main_thread():
+            undo.callback(setattr, sys, "unraisablehook", report)
+            sys.unraisablehook = resend
+        yield
 
 
 @contextmanager
