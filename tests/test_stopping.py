@@ -1,12 +1,16 @@
 """SIGTERM is Ctrl-C, no kill leaves a mix of two exports, and a rerun tidies up."""
 
+import ctypes
+import errno
 import json
+import os
 import random
 import shutil
 import signal
 import subprocess
 import sys
 import time
+import weakref
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -18,7 +22,7 @@ import bitwright as bw
 from bitwright import cli, demo
 from bitwright.conversion import export_claim
 from bitwright.io.ownership import tensor_notes
-from bitwright.io.staging import claimed
+from bitwright.io.staging import claimed, staged
 from bitwright.tuning import run as tuning_run
 from bitwright.tuning.distillation import Distillation
 from tests.writing import contents, convert, export, other, save_photos, tiny
@@ -130,6 +134,22 @@ def test_every_command_ends_on_sigterm_as_on_ctrl_c(monkeypatch):
         cli.main(["demo"])
 
 
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("call", [lambda f: ctypes.CFUNCTYPE(None)(f)(), lambda f: weakref.finalize(set(), f)])
+def test_a_stop_that_arrives_in_a_callback_or_a_finalizer_is_not_lost(monkeypatch, call, number):
+    def work(out):
+        call(lambda: send(number))
+        for _ in range(6000):
+            time.sleep(0.01)
+        return ""
+
+    monkeypatch.setattr(demo, "run_demo", work)
+    before = sys.unraisablehook
+    with pytest.raises(SystemExit, match="130"):
+        cli.main(["demo"])
+    assert sys.unraisablehook is before
+
+
 def test_a_signal_waits_for_the_swap(tmp_path, monkeypatch):
     export(tmp_path / "new", seed=1)
     export(tmp_path / "out", 20)
@@ -194,6 +214,19 @@ def test_a_live_runs_scratch_folder_stays_and_a_killed_ones_goes(tmp_path):
         writer.kill()
         writer.wait()
     export(tmp_path)
+    assert not [*tmp_path.glob(".bitwright-*")]
+
+
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOTSUP])
+def test_a_file_system_without_locks_is_written_and_others_scratch_folders_stay(tmp_path, monkeypatch, code):
+    def refuse(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    with staged(tmp_path) as scratch:
+        (scratch / "half").write_text("a")
+        export(tmp_path)
+    assert {"half", "model.cfg"} <= {each.name for each in tmp_path.iterdir()}
     assert not [*tmp_path.glob(".bitwright-*")]
 
 
