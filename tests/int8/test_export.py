@@ -102,7 +102,7 @@ def test_what_cannot_be_exported_leaves_the_old_file(tmp_path):
     path.write_text("old")
     cases = {
         "not prepared": conv(3),
-        "Use export_nnie": calibrated(conv_net(), x),
+        "export_nnie for NNIE": calibrated(conv_net(), x),
         "no ranges": bw.prepare(conv_net(), x, bw.Int8()),
         r"\.float\(\)": int8(conv_net(), x).half(),
         "head:linear0:in0 has no range": trained_without_its_head(x),

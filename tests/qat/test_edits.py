@@ -236,6 +236,13 @@ def test_a_layer_that_is_added_beside_the_others_is_named_when_it_runs():
         model.train()(x)
 
 
+def test_a_head_can_be_cut_off_for_features(target):
+    original = TinyResNet().eval()
+    model = calibrated(original, x := images())
+    model.fc, original.fc = nn.Identity(), nn.Identity()
+    assert NOISE < relative_error(model(x), original(x)) < 0.05
+
+
 def test_the_untouched_parts_of_an_edited_model_still_run():
     model = calibrated(TinyResNet(), x := images()).eval()
     expected = model.stem(x)

@@ -329,7 +329,11 @@ def test_changed_activation_bounds_are_followed_or_refused(target):
 @pytest.mark.parametrize("activation", [nn.Hardswish, nn.SiLU])
 def test_fused_ranges_differ_only_by_the_dip_of_an_activation(activation, target):
     x = 5 * images(2, 3)
-    fused, plain = (calibrated(model, x, fuse=fuse) for model in [nn.Sequential(conv(3, 4), activation(), conv(4, 4))] for fuse in (True, False))
+    fused, plain = (
+        calibrated(model, x, fuse=fuse)
+        for model in [nn.Sequential(conv(3, 4), activation(), conv(4, 4))]
+        for fuse in (True, False)
+    )
     row, gaps = runtime_of(fused).observers.names.index("2:conv0:in0"), []
     for step in range(6):
         x = 5 * 1.6**step * images(2, 3)

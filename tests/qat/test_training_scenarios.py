@@ -442,14 +442,11 @@ def test_training_can_follow_inference_mode(device, first):
     assert has_finite_gradients(model)
 
 
-def test_preparing_twice_is_refused():
+def test_preparing_twice_changes_nothing():
     x = images()
     model = calibrated(TinyResNet(), x).eval()
     expected = model(x)
-    for again in (model, model.stem, nn.Sequential(model)):
-        with pytest.raises(bw.BitwrightError, match="already prepared"):
-            bw.prepare(again, x)
-    assert torch.equal(model(x), expected)
+    assert torch.equal(bw.prepare(model, x)(x), expected)
 
 
 @pytest.mark.parametrize("place", ["stem.1", "blocks.0.second.0", "fc"])

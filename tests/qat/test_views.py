@@ -54,6 +54,7 @@ WRITES = {
     "copy_": lambda y: y[:, :4].copy_(y[:, 4:]) is None,
     "a view of a view": lambda y: y[:, :6][:, 2:].flatten(2).neg_() is None,
     "split": torch.no_grad()(lambda y: y.detach().split([3, 5], 1)[1].mul_(-1) is None),
+    "one part into another": lambda y: y[:, :4].add_(y[:, 4:]) is None,
     "rows": lambda y: y[:, :, ::2].zero_() is None,
     "permuted": lambda y: y.permute(0, 2, 3, 1)[..., :4].neg_() is None,
     "every other channel": lambda y: y[:, ::2].neg_() is None,
@@ -102,8 +103,8 @@ def test_a_write_that_only_training_makes_is_never_lost():
         calibrated(original, x, fuse=False)(x)
 
 
-def test_the_caller_gets_its_input_back_written_but_not_rounded(target):
-    model, x = calibrated(nn.Sequential(nn.ReLU(inplace=True), conv(3)), images()), images()
+def test_the_caller_gets_its_input_back_written_but_not_rounded():
+    model, x = calibrated(nn.Sequential(nn.ReLU(inplace=True), conv(3)), images(), target=bw.Int8()), images()
     expected = x.relu()
     model.eval()(x)
     assert torch.equal(x, expected)

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 import bitwright as bw
-from bitwright.graph.inputs import tensors_in
+from bitwright.graph.inputs import CallForm, tensors_in
 from bitwright.tuning import distillation
 from bitwright.tuning.data import TuningData
 from bitwright.tuning.run import DEFAULT_STEPS
@@ -241,7 +241,7 @@ def test_data_past_the_limit_is_streamed_and_no_held_out_example_is_trained_on(m
     monkeypatch.setattr("bitwright.tuning.data.MAX_EXAMPLES", 32)
     values = torch.arange(200.0).repeat(2)[:, None]  # each one twice
     loader = DataLoader(values, 7, shuffle=True)
-    found = TuningData(loader if again else iter(loader), 1, 0)
+    found = TuningData(loader if again else iter(loader), CallForm(1), 0)
     held = {float(x) for (x,) in found.held_out}
     seen = {
         x

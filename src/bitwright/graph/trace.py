@@ -188,7 +188,7 @@ class _Recorder(Interceptor):
             return function(*args, **kwargs)
         node = self._describe(function, args, kwargs)
         first = args[0] if args and isinstance(args[0], Tensor) else None
-        targets = tensors_in((first, kwargs.get("out")))
+        targets = tensors_in((kwargs.get("out"), first))
         # Of the others only activations count, and not, say, statistics that the op updates.
         targets += [x for x in tensors_in((args, kwargs)) if x in self.tracked and not any(x is y for y in targets)]
         before = [version(x) for x in targets]
@@ -200,7 +200,8 @@ class _Recorder(Interceptor):
         self._add(node)
         if isinstance(result, Tensor) and len(node.inputs) == 1 and first is not None:
             node.move = _mover(node, function, args, kwargs)
-        written = {id(x): x for x, count in zip(targets, before, strict=True) if version(x) != count}.values()
+        changed = [x for x, count in zip(targets, before, strict=True) if version(x) != count]
+        written = {id(self._memory(x)): x for x in reversed(changed)}.values()  # the others only share its memory
         for x in written:
             self._memory(x).writes += 1
         for x in written:

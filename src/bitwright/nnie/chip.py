@@ -144,6 +144,8 @@ def _rounding_layers(layers: list[Layer]) -> list[Layer]:
             found.append(layer)
         if rounds or (read and layer.type in TRANSPARENT):
             rounded.update(layer.bottoms)
+        elif layer.tops == layer.bottoms:  # later layers read its result, and not its input
+            rounded.difference_update(layer.tops)
     return found
 
 

@@ -23,6 +23,9 @@ _MAX_STEM = MAX_NAME - len("_report")
 def boundary(annotation: Annotation) -> tuple[list[Value], list[Value]]:
     """Return the network's inputs and outputs: the model's own, or where the host's work ends and begins again."""
     nodes = [node for node in annotation.graph.nodes if node in annotation.network]
+    work = [node for node in nodes if node.kind != "identity"]  # an input that is only passed on would have no layer
+    related = annotation.graph.ancestors(work) | annotation.graph.descendants(work)
+    nodes = [node for node in nodes if node in related]
     read = dict.fromkeys(value for node in nodes for value in node.inputs if value.producer not in annotation.network)
     made = dict.fromkeys(value for node in nodes for value in node.outputs)
     needed = annotation.graph.needed_for(annotation.graph.outputs)

@@ -176,7 +176,7 @@ def weighted_nodes(graph: Graph) -> list[Node]:
         follows_softmax = any(producer.kind == "softmax" for producer in node.producers)
         return node not in feeding and follows_softmax and weight.numel() <= _MAX_DECODING_WEIGHTS
 
-    return [node for node in weighted if not decodes(node)]
+    return [node for node in weighted if not decodes(node)] or weighted
 
 
 def network_nodes(graph: Graph, runs: Callable[[Node], bool]) -> set[Node]:

@@ -1,5 +1,7 @@
 """Build a plan from a graph: place the quantizers, and list what stays float."""
 
+from dataclasses import replace
+
 from torch import nn
 
 from ..errors import ArgumentError
@@ -103,9 +105,9 @@ class _Builder:
         annotation, name = self.annotation, site_name(node.call)
         spec, target = annotation.specs[node], annotation.targets[node]
         assert target is not None
-        fmt = target.activation_format
+        fmt, is_rectified = target.activation_format, spec.rewrite is not None and spec.rewrite.relu_first
         inputs = tuple(
-            (position, self._input_quantizer(f"{name}:in{position}", value, fmt))
+            (position, self._input_quantizer(f"{name}:in{position}", value, fmt, is_rectified))
             for position, value in zip(node.positions, node.inputs, strict=True)
             if spec.inputs == "own" and value.dtype.is_floating_point
         )
@@ -144,9 +146,12 @@ class _Builder:
         self.quantizers.append(Quantizer(row, name, fmt, self.formats.index(fmt), sources, is_output, dropouts))
         return self.quantizers[row]
 
-    def _input_quantizer(self, name: str, value: Value, fmt: Format) -> Quantizer:
+    def _input_quantizer(self, name: str, value: Value, fmt: Format, is_rectified: bool) -> Quantizer:
         if (value, fmt) not in self.by_input:
-            self.by_input[value, fmt] = self._new_quantizer(name, fmt, value, is_input=True)
+            quantizer = self._new_quantizer(name, fmt, value, is_input=True)
+            if is_rectified:  # the range that it would derive has the negative values in it
+                quantizer = self.quantizers[quantizer.row] = replace(quantizer, sources=())
+            self.by_input[value, fmt] = quantizer
         return self.by_input[value, fmt]
 
     def _sources(self, value: Value) -> tuple[int, ...]:

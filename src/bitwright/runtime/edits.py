@@ -3,7 +3,7 @@
 import operator
 import weakref
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import nn
 
 from ..errors import PlanError
 from ..graph.intercept import our_forward
+from ..plan.plan import Plan
 from ..torch_internals import BatchNormBase, DropoutBase, children_of, is_built
 from .observers import Observers
 
@@ -37,10 +38,10 @@ class Snapshot:
 class Edits:
     """How a model differs from the one that was planned. A difference that the plan cannot follow is raised."""
 
-    def __init__(
-        self, planned: Mapping[str, nn.Module], ran: Collection[str], snapshot: Snapshot | None, part: str = ""
-    ) -> None:
-        """Look at one `part`. `planned` has the modules under all their paths, and `ran` those that were called."""
+    def __init__(self, plan: Plan, planned: Mapping[str, nn.Module], snapshot: Snapshot | None, part: str = "") -> None:
+        """Look at one `part` of the model. `planned` has the modules under all their paths."""
+        ran = [*plan.weighted_modules, *plan.groups_by_module, *(plan.graph.results if plan.graph else ())]
+        self.plan = plan
         self.is_copy = snapshot is None  # which cannot tell a wrapped forward from a foreign one
         self.planned, self.ran = planned, {planned[path] for path in ran if path in planned}
         self.wrapped = set() if snapshot is None else {each for each, ours in snapshot.forwards.items() if ours()}
@@ -71,7 +72,8 @@ class Edits:
         for name, own in self.paths[path].items():
             old = self.planned[own]
             new = _inside_wrappers(children.get(name), old)
-            if new is not old and self._was_used(own):
+            is_dropped = new is not old and (new is None or type(new) is nn.Identity) and self._can_be_skipped(old)
+            if new is not old and self._was_used(own) and not is_dropped:
                 _check_swap(own, old, new)
                 self.swaps[own] = new
             if new is old or own in self.swaps:
@@ -83,6 +85,23 @@ class Edits:
                     raise added_error(own)
                 known = {id(x) for each in self.planned.values() for x in each.parameters(False)}
                 self.added.update({id(x): own for x in new.parameters() if id(x) not in known})
+
+    def _can_be_skipped(self, module: nn.Module) -> bool:
+        """Return whether no layer follows the module or has taken it in, as with a head that is cut off."""
+        members, plan = set(module.modules()), self.plan
+        inside = {path for path, each in self.planned.items() if each in members}
+        layers = [
+            plan.sites[site.folded_into]
+            for site in plan.sites
+            if site.module in inside and site.folded_into is not None
+        ]
+        nodes = (
+            []
+            if plan.graph is None
+            else plan.graph.descendants(each for each in plan.graph.nodes if each.module in inside)
+        )
+        later = [node.module for node in nodes if node.op.weighted]
+        return inside.issuperset([*later, *(layer.module for layer in layers)])
 
     def _was_used(self, path: str) -> bool:
         return any(each in self.ran for own, each in self.planned.items() if f"{own}.".startswith(f"{path}."))

@@ -264,7 +264,12 @@ class Fused(Reference):
         elif not self._add_residual(chain, site, operands, position, False):
             return None
         result = self._close(chain, fusion.output, direct)
-        return operands[0].copy_(result) if call.in_place and not direct else result
+        if direct or not call.in_place:
+            return result
+        written = operands[0].copy_(result)
+        if fusion.output is not None and (shared := self.shared.get(fusion.output.row)) is not None:
+            shared.source, shared.version, shared.twin = written, version(written), None  # not to be observed again
+        return written
 
     def _close(self, chain: _OpenChain, output: Quantizer | None, in_place: bool) -> Tensor:
         """Run the chain's kernel, connect its result to autograd, and keep it for the readers of `output`.

@@ -200,15 +200,13 @@ class Runtime:
             if path:
                 return
             self.modules = modules_by_path(module) | self.modules
-        ran = self.plan.weighted_modules | set(self.plan.groups_by_module)
-        ran = ran if self.plan.graph is None else ran | set(self.plan.graph.results)
         with _planning, torch.inference_mode(False):
             try:
-                self._adopt(Edits(self.modules, ran, self.snapshot))
+                self._adopt(Edits(self.plan, self.modules, self.snapshot))
             except PlanError:
                 if not path:
                     raise
-                Edits(self.modules, ran, self.snapshot, path)
+                Edits(self.plan, self.modules, self.snapshot, path)
 
     def _adopt(self, edits: Edits) -> None:
         model, changed = self.modules[""], dict(edits.bare)
