@@ -250,7 +250,8 @@ def test_the_untouched_parts_of_an_edited_model_still_run():
     assert torch.equal(model.stem(x), expected)
 
 
-def test_a_compiled_model_follows_a_swap_and_names_an_edit():
+def test_a_compiled_model_follows_a_swap_and_names_an_edit(request):
+    request.addfinalizer(torch.compiler.reset)  # the compiler remembers which functions it had to run eagerly
     model = calibrated(TinyResNet(), x := images()).eval()
     expected = model(x)
     compiled = torch.compile(nn.SyncBatchNorm.convert_sync_batchnorm(model), backend="eager", fullgraph=True)
