@@ -103,3 +103,7 @@ def test_a_bicubic_downscale_runs_in_the_documented_session(size, tmp_path):
 def test_a_file_that_is_right_at_only_some_batch_sizes_is_refused(tmp_path):
     with pytest.raises(bw.BitwrightError, match="dynamic_batch=False"):
         exported(lambda m, x: -m.a(x) if x.shape[0] == 1 else m.a(x), bw.Int8(), tmp_path)
+
+
+def test_a_batch_size_that_the_model_does_not_take_is_not_held_against_the_file(tmp_path):
+    assert exported(lambda m, x: m.a(x).mean((2, 3)).squeeze().softmax(1), bw.Int8(), tmp_path).dynamic_batch

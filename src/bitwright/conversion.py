@@ -296,6 +296,7 @@ def _widen(network: nn.Module, example: Tensor, batches: ImageBatches, count: in
 
 def _keep_ranges(network: nn.Module, stored: dict[str, Tensor]) -> None:
     """Freeze the ranges of a checkpoint, which its weights have learned to suit."""
+    runtime_of(network).follow_checkpoint(stored)
     observers = runtime_of(network).observers
     if set(observers.names) == {key for key in stored if ":" in key and not key.endswith("stretch")}:
         observers.load_state_dict({key: x for key, x in stored.items() if key != "settings"}, strict=False)

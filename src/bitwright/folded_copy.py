@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .errors import ArgumentError, BitwrightWarning
@@ -72,7 +72,11 @@ def _fold_frozen_norms(model: nn.Module, example_inputs: Any) -> list[str]:
         is_whole = own == chain[: len(own)] and graph.results[path] == own[-1].outputs
         is_plain = isinstance(owner, ConvBase | nn.Linear) and layer.has_own_weights
         if is_whole and is_plain and graph.calls[layer.module, layer.kind] == 1 and not list(modules[path].children()):
-            _fold(owner, Channels.of(layer), partial(Fold.of(own, modules).vectors, modules))
+            _fold(
+                owner,
+                Channels.of(layer),
+                partial(Fold.of(own, modules).vectors, modules, cast(Tensor, owner.weight).device),
+            )
             _replace(model, modules[path])
             paths.append(path)
     return paths

@@ -24,8 +24,8 @@ from .plan.folding import Channels, Fold, FoldStep
 from .plan.plan import Fusion, Link, Plan, Quantizer, ScaledInput, Schedule, Site, Weights, make_plan
 from .plan.settings import SavedSettings, Settings
 from .plan.target import Rewrite
-from .runtime.install import copy_graph_module
-from .runtime.observers import Observers, check_before_loading, load_observers
+from .runtime.install import check_before_loading, copy_graph_module
+from .runtime.observers import Observers, load_observers
 from .runtime.prepared import PICKLE_VERSION, Runtime, new_runtime
 
 __all__ = [

@@ -1,6 +1,7 @@
 """A prepared model stays the user's: to share modules with, to inspect, to edit, to prepare again and to average."""
 
 import copy
+import functools
 import inspect
 import io
 import warnings
@@ -292,3 +293,46 @@ def test_an_average_that_began_before_the_ranges_has_the_right_ones(averaging, t
     (trained := copy.deepcopy(average)).train()(x)
     for each in (average, loaded, frozen, trained):
         assert NOISE < relative_error(each.eval()(x), original(x)) < 0.03
+
+
+def test_a_shared_module_that_is_called_through_a_list_is_not_copied():
+    backbone, x = randomize_norms(nn.Sequential(unit(3))).eval(), images()
+    model = Net(lambda m, x: m.head(m.stages[0](x)), first=backbone[0], head=conv(), stages=[backbone[0]]).eval()
+    expected = model(x)
+    with pytest.warns(bw.BitwrightWarning, match="'first' also belongs to another model"):
+        bw.prepare(model.train(), x)
+    bw.calibrate(model, [x])
+    assert NOISE < relative_error(model.eval()(x), expected) < 0.05
+
+
+@pytest.mark.parametrize("shows", [functools.wraps, lambda inner: lambda outer: outer])
+def test_preparing_again_keeps_a_wrapper_of_the_forward(shows):
+    model = calibrated(TinyResNet(), x := images()).eval()
+    expected, inner = -model(x), model.forward
+    model.forward = shows(inner)(lambda x: -inner(x))
+    bw.calibrate(bw.prepare(model, x), [x])
+    assert relative_error(model(x), expected) < 0.02
+    with bw.float_mode(model):
+        assert NOISE < relative_error(model(x), expected) < 0.05
+
+
+@pytest.mark.parametrize("change", [(2, nn.Hardtanh(-3, 3)), (1, nn.BatchNorm2d(8))])
+def test_other_bounds_or_a_new_norm_drop_the_ranges_after_them(change):
+    model = calibrated(
+        nn.Sequential(conv(3), nn.Identity(), nn.Hardtanh(-0.1, 0.1), conv()), x := images(), target=bw.Int8()
+    )
+    model[change[0]] = copy.deepcopy(change[1])
+    assert named_ranges(bw.prepare(model, x, bw.Int8()))["3:conv0:in0"] == [0, 0]
+
+
+def test_live_statistics_end_a_freeze():
+    bw.freeze(model := calibrated(TinyResNet(), x := images()))
+    before = model.stem[1].running_mean.clone()
+    bw.prepare(model, x, batchnorm="live").train()(x)
+    assert not torch.equal(model.stem[1].running_mean, before)
+
+
+def test_dropout_can_be_taken_out():
+    model = calibrated(nn.Sequential(conv(3), nn.Dropout(), conv()), x := images())
+    expected, model[1] = model.eval()(x), nn.Identity()
+    assert torch.equal(model.train()(x), expected)

@@ -143,3 +143,36 @@ def test_decoding_that_only_eval_mode_runs_is_not_folded():
     original = randomize_norms(Net(forward, a=conv(3), anchors=nn.Parameter(torch.arange(1.0, 9).view(8, 1, 1))))
     model = calibrated(original, x := images())
     assert relative_error(model.train()(x), original.train()(x)) < 0.03
+
+
+class Scheduled(Learned):
+    alpha = 1.0
+
+    def forward(self, x):
+        return x * (self.weight * self.alpha)
+
+
+class ByHand(Statistics):
+    def forward(self, x):
+        mean = x.mean((0, 2, 3)) if self.training else self.running_mean
+        return x - mean.view(-1, 1, 1)
+
+
+@pytest.mark.parametrize("norm", [Scheduled, ByHand])
+def test_what_may_differ_in_training_is_not_folded(norm):
+    original = network(norm).train()
+    model = calibrated(original, x := images())
+    model[1].alpha = original[1].alpha = 0.5
+    assert NOISE < relative_error(model(x), original(x)) < 0.05
+
+
+def test_a_constant_that_is_computed_without_gradients_gets_none():
+    class Held(Learned):
+        def forward(self, x):
+            with torch.no_grad():
+                scale = self.weight.abs()
+            return x * scale + self.bias
+
+    model = calibrated(network(Held), x := images())
+    loss_of(model(x)).backward()
+    assert (model[1].weight.grad, model[1].bias.grad.any()) == (None, True)

@@ -71,3 +71,14 @@ def test_the_chips_preprocessing_finds_an_image_that_comes_by_keyword():
     x, preprocess = photos(4), bw.nnie.Preprocess(mean=(0.4, 0.5, 0.6), std=(0.2, 0.3, 0.4))
     model = calibrated(Pooled(), x, preprocess=preprocess).eval()
     assert torch.equal(model(pixel_values=x), model(x))
+
+
+def test_other_keys_go_only_to_a_forward_that_takes_any():
+    class Open(Classifier):
+        def forward(self, pixel_values, **others):
+            return super().forward(pixel_values * others.get("gain", 1))
+
+    batch = {"pixel_values": (x := photos(4)), "gain": torch.tensor(10.0)}
+    bw.calibrate(model := bw.prepare(Open(), {"pixel_values": x}), [batch])
+    assert 10 * x.max() in ranges(model)
+    assert ranges(calibrated(Classifier(), batch))[0, 1] == x.max()

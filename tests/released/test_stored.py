@@ -4,7 +4,6 @@ import copy
 import io
 import pkgutil
 import shutil
-from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -102,10 +101,11 @@ def test_a_model_whose_frozen_norms_now_fold(target):
     assert relative_error(stored["model"](X), stored["eval"]) < rounding / 5
     model = bw.prepare(frozen_norms(), X).eval()
     model.load_state_dict(stored["state_dict"])
-    for each in (model, bw.prepare(stored["model"], X)):
-        # Int8 now rounds after the last norm, where the release had no range.
-        with pytest.warns(bw.BitwrightWarning, match="no range yet") if target.name == "int8" else nullcontext():
-            assert 0 < relative_error(each(X), exact) < 1.5 * rounding
+    for each in (model, saved_again(model)):
+        assert torch.equal(each(X), stored["model"](X))
+    bw.calibrate(bw.prepare(model, X), EXAMPLES)
+    assert len(bw.report(model).rows) < len(bw.report(stored["model"]).rows)
+    assert 0 < relative_error(model(X), exact) < 1.5 * rounding
 
 
 def test_settings_that_were_saved_beside_a_model():

@@ -22,6 +22,8 @@ _METHODS = (
     *("add", "radd", "sub", "rsub", "mul", "rmul", "div", "rdiv", "truediv", "rtruediv", "true_divide", "neg", "pow"),
     *("reciprocal", "sqrt", "rsqrt", "exp", "abs", "sigmoid", "tanh", "clamp"),
 )
+_SHAPING = _METHODS[:6]
+_MAX_EPS = 1e-2
 
 
 def is_vector(x: Tensor) -> bool:
@@ -41,7 +43,7 @@ class Recipes:
 
     def of(self, x: Any) -> Recipe | None:
         if not isinstance(x, Tensor):
-            return x if isinstance(x, int | float) else None
+            return None
         recipe, noted = self.known.get(x, (None, None))
         return recipe if recipe is not None and noted == version(x) else None
 
@@ -49,25 +51,34 @@ class Recipes:
         name = getattr(function, "__name__", "")
         if not (isinstance(result, Tensor) and args and isinstance(args[0], Tensor) and result.is_floating_point()):
             return
-        recipe, is_method = None, name.removeprefix("__").removesuffix("__") in _METHODS
+        recipe, method = None, name.removeprefix("__").removesuffix("__")
+        numbers = [each for each in (*args, *kwargs.values()) if isinstance(each, int | float)]
+        is_method = method in _METHODS and all(_is_fixed(method, each) for each in numbers)
         if name in _CASTS:  # folding has its own type and device
             recipe = self.of(args[0])
         elif is_method and is_vector(result) and all(self.of(x) for x in tensors_in((args, kwargs))):
-            args, kwargs = tree_map_only(Tensor, self.of, (list(args), kwargs))
-            recipe = {"call": name, "args": args, "kwargs": kwargs}
-        if recipe is not None:
+            recipe = {"call": name, **tree_map_only(Tensor, self.of, {"args": list(args), "kwargs": kwargs})}
+        if recipe is not None and not any(result is each for each in args):
+            recipe = recipe if torch.is_grad_enabled() else {"call": "detach", "args": [recipe], "kwargs": {}}
             self.known[result] = (recipe, version(result))
 
 
-def evaluate(recipe: Recipe, modules: Mapping[str, nn.Module]) -> Any:
+def _is_fixed(method: str, number: float) -> bool:
+    """Tell a formula's own numbers, such as an eps, from a factor that a schedule may change unseen."""
+    if method in ("add", "radd", "rsub"):
+        return 0 <= number <= _MAX_EPS or number == 1
+    return method in (*_SHAPING, "pow") or (method in ("rdiv", "rtruediv") and number == 1)
+
+
+def evaluate(recipe: Recipe, modules: Mapping[str, nn.Module], device: torch.device) -> Any:
     """Compute the vector from the modules' tensors as they are now, with gradients, in float32 at least."""
     if not isinstance(recipe, dict):
         return recipe
     if "tensor" in recipe:
         x = getattr(modules[recipe["tensor"][0]], recipe["tensor"][1])
-        return x if x.dtype == torch.float64 else x.float()
-    first, *rest = (evaluate(each, modules) for each in recipe["args"])
-    named = {name: evaluate(each, modules) for name, each in recipe["kwargs"].items()}
+        return x.to(device, torch.promote_types(x.dtype, torch.float32))
+    first, *rest = (evaluate(each, modules, device) for each in recipe["args"])
+    named = {name: evaluate(each, modules, device) for name, each in recipe["kwargs"].items()}
     return getattr(first, recipe["call"])(*rest, **named)
 
 

@@ -45,14 +45,24 @@ def parameter_names(model: nn.Module) -> list[str]:
     return [each.name for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
 
 
+def takes_any_keyword(model: nn.Module) -> bool:
+    return any(each.kind is each.VAR_KEYWORD for each in inspect.signature(model.forward).parameters.values())
+
+
+def _is_extra_input(key: str, value: Any) -> bool:
+    """Return whether `**kwargs` should get this entry of a batch, which labels and file names should not."""
+    return key not in LABEL_KEYS and bool(tensors_in(value))
+
+
 def readings(model: nn.Module, example_inputs: Any) -> list[Inputs]:
     """Return the calls that the example can mean, likeliest first. A dict is keyword arguments, or one argument."""
     if not isinstance(example_inputs, Mapping):
         return [example_inputs if isinstance(example_inputs, tuple) else (example_inputs,)]
     names = parameter_names(model)
-    given = {key: each for key, each in example_inputs.items() if key in names or key not in LABEL_KEYS}
+    is_open = takes_any_keyword(model)
+    given = {key: each for key, each in example_inputs.items() if key in names or (is_open and key not in LABEL_KEYS)}
     both = [(Keywords(given),), (example_inputs if tensors_in(example_inputs) else dict(example_inputs),)]
-    return both if any(key in names for key in given) else both[::-1]
+    return both if any(key in names for key in given) else both[::-1][: 2 if given else 1]
 
 
 @dataclass(frozen=True)
@@ -62,11 +72,17 @@ class CallForm:
     arity: int  # how many arguments it had
     keywords: tuple[str, ...] = ()  # their names, if it gave them by name
     parameters: tuple[str, ...] = ()  # the forward's own, in order; none if it took a dict as one argument
+    takes_any: bool = False  # whether the forward has **kwargs
 
     @staticmethod
     def of(model: nn.Module, example: Inputs) -> "CallForm":
         keywords, takes_dict = tuple(keywords_of(example)), isinstance(example[0], Mapping)
-        return CallForm(len(keywords or example), keywords, () if takes_dict else tuple(parameter_names(model)))
+        return CallForm(
+            len(keywords or example),
+            keywords,
+            () if takes_dict else tuple(parameter_names(model)),
+            takes_any_keyword(model),
+        )
 
     def split(self, batch: Any) -> tuple[Inputs, Any]:
         """Return a batch as the model's arguments, and its labels or None."""
@@ -88,6 +104,8 @@ class CallForm:
         """Take what the model takes. Labels that the example lacked would make it return a loss."""
         others = [name for place, name in enumerate(self.parameters) if self._wants(place, name)]
         found = {name: batch[name] for name in (*self.keywords, *others) if name in batch}
+        if self.takes_any and found:
+            found |= {key: each for key, each in batch.items() if _is_extra_input(key, each)}
         if not found:
             raise ArgumentError(
                 f"A batch has the keys {list(batch)}, and the model takes {list(self.keywords or others)}. Rename "

@@ -167,10 +167,18 @@ def attach(modules: Iterable[tuple[str, nn.Module]], owner: Owner) -> None:
     interceptor on after Ctrl-C.
     """
     for path, module in modules:
-        if not isinstance(module, ScriptModule):
-            ours = our_forward(module)
-            custom = vars(module).get("forward") if ours is None else ours.args[3]
-            vars(module)["forward"] = InterceptedForward(intercepted_forward, owner, module, path, custom)
+        ours = our_forward(module)
+        if ours is not None and ours.args[1] is module:  # changed in place, since others may hold or wrap it
+            ours.__setstate__((intercepted_forward, (owner, module, path, ours.args[3]), {}, None))  # type: ignore[attr-defined]
+        else:
+            _replace_forward(module, path, owner)
+
+
+def _replace_forward(module: nn.Module, path: str, owner: Owner) -> None:
+    if not isinstance(module, ScriptModule):
+        ours = our_forward(module)
+        custom = vars(module).get("forward") if ours is None else ours.args[3]
+        vars(module)["forward"] = InterceptedForward(intercepted_forward, owner, module, path, custom)
 
 
 def detach(modules: Iterable[nn.Module]) -> None:
@@ -185,7 +193,8 @@ def attached(model: nn.Module, owner: Owner) -> Iterator[None]:
     """Attach for the length of a block, in place of any other owner."""
     before = [(module, vars(module).get("forward")) for module in model.modules()]
     try:
-        attach(model.named_modules(), owner)
+        for path, module in model.named_modules():
+            _replace_forward(module, path, owner)
         yield
     finally:
         for module, forward in before:

@@ -253,11 +253,11 @@ class _Recorder(Interceptor):
     def _statistics(self, call: Call) -> list[Any] | None:
         """Return the recipes of a batch_norm's mean, variance, weight, bias and eps, if it has them all."""
         given = [call.arguments()[name] for name in ("running_mean", "running_var", "weight", "bias", "eps")]
-        recipes = [self.recipes.of(each) for each in given]
+        recipes = [*map(self.recipes.of, given[:4]), given[4]]
         return recipes if all((a is None) == (b is None) for a, b in zip(given, recipes, strict=True)) else None
 
     def _channel_constant(self, operands: list[Any], positions: list[int]) -> Any:
-        """Return the recipe of the operand beside one activation, if it is one number or one for each channel."""
+        """Return the recipe of the operand beside one activation, if that has one number, or one for each channel."""
         if len(operands) != 2 or len(positions) != 1:
             return None
         x, constant = operands[positions[0]], operands[1 - positions[0]]

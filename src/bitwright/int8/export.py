@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import ArgumentError, BitwrightError, BitwrightWarning, ExportError, require
+from ..errors import ArgumentError, BitwrightWarning, ExportError, PlanError, require
 from ..formats import Affine
 from ..graph.inputs import Inputs, call_on_copy, tensors_in
 from ..graph.trace import as_arguments, evaluating, trace
 from ..io.staging import staged
 from ..plan.annotation import annotate, modules_by_path
-from ..plan.losses import hidden_outputs, unlike_ranges
+from ..plan.export_warnings import hidden_outputs, unlike_ranges
 from ..plan.plan import Plan
 from ..runtime.batches import explaining_bad_batches
 from ..runtime.executors import NO_CALLBACKS, Callbacks
@@ -77,18 +77,13 @@ def write_onnx(model: nn.Module, example_inputs: Any, path: Path, dynamic_batch:
             session = Session(scratch / path.name)
             got = session(tensors_in(arguments))
             by_default = Session(scratch / path.name, precise=False)(tensors_in(arguments))
-            other = (
-                with_batch(tensors_in(arguments), 3 if len(tensors_in(arguments)[0]) == 1 else 1)
-                if dynamic_batch
-                else []
-            )
-            got_for_other = session(other) if other else []
+            if dynamic_batch:
+                session(with_batch(tensors_in(arguments), len(tensors_in(arguments)[0]) + 1))
         except Exception as error:  # onnxruntime's errors have no common base
             raise BatchError(f"onnxruntime cannot run the exported model, so nothing was written: {error}") from error
         error_found = _compared(got, expected, exact)
-        if other:
-            tensors = iter(other)
-            _check_other_batch(model, tree_map_only(Tensor, lambda _: next(tensors), arguments), got_for_other)
+        if dynamic_batch:
+            _check_batch_size(model, arguments, session, 3 if len(tensors_in(arguments)[0]) == 1 else 1)
         _check_saturation(by_default, got)
         integers, floats = session.layer_counts()
         if integers < len(layers):
@@ -132,15 +127,23 @@ def _rounded_and_exact(
             return rounded, tensors_in(call_on_copy(model, arguments))
 
 
-def _check_other_batch(model: nn.Module, arguments: Inputs, got: list[Tensor]) -> None:
-    """Refuse a file that runs at any batch size, but follows the model only at some: the tracer takes one branch."""
-    runtime = runtime_of(model)
+def _check_batch_size(model: nn.Module, arguments: Inputs, session: Any, count: int) -> None:
+    """Refuse a file that follows the model at only some batch sizes, since the tracer takes one branch."""
+    runtime, tensors = runtime_of(model), with_batch(tensors_in(arguments), count)
+    remaining = iter(tensors)
+    arguments = tree_map_only(Tensor, lambda _: next(remaining), arguments)
     try:
         with evaluating(model), torch.autocast(runtime.device.type, enabled=False):
-            _errors(got, *_rounded_and_exact(model, arguments, runtime.eval_qparams()))
-    except BitwrightError as error:
+            expected = _rounded_and_exact(model, arguments, runtime.eval_qparams())
+    except ArgumentError:
+        return  # the model itself does not take this size
+    except PlanError:
+        expected = [], []
+    try:
+        _errors(session(tensors), *expected)
+    except Exception as error:  # onnxruntime's errors have no common base
         raise BatchError(
-            "At another batch size than the example's, the file does not follow the model, so nothing was written. "
+            f"At batch size {count} the file does not follow the model, so nothing was written. "
             "Pass dynamic_batch=False."
         ) from error
 

@@ -125,7 +125,7 @@ class Emitter(Builder):
     def _changes(self, node: Node) -> dict[str, Any]:
         if not node.op.weighted:
             return {}
-        fold = self.annotation.fold_of(node).bound(self.annotation.modules)
+        fold = self.annotation.fold_of(node).bound(self.annotation.modules, node.arguments["weight"].device)
         factors = self.annotation.folded_scales(node.inputs[0])
         scales = None if factors is None else torch.tensor(factors)
         weight, bias = fold_weights(node.arguments["weight"], node.arguments["bias"], Channels.of(node), fold, scales)

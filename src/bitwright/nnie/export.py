@@ -15,7 +15,7 @@ from ..graph.nodes import Graph, Value
 from ..graph.trace import as_arguments, trace
 from ..io.staging import staged
 from ..plan.annotation import Annotation, annotate, modules_by_path
-from ..plan.losses import hidden_outputs, unlike_ranges
+from ..plan.export_warnings import hidden_outputs, unlike_ranges
 from ..plan.plan import Plan
 from ..plan.settings import Settings
 from ..preprocess import Preprocess, steps_by_input

@@ -94,8 +94,7 @@ def annotate(graph: Graph, modules: dict[str, nn.Module], settings: Settings) ->
     targets = {node: by_path[node.module] for node in graph.nodes}
 
     def may_fold(node: Node, step: FoldStep) -> bool:
-        may_be_live = settings.batchnorm == "live" and step.op == "batch_norm"  # only a module says when it is
-        is_allowed = not step.constants or (settings.folds_constants and not may_be_live)
+        is_allowed = settings.folds_constants or not step.constants
         return is_allowed and all(targets[each] is not None for each in (node, *node.producers))
 
     folds, unfolded = find_folds(graph, modules, may_fold)

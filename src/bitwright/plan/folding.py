@@ -1,5 +1,6 @@
 """Folding BatchNorm, or any constant scale and shift of each channel, into the layer before it."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -35,7 +36,9 @@ class FoldStep:
         """Return None unless the call scales or shifts each channel by a constant."""
         if node.kind == "batch_norm" and isinstance(module, BatchNormBase) and "running_var" in node.own_tensors:
             return FoldStep(node.call, node.kind)
-        if node.constant is None or not node.direct or node.inputs[0].dtype != node.outputs[0].dtype:
+        if node.constant is None or not node.has_gradient or _depends_on_mode(module):
+            return None
+        if not node.direct or node.inputs[0].dtype != node.outputs[0].dtype:
             return None
         if node.kind == "batch_norm":
             return FoldStep(node.call, node.kind, tuple(node.constant))
@@ -45,24 +48,24 @@ class FoldStep:
             return None
         return None if position and node.in_place else FoldStep(node.call, op, (node.constant,), position)
 
-    def values(self, modules: Modules) -> list[Any]:
-        found = [evaluate(each, modules) for each in self.constants]
+    def values(self, modules: Modules, device: torch.device) -> list[Any]:
+        found = [evaluate(each, modules, device) for each in self.constants]
         return [each.reshape(-1) if isinstance(each, Tensor) else each for each in found]
 
     def run(self, modules: Modules, module: nn.Module, x: Tensor) -> Tensor:
         """Stand in for the forward of a module that is only this norm. Some spell it otherwise under autograd."""
-        mean, variance, gamma, beta, eps = self.values(modules)
+        mean, variance, gamma, beta, eps = self.values(modules, x.device)
         return F.batch_norm(x, mean, variance, gamma, beta, False, 0.0, eps)
 
-    def apply(self, modules: Modules, scale: Any, bias: Any) -> tuple[Any, Any]:
+    def apply(self, modules: Modules, device: torch.device, scale: Any, bias: Any) -> tuple[Any, Any]:
         if self.op == "batch_norm":
             own = (
-                _vectors(self.values(modules), bias)
+                _vectors(self.values(modules, device), bias)
                 if self.constants
                 else norm_vectors(modules[self.call.module], bias)
             )
             return own if scale is None else (scale * own[0], own[1])
-        (constant,), scale = self.values(modules), 1.0 if scale is None else scale
+        (constant,), scale = self.values(modules, device), 1.0 if scale is None else scale
         if self.op in ("mul", "div"):
             factor = constant if self.op == "mul" else 1 / constant
             return scale * factor, None if bias is None else bias * factor
@@ -70,6 +73,13 @@ class FoldStep:
         scale, bias = (-scale, -bias) if self.op == "rsub" else (scale, bias)
         bias = bias - constant if self.op == "sub" else bias + constant
         return scale * torch.ones_like(bias) if isinstance(bias, Tensor) else scale, bias
+
+
+def _depends_on_mode(module: nn.Module) -> bool:
+    """Return whether the module's own code reads `training`. The eval trace then says nothing of what training does."""
+    classes = [each for each in type(module).__mro__ if not each.__module__.startswith("torch.")]
+    members = [*vars(module).values(), *(each for kind in classes for each in vars(kind).values())]
+    return any("training" in inspect.unwrap(each).__code__.co_names for each in members if inspect.isfunction(each))
 
 
 @dataclass(frozen=True)
@@ -95,13 +105,13 @@ class Fold:
     def modules(self) -> list[str]:
         return list(dict.fromkeys(step.call.module or "(model)" for step in self.steps))
 
-    def bound(self, modules: Modules) -> Vectors | None:
-        return partial(self.vectors, modules) if self.steps else None
+    def bound(self, modules: Modules, device: torch.device) -> Vectors | None:
+        return partial(self.vectors, modules, device) if self.steps else None
 
-    def vectors(self, modules: Modules, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def vectors(self, modules: Modules, device: torch.device, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
         scale, bias = None, None if bias is None else widened(bias)
         for step in self.steps:
-            scale, bias = step.apply(modules, scale, bias)
+            scale, bias = step.apply(modules, device, scale, bias)
         assert scale is not None
         return scale, bias
 
@@ -150,7 +160,7 @@ def _why_not_folded(node: Node, module: nn.Module) -> str:
     if node.arguments["training"]:
         return "it keeps no running statistics"
     if FoldStep.of(node, module) is None:
-        return "its statistics are computed in the forward"
+        return "it is no BatchNorm module, and its statistics or its forward may differ in training"
     if source.producer is None or not source.producer.op.weighted:
         return "it does not directly follow a convolution or Linear"
     if source.sole_consumer is None:

@@ -30,7 +30,7 @@ class Settings:
     batchnorm: Literal["frozen", "live"] = "frozen"
     ranges: RangeRule = "minmax"
     fuse: bool = True
-    folds_constants: bool = True  # false in a pickle of version 1, whose plan folds BatchNorm alone
+    folds_constants: bool = True  # false for what version 0.1 stored, which folded BatchNorm alone
 
     def __post_init__(self) -> None:
         if self.batchnorm not in ("frozen", "live"):

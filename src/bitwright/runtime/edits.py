@@ -72,7 +72,12 @@ class Edits:
         for name, own in self.paths[path].items():
             old = self.planned[own]
             new = _inside_wrappers(children.get(name), old)
-            is_dropped = new is not old and (new is None or type(new) is nn.Identity) and self._can_be_skipped(old)
+            is_dropped = (
+                new is not old
+                and (new is None or type(new) is nn.Identity)
+                and not isinstance(old, DropoutBase)
+                and self._can_be_skipped(old)
+            )
             if new is not old and self._was_used(own) and not is_dropped:
                 _check_swap(own, old, new)
                 self.swaps[own] = new
@@ -120,8 +125,14 @@ def _check_swap(path: str, old: nn.Module, new: nn.Module | None) -> None:
         raise _error(f"The BatchNorm {path!r} was removed", "A prepared model folds it already, and needs no fuse()")
     if new is None:
         raise _error(f"{path!r} was removed")
-    if _description(old) != _description(new):
+    are_idle = all(isinstance(each, DropoutBase) or type(each) is nn.Identity for each in (old, new))  # in eval mode
+    if not are_idle and _description(old) != _description(new):
         raise _error(f"{path!r} was replaced", f"It was {_shown(old)}, and is {_shown(new)}")
+
+
+def replaced_paths(old: Mapping[str, nn.Module], new: Mapping[str, nn.Module]) -> set[str]:
+    """Return the paths that now hold a module of another kind, or with other settings."""
+    return {path for path in old.keys() & new.keys() if _description(old[path]) != _description(new[path])}
 
 
 def _description(module: nn.Module) -> tuple[Any, ...]:
@@ -135,7 +146,7 @@ def _description(module: nn.Module) -> tuple[Any, ...]:
         for name, each in vars(module).items()
         if isinstance(each, _SETTINGS) and not name.startswith("_") and name not in _FREE
     }
-    return type(module), shapes, None if isinstance(module, DropoutBase) else settings
+    return type(module), shapes, settings
 
 
 def _shown(module: nn.Module) -> str:

@@ -291,7 +291,7 @@ class Reference(Executor):
         """Fold and round the layer's weight and bias. A live BatchNorm stays a separate op."""
         spec, arguments, quantizer = site.weights, call.arguments(), site.inputs[0][1]
         assert spec is not None
-        vectors, is_live = spec.fold.bound(self.modules), self.has_live_norm(spec)
+        vectors, is_live = spec.fold.bound(self.modules, arguments["weight"].device), self.has_live_norm(spec)
         scales = None if spec.input_scales is None else channel_factors(spec.input_scales, x)
         weight, bias = fold_weights(
             arguments["weight"], arguments["bias"], spec.channels, None if is_live else vectors, scales
@@ -366,7 +366,7 @@ def _check_constants(site: Site, step: FoldStep, call: Call, modules: Mapping[st
     if site in _checked and any(x.is_cuda for x in tensors_in(given)):
         return
     with torch.no_grad():
-        for actual, folded in zip(given, step.values(modules), strict=True):
+        for actual, folded in zip(given, step.values(modules, call.operands()[step.position].device), strict=True):
             if isinstance(actual, Tensor) and isinstance(folded, Tensor):
                 error = (actual.reshape(-1).to(folded) - folded).norm()
                 differs = bool(error > max(1e-4, 8 * torch.finfo(actual.dtype).eps) * folded.norm())

@@ -1,7 +1,8 @@
 """Add a runtime to a model, replace it, or take it out again."""
 
 import copy
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -9,18 +10,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..errors import ArgumentError
-from ..graph.inputs import CallForm, tensors_in
+from ..errors import ArgumentError, BitwrightWarning
+from ..graph.inputs import CallForm, Inputs, tensors_in
 from ..graph.intercept import attach, detach, is_root, owner_of
 from ..graph.nodes import Graph
-from ..graph.sharing import unshared
+from ..graph.sharing import called_directly, shared_modules, unshared
 from ..graph.trace import as_arguments, trace
 from ..plan.annotation import modules_by_path
 from ..plan.builder import build_plan
 from ..plan.matching import matching_rows
 from ..plan.settings import SavedSettings, Settings
 from ..torch_internals import children_of, is_built, pickled_by_name, remove_load_hook
-from .observers import OBSERVERS, Observers, check_before_loading
+from .edits import replaced_paths
+from .observers import OBSERVERS, Observers
 from .prepared import Runtime, find_runtime, require_plain
 
 
@@ -34,7 +36,7 @@ def install(model: nn.Module, example_inputs: Any, settings: Settings, graph: Gr
     known = [] if former is None else list(former.modules.values())
     with _set_aside(former):
         arguments = as_arguments(model, example_inputs)
-        with unshared(model, model.modules(), former, known):
+        with unshared(model, _modules_to_copy(model, arguments, former, known)):
             graph = graph or trace(model, arguments)
             modules = {path: each for path, each in modules_by_path(model).items() if not isinstance(each, Observers)}
             plan = build_plan(graph, modules, settings)
@@ -45,9 +47,16 @@ def install(model: nn.Module, example_inputs: Any, settings: Settings, graph: Gr
                 runtime = Runtime(modules, settings, CallForm.of(model, arguments), observers)
                 runtime.bind(plan)
                 if former is not None and type(former.settings.target) is type(settings.target):
-                    observers.take_ranges(former.observers, matching_rows(former.plan, plan))
-    detach(each for each in known if owner_of(each) is former)
-    uninstall(model)
+                    observers.take_ranges(
+                        former.observers, matching_rows(former.plan, plan, replaced_paths(former.modules, modules))
+                    )
+                    is_alike = (former.settings.batchnorm, former.settings.ranges) == (
+                        settings.batchnorm,
+                        settings.ranges,
+                    )
+                    observers.frozen = former.observers.frozen and is_alike and not observers.lacks_ranges()
+    detach(each for each in set(known) - set(model.modules()) if owner_of(each) is former)
+    _remove_state(model)
     attach(model.named_modules(), runtime)
     model.register_load_state_dict_pre_hook(check_before_loading)
     observers.join(model)
@@ -56,6 +65,36 @@ def install(model: nn.Module, example_inputs: Any, settings: Settings, graph: Gr
             vars(module)["__deepcopy__"] = partial(copy_graph_module, module)
     runtime.follow_edits(model, "")
     return runtime
+
+
+def _modules_to_copy(
+    model: nn.Module, arguments: Inputs, former: Runtime | None, known: list[nn.Module]
+) -> set[nn.Module]:
+    shared = shared_modules(model, model.modules(), former, known)
+    kept = {
+        each
+        for each in called_directly(model, shared, partial(trace, model, arguments))
+        if owner_of(each) in (None, former)
+    }
+    if kept:
+        path = next(path for path, each in model.named_modules() if each in kept)
+        message = (
+            f"{path!r} also belongs to another model, which must not be run from now on. It cannot be copied, since "
+            "this model calls it through a plain list or the like. Use nn.ModuleList, or deep-copy the other "
+            "model first."
+        )
+        warnings.warn(message, BitwrightWarning, stacklevel=4)
+    return shared - kept
+
+
+@pickled_by_name
+def check_before_loading(model: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    """Refuse a checkpoint that does not belong before any weight is copied. This is a hook on the whole model."""
+    for path, module in model.named_modules():
+        if isinstance(module, Observers):
+            module.check_checkpoint(state_dict, own := f"{prefix}{path}.")
+            if (runtime := find_runtime(model, checks_edits=False)) is not None and runtime.observers is module:
+                runtime.follow_checkpoint([key.removeprefix(own) for key in state_dict if key.startswith(own)])
 
 
 def _former_runtime(model: nn.Module) -> Runtime | None:
@@ -69,6 +108,10 @@ def _former_runtime(model: nn.Module) -> Runtime | None:
             raise ArgumentError(
                 f"The part {path!r} is already prepared. Build the model from a float one, and prepare it as a whole."
             )
+        # A wrapper may hide the model's own forward.
+        if former is None and isinstance(owner := owner_of(module), Runtime) and owner.modules.get("") is model:
+            owner.ensure_plan()
+            former = owner
     return former
 
 
@@ -89,6 +132,10 @@ def _set_aside(former: Runtime | None) -> Iterator[None]:
 def uninstall(model: nn.Module) -> None:
     """Make a prepared model a float one again, with the weights that it has now."""
     detach(model.modules())
+    _remove_state(model)
+
+
+def _remove_state(model: nn.Module) -> None:
     remove_load_hook(model, check_before_loading)
     for module in list(filter(is_built, model.modules())):
         if isinstance(children_of(module).get(OBSERVERS), Observers):

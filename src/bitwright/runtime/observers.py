@@ -21,7 +21,7 @@ from ..formats.fake_quant import round_with_gradient
 from ..graph.inputs import tensors_in
 from ..kernels.backends import opaque
 from ..kernels.epilogue import observe
-from ..plan.plan import Plan, Quantizer, site_name
+from ..plan.plan import Plan, Quantizer
 from ..plan.settings import RangeRule, SavedSettings
 from ..torch_internals import pickled_by_name
 from ..torch_internals.parallel import Peers, ddp_peers
@@ -63,7 +63,6 @@ class Observers(nn.Module):
         self.names, self.rule, self.settings, self.frozen = list(names), rule, settings, False
         self._has_ranges = self._has_all_ranges = False
         self._forwards, self._lacks_ranges = 0, False
-        self.folded_names: tuple[str, ...] = ()  # begin the keys that an older checkpoint has, and this plan has not
         self.register_buffer("min_max", torch.zeros(len(names), 2, dtype=torch.float32, device=device), False)
         # 1 once there are ranges. A weight average takes "no range yet" for zero, and dividing by this undoes that.
         self.register_buffer("filled", self.min_max.new_zeros(()), False)
@@ -78,9 +77,13 @@ class Observers(nn.Module):
         ties = [(quantizer.row, row) for quantizer in plan.quantizers for row in quantizer.sources]
         constants = {**constants, "ties": torch.tensor(ties, dtype=torch.int64).reshape(-1, 2)}
         self.constants = {name: each.to(self.min_max.device) for name, each in constants.items()}
-        folded = [site for site in plan.sites if site.weights is not None and not site.weights.fold.is_plain]
-        calls = [(site.call, *(step.call for step in site.weights.fold.steps)) for site in folded if site.weights]
-        self.folded_names = tuple(f"{site_name(call)}:" for own in calls for call in own)
+
+    def resize(self, names: Sequence[str]) -> None:
+        """Start anew with other rows. An optimizer keeps its Parameter."""
+        self.names, self.min_max = list(names), self.min_max.new_zeros(len(names), 2)
+        self.pending = torch.zeros_like(self.min_max)
+        if self.stretch is not None:
+            self.stretch.data, self.stretch.grad = self.min_max.new_zeros(len(names)), None
 
     def join(self, model: nn.Module, gone: Collection[nn.Module] = ()) -> None:
         """Become a child of the model's first module that is no container, and leave any that are `gone` from it."""
@@ -140,7 +143,6 @@ class Observers(nn.Module):
         amax[list(rows)] = other.amax()[list(rows.values())].to(amax.device)
         self.reset(amax)
         self._lacks_ranges = len(rows) < len(self.names)
-        self.frozen = other.frozen and not self.lacks_ranges()
 
     def update(self, observed: Tensor, peers: Peers | None) -> None:
         """End a training forward: all-reduce what it observed, and move the ranges toward that."""
@@ -148,6 +150,7 @@ class Observers(nn.Module):
             self.reset(self._all_reduce(observed, peers, may_defer=False))
             return
         self._store(moved_ranges(self._unbiased(), self._all_reduce(observed, peers, may_defer=True), self.rule))
+        self._lacks_ranges = False  # what is still missing belongs to eval mode alone
         if self.stretch is not None and not torch.compiler.is_compiling():
             self._forwards += 1
             if self._forwards == _IDLE_FORWARDS and self.stretch.requires_grad and not self.stretch.any():
@@ -279,11 +282,6 @@ class Observers(nn.Module):
         if not stored:
             return  # a float checkpoint
         expected = dict.fromkeys(["version", "frozen", *self.names])
-        # Version 1 rounded inside what now folds, and so could lack the range of the result.
-        is_old = any(name.startswith(self.folded_names) for name in stored.keys() - expected)
-        lacking = [name for name in self.names if is_old and name not in stored and name.endswith(":out")]
-        stored |= dict.fromkeys(lacking, torch.zeros(2))
-        expected |= {name: None for name in stored if is_old and name.startswith(self.folded_names)}
         missing_keys.extend(prefix + name for name in expected if name not in stored)
         unexpected_keys.extend(prefix + name for name in stored if name.removesuffix(_LSQ_SUFFIX) not in expected)
         rows = [stored.get(name, row) for name, row in zip(self.names, self.min_max, strict=True)]
@@ -301,7 +299,6 @@ class Observers(nn.Module):
         self.filled.copy_(self.min_max.any() if filled is None else filled.detach())
         self.pending.zero_()
         self._refresh()
-        self._lacks_ranges = bool(lacking)
 
 
 def saved_settings(stored: Mapping[str, Tensor]) -> SavedSettings | None:
@@ -331,14 +328,6 @@ def load_observers(
     observers.filled = observers.filled.fill_(has_ranges) if filled is None else filled
     observers._lacks_ranges = lacks_ranges
     return observers.train(training)
-
-
-@pickled_by_name
-def check_before_loading(model: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: Any) -> None:
-    """Refuse a checkpoint that does not belong before any weight is copied. This is a hook on the whole model."""
-    for path, module in model.named_modules():
-        if isinstance(module, Observers):
-            module.check_checkpoint(state_dict, f"{prefix}{path}.")
 
 
 def _under(prefix: str, state_dict: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,9 +5,9 @@ import math
 import threading
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import astuple, fields
+from dataclasses import astuple, fields, replace
 from itertools import count
 from typing import Any, Self
 
@@ -19,7 +19,7 @@ from ..errors import ArgumentError, BitwrightError, BitwrightWarning, PlanError
 from ..graph.inputs import CallForm, Inputs
 from ..graph.intercept import Forward, attach, detach, our_forward, owner_of
 from ..graph.nodes import graph_as_data, graph_from_data
-from ..graph.sharing import is_called_by_another_model, unshared
+from ..graph.sharing import is_called_by_another_model, shared_modules, unshared
 from ..plan.annotation import modules_by_path
 from ..plan.builder import build_plan
 from ..plan.plan import Plan
@@ -173,7 +173,9 @@ class Runtime:
         found = []
         for quantizer in self.after_dropout:
             active = [(self.modules[path], p) for path, p in quantizer.dropouts if self.modules[path].training]
-            shares = [module.p if isinstance(module, DropoutBase) else p for module, p in active]
+            shares = [
+                each.p if isinstance(each, DropoutBase) else p for each, p in active if type(each) is not nn.Identity
+            ]
             if (factor := math.prod([1 / (1 - p) for p in shares if p < 1])) != 1:
                 found.append((quantizer.row, factor))
         return found
@@ -189,6 +191,19 @@ class Runtime:
 
         given = {key: tree_map_only(Tensor, quantize, each) for key, each in self.form.in_order(args, kwargs).items()}
         return tuple(given[place] for place in range(len(args))), {name: given[name] for name in kwargs}
+
+    def follow_checkpoint(self, keys: Iterable[str]) -> None:
+        """Stop folding frozen norms if these keys of the observers come from a plan that rounded inside them."""
+        names = {key for key in keys if ":" in key and not key.endswith(":stretch")}
+        folds = any(site.weights is not None and not site.weights.fold.is_plain for site in self.plan.sites)
+        if folds and self.plan.graph is not None and names and names != set(self.observers.names):
+            settings = replace(self.settings, folds_constants=False)
+            plan = build_plan(self.plan.graph, self.modules, settings)
+            if names == {each.name for each in plan.quantizers}:
+                with torch.inference_mode(False):
+                    self.settings, self.last_qparams = settings, None
+                    self.observers.resize([each.name for each in plan.quantizers])
+                    self.bind(plan)
 
     # Edits to the model.
 
@@ -211,7 +226,7 @@ class Runtime:
     def _adopt(self, edits: Edits) -> None:
         model, changed = self.modules[""], dict(edits.bare)
         if edits.swaps:
-            with unshared(model, edits.swaps.values(), self, self.modules.values()) as twins:
+            with unshared(model, shared_modules(model, edits.swaps.values(), self, self.modules.values())) as twins:
                 changed |= {path: twins.get(each, each) for path, each in edits.swaps.items()}
             gone = {self.modules[path] for path in edits.swaps}
             self.modules.update(changed)

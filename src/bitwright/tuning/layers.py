@@ -59,5 +59,5 @@ def tunable_layers(model: nn.Module) -> dict[Site, TunableLayer]:
             spec, module = specs[site], None if norm is None else runtime.modules[norm]
             beta = own(norm, "bias")
             offset = own(layer, "bias") if beta is None else beta
-            layers[site] = TunableLayer(spec, weight, spec.fold.bound(runtime.modules), module, offset)
+            layers[site] = TunableLayer(spec, weight, spec.fold.bound(runtime.modules, weight.device), module, offset)
     return layers
