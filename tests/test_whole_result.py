@@ -40,6 +40,8 @@ def scaled_by_channel(m, x):
         (joined_then_cut, bw.NNIE(), "cat"),
         (joined_then_scaled, bw.NNIE(), "cat"),
         (scaled_by_channel, bw.NNIE(), "mul"),
+        (lambda m, x: scaled_by_channel(m, x).relu() * 2, bw.NNIE(), "mul|add"),
+        (lambda m, x: F.max_pool2d(torch.cat([(y := m.a(x)) * 900, y.sigmoid()], 1).relu(), 2), bw.NNIE(), "cat"),
         (lambda m, x: F.max_pool2d(torch.cat([m.a(x * 500), m.b(m.a(x)).sigmoid()], 1), 2), bw.Int8(), "cat"),
     ],
 )
@@ -66,7 +68,9 @@ class Result:
         (lambda m, x: (m.a(x), x[:, :, :]), "output 1, which the host must make"),
         (lambda m, x: (y := m.a(x), m.b(y), y), "output 2, which is 'a_report' again"),
         (lambda m, x: (m.a(x), torch.arange(4.0)), "1 that do not depend on the inputs"),
-        (lambda m, x: (y := m.a(x), Result(y * 2)), "returns a Result"),
+        (lambda m, x: (y := m.a(x), Result(y * 2)), "of type Result"),
+        (lambda m, x: (y := m.a(x), m.b(y).detach().numpy()), "of type ndarray"),
+        (lambda m, x: (y := m.a(x), m.b(y).mean().item()), "of type float"),
     ],
 )
 def test_an_output_that_the_files_lack_is_named(function, lacks, tmp_path):
@@ -75,7 +79,7 @@ def test_an_output_that_the_files_lack_is_named(function, lacks, tmp_path):
 
 
 def test_a_result_that_no_export_can_see_is_refused(target, tmp_path):
-    with pytest.raises(bw.BitwrightError, match="returns a Result"):
+    with pytest.raises(bw.BitwrightError, match="of type Result"):
         exported(lambda m, x: Result(m.a(x)), target, tmp_path)
     assert not list(tmp_path.iterdir())
 

@@ -336,3 +336,39 @@ def test_dropout_can_be_taken_out():
     model = calibrated(nn.Sequential(conv(3), nn.Dropout(), conv()), x := images())
     expected, model[1] = model.eval()(x), nn.Identity()
     assert torch.equal(model.train()(x), expected)
+
+
+def test_a_copied_module_whose_mode_matters_is_named():
+    base = nn.Sequential(conv(3), nn.Dropout())
+    with pytest.warns(bw.BitwrightWarning, match="'1' also belongs to another model, so this one now holds a copy"):
+        bw.prepare(nn.Sequential(*base, conv()), images())
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda m: setattr(m, "extra", nn.Tanh()), "'extra' was added"),
+        (lambda m: setattr(m.a[2], "__class__", nn.SiLU), "class of 'a.2' was changed"),
+        (lambda m: setattr(m.a[1], "running_var", None), "lost its statistics"),
+    ],
+)
+def test_an_edit_inside_a_module_is_named(edit, message):
+    model = Net(lambda m, x: m.b(m.extra(m.a(x)) if m.extra else m.a(x)), a=unit(3), b=conv(), extra=None)
+    model = calibrated(model, x := images())
+    edit(model)
+    with pytest.raises(bw.BitwrightError, match=message):
+        model(x)
+
+
+def test_another_padding_mode_and_an_added_loss_are_followed():
+    original = Net(lambda m, x: m.loss(m.a(x)) if m.loss else m.a(x), a=conv(3), loss=None)
+    model = calibrated(original, x := images() + 1)
+    for each in (model, original):
+        each.a.padding_mode, each.loss = "reflect", nn.Softplus()
+    assert NOISE < relative_error(model(x), original(x)) < 0.03
+
+
+def test_function_transforms_are_refused():
+    model = calibrated(conv(3), x := images())
+    with pytest.raises(bw.BitwrightError, match="vmap cannot transform rounding"):
+        torch.vmap(model)(x[:, None])

@@ -5,8 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from numbers import Number
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -144,7 +146,10 @@ class _Recorder(Interceptor):
     def note_outputs(self, result: Any) -> None:
         self.graph.outputs = self.values_in(result)
         self.graph.constant_outputs = len(tensors_in(result)) - len(self.graph.outputs)
-        self.graph.opaque_outputs = [type(each).__name__ for each in tree_leaves(result) if _hides_tensors(each)]
+        left_torch = any(node.name in ("numpy", "array", "tolist", "item", "float", "int") for node in self.graph.nodes)
+        numbers = [each for each in tree_leaves(result) if left_torch and isinstance(each, Number | numpy.ndarray)]
+        hiding = list(filter(_hides_tensors, tree_leaves(result)))
+        self.graph.opaque_outputs = [type(each).__name__ for each in hiding + numbers]
 
     def mark_escapes(self) -> None:
         if self.tracked:
@@ -272,6 +277,8 @@ def _hides_tensors(leaf: Any, depth: int = 0) -> bool:
     """Return whether an object that torch cannot look into, such as a dataclass, holds tensors."""
     if isinstance(leaf, Tensor | nn.Module | type) or depth > _MAX_OUTPUT_DEPTH:
         return isinstance(leaf, Tensor) and depth > 0
+    if isinstance(leaf, set | frozenset):
+        return any(isinstance(each, Tensor) for each in leaf)
     fields = [getattr(leaf, name, None) for name in getattr(leaf, "__slots__", ())], getattr(leaf, "__dict__", None)
     return leaf is not None and any(_hides_tensors(each, depth + 1) for each in tree_leaves(fields))
 

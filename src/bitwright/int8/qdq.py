@@ -12,6 +12,7 @@ from torch import Tensor
 from .marks import ACTIVATION, DOMAIN, WEIGHT, Integers
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm")
+_MOVES = ("Reshape", "Transpose", "MaxPool", "Squeeze", "Unsqueeze", "Slice")  # onnxruntime carries quantizers across
 
 
 class ActivationQParams(NamedTuple):
@@ -98,13 +99,26 @@ def _fold_pads(graph: ir.Graph) -> None:
 
 
 def _shield_float_layers(graph: ir.Graph) -> None:
-    """Put a sum of one term before each float layer that follows a quantizer, or onnxruntime would quantize it."""
+    """Put a sum of one term before each op that onnxruntime must not run in integers, such as a float layer."""
     for layer in graph:
         is_float_layer = layer.op_type in _LAYERS and _input(layer, 1).is_initializer()
-        if is_float_layer and _is_activation_mark(_input(layer).producer()):
+        if (is_float_layer and _follows_quantizer(layer)) or _miscounts_in_integers(layer):
             shield = _node("Sum", [_input(layer)], f"{layer.outputs[0].name}/input")
             layer.prepend(shield)
             layer.replace_input_with(0, shield.outputs[0])
+
+
+def _follows_quantizer(node: ir.Node) -> bool:
+    source = _input(node).producer()
+    return source is not None and (
+        _is_activation_mark(source) or (source.op_type in _MOVES and _follows_quantizer(source))
+    )
+
+
+def _miscounts_in_integers(node: ir.Node) -> bool:
+    """onnxruntime's integer average takes a window's overhang in ceil mode for padding, and counts it."""
+    get = node.attributes.get_int
+    return node.op_type == "AveragePool" and bool(get("ceil_mode", 0) and get("count_include_pad", 0))
 
 
 def _keep_cubic_resizes_planar(graph: ir.Graph) -> None:

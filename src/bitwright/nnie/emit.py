@@ -23,7 +23,7 @@ _MAX_STEM = MAX_NAME - len("_report")
 def boundary(annotation: Annotation) -> tuple[list[Value], list[Value]]:
     """Return the network's inputs and outputs: the model's own, or where the host's work ends and begins again."""
     nodes = [node for node in annotation.graph.nodes if node in annotation.network]
-    work = [node for node in nodes if node.kind != "identity"]  # an input that is only passed on would have no layer
+    work = [node for node in nodes if not _passes_on(node)]  # an input that is only passed on would have no layer
     related = annotation.graph.ancestors(work) | annotation.graph.descendants(work)
     nodes = [node for node in nodes if node in related]
     read = dict.fromkeys(value for node in nodes for value in node.inputs if value.producer not in annotation.network)
@@ -35,6 +35,10 @@ def boundary(annotation: Annotation) -> tuple[list[Value], list[Value]]:
     inputs = [value for value in annotation.graph.inputs if value in read] + list(read)
     outputs = [value for value in annotation.graph.outputs if value in made] + cut
     return list(dict.fromkeys(inputs)), list(dict.fromkeys(outputs))
+
+
+def _passes_on(node: Node) -> bool:
+    return node.kind in ("identity", "reshape", "slice") and node.outputs[0].shape == node.inputs[0].shape
 
 
 class Emitter(Builder):

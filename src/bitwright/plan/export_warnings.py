@@ -19,12 +19,12 @@ def hidden_outputs(graph: Graph) -> list[str]:
     if not graph.opaque_outputs:
         return []
     message = (
-        f"The model returns a {graph.opaque_outputs[0]}, whose tensors an export cannot see. Return them in a tuple, "
-        "a list or a dict"
+        f"The model returns an object that an export cannot see into, of type {graph.opaque_outputs[0]}. Return "
+        "tensors, in a tuple, a list or a dict"
     )
     if not graph.outputs:
         raise ExportError(f"{message}. Nothing was written.")
-    return [f"{message}, since the export lacks them."]
+    return [f"{message}, since the export lacks it."]
 
 
 def unlike_ranges(annotation: Annotation) -> list[str]:
@@ -41,18 +41,19 @@ def unlike_ranges(annotation: Annotation) -> list[str]:
         rounded |= dict.fromkeys([*inputs, *outputs], target.activation_format)
     inner = graph.ancestors(each for node in weighted_nodes(graph) for each in node.producers)
     last = graph.needed_for(graph.outputs) - inner
-    found = []
+    found: dict[Value, str] = {}
     for value, fmt in rounded.items():
         if value.producer in last and value.sample is not None and value.sample.numel():
             parts = _parts(value)
             peak = max(float(x.abs().max()) for x in (value.sample, *parts))
             if lost := [x for x in parts if _is_lost(x, value.sample, peak, fmt)]:
-                found.append(
-                    f"The result of {_before_views(value).producer} holds values up to {peak:.3g} beside others up to "
+                found.setdefault(
+                    _origin(value),
+                    f"The result of {_origin(value).producer} holds values up to {peak:.3g} beside others up to "
                     f"{float(lost[0].abs().max()):.3g}. It is rounded with one range, which destroys the small ones. "
-                    "End the network before it, and leave that step to the host; or keep the parts in separate tensors."
+                    "End the network before it, and leave that step to the host; or keep the parts apart.",
                 )
-    return found
+    return list(found.values())
 
 
 def _parts(value: Value) -> list[Tensor]:
@@ -60,19 +61,24 @@ def _parts(value: Value) -> list[Tensor]:
     cut = [each for node in value.consumers if node.op.aliases for each in node.outputs]
     joined = _joined_from(value)
     parts = [_typical(each) for each in cut + (joined if len(joined) > 1 else [])]
-    node, x = value.producer, value.sample
+    node, x = _origin(value).producer, _origin(value).sample
     if node is not None and node.kind in ("mul", "add") and len(node.inputs) == 1 and x is not None and x.dim() > 2:
         parts += list(x.unbind(1)) if x[:, 0].numel() >= _MIN_CHANNEL_SIZE else []
     return [x for x in parts if x is not None and x.numel()]
 
 
 def _joined_from(value: Value) -> list[Value]:
-    node = _before_views(value).producer
+    node = _origin(value).producer
     return [value] if node is None or node.kind != "cat" else [x for each in node.inputs for x in _joined_from(each)]
 
 
-def _before_views(value: Value) -> Value:
-    return _before_views(value.producer.inputs[0]) if value.producer is not None and value.producer.op.view else value
+def _origin(value: Value) -> Value:
+    """Go back through the ops that keep the parts and their sizes."""
+    node = value.producer
+    if node is None or len(node.inputs) != 1 or node.op.aliases:
+        return value
+    keeps = node.op.copies or node.op.clamps or node.op.pool or node.kind in ("leaky_relu", "resize")
+    return _origin(node.inputs[0]) if keeps else value
 
 
 def _typical(value: Value) -> Tensor | None:

@@ -214,6 +214,8 @@ def widened(x: Tensor) -> Tensor:
 
 def norm_vectors(norm: BatchNormBase, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     """Return the factor on each output channel's weights, and the folded bias."""
+    if norm.running_var is None:
+        raise PlanError("A folded BatchNorm has lost its statistics since prepare(). Call bitwright.prepare() again.")
     if hasattr(norm.weight, "device_mesh"):
         raise PlanError(
             "A BatchNorm is sharded apart from the layer that it folds into. Shard a module that holds both."

@@ -16,11 +16,10 @@ def matching_rows(old: Plan, new: Plan, replaced: set[str]) -> dict[int, int]:
         return {each.row: rows[each.name] for each in new.quantizers if each.name in rows}
     numbers: dict[Hashable, int] = {}
     rows = _rows_by_origin(old, numbers, set())
-    return {
-        row: rows[origin]
-        for origin, row in _rows_by_origin(new, numbers, _refolded(old, new)).items()
-        if origin in rows
-    }
+    assert new.graph is not None
+    changed = {node.call for node in new.graph.nodes if node.module in replaced and not node.op.weighted}
+    found = _rows_by_origin(new, numbers, changed | _refolded(old, new))
+    return {row: rows[origin] for origin, row in found.items() if origin in rows}
 
 
 def _refolded(old: Plan, new: Plan) -> set[CallKey]:

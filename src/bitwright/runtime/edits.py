@@ -15,6 +15,7 @@ from ..plan.plan import Plan
 from ..torch_internals import BatchNormBase, DropoutBase, children_of, is_built
 from .observers import Observers
 
+ADDED = "+"  # begins the path of a module that the plan does not know
 _SETTINGS = (int, float, str, tuple, FunctionType, BuiltinFunctionType)
 _FREE = ("training", "inplace", "forward")  # attributes that the plan does not depend on
 
@@ -48,6 +49,7 @@ class Edits:
         self.swaps: dict[str, nn.Module] = {}  # by path, modules that can take the place of the planned ones
         self.bare: dict[str, nn.Module] = {}  # those that have lost our forward, and got no other
         self.added: dict[int, str] = {}  # by the id of each new parameter, the path of its module
+        self.new_functions: dict[str, nn.Module] = {}  # added modules without weights, to be noticed if they run
         self.paths: dict[str, dict[str, str]] = defaultdict(dict)  # of each module's children, by name
         for path in filter(None, planned):
             parent, _, name = path.rpartition(".")
@@ -88,6 +90,8 @@ class Edits:
                 own = f"{path}.{name}".lstrip(".")
                 if isinstance(module, nn.Sequential) and self.planned[path] in self.ran:
                     raise added_error(own)
+                if next(new.parameters(), None) is None and our_forward(new) is None:
+                    self.new_functions[ADDED + own] = new
                 known = {id(x) for each in self.planned.values() for x in each.parameters(False)}
                 self.added.update({id(x): own for x in new.parameters() if id(x) not in known})
 
@@ -151,6 +155,10 @@ def _description(module: nn.Module) -> tuple[Any, ...]:
 
 def _shown(module: nn.Module) -> str:
     return f"{type(module).__name__}({module.extra_repr()})"
+
+
+def retyped_error(path: str) -> PlanError:
+    return _error(f"The class of {path!r} was changed")
 
 
 def added_error(path: str) -> PlanError:

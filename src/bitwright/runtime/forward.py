@@ -23,7 +23,7 @@ from ..torch_internals import (
     unintercepted,
 )
 from ..torch_internals.parallel import Peers, fsdp_peers, is_sharded, sharded_modules, wrap_sharding_hooks
-from .edits import added_error
+from .edits import ADDED, added_error, retyped_error
 from .executors import Executor
 
 _NO_GROUPS: dict[str, CallGroup] = {}
@@ -53,13 +53,25 @@ class ForwardPass(Interceptor):
             self.may_recompute and (not torch.is_grad_enabled() or foreign_hooks()) and self._is_checkpointed()
         )
         hooked, outer = has_hooks(module), self.path
+        if path[:1] == ADDED:
+            if self.is_strict and not self.past_weights:  # after the last weights it is a loss, or decoding
+                raise added_error(path[1:])
+            return forward(module, *args, **kwargs)
         # Most modules make one known call, which is quicker to hand over than to intercept.
         describe = MODULE_CALLS.get(forward) if self.skips_known_forwards and path in self.plan.single_calls else None
-        if describe is not None and len(args) == 1 and not hooked:
+        if (
+            describe is not None
+            and len(args) == 1
+            and not hooked
+            and vars(module).get("padding_mode", "zeros") == "zeros"
+        ):
             group = self.plan.single_calls[path]
             if not (group.op.name == "batch_norm" and self.executor.live and module.training):
                 with unintercepted():
-                    return self._run_planned(group, describe(module, args[0]), checkpointed)
+                    call = describe(module, args[0])
+                    if call.op is not group.op and call.kind != group.op.name:
+                        raise retyped_error(path)
+                    return self._run_planned(group, call, checkpointed)
         if self.executor.folds and path in self.plan.frozen_norms and len(args) == 1:
             forward = partial(self.plan.frozen_norms[path].run, self.executor.modules)
         freezes_norm = module.training and not self.executor.live and isinstance(module, BatchNormBase)

@@ -12,7 +12,7 @@ from torch import nn
 
 from ..errors import ArgumentError, BitwrightWarning
 from ..graph.inputs import CallForm, Inputs, tensors_in
-from ..graph.intercept import attach, detach, is_root, owner_of
+from ..graph.intercept import attach, detach, is_root, our_forward, owner_of
 from ..graph.nodes import Graph
 from ..graph.sharing import called_directly, shared_modules, unshared
 from ..graph.trace import as_arguments, trace
@@ -20,7 +20,7 @@ from ..plan.annotation import modules_by_path
 from ..plan.builder import build_plan
 from ..plan.matching import matching_rows
 from ..plan.settings import SavedSettings, Settings
-from ..torch_internals import children_of, is_built, pickled_by_name, remove_load_hook
+from ..torch_internals import BatchNormBase, DropoutBase, children_of, is_built, pickled_by_name, remove_load_hook
 from .edits import replaced_paths
 from .observers import OBSERVERS, Observers
 from .prepared import Runtime, find_runtime, require_plain
@@ -36,7 +36,7 @@ def install(model: nn.Module, example_inputs: Any, settings: Settings, graph: Gr
     known = [] if former is None else list(former.modules.values())
     with _set_aside(former):
         arguments = as_arguments(model, example_inputs)
-        with unshared(model, _modules_to_copy(model, arguments, former, known)):
+        with unshared(model, _modules_to_copy(model, arguments, former, known, settings.batchnorm == "live")):
             graph = graph or trace(model, arguments)
             modules = {path: each for path, each in modules_by_path(model).items() if not isinstance(each, Observers)}
             plan = build_plan(graph, modules, settings)
@@ -68,7 +68,7 @@ def install(model: nn.Module, example_inputs: Any, settings: Settings, graph: Gr
 
 
 def _modules_to_copy(
-    model: nn.Module, arguments: Inputs, former: Runtime | None, known: list[nn.Module]
+    model: nn.Module, arguments: Inputs, former: Runtime | None, known: list[nn.Module], is_live: bool
 ) -> set[nn.Module]:
     shared = shared_modules(model, model.modules(), former, known)
     kept = {
@@ -82,6 +82,14 @@ def _modules_to_copy(
             f"{path!r} also belongs to another model, which must not be run from now on. It cannot be copied, since "
             "this model calls it through a plain list or the like. Use nn.ModuleList, or deep-copy the other "
             "model first."
+        )
+        warnings.warn(message, BitwrightWarning, stacklevel=4)
+    copied = {each for module in shared - kept for each in module.modules()}
+    by_mode = (DropoutBase, BatchNormBase) if is_live else (DropoutBase,)
+    if paths := [path for path, each in model.named_modules() if each in copied and isinstance(each, by_mode)]:
+        message = (
+            f"{paths[0]!r} also belongs to another model, so this one now holds a copy, with the same weights. Call "
+            "train() and eval() through this model: the other one no longer reaches it."
         )
         warnings.warn(message, BitwrightWarning, stacklevel=4)
     return shared - kept
@@ -101,17 +109,13 @@ def _former_runtime(model: nn.Module) -> Runtime | None:
     if not isinstance(model, nn.Module):
         return None  # `as_arguments` says what is wrong
     former = find_runtime(model, checks_edits=False)
-    if former is not None and not is_root(model):
+    if former is not None and our_forward(model) is not None and not is_root(model):
         raise ArgumentError("This is a part of a model that is already prepared. Prepare the whole model again.")
     for path, module in model.named_modules():
         if path and is_root(module):
             raise ArgumentError(
                 f"The part {path!r} is already prepared. Build the model from a float one, and prepare it as a whole."
             )
-        # A wrapper may hide the model's own forward.
-        if former is None and isinstance(owner := owner_of(module), Runtime) and owner.modules.get("") is model:
-            owner.ensure_plan()
-            former = owner
     return former
 
 

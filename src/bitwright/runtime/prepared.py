@@ -28,6 +28,7 @@ from ..torch_internals import (
     DropoutBase,
     compiled_original,
     in_backward,
+    in_function_transform,
     is_jit_tracing,
     outside_tracing,
     pickled_by_name,
@@ -35,7 +36,7 @@ from ..torch_internals import (
     tree_map_only,
 )
 from ..torch_internals.parallel import sharded_modules
-from .edits import Edits, Snapshot
+from .edits import ADDED, Edits, Snapshot
 from .executors import NO_CALLBACKS, Callbacks, Executor, Reference, Step, channel_factors
 from .forward import ForwardPass, adapt_to_sharding
 from .fused import Fused, FusedState
@@ -90,7 +91,11 @@ class Runtime:
 
     def run_outermost(self, module: nn.Module, path: str, forward: Forward, args: Any, kwargs: Any) -> Any:
         whole, compiling = not path, torch.compiler.is_compiling()
-        if self.retired or (not whole and not compiling and is_called_by_another_model(module, self)):
+        if (
+            self.retired
+            or path.startswith(ADDED)
+            or (not whole and not compiling and is_called_by_another_model(module, self))
+        ):
             return forward(module, *args, **kwargs)
         rounds = self.enabled or self.executor is not None
         self._check_call(module, path, args)
@@ -144,6 +149,10 @@ class Runtime:
             self.ensure_plan()
         if self.enabled and self.executor is None and (is_jit_tracing() or (args and isinstance(args[0], Proxy))):
             raise ArgumentError(TRACED)
+        if (self.enabled or self.executor is not None) and in_function_transform():
+            raise ArgumentError(
+                "torch.func and vmap cannot transform rounding. Use a loop and autograd, or float_mode()."
+            )
         if not torch.compiler.is_exporting():  # which takes back what is set on modules
             self.follow_edits(module, path)
 
@@ -234,6 +243,7 @@ class Runtime:
             self.observers.join(model, gone)
             self.bind(self.plan)
         attach(reversed(changed.items()), self)  # of a module's paths, the first counts
+        attach(edits.new_functions.items(), self)
         self.added, self.snapshot = edits.added, Snapshot(model, self.snapshot)
 
     # Other ways to run the model, for the length of a block.
@@ -358,11 +368,15 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 def find_runtime(model: nn.Module, checks_edits: bool = True) -> Runtime | None:
     ours = our_forward(model := unwrapped(model))
-    if ours is None or not isinstance(owner := ours.args[0], Runtime) or owner.retired:
+    owner, _, path, _ = (None, None, "", None) if ours is None else ours.args
+    if ours is None and "forward" in getattr(model, "__dict__", ()):  # a wrapper hides it
+        owners = (owner_of(each) for each in model.modules())
+        owner = next((each for each in owners if isinstance(each, Runtime) and each.modules.get("") is model), None)
+    if not isinstance(owner, Runtime) or owner.retired:
         return None
     owner.ensure_plan()
-    if checks_edits:
-        owner.follow_edits(model, ours.args[2])
+    if checks_edits and not path.startswith(ADDED):
+        owner.follow_edits(model, path)
     return owner
 
 

@@ -81,6 +81,7 @@ __all__ = [
     "has_hooks",
     "hooks_of",
     "in_backward",
+    "in_function_transform",
     "is_built",
     "is_exporting",
     "is_jit_tracing",
@@ -118,6 +119,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 convolution_backward = torch.ops.aten.convolution_backward.default
 is_jit_tracing: Callable[[], bool] = find("torch._C:_is_tracing") or torch.jit.is_tracing  # type: ignore[attr-defined]
+in_function_transform: Callable[[], bool] = find("torch._C:_are_functorch_transforms_active") or bool
 _without_dispatch_modes = needed(
     "torch.utils._python_dispatch:_disable_current_modes", "Exporting an unpickled model that has not run yet"
 )
