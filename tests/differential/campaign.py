@@ -1,0 +1,94 @@
+"""Check many networks, shrink the failures, and count what happened."""
+
+import time
+from collections import Counter, defaultdict, deque
+from typing import NamedTuple
+
+from tests.differential.checks import Verdict, judge
+from tests.differential.generator import generate
+from tests.differential.shrinking import shrink
+from tests.differential.workers import Lost, results_of
+
+MAX_REFUSED = 0.3  # of a check's networks; past that it says too little
+_MIN_SAMPLE = 30
+_PATIENCE = 600
+
+
+class Checked(NamedTuple):
+    check: str
+    verdict: Verdict
+    seconds: float
+
+
+def check_network(seed, without, names):
+    case = generate(seed, without).case()
+    for name in names:
+        start = time.process_time()
+        yield Checked(name, judge(name, case), time.process_time() - start)
+
+
+def shrunk_failure(network, name, kind):
+    """Return the smallest network that fails the check in the same way, and its failure, as text."""
+    case = shrink(network, lambda case: judge(name, case).kind == kind).case()
+    return f"=== {name}, seed {network.seed}: {judge(name, case).detail}\n{case}\n"
+
+
+def shrink_network(seed, without, name, kind):
+    yield shrunk_failure(generate(seed, without), name, kind)
+
+
+class Tally:
+    def __init__(self):
+        self.outcomes, self.notes = defaultdict(Counter), defaultdict(Counter)  # by check
+        self.seconds, self.failures = Counter(), defaultdict(list)  # the seeds, by check and kind
+
+    def add(self, seed, checked):
+        name, verdict, seconds = checked
+        self.outcomes[name][verdict.outcome] += 1
+        self.notes[name].update(verdict.notes)
+        self.seconds[name] += seconds
+        if verdict.outcome == "failed":
+            self.failures[name, verdict.kind].append(seed)
+
+    def problems(self):
+        found = [
+            f"{name}, {kind}: {len(seeds)} networks, such as {' '.join(map(str, seeds[:12]))}"
+            for (name, kind), seeds in sorted(self.failures.items())
+        ]
+        for name, counts in self.outcomes.items():
+            if counts.total() >= _MIN_SAMPLE and counts["refused"] > MAX_REFUSED * counts.total():
+                found.append(f"{name} refused {counts['refused']} of {counts.total()} networks")
+        return found
+
+    def __str__(self):
+        lines = [f"{'Check':22}{'agreed':>8}{'refused':>8}{'failed':>8}  CPU seconds a network"]
+        for name, counts in self.outcomes.items():
+            cells = "".join(f"{counts[each]:8}" for each in ("agreed", "refused", "failed"))
+            lines.append(f"{name:22}{cells}  {self.seconds[name] / counts.total():.2f}")
+        for name, notes in self.notes.items():
+            lines += [f"{count:6} {name}, {note}" for note, count in sorted(notes.items())]
+        return "\n".join(lines + [f"FAILED {problem}" for problem in self.problems()])
+
+
+def run_campaign(seeds, names, without=(), jobs=1, shrinks=3, show=print):
+    """Return the `Tally`. Of each kind of failure, `shrinks` networks are shrunk and shown as they come."""
+    tally, done = Tally(), Counter()
+    tasks = deque((check_network, seed, without, tuple(names)) for seed in seeds)
+    for task, result in results_of(tasks, jobs, _PATIENCE):
+        function, seed, _, *rest = task
+        if function is shrink_network:
+            show(f"=== {rest[0]}, seed {seed}: while shrinking, {result.how}\n" if isinstance(result, Lost) else result)
+        elif isinstance(result, Lost):
+            name, *later = names[done[seed] :]
+            done[seed] += 1
+            tally.add(seed, Checked(name, Verdict("failed", result.how), 0.0))
+            show(f"=== {name}, seed {seed}: {result.how}\n{generate(seed, without).case()}\n")
+            if later:
+                tasks.appendleft((check_network, seed, without, tuple(later)))
+        else:
+            done[seed] += 1
+            tally.add(seed, result)
+            kind = result.verdict.kind
+            if result.verdict.outcome == "failed" and len(tally.failures[result.check, kind]) <= shrinks:
+                tasks.appendleft((shrink_network, seed, without, result.check, kind))
+    return tally

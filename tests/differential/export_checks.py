@@ -1,0 +1,107 @@
+"""Checks of the exported files, in our simulator, OpenCV and onnxruntime."""
+
+import re
+import tempfile
+from pathlib import Path
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+import bitwright as bw
+from tests.differential.compare import Difference, assert_most_images_equal, distance, size_of
+from tests.differential.runs import prepared, run, target_for
+
+FIXED_POINT_STEP = 1 / 4096  # the chip truncates its outputs to this
+MAX_FLOAT_ERROR = 1e-4
+
+
+class _Recording(TorchFunctionMode):
+    """Keeps every tensor of a forward, as it was at each call."""
+
+    def __init__(self):
+        super().__init__()
+        self.tensors = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        for each in (*(result if isinstance(result, tuple) else [result]), *args):
+            if isinstance(each, Tensor):
+                self.tensors.append(each.clone())
+        return result
+
+    def find(self, x, what):
+        """Return the tensor whose first images are x."""
+        alike = [y for y in self.tensors if y.shape[1:] == x.shape[1:] and len(y) >= len(x)]
+        best = min(alike, key=lambda y: distance(y[: len(x)], x), default=None)
+        if best is None or not _is_near(x, best[: len(x)]):
+            raise Difference("a tensor that the model lacks", f"{what}, of shape {list(x.shape)}")
+        return best
+
+
+def _is_near(x, y):
+    return x.shape == y.shape and distance(x, y) <= MAX_FLOAT_ERROR * size_of(y) + 1e-6 * y.numel() ** 0.5
+
+
+def _exported_for_nnie(case, folder):
+    """Return the model, the export, its simulator, its inputs, and the float model's tensors and outputs."""
+    model, inputs = prepared(case, target_for(case, "nnie")), case.inputs()
+    export = bw.export_nnie(model, inputs, folder, calibration=[inputs])
+    simulator, original = bw.nnie.Simulator(export.cfg), case.model()
+    with _Recording() as recording:
+        exact, _ = run(original, inputs)
+    # Where the host runs the first ops, the calibration list shows which tensors the chip takes.
+    listed = [torch.cat(column) for column in zip(*simulator.calibration_inputs(), strict=True)]
+    given = [recording.find(x, "an input of the files") for x in listed]
+    return model, export, simulator, given, recording, exact
+
+
+def nnie_files(case, target, note):
+    """The files hold the model's outputs, or the export says that they do not. They round as the model does."""
+    with tempfile.TemporaryDirectory() as folder:
+        model, _, simulator, given, recording, exact = _exported_for_nnie(case, folder)
+        in_float, on_chip = simulator.run(*given, quantized=False), simulator.run(*given)
+    for name, y in in_float.items():
+        recording.find(y, f"the files' output {name}")
+    pairs = []
+    for index, (y, simulated) in enumerate(zip(exact, run(model, case.inputs())[0], strict=True)):
+        if names := [name for name, x in in_float.items() if _is_near(x, y)]:
+            pairs.append((min((on_chip[name] for name in names), key=lambda x: distance(x, simulated)), simulated))
+        elif not any(_is_near(x, y) for x in case.inputs()) and not note.was_warned("The host must run"):
+            raise Difference("an output is missing unannounced", f"output {index}")
+    if not pairs:
+        note("the host makes every output, so rounding was not compared")
+    elif not assert_most_images_equal("rounded otherwise", *zip(*pairs, strict=True), step=FIXED_POINT_STEP):
+        note("explained: a value on the border of two levels changed its own image")
+
+
+def opencv(case, target, note):
+    """OpenCV reads the files as our simulator does."""
+    from tests.nnie.opencv import run_in_opencv
+
+    with tempfile.TemporaryDirectory() as folder:
+        _, export, simulator, given, _, _ = _exported_for_nnie(case, folder)
+        if "Permute" in export.cfg.with_suffix(".stock.prototxt").read_text():
+            note("has a Permute")
+        expected = simulator.run(*given, quantized=False)
+        got = run_in_opencv(export, *given)
+    for name, x in zip(export.outputs, got, strict=True):
+        if not _is_near(x, expected[name]):
+            raise Difference("output", f"{name} is off by {distance(x, expected[name]) / size_of(expected[name]):.2g}")
+
+
+def onnxruntime(case, target, note):
+    """The session that the docs show gives the int8 model's outputs, for another batch than the example."""
+    import onnxruntime as ort
+
+    model, inputs = prepared(case, target_for(case, "int8")), case.inputs(1)
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.add_session_config_entry("session.x64quantprecision", "1")
+    with tempfile.TemporaryDirectory() as folder:
+        export = bw.export_onnx(model, tuple(x[:2].clone() for x in case.inputs()), Path(folder) / "model.onnx")
+        session = ort.InferenceSession(export.path, options, ["CPUExecutionProvider"])
+    feed = {each.name: inputs[int(re.sub(r"\D", "", each.name) or 0)] for each in session.get_inputs()}
+    got = [torch.from_numpy(y) for y in session.run(None, {name: x.contiguous().numpy() for name, x in feed.items()})]
+    if not assert_most_images_equal("rounded otherwise", got, run(model, inputs)[0]):
+        note("explained: a value on the border of two levels changed its own image")

@@ -1,0 +1,110 @@
+"""Checks of a prepared model: against the original, and against itself unfused."""
+
+from dataclasses import dataclass
+
+import torch
+
+import bitwright as bw
+from tests.differential.compare import Difference, assert_close, distance, size_of
+from tests.differential.noise import linear, logarithmic, noisy_results
+from tests.differential.runs import backward, in_training, named, prepared, run, target_for
+
+GAINS = (1.0, 0.7, 1.3, 1.8, 3.0, 0.5)  # of each training step's inputs: within the ranges, past them, and back
+NOISE_DRAWS = 5
+NOISE_MARGIN = 4.0
+FLOOR = 0.02  # of the least noise
+
+
+def _state(model):
+    """The buffers and parameters, with each range under its own name."""
+    found = {}
+    for name, x in model.state_dict().items():
+        found[f"{'range' if ':' in name else 'state'} {name}"] = x.clone()
+    return found
+
+
+def float_mode(case, target, note):
+    """`float_mode` computes what the original does, even after a rounded step."""
+    original, model = case.model(), prepared(case, target_for(case, target))
+    inputs = case.inputs(1)
+    backward(model, inputs)
+    with bw.float_mode(model):
+        assert_close("in eval", named(*run(model, inputs)), named(*run(original, inputs)), 1e-6)
+        got, expected = backward(model.train(), inputs), backward(in_training(original, case.options), inputs)
+    assert_close("in training", got, expected, 1e-6, 1e-5)
+    expected = _state(original)
+    assert_close("after training", {name: _state(model)[name] for name in expected}, expected, 1e-6)
+
+
+def fused(case, target, note):
+    """Fusion changes no output, gradient or range."""
+    model, plain = (prepared(case, target_for(case, target), fuse=fuse) for fuse in (True, False))
+
+    def compare_eval(when):
+        inputs = case.inputs(1)
+        assert_close(when, named(*run(model.eval(), inputs)), named(*run(plain.eval(), inputs)), 1e-6)
+
+    compare_eval("in eval")
+    for step, gain in enumerate(GAINS):
+        inputs = case.inputs(step, gain)
+        got, expected = backward(model.train(), inputs), backward(plain.train(), inputs)
+        assert_close("in training", got, expected, 1e-6, 2e-4)
+        assert_close("after a step", _state(model), _state(plain), 1e-6)
+        # Both take one update, or the last bits of their gradients would in time round a weight differently.
+        with torch.no_grad():
+            for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+                if theirs.grad is not None:
+                    ours.copy_(theirs.sub_(0.01 * theirs.grad.sign()))
+    compare_eval("in eval after training")
+
+
+class _Fine:
+    """Rounds where its target does, to levels so close that a small fault stands out."""
+
+    activation_format = weight_format = bw.GFPQ(16)
+
+
+@dataclass(frozen=True)
+class FineNNIE(_Fine, bw.NNIE):
+    pass
+
+
+@dataclass(frozen=True)
+class FineInt8(_Fine, bw.Int8):
+    pass
+
+
+def rounded(case, target, note):
+    """Rounding moves the outputs about as far as the same noise moves the original's: not more, and not nothing."""
+    if target == "nnie":
+        grid = weight_grid = logarithmic(16, 8)
+    else:
+        grid, weight_grid = linear(127 if case.options.reduce_range else 255), linear(127)
+    _assert_like_noise(case, target_for(case, target), grid, weight_grid, gradients=False)
+
+
+def finely_rounded(case, target, note):
+    """The same at 16 bits for weights too, where the gradients can be compared as well."""
+    grid = logarithmic(128, 11)
+    _assert_like_noise(case, FineNNIE() if target == "nnie" else FineInt8(), grid, grid, gradients=True)
+
+
+def _assert_like_noise(case, target, grid, weight_grid, gradients):
+    exact = backward(case.model(), case.inputs())
+    got = backward(prepared(case, target, fuse=False), case.inputs())
+    draws = [noisy_results(case, grid, weight_grid, draw) for draw in range(NOISE_DRAWS)]
+    moved = False
+    for name, y in exact.items():
+        kind = name.split()[0]
+        if y is None or (kind == "gradient" and not gradients):
+            continue
+        if got[name] is None or got[name].shape != y.shape:
+            raise Difference(f"{kind} lost", name)
+        error, noise = distance(got[name], y), [distance(each[name], y) for each in draws]
+        size = max(size_of(y), 1e-20)
+        if not error <= NOISE_MARGIN * max(noise) + (0.3 if kind == "gradient" else 1e-5) * size:
+            detail = f"{name} is off by {error / size:.2g}, and under noise by {max(noise) / size:.2g}"
+            raise Difference(f"{kind} far from float", detail)
+        moved |= kind == "output" and error >= FLOOR * min(noise)
+    if not moved:
+        raise Difference("nothing is rounded", "every output is as in float")

@@ -1,0 +1,50 @@
+"""Make a failing network as small as it can be and still fail."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from tests.differential.case import Options
+from tests.differential.draw import DoesNotFit
+from tests.differential.network import Network
+
+
+def shrink(network: Network, fails):
+    """`fails` takes a `Case`. No one simplification of the result still fails."""
+    tried = {str(network.case())}
+    while True:
+        for simpler in _simpler(network):
+            with suppress(DoesNotFit):
+                if str(case := simpler.case()) not in tried:
+                    tried.add(str(case))
+                    if fails(case):
+                        network = simpler
+                        break
+        else:
+            return network
+
+
+def _simpler(network):
+    steps = network.steps
+    for count in (len(steps) // 2, len(steps) * 3 // 4):
+        yield replace(network, steps=steps[:count])
+    for gone in reversed(steps):
+        yield _without(network, gone)
+    for index, step in enumerate(steps):
+        plainer = [replace(step, returned=False), replace(step, reads=steps[index - 1].number if index else -1)]
+        if step.op in ("unit", "odd_conv", "deconv", "residual", "gate", "classifier", "shared_module"):
+            plainer.append(replace(step, op="conv"))
+        for each in plainer:
+            yield replace(network, steps=(*steps[:index], each, *steps[index + 1 :]))
+    for name in network.options.changed():
+        yield replace(network, options=replace(network.options, **{name: getattr(Options, name)}))
+    if len(network.shapes) > 1:
+        yield replace(
+            network, shapes=network.shapes[:1], steps=tuple(replace(each, reads=max(each.reads, -1)) for each in steps)
+        )
+
+
+def _without(network, gone):
+    """The step's readers read what it read."""
+    kept = [each for each in network.steps if each is not gone]
+    steps = [replace(each, reads=gone.reads) if each.reads == gone.number else each for each in kept]
+    return replace(network, steps=tuple(steps))
