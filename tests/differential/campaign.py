@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tests.differential.checks import Verdict, judge
 from tests.differential.generator import generate
-from tests.differential.shrinking import shrink
+from tests.differential.shrinking import shrink, simplifications
 from tests.differential.workers import Lost, results_of
 
 MAX_REFUSED = 0.3  # of a check's networks; past that it says too little
@@ -35,6 +35,14 @@ def shrunk_failure(network, name, kind):
 
 def shrink_network(seed, without, name, kind):
     yield shrunk_failure(generate(seed, without), name, kind)
+
+
+def try_to_crash(seed, network, name):
+    """Announce each simpler network before checking it. If the process dies, the last one takes this one's place."""
+    for simpler, case in simplifications(network, set()):
+        yield simpler
+        judge(name, case)
+    yield f"=== {name}, seed {seed}: the process dies\n{network.case()}\n"
 
 
 class Tally:
@@ -72,17 +80,29 @@ class Tally:
 
 def run_campaign(seeds, names, without=(), jobs=1, shrinks=3, show=print):
     """Return the `Tally`. Of each kind of failure, `shrinks` networks are shrunk and shown as they come."""
-    tally, done = Tally(), Counter()
+    tally, done, suspects = Tally(), Counter(), {}
     tasks = deque((check_network, seed, without, tuple(names)) for seed in seeds)
     for task, result in results_of(tasks, jobs, _PATIENCE):
         function, seed, _, *rest = task
         if function is shrink_network:
             show(f"=== {rest[0]}, seed {seed}: while shrinking, {result.how}\n" if isinstance(result, Lost) else result)
+        elif function is try_to_crash:
+            if isinstance(result, Lost):
+                network = suspects.pop(task, None)
+                if network is None:
+                    show(f"=== {rest[0]}, seed {seed}: while shrinking, {result.how}\n")
+                else:
+                    tasks.appendleft((try_to_crash, seed, network, *rest))
+            elif isinstance(result, str):
+                show(result)
+            else:
+                suspects[task] = result
         elif isinstance(result, Lost):
             name, *later = names[done[seed] :]
             done[seed] += 1
             tally.add(seed, Checked(name, Verdict("failed", result.how), 0.0))
-            show(f"=== {name}, seed {seed}: {result.how}\n{generate(seed, without).case()}\n")
+            if result.crashed and len(tally.failures[name, result.how]) <= shrinks:
+                tasks.appendleft((try_to_crash, seed, generate(seed, without), name))
             if later:
                 tasks.appendleft((check_network, seed, without, tuple(later)))
         else:

@@ -1,7 +1,8 @@
 """A network as source code, with the settings to prepare it under. This is all that the checks see."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 
@@ -17,8 +18,7 @@ from tests.differential.parts import FrozenNorm, initialized, random_inputs
 BATCH = 4
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     batchnorm: str = "frozen"
     ranges: str = "minmax"
     channels_last: bool = False
@@ -28,7 +28,10 @@ class Options:
     override: str = ""  # a module that gets NNIE's other width, or stays float in int8
 
     def changed(self):
-        return {each.name: value for each in fields(self) if (value := getattr(self, each.name)) != each.default}
+        return {name: value for name, value in self._asdict().items() if value != self._field_defaults[name]}
+
+
+DEFAULTS = Options()
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Case:
     source: str  # defines the class Net
     shapes: tuple[tuple[int, ...], ...]  # of the inputs, without the batch
     seed: int = 0
-    options: Options = Options()
+    options: Options = DEFAULTS
     causes: tuple[str, ...] = ()  # patterns for the true reasons that NNIE has to refuse it
 
     @cached_property

@@ -19,12 +19,16 @@ def distance(a, b):
     return size_of(a.double() - b.double())
 
 
+def largest_gradient(results):
+    """The scale for a gradient that cancels, as a bias's does before a live BatchNorm, and so is all error."""
+    return max((size_of(y) for name, y in results.items() if name.startswith("gradient") and y is not None), default=0)
+
+
 def assert_close(when, got, expected, tolerance, gradient_tolerance=None):
     """Compare tensors by name, each relative to its size."""
     if got.keys() != expected.keys():
         raise Difference(f"other results {when}", f"{list(got)} for {list(expected)}")
-    # A gradient that cancels to zero, as a bias's does before a live BatchNorm, is all rounding error.
-    gradients = [size_of(y) for name, y in expected.items() if name.startswith("gradient") and y is not None]
+    largest = largest_gradient(expected)
     for name, y in expected.items():
         kind, is_gradient = f"{name.split()[0]} {when}", name.startswith("gradient")
         x = got[name]
@@ -32,7 +36,7 @@ def assert_close(when, got, expected, tolerance, gradient_tolerance=None):
             if x is not y:
                 raise Difference(kind, f"{name} has shape {getattr(x, 'shape', None)} for {getattr(y, 'shape', None)}")
             continue
-        scale = max(size_of(y), 0.05 * max(gradients) if is_gradient else 0, 1e-20)
+        scale = max(size_of(y), 0.05 * largest if is_gradient else 0, 1e-20)
         if not (error := distance(x, y) / scale) <= (gradient_tolerance if is_gradient else tolerance):
             raise Difference(kind, f"{name} is off by {error:.2g}")
 

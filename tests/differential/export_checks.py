@@ -1,6 +1,5 @@
 """Checks of the exported files, in our simulator, OpenCV and onnxruntime."""
 
-import re
 import tempfile
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from tests.differential.runs import prepared, run, target_for
 
 FIXED_POINT_STEP = 1 / 4096  # the chip truncates its outputs to this
 MAX_FLOAT_ERROR = 1e-4
+BORDER = "explained: a value on the border of two levels changed its own image"
 
 
 class _Recording(TorchFunctionMode):
@@ -46,7 +46,7 @@ def _is_near(x, y):
 def _exported_for_nnie(case, folder):
     """Return the model, the export, its simulator, its inputs, and the float model's tensors and outputs."""
     model, inputs = prepared(case, target_for(case, "nnie")), case.inputs()
-    export = bw.export_nnie(model, inputs, folder, calibration=[inputs])
+    export = bw.export_nnie(model, case.inputs(), folder, calibration=[case.inputs()])
     simulator, original = bw.nnie.Simulator(export.cfg), case.model()
     with _Recording() as recording:
         exact, _ = run(original, inputs)
@@ -72,7 +72,12 @@ def nnie_files(case, target, note):
     if not pairs:
         note("the host makes every output, so rounding was not compared")
     elif not assert_most_images_equal("rounded otherwise", *zip(*pairs, strict=True), step=FIXED_POINT_STEP):
-        note("explained: a value on the border of two levels changed its own image")
+        note(BORDER)
+
+
+def _overruns_opencv(layer):
+    is_pointwise = layer.type == "Deconvolution" and layer.params["kernel"] == layer.params["stride"] == (1, 1)
+    return is_pointwise and any(layer.params["pad"])
 
 
 def opencv(case, target, note):
@@ -81,8 +86,9 @@ def opencv(case, target, note):
 
     with tempfile.TemporaryDirectory() as folder:
         _, export, simulator, given, _, _ = _exported_for_nnie(case, folder)
-        if "Permute" in export.cfg.with_suffix(".stock.prototxt").read_text():
-            note("has a Permute")
+        if any(map(_overruns_opencv, simulator.chip.network.layers)):
+            note("explained: not run, since OpenCV overruns its memory on a padded 1x1 Deconvolution")
+            return
         expected = simulator.run(*given, quantized=False)
         got = run_in_opencv(export, *given)
     for name, x in zip(export.outputs, got, strict=True):
@@ -90,18 +96,32 @@ def opencv(case, target, note):
             raise Difference("output", f"{name} is off by {distance(x, expected[name]) / size_of(expected[name]):.2g}")
 
 
-def onnxruntime(case, target, note):
-    """The session that the docs show gives the int8 model's outputs, for another batch than the example."""
+def _in_onnxruntime(file, inputs, integers=True):
+    """Run as the docs show. Without `integers`, each node runs as the file has it."""
     import onnxruntime as ort
 
-    model, inputs = prepared(case, target_for(case, "int8")), case.inputs(1)
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
     options.add_session_config_entry("session.x64quantprecision", "1")
+    if not integers:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = ort.InferenceSession(file, options, ["CPUExecutionProvider"])
+    feed = {each.name: inputs[int(each.name.removeprefix("input") or 0)] for each in session.get_inputs()}
+    return [torch.from_numpy(y) for y in session.run(None, {name: x.contiguous().numpy() for name, x in feed.items()})]
+
+
+def onnxruntime(case, target, note):
+    """onnxruntime gives the int8 model's outputs, for another batch than the example."""
+    model, inputs = prepared(case, target_for(case, "int8")), case.inputs(1)
     with tempfile.TemporaryDirectory() as folder:
-        export = bw.export_onnx(model, tuple(x[:2].clone() for x in case.inputs()), Path(folder) / "model.onnx")
-        session = ort.InferenceSession(export.path, options, ["CPUExecutionProvider"])
-    feed = {each.name: inputs[int(re.sub(r"\D", "", each.name) or 0)] for each in session.get_inputs()}
-    got = [torch.from_numpy(y) for y in session.run(None, {name: x.contiguous().numpy() for name, x in feed.items()})]
-    if not assert_most_images_equal("rounded otherwise", got, run(model, inputs)[0]):
-        note("explained: a value on the border of two levels changed its own image")
+        example = tuple(x[:2].clone() for x in case.inputs())
+        file = bw.export_onnx(model, example, Path(folder) / "model.onnx").path.read_bytes()
+    expected, got = run(model, inputs)[0], _in_onnxruntime(file, inputs)
+    if b"Softmax" in file:
+        note("explained: onnxruntime's integer Softmax is approximate, so the file was also run node by node")
+        for x, y, exact in zip(got, expected, run(case.model(), inputs)[0], strict=True):
+            if not distance(x, y) <= 2 * distance(exact, y) + MAX_FLOAT_ERROR * size_of(y):
+                raise Difference("far off after a Softmax", f"by {distance(x, y) / size_of(y):.2g}")
+        got = _in_onnxruntime(file, inputs, integers=False)
+    if not assert_most_images_equal("rounded otherwise", got, expected):
+        note(BORDER)

@@ -27,7 +27,7 @@ def generate(seed, without=()):
                     network = _extended(network, names, chance)
         if chance.random() < 0.2:
             override = chance.choice(list(network.written().layers) or [""])
-            network = replace(network, options=replace(network.options, override=override))
+            network = replace(network, options=network.options._replace(override=override))
         with suppress(DoesNotFit):
             network.case()
             return network

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 import bitwright as bw
-from tests.differential.compare import Difference, assert_close, distance, size_of
+from tests.differential.compare import Difference, assert_close, distance, largest_gradient, size_of
 from tests.differential.noise import linear, logarithmic, noisy_results
 from tests.differential.runs import backward, in_training, named, prepared, run, target_for
 
@@ -93,7 +93,7 @@ def _assert_like_noise(case, target, grid, weight_grid, gradients):
     exact = backward(case.model(), case.inputs())
     got = backward(prepared(case, target, fuse=False), case.inputs())
     draws = [noisy_results(case, grid, weight_grid, draw) for draw in range(NOISE_DRAWS)]
-    moved = False
+    moved, largest = False, largest_gradient(exact)
     for name, y in exact.items():
         kind = name.split()[0]
         if y is None or (kind == "gradient" and not gradients):
@@ -101,7 +101,7 @@ def _assert_like_noise(case, target, grid, weight_grid, gradients):
         if got[name] is None or got[name].shape != y.shape:
             raise Difference(f"{kind} lost", name)
         error, noise = distance(got[name], y), [distance(each[name], y) for each in draws]
-        size = max(size_of(y), 1e-20)
+        size = max(size_of(y), 0.1 * largest if kind == "gradient" else 0, 1e-20)
         if not error <= NOISE_MARGIN * max(noise) + (0.3 if kind == "gradient" else 1e-5) * size:
             detail = f"{name} is off by {error / size:.2g}, and under noise by {max(noise) / size:.2g}"
             raise Difference(f"{kind} far from float", detail)

@@ -1,12 +1,12 @@
 """A network as a list of seeded steps. Each is drawn anew for the shapes that reach it, so any can be taken out."""
 
 import random
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import torch
 
-from tests.differential.case import BATCH, HEADER, Case, Options
+from tests.differential.case import BATCH, DEFAULTS, HEADER, Case, Options
 from tests.differential.draw import DoesNotFit, Draw
 from tests.differential.ops import OPS
 from tests.differential.runs import backward, in_training, run
@@ -29,7 +29,7 @@ class Network:
     seed: int
     shapes: tuple[tuple[int, ...], ...]
     steps: tuple[Step, ...] = ()
-    options: Options = Options()
+    options: Options = DEFAULTS
 
     def written(self):
         """Return the `Writer` after the last step, or raise `DoesNotFit`."""
@@ -40,8 +40,10 @@ class Network:
 
     def case(self):
         """Return the source, once PyTorch itself has trained it. Otherwise raise `DoesNotFit`."""
+        if not self.steps:
+            raise DoesNotFit
         writer = self.written()
-        options = self.options if self.options.override in writer.layers else replace(self.options, override="")
+        options = self.options if self.options.override in writer.layers else self.options._replace(override="")
         case = Case(writer.source(), self.shapes, self.seed, options, tuple(writer.causes))
         model = case.model()
         try:

@@ -49,6 +49,8 @@ class _Rounding(TorchFunctionMode):
         if first is not None and first._version != version:
             self._round(first)
         elif isinstance(result, Tensor) and result._base is None and result is not first:
+            if function is Tensor.amax:  # its backward looks for the result among the inputs
+                result = result.clone()
             self._round(result)
         return result
 

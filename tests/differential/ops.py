@@ -345,5 +345,5 @@ def write_through_view(d):
     part = _part(d)
     same_part = d.other() + part.removeprefix(d.x)
     forms = ("{}.zero_()", "{} = 0.5", "{} *= 2", "{}.copy_({}.tanh())", "{} = {}.tanh()", "{} += {}.tanh()")
-    d.nnie_lacks("write|written")
+    d.nnie_lacks("write|written|(setitem|zero|copy): NNIE has no layer")
     return d.pick(d.pick(*_IN_PLACE), d.pick(*forms)).format(part, same_part)

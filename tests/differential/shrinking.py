@@ -3,24 +3,26 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from tests.differential.case import Options
+from tests.differential.case import DEFAULTS
 from tests.differential.draw import DoesNotFit
-from tests.differential.network import Network
 
 
-def shrink(network: Network, fails):
+def shrink(network, fails):
     """`fails` takes a `Case`. No one simplification of the result still fails."""
-    tried = {str(network.case())}
-    while True:
-        for simpler in _simpler(network):
-            with suppress(DoesNotFit):
-                if str(case := simpler.case()) not in tried:
-                    tried.add(str(case))
-                    if fails(case):
-                        network = simpler
-                        break
-        else:
-            return network
+    tried = set()
+    while smaller := next((each for each, case in simplifications(network, tried) if fails(case)), None):
+        network = smaller
+    return network
+
+
+def simplifications(network, tried):
+    """Yield each simpler network that PyTorch can train, with its case. `tried` keeps them from coming twice."""
+    tried.add(str(network.case()))
+    for simpler in _simpler(network):
+        with suppress(DoesNotFit):
+            if str(case := simpler.case()) not in tried:
+                tried.add(str(case))
+                yield simpler, case
 
 
 def _simpler(network):
@@ -36,7 +38,7 @@ def _simpler(network):
         for each in plainer:
             yield replace(network, steps=(*steps[:index], each, *steps[index + 1 :]))
     for name in network.options.changed():
-        yield replace(network, options=replace(network.options, **{name: getattr(Options, name)}))
+        yield replace(network, options=network.options._replace(**{name: getattr(DEFAULTS, name)}))
     if len(network.shapes) > 1:
         yield replace(
             network, shapes=network.shapes[:1], steps=tuple(replace(each, reads=max(each.reads, -1)) for each in steps)

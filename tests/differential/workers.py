@@ -11,6 +11,7 @@ class Lost(NamedTuple):
     """Stands for the rest of a task's results."""
 
     how: str
+    crashed: bool  # or else it hung
 
 
 def _serve(connection):
@@ -59,7 +60,7 @@ def results_of(tasks, jobs, patience):
                 if worker.connection in ready:
                     result = _receive(worker)
                 elif time.monotonic() - worker.heard > patience:
-                    result = Lost(f"no answer for {patience} seconds")
+                    result = Lost(f"no answer for {patience} seconds", crashed=False)
                 else:
                     continue
                 if isinstance(result, Lost):
@@ -79,5 +80,5 @@ def _receive(worker):
         result, worker.heard = worker.connection.recv(), time.monotonic()
     except (EOFError, ConnectionError):
         worker.process.join()
-        return Lost(f"the process ended with code {worker.process.exitcode}")
+        return Lost(f"the process ended with code {worker.process.exitcode}", crashed=True)
     return result

@@ -23,8 +23,13 @@ def run_in_opencv(export: Export, *inputs: Tensor) -> list[Tensor]:
     prototxt = Path(export.cfg).with_suffix(".stock.prototxt")
     network, weights = read_prototxt(prototxt), read_bytes(export.cfg.with_suffix(".caffemodel"), MAX_WEIGHTS)
     net = read(np.frombuffer(_text(prototxt, network, export.cfg).encode(), np.uint8), np.frombuffer(weights, np.uint8))
-    # OpenCV finds a tensor by the last layer that wrote it.
-    writers = {top: (layer.name, index) for layer in network.layers for index, top in enumerate(layer.tops)}
+    # OpenCV finds a tensor by the last layer that wrote it, and renames some layers after their result.
+    known = net.getLayerNames()
+    writers = {
+        top: (layer.name if layer.name in known else layer.tops[0], index)
+        for layer in network.layers
+        for index, top in enumerate(layer.tops)
+    }
     wanted = [writers[name] for name in export.outputs]
     rows = []
     for sample in zip(*inputs, strict=True):

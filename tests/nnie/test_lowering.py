@@ -95,6 +95,7 @@ VARIANTS = {
         "oblong": partial(nn.MaxPool2d, (3, 2), (2, 3), (1, 0)),
         "sparse": partial(nn.MaxPool2d, 1, 2),
         "gaps": partial(nn.MaxPool2d, 2, (4, 3)),
+        "gaps_on_the_unpadded_axis": partial(nn.MaxPool2d, 2, 3, (0, 1), ceil_mode=True),
     },
     "avg_pool": {
         "even": partial(nn.AvgPool2d, 2),

@@ -29,12 +29,12 @@ def _pool(net: Builder, x: Tensor, method: str, op: Arguments) -> Tensor:
     wanted = [
         pooled_length(*each, ceil_mode=op["ceil_mode"]) for each in zip(x.shape[2:], kernel, stride, pad, strict=True)
     ]
-    counts = pooled_size(x.shape[2:], kernel, stride, pad)
-    if not any(pad) and any((c - 1) * s >= n for c, s, n in zip(counts, stride, x.shape[2:], strict=True)):
-        # Caffe would add a window that lies wholly outside the map, and has no value.
+    # Without padding, Caffe would add a window that lies wholly outside the map, and has no value. If only the other
+    # axis is padded, Caffe drops that window and OpenCV keeps it, so the file must not depend on either.
+    axes = list(zip(x.shape[2:], wanted, kernel, stride, pad, strict=True))
+    if any(not p and -((k - n) // s) * s >= n for n, _, k, s, p in axes):
         net.explain("a depthwise convolution that drops what no window covers, and pooling")
-        ends = (min(n, (c - 1) * s + k) for n, c, s, k in zip(x.shape[2:], wanted, stride, kernel, strict=True))
-        x = crop(net, x, *map(range, ends))
+        x = crop(net, x, *(range(n if p else min(n, (c - 1) * s + k)) for n, c, k, s, p in axes))
     y = net.add("Pooling", x, pool=method, kernel=kernel, stride=stride, pad=pad)
     if tuple(wanted) != pooled_size(x.shape[2:], kernel, stride, pad):
         net.explain("pooling that rounds up, and a depthwise convolution that drops the extra row and column")
