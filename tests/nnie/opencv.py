@@ -15,7 +15,7 @@ from bitwright.nnie.layers import Network
 from bitwright.nnie.simulator import Simulator
 
 
-def run_in_opencv(export: Export, *inputs: Tensor) -> list[Tensor]:
+def run_in_opencv(export: Export, *inputs: Tensor, fuse: bool = True) -> list[Tensor]:
     """The float outputs, in the export's order. `inputs` are batches as the network takes them."""
     cv2 = pytest.importorskip("cv2")
     if (read := getattr(cv2.dnn, "readNetFromCaffe", None)) is None:
@@ -23,6 +23,7 @@ def run_in_opencv(export: Export, *inputs: Tensor) -> list[Tensor]:
     prototxt = Path(export.cfg).with_suffix(".stock.prototxt")
     network, weights = read_prototxt(prototxt), read_bytes(export.cfg.with_suffix(".caffemodel"), MAX_WEIGHTS)
     net = read(np.frombuffer(_text(prototxt, network, export.cfg).encode(), np.uint8), np.frombuffer(weights, np.uint8))
+    net.enableFusion(fuse)
     # OpenCV finds a tensor by the last layer that wrote it, and renames some layers after their result.
     known = net.getLayerNames()
     writers = {

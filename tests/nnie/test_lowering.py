@@ -105,6 +105,7 @@ VARIANTS = {
         "padding_not_counted": partial(nn.AvgPool2d, 3, 1, 1, count_include_pad=False),
         "sparse": partial(nn.AvgPool2d, 1, 2),
         "gaps": partial(nn.AvgPool2d, 2, (4, 5), ceil_mode=True),
+        "larger_than_the_map": partial(nn.AvgPool2d, (3, 13), (3, 4), (0, 1), ceil_mode=True),
     },
     "lp_pool": {"square": partial(nn.LPPool2d, 2, 2), "floor": partial(nn.LPPool2d, 2, 3, 2)},
     "adaptive_avg_pool": {
@@ -198,6 +199,12 @@ def test_padding_before_a_convolution_joins_it(tmp_path):
 def test_depthwise_on_a_thin_map(size, stride, tmp_path):
     """SSDLite ends in these, and OpenCV needs help with them."""
     check_export(nn.Sequential(conv(groups=8, stride=stride)), (torch.randn(2, 8, *size),), tmp_path)
+
+
+def test_a_gate_of_one_channel_is_refused_for_its_shape(tmp_path):
+    model = Net(lambda m, x: m.last(x * m.gate(x).sigmoid()), gate=conv(3, 1), last=conv(3))
+    with pytest.raises(bw.BitwrightError, match=r"mul: Eltwise cannot broadcast \[3, 8, 8\] with \[1, 8, 8\]"):
+        bw.export_nnie(model, torch.randn(2, 3, 8, 8), tmp_path)
 
 
 def test_the_check_notices_a_rounding_that_training_lacks(tmp_path, monkeypatch):

@@ -31,6 +31,7 @@ class Lowering:
     always_rounds: bool = False  # so that a form which cannot be exported is still simulated
 
 
+_ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "maximum")
 LOWERINGS: dict[str, Lowering] = {
     "conv": Lowering(convolution.convolution, always_rounds=True),
     "deconv": Lowering(convolution.deconvolution, always_rounds=True),
@@ -49,7 +50,7 @@ LOWERINGS: dict[str, Lowering] = {
     "neg": Lowering(pointwise.negate),
     **{
         name: Lowering(partial(pointwise.arithmetic, name), always_rounds=name != "div")
-        for name in ("add", "sub", "rsub", "mul", "div", "maximum")
+        for name in _ARITHMETIC
     },
     "max_pool": Lowering(pooling.max_pool, always_rounds=True),
     "avg_pool": Lowering(pooling.avg_pool, stepwise=True, always_rounds=True),
@@ -77,6 +78,13 @@ def _lowering(node: Node) -> Lowering | None:
     return LOWERINGS.get(node.kind) if node.kind not in ("add", "mul", "affine") else LOWERINGS[node.name]
 
 
+def _why_no_layer(node: Node) -> str:
+    shapes = [list(value.shape[1:]) for value in node.inputs]
+    if node.name in _ARITHMETIC and len(shapes) == 2 and shapes[0][:1] != shapes[1][:1]:
+        return f"Eltwise cannot broadcast {shapes[0]} with {shapes[1]}. Give them equally many channels"
+    return "NNIE has no layer for it. Replace it with an op from the table of supported ops"
+
+
 def placeholder(value: Value) -> Tensor:
     """Return a meta tensor with the value's shape, for one image."""
     return torch.empty((1, *value.shape[1:]), device="meta")
@@ -86,7 +94,7 @@ def lower(net: Builder, node: Node, inputs: Sequence[Tensor], **changes: Any) ->
     """Write the node's layers. `changes` replace recorded arguments."""
     lowering = _lowering(node)
     if lowering is None:
-        raise Unsupported("NNIE has no layer for it. Replace it with an op from the table of supported ops")
+        raise Unsupported(_why_no_layer(node))
     values = node.inputs + node.outputs
     if any(len(value.shape) < 2 or value.shape[0] != values[0].shape[0] for value in values):
         raise Unsupported("nothing on NNIE may touch the batch axis. Keep it as the first axis, unchanged")

@@ -35,6 +35,8 @@ def _pool(net: Builder, x: Tensor, method: str, op: Arguments) -> Tensor:
     if any(not p and -((k - n) // s) * s >= n for n, _, k, s, p in axes):
         net.explain("a depthwise convolution that drops what no window covers, and pooling")
         x = crop(net, x, *(range(n if p else min(n, (c - 1) * s + k)) for n, c, k, s, p in axes))
+    # In ceil mode torch takes a kernel that is larger than the map. OpenCV does not, and the mapper may not.
+    kernel = pair([min(k, n + 2 * p) for n, _, k, _, p in axes])
     y = net.add("Pooling", x, pool=method, kernel=kernel, stride=stride, pad=pad)
     if tuple(wanted) != pooled_size(x.shape[2:], kernel, stride, pad):
         net.explain("pooling that rounds up, and a depthwise convolution that drops the extra row and column")
