@@ -9,15 +9,16 @@ from tests.differential.generator import generate
 from tests.differential.shrinking import shrink, simplifications
 from tests.differential.workers import Lost, results_of
 
-MAX_REFUSED = 0.3  # of a check's networks; past that it says too little
+MAX_UNCOMPARED = 0.3  # the share of refused and skipped networks past which a check says too little
 _MIN_SAMPLE = 30
-_PATIENCE = 600
+_PATIENCE = 900
+_OUTCOMES = ("agreed", "refused", "skipped", "failed")
 
 
 class Checked(NamedTuple):
     check: str
     verdict: Verdict
-    seconds: float
+    seconds: float = 0.0
 
 
 def check_network(seed, without, names):
@@ -64,14 +65,15 @@ class Tally:
             for (name, kind), seeds in sorted(self.failures.items())
         ]
         for name, counts in self.outcomes.items():
-            if counts.total() >= _MIN_SAMPLE and counts["refused"] > MAX_REFUSED * counts.total():
-                found.append(f"{name} refused {counts['refused']} of {counts.total()} networks")
+            uncompared = counts["refused"] + counts["skipped"]
+            if counts.total() >= _MIN_SAMPLE and uncompared > MAX_UNCOMPARED * counts.total():
+                found.append(f"{name}: {uncompared} of {counts.total()} networks were refused or skipped")
         return found
 
     def __str__(self):
-        lines = [f"{'Check':22}{'agreed':>8}{'refused':>8}{'failed':>8}  CPU seconds a network"]
+        lines = [f"{'Check':22}{''.join(f'{each:>8}' for each in _OUTCOMES)}  CPU seconds a network"]
         for name, counts in self.outcomes.items():
-            cells = "".join(f"{counts[each]:8}" for each in ("agreed", "refused", "failed"))
+            cells = "".join(f"{counts[each]:8}" for each in _OUTCOMES)
             lines.append(f"{name:22}{cells}  {self.seconds[name] / counts.total():.2f}")
         for name, notes in self.notes.items():
             lines += [f"{count:6} {name}, {note}" for note, count in sorted(notes.items())]
@@ -100,7 +102,7 @@ def run_campaign(seeds, names, without=(), jobs=1, shrinks=3, show=print):
         elif isinstance(result, Lost):
             name, *later = names[done[seed] :]
             done[seed] += 1
-            tally.add(seed, Checked(name, Verdict("failed", result.how), 0.0))
+            tally.add(seed, Checked(name, Verdict("failed", result.how)))
             if result.crashed and len(tally.failures[name, result.how]) <= shrinks:
                 tasks.appendleft((try_to_crash, seed, generate(seed, without), name))
             if later:

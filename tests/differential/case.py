@@ -48,6 +48,11 @@ class Case:
         exec(HEADER + self.source, names)
         return names["Net"]
 
+    @property
+    def mixes_images(self):
+        """Whether, even in eval, an image's results depend on the others in its batch."""
+        return "track_running_stats=False" in self.source
+
     def model(self):
         model = initialized(self._class(), self.seed)
         return model.to(memory_format=torch.channels_last) if self.options.channels_last else model

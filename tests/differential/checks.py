@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import bitwright as bw
 from tests.differential import export_checks, model_checks
-from tests.differential.compare import Difference
+from tests.differential.compare import Difference, NotComparable
 
 
 class Check(NamedTuple):
@@ -36,6 +36,7 @@ EXPECTED_WARNINGS = (
     r"The mapper gets \d+ calibration inputs",
     r"The network starts at",
     r"The network ends after",
+    r"Of the model's outputs, the files lack",
     r"onnxruntime runs \d+ of the \d+ layers in float",
     r"This CPU has no VNNI",
 )
@@ -57,7 +58,7 @@ def missing_for(name):
 
 @dataclass
 class Verdict:
-    outcome: str = "agreed"  # or "refused" or "failed"
+    outcome: str = "agreed"  # or "refused", "skipped" or "failed"
     kind: str = ""  # of failure; shrinking keeps it
     detail: str = ""
     notes: list[str] = field(default_factory=list)  # refusals' causes, warnings and explained differences, to count
@@ -81,6 +82,9 @@ def judge(name, case):
         try:
             try:
                 check.function(case, check.target, _Notes(verdict.notes, caught))
+            except NotComparable as reason:
+                verdict.outcome = "skipped"
+                verdict.notes.append(f"skipped: {reason}")
             except bw.BitwrightError as error:
                 verdict.outcome = "refused"
                 verdict.notes += [f"refused: {cause}" for cause in _true_causes(error, case, check)]
@@ -102,6 +106,8 @@ def _true_causes(error, case, check):
         layers = re.findall(r"self\.(\w+) = .*nn\.(?:Conv|Linear)", case.source)
         if layers == [case.options.override]:
             return ["the only layer is kept in float"]
+    if case.mixes_images and "Expected more than 1 value per channel" in heading:
+        return ["a BatchNorm without running statistics cannot take one image"]
     if not heading.startswith("NNIE cannot run this model"):
         raise Difference(f"refused: {_outline(heading)}", str(error))
     found = []

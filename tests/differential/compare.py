@@ -11,6 +11,10 @@ class Difference(AssertionError):
         self.kind = kind
 
 
+class NotComparable(Exception):
+    """A check cannot go on with this network, for a known reason that is no fault of the library's."""
+
+
 def size_of(x):
     return float(torch.linalg.vector_norm(x.double()))
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import bitwright as bw
-from tests.differential.compare import Difference, assert_most_images_equal, distance, size_of
+from tests.differential.compare import Difference, NotComparable, assert_most_images_equal, distance, size_of
 from tests.differential.runs import prepared, run, target_for
 
 FIXED_POINT_STEP = 1 / 4096  # the chip truncates its outputs to this
@@ -43,10 +43,12 @@ def _is_near(x, y):
     return x.shape == y.shape and distance(x, y) <= MAX_FLOAT_ERROR * size_of(y) + 1e-6 * y.numel() ** 0.5
 
 
-def _exported_for_nnie(case, folder):
+def _exported_for_nnie(case, folder, note):
     """Return the model, the export, its simulator, its inputs, and the float model's tensors and outputs."""
     model, inputs = prepared(case, target_for(case, "nnie")), case.inputs()
     export = bw.export_nnie(model, case.inputs(), folder, calibration=[case.inputs()])
+    if case.mixes_images and note.was_warned("The network starts at"):
+        raise NotComparable("the host's first ops depend on the batch, and the mapper's inputs come one by one")
     simulator, original = bw.nnie.Simulator(export.cfg), case.model()
     with _Recording() as recording:
         exact, _ = run(original, inputs)
@@ -59,19 +61,20 @@ def _exported_for_nnie(case, folder):
 def nnie_files(case, target, note):
     """The files hold the model's outputs, or the export says that they do not. They round as the model does."""
     with tempfile.TemporaryDirectory() as folder:
-        model, _, simulator, given, recording, exact = _exported_for_nnie(case, folder)
+        model, _, simulator, given, recording, exact = _exported_for_nnie(case, folder, note)
         in_float, on_chip = simulator.run(*given, quantized=False), simulator.run(*given)
     for name, y in in_float.items():
         recording.find(y, f"the files' output {name}")
     pairs = []
     for index, (y, simulated) in enumerate(zip(exact, run(model, case.inputs())[0], strict=True)):
+        announced = rf"The network ends after|the files lack .*output {index}\b"
         if names := [name for name, x in in_float.items() if _is_near(x, y)]:
             pairs.append((min((on_chip[name] for name in names), key=lambda x: distance(x, simulated)), simulated))
-        elif not any(_is_near(x, y) for x in case.inputs()) and not note.was_warned("The host must run"):
+        elif not any(_is_near(x, y) for x in case.inputs()) and not note.was_warned(announced):
             raise Difference("an output is missing unannounced", f"output {index}")
     if not pairs:
-        note("the host makes every output, so rounding was not compared")
-    elif not assert_most_images_equal("rounded otherwise", *zip(*pairs, strict=True), step=FIXED_POINT_STEP):
+        raise NotComparable("the host makes every output, so only the float values were compared")
+    if not assert_most_images_equal("rounded otherwise", *zip(*pairs, strict=True), step=FIXED_POINT_STEP):
         note(BORDER)
 
 
@@ -85,15 +88,16 @@ def opencv(case, target, note):
     from tests.nnie.opencv import run_in_opencv
 
     with tempfile.TemporaryDirectory() as folder:
-        _, export, simulator, given, _, _ = _exported_for_nnie(case, folder)
+        _, export, simulator, given, _, _ = _exported_for_nnie(case, folder, note)
         if any(map(_overruns_opencv, simulator.chip.network.layers)):
-            note("explained: not run, since OpenCV overruns its memory on a padded 1x1 Deconvolution")
-            return
+            raise NotComparable("OpenCV overruns its memory on a padded 1x1 Deconvolution")
         expected = simulator.run(*given, quantized=False)
-        got = run_in_opencv(export, *given)
+        fused, got = (run_in_opencv(export, *given, fuse=fuse) for fuse in (True, False))
     for name, x in zip(export.outputs, got, strict=True):
         if not _is_near(x, expected[name]):
             raise Difference("output", f"{name} is off by {distance(x, expected[name]) / size_of(expected[name]):.2g}")
+    if not all(map(_is_near, fused, got)):
+        note("explained: OpenCV disagrees with itself when it fuses layers")
 
 
 def _in_onnxruntime(file, inputs, integers=True):

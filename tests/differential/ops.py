@@ -263,7 +263,7 @@ def broadcast(d):
 @op(1)
 def gate(d):
     channels = d.pick(d.c, d.c, d.c, 1)
-    d.nnie_lacks("mul.*(broadcast|channel)", channels != d.c)
+    d.nnie_lacks("mul.*cannot broadcast", channels != d.c)
     source = f"F.adaptive_avg_pool2d({d.x}, 1)" if channels == d.c else d.x
     return f"{d.x} * {d.member('gate', f'nn.Conv2d({d.c}, {channels}, 1)')}({source}).sigmoid()"
 
