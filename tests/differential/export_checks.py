@@ -93,8 +93,11 @@ def opencv(case, target, note):
             raise NotComparable("OpenCV overruns its memory on a padded 1x1 Deconvolution")
         expected = simulator.run(*given, quantized=False)
         fused, got = (run_in_opencv(export, *given, fuse=fuse) for fuse in (True, False))
+    later_pieces = {top for layer in simulator.chip.network.layers for top in layer.tops[1:]}
     for name, x in zip(export.outputs, got, strict=True):
-        if not _is_near(x, expected[name]):
+        if name in later_pieces and name.endswith("_report"):
+            note("explained: OpenCV keeps only a Slice's first piece from being overwritten by its readers")
+        elif not _is_near(x, expected[name]):
             raise Difference("output", f"{name} is off by {distance(x, expected[name]) / size_of(expected[name]):.2g}")
     if not all(map(_is_near, fused, got)):
         note("explained: OpenCV disagrees with itself when it fuses layers")

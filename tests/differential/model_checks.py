@@ -11,8 +11,8 @@ from tests.differential.noise import linear, logarithmic, noisy_results
 from tests.differential.runs import backward, in_training, named, prepared, run, target_for
 
 GAINS = (1.0, 0.7, 1.3, 1.8, 3.0, 0.5)  # of each training step's inputs: within the ranges, past them, and back
-DEEPEST_DIP = 0.42  # hard swish reaches -0.375, and its rounded layers a little further
-_DIPPING = re.compile("silu|hardswish", re.IGNORECASE)
+MAX_TABLE_REACH = 0.52  # a gate is 0.5 at zero, and hard swish dips to -0.375
+_TABLES = re.compile("silu|hardswish|hardsigmoid", re.IGNORECASE)
 NOISE_DRAWS = 5
 NOISE_MARGIN = 4.0
 FLOOR = 0.02  # of the least noise
@@ -53,7 +53,7 @@ def fused(case, target, note):
         inputs = case.inputs(step, gain)
         got, expected = backward(model.train(), inputs), backward(plain.train(), inputs)
         assert_close("in training", got, expected, 1e-6, 2e-4)
-        if _DIPPING.search(case.source) and _took_over_dips(model, plain):
+        if _TABLES.search(case.source) and _took_over_table_ranges(model, plain):
             widened = True
         assert_close("after a step", _state(model), _state(plain), 1e-6)
         # Both take one update, or the last bits of their gradients would in time round a weight differently.
@@ -63,17 +63,20 @@ def fused(case, target, note):
                     ours.copy_(theirs.sub_(0.01 * theirs.grad.sign()))
     compare_eval("in eval after training")
     if widened:
-        note("explained: a fused range held the dip of SiLU or hard swish, though no value fell there")
+        note("explained: a fused range took in a value of a table, such as SiLU's dip, that did not occur")
 
 
-def _took_over_dips(model, plain):
-    """Give the unfused model each range that differs only as the docs allow: it reaches further into the dip."""
-    ours, theirs = model.state_dict(), plain.state_dict()
-    wider = {
-        name: x
-        for name, x in ours.items()
-        if ":" in name and -DEEPEST_DIP <= x[0] < theirs[name][0] and torch.allclose(x[1], theirs[name][1], 1e-6, 0)
-    }
+def _took_over_table_ranges(model, plain):
+    """Give the unfused model each range that differs only as the docs allow.
+
+    A table counts every code from its input's extremes to zero, so a range can reach a value that never occurred.
+    """
+    ours, theirs, wider = model.state_dict(), plain.state_dict(), {}
+    for name in (name for name in ours if ":" in name):
+        x, y = ours[name], theirs[name]
+        reaches = (x.abs() > y.abs()) & (x.abs() <= MAX_TABLE_REACH)
+        if reaches.any():
+            wider[name] = x.where(reaches, y)
     if wider:
         plain.load_state_dict(theirs | wider)
     return bool(wider)

@@ -291,7 +291,8 @@ def split(d):
 
 def _part(d):
     ranges = (":", ":", ":", "1:", ":-1", ":2", "::2", "1::2", "1:3", "-2:")
-    return f"{d.x}[:, {', '.join(d.pick(*ranges) for _ in range(d.between(1, len(d.shape))))}]"
+    parts = [d.pick(*ranges if size > 1 else [":"]) for size in d.shape[: d.between(1, len(d.shape))]]
+    return f"{d.x}[:, {', '.join(parts)}]"
 
 
 @op(2)
