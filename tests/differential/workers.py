@@ -34,7 +34,10 @@ class _Worker:
         self.task, self.heard = None, 0.0
 
     def stop(self):
-        self.process.kill()
+        if self.task:
+            self.process.kill()
+        else:
+            self.connection.send(None)
         self.process.join()
         self.connection.close()
 
