@@ -40,7 +40,7 @@ class Case:
     shapes: tuple[tuple[int, ...], ...]  # of the inputs, without the batch
     seed: int = 0
     options: Options = DEFAULTS
-    causes: tuple[str, ...] = ()  # patterns for the true reasons that NNIE has to refuse it
+    causes: tuple[str, ...] = ()  # patterns for the true reasons that an export has to refuse it
 
     @cached_property
     def _class(self):

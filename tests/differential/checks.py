@@ -108,7 +108,9 @@ def _true_causes(error, case, check):
             return ["the only layer is kept in float"]
     if case.mixes_images and "Expected more than 1 value per channel" in heading:
         return ["a BatchNorm without running statistics cannot take one image"]
-    if not heading.startswith("NNIE cannot run this model"):
+    if heading.startswith("PyTorch cannot export"):
+        problems = [heading]
+    elif not heading.startswith("NNIE cannot run this model"):
         raise Difference(f"refused: {_outline(heading)}", str(error))
     found = []
     for problem in problems:

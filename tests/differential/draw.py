@@ -59,6 +59,11 @@ class Draw:
         if when:
             self.causes.append(cause)
 
+    def onnx_lacks(self, name, when=True):
+        """Allow the ONNX export to refuse, if it names this op."""
+        if when:
+            self.causes.append(f"PyTorch cannot export.*{name}")
+
     def _favourite(self, names):
         """The choice stays when shrinking takes other names away."""
         if not names:

@@ -200,7 +200,9 @@ def lp_pool(d):
 def adaptive_pool(d):
     kind = d.pick("avg", "avg", "max")
     size = d.pick((1, 1), (d.divisor(d.h), d.divisor(d.w)), d.pair(1, 2, 3, 5))
-    d.nnie_lacks("adaptive_max_pool.*unequal size", kind == "max" and (d.h % size[0] or d.w % size[1]))
+    is_uneven_maximum = kind == "max" and (d.h % size[0] or d.w % size[1])
+    d.nnie_lacks("adaptive_max_pool.*unequal size", is_uneven_maximum)
+    d.onnx_lacks("adaptive_max_pool", is_uneven_maximum)
     return _call(f"F.adaptive_{kind}_pool2d", d.x, size)
 
 
