@@ -54,6 +54,11 @@ def test_relu6_after_a_concat_leaves_the_negative_side_out_of_its_range():
     assert_passes("files/nnie", forward, IMAGE, conv=CONV)
 
 
+def test_a_max_pool_with_gaps_does_not_take_its_inputs_range():
+    forward = "return 1 - F.max_pool2d(self.conv(x).relu(), 1, 9)"
+    assert_passes("files/nnie", forward, IMAGE, conv=CONV)
+
+
 def test_an_operand_may_share_memory_with_the_tensor_that_is_written():
     forward = "a, b = self.conv(x).tanh().clone().split([2, 2], 1); a = a.view_as(a); a -= b; return a"
     assert_passes("files/nnie", forward, IMAGE, conv=CONV)

@@ -125,7 +125,8 @@ def spec_for(node: Node, sole_reader: bool) -> QuantSpec:
         # Being the sole reader changes only a first activation. The others' rewrites stay alike, and share a table.
         merges = dry.layers[0].merged
         rewrite = Rewrite(partial(_evaluate, lowering.build, merges), dry.steps, merges)
-    output: Literal["derived", "open"] = "derived" if node.op.keeps_max else "open"
+    keeps_max = node.op.keeps_max and not (node.kind == "max_pool" and pooling.has_gaps(node.arguments))
+    output: Literal["derived", "open"] = "derived" if keeps_max else "open"
     return QuantSpec("if_read" if node.kind == "cat" else "own", output, rewrite, dry.note)
 
 

@@ -18,6 +18,12 @@ def _window(op: Arguments) -> tuple[Pair, Pair, Pair]:
     return kernel, pair(op["stride"] or kernel), pair(op.get("padding", 0))
 
 
+def has_gaps(op: Arguments) -> bool:
+    """Return whether the stride leaves pixels between the windows."""
+    kernel, stride, _ = _window(op)
+    return any(s > k for k, s in zip(kernel, stride, strict=True))
+
+
 def _pool(net: Builder, x: Tensor, method: str, op: Arguments) -> Tensor:
     """Pool, and where torch stops a window earlier, cut the last row or column off.
 
