@@ -48,10 +48,7 @@ LOWERINGS: dict[str, Lowering] = {
     "hardsigmoid": Lowering(pointwise.hardsigmoid, stepwise=True),
     "hardswish": Lowering(pointwise.hardswish, stepwise=True),
     "neg": Lowering(pointwise.negate),
-    **{
-        name: Lowering(partial(pointwise.arithmetic, name), always_rounds=name != "div")
-        for name in _ARITHMETIC
-    },
+    **{name: Lowering(partial(pointwise.arithmetic, name), always_rounds=name != "div") for name in _ARITHMETIC},
     "max_pool": Lowering(pooling.max_pool, always_rounds=True),
     "avg_pool": Lowering(pooling.avg_pool, stepwise=True, always_rounds=True),
     "lp_pool": Lowering(pooling.lp_pool, stepwise=True, always_rounds=True),
