@@ -59,6 +59,11 @@ def test_a_max_pool_with_gaps_does_not_take_its_inputs_range():
     assert_passes("files/nnie", forward, IMAGE, conv=CONV)
 
 
+def test_a_resized_map_can_be_viewed():
+    forward = "return F.interpolate(self.conv(x), scale_factor=2, mode='bicubic').view(-1, 8, 45, 4)"
+    assert_passes("fused/nnie", forward, IMAGE, conv=CONV)
+
+
 def test_an_operand_may_share_memory_with_the_tensor_that_is_written():
     forward = "a, b = self.conv(x).tanh().clone().split([2, 2], 1); a = a.view_as(a); a -= b; return a"
     assert_passes("files/nnie", forward, IMAGE, conv=CONV)

@@ -134,4 +134,9 @@ def _copies(layer: Layer) -> bool:
 def _evaluate(
     build: Callable[..., Any], sole_reader: bool, rounding: InnerRounding, arguments: Arguments, x: Tensor
 ) -> Tensor:
-    return build(Evaluator([x], sole_reader, rounding), arguments, x)
+    evaluator = Evaluator([x], sole_reader, rounding)
+    y = build(evaluator, arguments, x)
+    if any(layer.type == "Permute" for layer in evaluator.layers):
+        # Lay the result out as the op itself does, or the model's own `view` of it would fail.
+        return y.contiguous(memory_format=torch.channels_last if x.stride(1) < x.stride(3) else torch.contiguous_format)
+    return y
