@@ -36,6 +36,7 @@ EXPECTED_WARNINGS = (
     r"The mapper gets \d+ calibration inputs",
     r"The network starts at",
     r"The network ends after",
+    r"The result of .* holds values up to .* beside others",
     r"Of the model's outputs, the files lack",
     r"onnxruntime runs \d+ of the \d+ layers in float",
     r"This CPU has no VNNI",

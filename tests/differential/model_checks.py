@@ -17,7 +17,7 @@ MAX_TABLE_REACH = 0.52  # a gate is 0.5 at zero, and hard swish dips to -0.375
 _TABLES = re.compile("silu|hardswish|hardsigmoid", re.IGNORECASE)
 _AVERAGES = re.compile("mean|avg_?pool", re.IGNORECASE)
 GRADIENT_TOLERANCE = 2e-4  # between fused and unfused, which sum in other orders
-NOISE_DRAWS = 5
+NOISE_DRAWS, KINK_DRAWS = 5, 50
 NOISE_MARGIN = 4.0
 FLOOR = 0.02  # of the least noise
 
@@ -143,6 +143,10 @@ def _assert_like_noise(case, target, grid, weight_grid, gradients):
         if got[name] is None or got[name].shape != y.shape:
             raise Difference(f"{kind} lost", name)
         error, noise = distance(got[name], y), [distance(each[name], y) for each in draws]
+        if kind == "gradient" and len(draws) < KINK_DRAWS and error > NOISE_MARGIN * max(noise) + 0.1 * size_of(y):
+            # A gradient jumps where a value crosses a ReLU's kink, and only a few draws may push it across.
+            draws += [noisy_results(case, grid, weight_grid, draw) for draw in range(len(draws), KINK_DRAWS)]
+            noise = [distance(each[name], y) for each in draws]
         size = max(size_of(y), 0.1 * largest if kind == "gradient" else 0, 1e-20)
         if not error <= NOISE_MARGIN * max(noise) + (0.3 if kind == "gradient" else 1e-5) * size:
             detail = f"{name} is off by {error / size:.2g}, and under noise by {max(noise) / size:.2g}"
