@@ -31,6 +31,7 @@ class Lowering:
     always_rounds: bool = False  # so that a form which cannot be exported is still simulated
 
 
+_ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "maximum")
 LOWERINGS: dict[str, Lowering] = {
     "conv": Lowering(convolution.convolution, always_rounds=True),
     "deconv": Lowering(convolution.deconvolution, always_rounds=True),
@@ -47,10 +48,7 @@ LOWERINGS: dict[str, Lowering] = {
     "hardsigmoid": Lowering(pointwise.hardsigmoid, stepwise=True),
     "hardswish": Lowering(pointwise.hardswish, stepwise=True),
     "neg": Lowering(pointwise.negate),
-    **{
-        name: Lowering(partial(pointwise.arithmetic, name), always_rounds=name != "div")
-        for name in ("add", "sub", "rsub", "mul", "div", "maximum")
-    },
+    **{name: Lowering(partial(pointwise.arithmetic, name), always_rounds=name != "div") for name in _ARITHMETIC},
     "max_pool": Lowering(pooling.max_pool, always_rounds=True),
     "avg_pool": Lowering(pooling.avg_pool, stepwise=True, always_rounds=True),
     "lp_pool": Lowering(pooling.lp_pool, stepwise=True, always_rounds=True),
@@ -77,6 +75,13 @@ def _lowering(node: Node) -> Lowering | None:
     return LOWERINGS.get(node.kind) if node.kind not in ("add", "mul", "affine") else LOWERINGS[node.name]
 
 
+def _why_no_layer(node: Node) -> str:
+    shapes = [list(value.shape[1:]) for value in node.inputs]
+    if node.name in _ARITHMETIC and len(shapes) == 2 and shapes[0][:1] != shapes[1][:1]:
+        return f"Eltwise cannot broadcast {shapes[0]} with {shapes[1]}. Give them equally many channels"
+    return "NNIE has no layer for it. Replace it with an op from the table of supported ops"
+
+
 def placeholder(value: Value) -> Tensor:
     """Return a meta tensor with the value's shape, for one image."""
     return torch.empty((1, *value.shape[1:]), device="meta")
@@ -86,7 +91,7 @@ def lower(net: Builder, node: Node, inputs: Sequence[Tensor], **changes: Any) ->
     """Write the node's layers. `changes` replace recorded arguments."""
     lowering = _lowering(node)
     if lowering is None:
-        raise Unsupported("NNIE has no layer for it. Replace it with an op from the table of supported ops")
+        raise Unsupported(_why_no_layer(node))
     values = node.inputs + node.outputs
     if any(len(value.shape) < 2 or value.shape[0] != values[0].shape[0] for value in values):
         raise Unsupported("nothing on NNIE may touch the batch axis. Keep it as the first axis, unchanged")
@@ -117,7 +122,8 @@ def spec_for(node: Node, sole_reader: bool) -> QuantSpec:
         # Being the sole reader changes only a first activation. The others' rewrites stay alike, and share a table.
         merges = dry.layers[0].merged
         rewrite = Rewrite(partial(_evaluate, lowering.build, merges), dry.steps, merges)
-    output: Literal["derived", "open"] = "derived" if node.op.keeps_max else "open"
+    keeps_max = node.op.keeps_max and not (node.kind == "max_pool" and pooling.has_gaps(node.arguments))
+    output: Literal["derived", "open"] = "derived" if keeps_max else "open"
     return QuantSpec("if_read" if node.kind == "cat" else "own", output, rewrite, dry.note)
 
 
@@ -128,4 +134,9 @@ def _copies(layer: Layer) -> bool:
 def _evaluate(
     build: Callable[..., Any], sole_reader: bool, rounding: InnerRounding, arguments: Arguments, x: Tensor
 ) -> Tensor:
-    return build(Evaluator([x], sole_reader, rounding), arguments, x)
+    evaluator = Evaluator([x], sole_reader, rounding)
+    y = build(evaluator, arguments, x)
+    if any(layer.type == "Permute" for layer in evaluator.layers):
+        # Lay the result out as the op itself does, or the model's own `view` of it would fail.
+        return y.contiguous(memory_format=torch.channels_last if x.stride(1) < x.stride(3) else torch.contiguous_format)
+    return y
