@@ -40,6 +40,7 @@ EXPECTED_WARNINGS = (
     r"Of the model's outputs, the files lack",
     r"onnxruntime runs \d+ of the \d+ layers in float",
     r"This CPU has no VNNI",
+    r"The file does not round at",  # as at a layer whose result is overwritten; the outputs are still compared
 )
 
 

@@ -92,7 +92,14 @@ def opencv(case, target, note):
         if any(map(_overruns_opencv, simulator.chip.network.layers)):
             raise NotComparable("OpenCV overruns its memory on a padded 1x1 Deconvolution")
         expected = simulator.run(*given, quantized=False)
-        fused, got = (run_in_opencv(export, *given, fuse=fuse) for fuse in (True, False))
+        got = run_in_opencv(export, *given, fuse=False)
+        try:
+            fused = run_in_opencv(export, *given)
+        except Exception as error:
+            if "inputs[0].data != outputs[0].data" not in str(error):
+                raise
+            note("explained: OpenCV's fusion gives a convolution its own input to write into")
+            fused = got
     later_pieces = {top for layer in simulator.chip.network.layers for top in layer.tops[1:]}
     for name, x in zip(export.outputs, got, strict=True):
         if name in later_pieces and name.endswith("_report"):

@@ -35,10 +35,7 @@ def test_an_output_that_needs_no_layer_is_announced(second):
     assert_passes("files/nnie", f"return self.conv(x), {second}", IMAGE, conv=CONV)
 
 
-STILL_DECLARED = pytest.mark.xfail(reason="a reshape that makes no layer still counts as a reader", strict=True)
-
-
-@pytest.mark.parametrize("passed_on", ["other.clone()", pytest.param("other.view_as(other)", marks=STILL_DECLARED)])
+@pytest.mark.parametrize("passed_on", ["other.clone()", "other.view_as(other)"])
 def test_an_input_that_no_layer_reads_is_left_out(passed_on):
     assert_passes("opencv/nnie", f"return {passed_on}, self.conv(x)", IMAGE * 2, conv=CONV)
 
@@ -79,3 +76,21 @@ def test_a_small_layer_after_a_softmax_is_the_network_if_there_is_no_other():
 
 def test_onnx_export_of_a_model_that_writes_into_its_input():
     assert_passes("onnxruntime/int8", "x += x; return self.conv(x)", IMAGE, conv=CONV)
+
+
+@pytest.mark.parametrize(
+    "pool",
+    ["AvgPool2d(2, ceil_mode=True)", "AvgPool2d(3, 2, 1, ceil_mode=True)", "MaxPool2d(2, 3, (0, 1), ceil_mode=True)"],
+)
+def test_onnxruntime_pools_in_ceil_mode_as_torch_does(pool, capfd):
+    assert_passes("onnxruntime/int8", "return self.pool(self.conv(x))", IMAGE, conv=CONV, pool=pool)
+    assert "shape" not in capfd.readouterr().err
+
+
+def test_onnxruntime_leaves_a_float_layer_after_a_view_in_float():
+    forward = "return self.last(self.kept(self.conv(x).transpose(2, 3)))"
+    assert_passes("onnxruntime/int8", forward, IMAGE, override="kept", conv=CONV, kept=CONV, last=CONV)
+
+
+def test_a_concatenation_before_a_relu6_rounds_in_neither_training_nor_the_simulator():
+    assert_passes("files/nnie", "return F.hardtanh(torch.cat([self.conv(x), x], 1), 0.0, 1.5)", IMAGE, conv=CONV)

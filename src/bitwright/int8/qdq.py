@@ -35,6 +35,7 @@ def write_qdq(model: ModelProto, activations: Sequence[ActivationQParams], layer
     passes.LiftConstantsToInitializersPass(size_limit=0)(edited)
     passes.RemoveUnusedNodesPass()(edited)
     _fold_pads(graph)
+    _spell_out_ceil_mode(graph)
     passes.CommonSubexpressionEliminationPass()(edited)  # a layer is fused only if its result has one quantizer
     _shield_float_layers(graph)
     _keep_cubic_resizes_planar(graph)
@@ -96,6 +97,32 @@ def _fold_pads(graph: ir.Graph) -> None:
             for layer in layers:
                 pads = sides[:, 2:].flatten() + layer.attributes["pads"].as_ints()
                 layer.attributes["pads"] = ir.AttrInt64s("pads", pads.tolist())
+
+
+def _spell_out_ceil_mode(graph: ir.Graph) -> None:
+    """Pad each pool's far side in place of `ceil_mode`, under which this opset keeps a last window that torch drops."""
+    for pool in graph:
+        if pool.op_type not in ("MaxPool", "AveragePool") or not pool.attributes.get_int("ceil_mode", 0):
+            continue
+        kernel, sizes = (
+            pool.attributes["kernel_shape"].as_ints(),
+            [each.shape for each in (_input(pool), pool.outputs[0])],
+        )
+        strides, dilations = (pool.attributes.get_ints(name, [1] * len(kernel)) for name in ("strides", "dilations"))
+        pads = list(pool.attributes.get_ints("pads", [0, 0] * len(kernel)))
+        lengths: list[Any] = [each[2 + axis] for axis in range(len(kernel)) for each in sizes if each is not None]
+        counts_pads = pool.attributes.get_int("count_include_pad", 0) and any(pads)
+        if len(lengths) < 2 * len(kernel) or not all(isinstance(each, int) for each in lengths):
+            continue
+        spans = zip(lengths[::2], lengths[1::2], kernel, strides, dilations, pads, pads[len(kernel) :], strict=False)
+        ends = [
+            max(end, (count - 1) * s + (k - 1) * d + 1 - length - begin) for length, count, k, s, d, begin, end in spans
+        ]
+        if (counts_pads and ends != pads[len(kernel) :]) or any(map(int.__ge__, ends, kernel)):
+            continue
+        pool.attributes["pads"] = ir.AttrInt64s("pads", pads[: len(kernel)] + ends)
+        for name in ("ceil_mode", *(() if counts_pads else ("count_include_pad",))):
+            pool.attributes.pop(name, None)
 
 
 def _shield_float_layers(graph: ir.Graph) -> None:

@@ -32,6 +32,7 @@ class Annotation:
     input_scales: dict[Value, tuple[float, ...]]  # by input, the channel factors that the network must apply
     specs: dict[Node, QuantSpec] = field(default_factory=dict)  # of the network's nodes that have a target
     folded_into: dict[Node, Node] = field(default_factory=dict)  # the reverse of `folds`
+    unrounded: set[Node] = field(default_factory=set)  # with quantizers, though an activation comes before any rounding
 
     def is_folded(self, node: Node) -> bool:
         return node in self.folded_into
@@ -114,7 +115,7 @@ def annotate(graph: Graph, modules: dict[str, nn.Module], settings: Settings) ->
             _check_spec(spec, node, target)
             if spec.inputs != "own":
                 found.unfold(node, "the layer before it runs in float")
-    _resolve_if_read(found.specs)
+    found.unrounded = _resolve_if_read(found.specs)
     return found
 
 
@@ -131,15 +132,21 @@ def _check_spec(spec: QuantSpec, node: Node, target: Target) -> None:
         raise ArgumentError(f"{type(target).__name__}.annotate gave a spec for {node}, but {problem}.")
 
 
-def _resolve_if_read(specs: dict[Node, QuantSpec]) -> None:
-    """Turn each "if_read" into "own" or "float"."""
-    leads_to_rounding: set[Node] = set()
+def _resolve_if_read(specs: dict[Node, QuantSpec]) -> set[Node]:
+    """Turn each "if_read" into "own" or "float". Return those that are read only through a rewrite's first ReLU."""
+    leads_to_rounding, rectifies = set[Node](), set[Node]()
+    unrounded = set()
     for node, spec in reversed(specs.items()):
-        is_read = any(each in leads_to_rounding for each in node.consumers)
+        readers = leads_to_rounding.intersection(node.consumers)
+        passes = spec.inputs in ("if_read", "pass") or node.op.view
+        if (passes and readers <= rectifies) or (spec.rewrite is not None and spec.rewrite.relu_first):
+            rectifies.add(node)
         if spec.inputs == "if_read":
-            spec = specs[node] = replace(spec, inputs="own" if is_read else "float")
-        if spec.inputs == "own" or (is_read and (spec.inputs == "pass" or node.op.view)):
+            spec = specs[node] = replace(spec, inputs="own" if readers else "float")
+            unrounded |= {node} & rectifies
+        if spec.inputs == "own" or (readers and passes):
             leads_to_rounding.add(node)
+    return unrounded & leads_to_rounding
 
 
 def _input_scales(graph: Graph, settings: Settings) -> dict[Value, tuple[float, ...]]:

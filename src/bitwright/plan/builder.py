@@ -134,7 +134,7 @@ class _Builder:
             self._weights(node, target.weight_format) if node.op.weighted and inputs else None,
             self.sites[annotation.folded_into[node]].index if annotation.is_folded(node) else None,
             output,
-            node.keeps_view and node.op.aliases,
+            (node.keeps_view and node.op.aliases) or node in annotation.unrounded,
         )
 
     def _new_quantizer(self, name: str, fmt: Format, value: Value | None = None, is_input: bool = False) -> Quantizer:

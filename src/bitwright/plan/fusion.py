@@ -88,7 +88,7 @@ def _readers_quantizer(value: Value, sites: dict[Node, Site], last_weighted: int
     found: set[Quantizer] = set()
     for reader in value.consumers:
         site = sites.get(reader)
-        if site is None or site.keeps_view or not (reader.direct or reader.kind == "pick_channels"):
+        if site is None or site.only_observes or not (reader.direct or reader.kind == "pick_channels"):
             return None
         if (site.rewrite is not None and site.rewrite.relu_first) or len(site.inputs) != len(reader.inputs):
             return None

@@ -52,7 +52,8 @@ class Site:
     weights: Weights | None = None
     folded_into: int | None = None  # for a BatchNorm or the like, the index of its layer's site
     output: Quantizer | None = None  # set if the chip rounds the result, and no reader does that for it
-    keeps_view: bool = False  # its result must share its input's memory, so it cannot run on a rounded copy
+    # It runs on unrounded inputs, as a view that is written through must. Checkpoints still hold their ranges.
+    only_observes: bool = False
 
     @property
     def module(self) -> str:

@@ -200,7 +200,7 @@ class Reference(Executor):
     def run(self, site: Site, call: Call) -> Any:
         if site.folded_into is not None:
             result = self._run_folded(site, self.plan.sites[site.folded_into], call)
-        elif site.keeps_view:
+        elif site.only_observes:
             for position, quantizer in site.inputs:
                 self.quantize(call.operands()[position], quantizer, site)
             result = call.run()
