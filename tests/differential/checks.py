@@ -12,6 +12,7 @@ from typing import NamedTuple
 import bitwright as bw
 from tests.differential import export_checks, model_checks
 from tests.differential.compare import Difference, NotComparable
+from tests.differential.runs import backward
 
 
 class Check(NamedTuple):
@@ -42,6 +43,8 @@ EXPECTED_WARNINGS = (
     r"This CPU has no VNNI",
     r"The file does not round at",  # as at a layer whose result is overwritten; the outputs are still compared
 )
+# It takes no output padding as large as the stride, and merges a Pad into a pool that is too small for it.
+ONNXRUNTIME_LIMITS = r"may be too large for stride|Pad should be smaller than kernel"
 
 
 def missing_for(name):
@@ -83,6 +86,7 @@ def judge(name, case):
         warnings.simplefilter("always")
         try:
             try:
+                _require_backward(case)
                 check.function(case, check.target, _Notes(verdict.notes, caught))
             except NotComparable as reason:
                 verdict.outcome = "skipped"
@@ -101,6 +105,15 @@ def judge(name, case):
     return verdict
 
 
+def _require_backward(case):
+    try:
+        backward(case.model(), case.inputs())
+    except RuntimeError as error:
+        if "modified by an inplace operation" not in str(error):
+            raise
+        raise NotComparable("the original itself overwrites a tensor that its backward needs") from error
+
+
 def _true_causes(error, case, check):
     """Return the causes that the refusal names. Each must be one that the network's steps have declared."""
     heading, *problems = str(error).split("\n  ")
@@ -110,6 +123,12 @@ def _true_causes(error, case, check):
             return ["the only layer is kept in float"]
     if case.mixes_images and "Expected more than 1 value per channel" in heading:
         return ["a BatchNorm without running statistics cannot take one image"]
+    if "or it was always zero" in heading and export_checks.has_zero_tensor(case):
+        return ["a tensor is always zero, and so has no range"]
+    if "depend on the memory layout" in heading and case.options.channels_last and ".contiguous()" in case.source:
+        return ["contiguous() copies in one layout only, and its result is written into"]
+    if heading.startswith("onnxruntime cannot run") and (limit := re.search(ONNXRUNTIME_LIMITS, heading)):
+        return [f"onnxruntime: {limit[0]}"]
     if heading.startswith("PyTorch cannot export"):
         problems = [heading]
     elif not heading.startswith("NNIE cannot run this model"):

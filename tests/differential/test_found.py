@@ -94,3 +94,24 @@ def test_onnxruntime_leaves_a_float_layer_after_a_view_in_float():
 
 def test_a_concatenation_before_a_relu6_rounds_in_neither_training_nor_the_simulator():
     assert_passes("files/nnie", "return F.hardtanh(torch.cat([self.conv(x), x], 1), 0.0, 1.5)", IMAGE, conv=CONV)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        "return self.conv(F.hardsigmoid(self.conv(x)).softmax(3))",
+        "return F.adaptive_max_pool2d(self.conv(x), 1)",
+        "y = self.conv(x) * 2; F.relu6(F.dropout(y, 0.2, False), inplace=True); return y",
+    ],
+)
+def test_onnxruntime_follows_softmax_global_maxima_and_writes_through_idle_dropout(forward):
+    assert_passes("onnxruntime/int8", forward, IMAGE, conv=CONV)
+
+
+def test_a_clamp_has_one_gradient_at_zero_fused_or_not():
+    assert_passes("fused/int8", "return F.hardswish(self.conv(x)).clamp(0, 2)", IMAGE, conv=CONV)
+
+
+def test_an_output_that_cancels_is_not_taken_for_a_wrong_export():
+    forward = "y = self.conv(x); return y, (y - y.mean(3, keepdim=True)).mean(3, keepdim=True)"
+    assert_passes("files/nnie", forward, IMAGE, conv=CONV)

@@ -348,6 +348,14 @@ def _activation_call(function: Function) -> Callable[[Any, Tensor], Call]:
     return lambda module, x: Call(function, op, (x,), {name: getattr(module, name) for name in names})
 
 
+def as_rectifier(call: Call) -> Call:
+    """Respell a clamp as the ReLU that it is. At its bounds, some versions of torch give it another gradient."""
+    if call.kind == "relu":
+        return Call(F.relu, OPS["relu"], call.operands(), {"inplace": call.in_place})
+    bounds = {"min_val": 0.0, "max_val": relu6_ceiling(call.arguments()), "inplace": call.in_place}
+    return Call(F.hardtanh, OPS["hardtanh"], call.operands(), bounds)
+
+
 def norm_call(module: Any, x: Tensor) -> Call:
     return Call(F.batch_norm, OPS["batch_norm"], (x,), {})
 

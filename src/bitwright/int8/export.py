@@ -193,7 +193,8 @@ def _errors(got: list[Tensor], expected: list[Tensor], exact: list[Tensor]) -> l
             if not error <= max(_MAX_ERROR, _MAX_ERROR_RATIO * rounding):
                 raise ExportError(
                     f"On the example, output {index} in onnxruntime differs from the model's by {error:.1%}, so "
-                    "nothing was written. Check that the eval forward is finite and repeatable, and stays in torch."
+                    "nothing was written. Check that the eval forward is finite and repeatable, stays in torch, and "
+                    "does not depend on the memory layout, as a write into the result of contiguous() does."
                 )
             errors.append(error)
     return errors

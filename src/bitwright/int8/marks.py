@@ -11,12 +11,14 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ..errors import ExportError
 from ..formats import Affine
 from ..graph.inputs import call_model, keywords_of, tensors_in
-from ..graph.ops import Call
+from ..graph.ops import OPS_BY_FUNCTION, Call
 from ..plan.plan import Quantizer, Site
 from ..runtime.executors import Executor, LayerWeights
 from ..torch_internals import is_jit_tracing, tree_map_only
@@ -126,6 +128,24 @@ class _TracedMark(torch.autograd.Function):
         return graph.op(f"{DOMAIN}::{kind}", x, index_i=index).setType(described)
 
 
+class _Respelling(TorchFunctionMode):
+    """Replaces the calls that the exporter refuses or gets wrong."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        op = OPS_BY_FUNCTION.get(func)
+        if op is not None and op.name in ("dropout", "adaptive_max_pool"):
+            given = Call(func, op, args, kwargs or {}).arguments()
+            x, size = given["input"], given.get("output_size")
+            if op.name == "dropout" and not given.get("train", given["training"]):
+                return x  # and not a copy, which a later write would miss
+            if func is F.adaptive_max_pool2d and len(args) < 3 and not given.get("return_indices"):
+                sides = zip(x.shape[-2:], size if isinstance(size, tuple | list) else (size, size), strict=True)
+                windows = [divmod(int(side), int(count or side)) for side, count in sides]
+                if not any(rest for _, rest in windows):
+                    return F.max_pool2d(x, [kernel for kernel, _ in windows])
+        return func(*args, **(kwargs or {}))
+
+
 class _Flat(nn.Module):
     """Takes and gives only tensors, whatever the model does."""
 
@@ -135,7 +155,8 @@ class _Flat(nn.Module):
         self.fill = lambda tensors: tree_map_only(Tensor, lambda _: next(tensors), arguments)
 
     def forward(self, tensors: list[Tensor]) -> list[Tensor]:
-        return tensors_in(call_model(self.model, self.fill(iter(tensors))))
+        with _Respelling():
+            return tensors_in(call_model(self.model, self.fill(iter(tensors))))
 
 
 def _is_batched(x: Tensor, tensors: list[Tensor]) -> bool:

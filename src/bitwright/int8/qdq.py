@@ -129,7 +129,7 @@ def _shield_float_layers(graph: ir.Graph) -> None:
     """Put a sum of one term before each op that onnxruntime must not run in integers, such as a float layer."""
     for layer in graph:
         is_float_layer = layer.op_type in _LAYERS and _input(layer, 1).is_initializer()
-        if (is_float_layer and _follows_quantizer(layer)) or _miscounts_in_integers(layer):
+        if (is_float_layer and _follows_quantizer(layer)) or _is_wrong_in_integers(layer):
             shield = _node("Sum", [_input(layer)], f"{layer.outputs[0].name}/input")
             layer.prepend(shield)
             layer.replace_input_with(0, shield.outputs[0])
@@ -142,8 +142,10 @@ def _follows_quantizer(node: ir.Node) -> bool:
     )
 
 
-def _miscounts_in_integers(node: ir.Node) -> bool:
-    """onnxruntime's integer average takes a window's overhang in ceil mode for padding, and counts it."""
+def _is_wrong_in_integers(node: ir.Node) -> bool:
+    """onnxruntime's integer Softmax can be far off, and its average counts a window's overhang in ceil mode."""
+    if node.op_type == "Softmax":
+        return _follows_quantizer(node)
     get = node.attributes.get_int
     return node.op_type == "AveragePool" and bool(get("ceil_mode", 0) and get("count_include_pad", 0))
 

@@ -28,7 +28,9 @@ def verify_network(simulator: Simulator, emitter: Emitter, sources: list[Value],
     made, worst = simulator.run(*inputs, quantized=False), 0.0
     for name, value in results.items():
         expected = sample_of(value).double()
-        error = float((made[name] - expected).norm() / expected.norm().clamp(min=1e-20))
+        # A result that cancels to nothing is all float noise, so what it came from sets the scale.
+        scale = max(float(expected.norm()), 1e-4 * _peak_since_layer(value) * expected.numel() ** 0.5, 1e-20)
+        error = float((made[name] - expected).norm()) / scale
         if not error <= _MAX_ERROR.get(value.dtype, _MAX_FLOAT_ERROR):
             raise ExportError(
                 f"On the example, the exported network differs from the model by {error:.1%} at {value.producer}, "
@@ -37,6 +39,14 @@ def verify_network(simulator: Simulator, emitter: Emitter, sources: list[Value],
             )
         worst = max(worst, error)
     return worst
+
+
+def _peak_since_layer(value: Value) -> float:
+    peak = float(sample_of(value).abs().max())
+    while value.producer is not None and value.producer.inputs and not value.producer.op.weighted:
+        value = value.producer.inputs[0]
+        peak = max(peak, 0.0 if value.sample is None else float(value.sample.abs().max()))
+    return peak
 
 
 def verify_preprocessing(

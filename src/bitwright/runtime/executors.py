@@ -11,7 +11,7 @@ from torch import Tensor
 from ..errors import PlanError
 from ..formats import straight_through
 from ..graph.inputs import tensors_in
-from ..graph.ops import Call
+from ..graph.ops import Call, as_rectifier
 from ..kernels.weights import round_bias
 from ..plan.folding import FoldStep, fold_weights, widened
 from ..plan.plan import Plan, Quantizer, Site, Weights
@@ -198,6 +198,8 @@ class Reference(Executor):
                     shared.version = -1
 
     def run(self, site: Site, call: Call) -> Any:
+        if call.op.name == "clamp" and site.op.clamps:
+            call = as_rectifier(call)
         if site.folded_into is not None:
             result = self._run_folded(site, self.plan.sites[site.folded_into], call)
         elif site.only_observes:
