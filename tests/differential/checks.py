@@ -86,7 +86,8 @@ def judge(name, case):
         warnings.simplefilter("always")
         try:
             try:
-                _require_backward(case)
+                if check.function.__module__ == model_checks.__name__:
+                    _require_backward(case)
                 check.function(case, check.target, _Notes(verdict.notes, caught))
             except NotComparable as reason:
                 verdict.outcome = "skipped"

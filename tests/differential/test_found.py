@@ -115,3 +115,8 @@ def test_a_clamp_has_one_gradient_at_zero_fused_or_not():
 def test_an_output_that_cancels_is_not_taken_for_a_wrong_export():
     forward = "y = self.conv(x); return y, (y - y.mean(3, keepdim=True)).mean(3, keepdim=True)"
     assert_passes("files/nnie", forward, IMAGE, conv=CONV)
+
+
+def test_onnxruntime_neither_rounds_another_output_nor_merges_unlike_quantizers():
+    forward = "y = self.norm(x); return y, F.avg_pool2d(self.act(self.conv(y.transpose(2, 3))), 1)"
+    assert_passes("onnxruntime/int8", forward, IMAGE, override="act", norm="BatchNorm2d(4)", conv=CONV, act="ReLU()")

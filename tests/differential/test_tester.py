@@ -3,6 +3,8 @@
 import os
 from collections import deque
 
+import pytest
+
 from tests.differential import checks
 from tests.differential.__main__ import main
 from tests.differential.campaign import Checked, Tally
@@ -15,6 +17,7 @@ from tests.differential.runs import named, run
 from tests.differential.workers import Lost, results_of
 
 
+@pytest.mark.thorough
 def test_every_op_gets_into_networks():
     """An entry whose source never runs would only ever be drawn again."""
     unseen = set(OPS)

@@ -99,7 +99,7 @@ def test_rounding_that_the_exporter_loses_is_named(tmp_path, monkeypatch):
 
 def test_what_cannot_be_exported_leaves_the_old_file(tmp_path):
     x, path = images(), tmp_path / "model.onnx"
-    path.write_text("old")
+    old = bw.export_onnx(int8(conv(3), x), x, path).path.read_bytes()
     cases = {
         "not prepared": conv(3),
         "export_nnie for NNIE": calibrated(conv_net(), x),
@@ -114,9 +114,9 @@ def test_what_cannot_be_exported_leaves_the_old_file(tmp_path):
     fixed = int8(Net(lambda m, x: m.a(x.view(1, 3, 16, 16)), a=conv(3)), x[:1])
     with pytest.raises(ExportError, match="dynamic_batch=False"):
         bw.export_onnx(fixed, x[:1], path)
-    with pytest.raises(bw.BitwrightError, match="Use export_onnx"):
+    with pytest.raises(bw.BitwrightError, match="export_onnx for Int8"):
         bw.export_nnie(fixed, x[:1], tmp_path)
-    assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
+    assert [each.read_bytes() for each in tmp_path.iterdir()] == [old]
 
 
 def shuffled(m, x):

@@ -74,7 +74,12 @@ def settled(model):
     return settle_norms(model, images(8, 64))
 
 
-@pytest.mark.parametrize("name", NETWORKS)
+LARGER_TWINS = ("resnet50", "resnext50_32x4d", "mobilenet_v3_large")  # a smaller network has the same ops
+
+
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.thorough] * (name in LARGER_TWINS)) for name in NETWORKS]
+)
 def test_network(name, folder):
     check_export(settled(NETWORKS[name]()), (images(2, 64),), folder)
 

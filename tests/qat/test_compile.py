@@ -46,7 +46,7 @@ def assert_trains_like_eager(model, x, steps=2, **options):
 @pytest.mark.parametrize(
     ("name", "target"),
     [
-        ("resnet", bw.NNIE()),
+        pytest.param("resnet", bw.NNIE(), marks=pytest.mark.thorough),
         pytest.param("silu", bw.NNIE(), marks=pytest.mark.thorough),
         pytest.param("resnet", bw.Int8(), marks=pytest.mark.thorough),
     ],

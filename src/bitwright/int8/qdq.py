@@ -38,6 +38,7 @@ def write_qdq(model: ModelProto, activations: Sequence[ActivationQParams], layer
     _spell_out_ceil_mode(graph)
     passes.CommonSubexpressionEliminationPass()(edited)  # a layer is fused only if its result has one quantizer
     _shield_float_layers(graph)
+    _shield_quantizers(graph, activations)
     _keep_cubic_resizes_planar(graph)
     for mark in [node for node in graph if node.domain == DOMAIN]:
         if mark.op_type == ACTIVATION:
@@ -130,9 +131,27 @@ def _shield_float_layers(graph: ir.Graph) -> None:
     for layer in graph:
         is_float_layer = layer.op_type in _LAYERS and _input(layer, 1).is_initializer()
         if (is_float_layer and _follows_quantizer(layer)) or _is_wrong_in_integers(layer):
-            shield = _node("Sum", [_input(layer)], f"{layer.outputs[0].name}/input")
-            layer.prepend(shield)
-            layer.replace_input_with(0, shield.outputs[0])
+            _shield(layer)
+
+
+def _shield_quantizers(graph: ir.Graph, activations: Sequence[ActivationQParams]) -> None:
+    """Keep onnxruntime from merging two unlike quantizers, and from moving one up onto an output of the model."""
+    for mark in list(filter(_is_activation_mark, graph)):
+        value, passes_output = _input(mark), False
+        while (source := value.producer()) is not None and source.op_type in (*_MOVES, "Relu", "Clip"):
+            value = _input(source)
+            passes_output |= value.is_graph_output() and source.op_type in _MOVES
+        if source is not None and _is_activation_mark(source):
+            if activations[_index(source)][1:3] != activations[_index(mark)][1:3]:
+                _shield(mark)
+        elif passes_output:
+            _shield(mark)
+
+
+def _shield(node: ir.Node) -> None:
+    shield = _node("Sum", [_input(node)], f"{node.outputs[0].name}/input")
+    node.prepend(shield)
+    node.replace_input_with(0, shield.outputs[0])
 
 
 def _follows_quantizer(node: ir.Node) -> bool:
