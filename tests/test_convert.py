@@ -254,6 +254,13 @@ def test_channels_last_is_chosen_only_where_its_backward_works(second, is_safe, 
     assert model(images()).is_contiguous() != is_safe
 
 
+@pytest.mark.parametrize(("outputs", "kernel", "is_safe"), [(3, 1, False), (12, 1, False), (16, 1, True), (3, 2, True)])
+def test_a_transposed_convolution_gets_channels_last_only_where_its_backward_works(outputs, kernel, is_safe):
+    model = nn.Sequential(conv(3, 16), nn.ConvTranspose2d(16, outputs, kernel, stride=2, output_padding=1))
+    choose_layout(model, images())
+    assert model(images()).is_contiguous() != is_safe
+
+
 def test_a_narrow_strided_pointwise_layer_never_gets_channels_last(folder):
     def forward(m, x):
         y = m.a(x).relu()

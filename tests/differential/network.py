@@ -12,7 +12,8 @@ from tests.differential.ops import OPS
 from tests.differential.runs import backward, in_training, run
 
 MAX_VALUES = 4000  # in one tensor, for one image
-_WEIGHTED = (torch.nn.Linear, torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.ConvTranspose2d)
+_CONVOLUTIONS = (torch.nn.Conv1d, torch.nn.Conv2d, torch.nn.ConvTranspose2d)
+_WEIGHTED = (torch.nn.Linear, *_CONVOLUTIONS)
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,8 @@ class Network:
             raise DoesNotFit
         writer = self.written()
         options = self.options if self.options.override in writer.layers else self.options._replace(override="")
+        if any(map(_is_strided_pointwise, vars(writer.scope["self"]).values())):
+            options = options._replace(channels_last=False)  # in which oneDNN's backward corrupts the heap
         case = Case(writer.source(), self.shapes, self.seed, options, tuple(writer.causes))
         model = case.model()
         try:
@@ -119,6 +122,10 @@ class Writer:
         lines += ["", f"    def forward(self, {', '.join(self.inputs)}):"]
         lines += [f"        {line}" for line in (*self.lines, f"return {outputs}")]
         return "\n".join(lines) + "\n"
+
+
+def _is_strided_pointwise(member):
+    return isinstance(member, _CONVOLUTIONS) and max(member.kernel_size) == 1 < max(member.stride)
 
 
 def _share_memory(a, b):

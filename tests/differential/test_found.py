@@ -112,6 +112,17 @@ def test_a_clamp_has_one_gradient_at_zero_fused_or_not():
     assert_passes("fused/int8", "return F.hardswish(self.conv(x)).clamp(0, 2)", IMAGE, conv=CONV)
 
 
+@pytest.mark.parametrize("check", ["fused/nnie", "fused/int8", "finely_rounded/nnie", "finely_rounded/int8"])
+@pytest.mark.parametrize("clamp", ["clamp(min=0)", "clamp_min(0)", "clamp_(min=0)", "clamp(0, 2)"])
+def test_a_clamps_result_may_be_overwritten(check, clamp):
+    assert_passes(check, f"return F.hardswish(self.conv(x).{clamp}, inplace=True)", IMAGE, conv=CONV)
+
+
+def test_integers_may_be_clamped():
+    forward = "y = self.conv(x); return self.conv(y), (y > 0).long().clamp(min=0) * 1.0"
+    assert_passes("fused/nnie", forward, IMAGE, conv=CONV)
+
+
 def test_an_output_that_cancels_is_not_taken_for_a_wrong_export():
     forward = "y = self.conv(x); return y, (y - y.mean(3, keepdim=True)).mean(3, keepdim=True)"
     assert_passes("files/nnie", forward, IMAGE, conv=CONV)

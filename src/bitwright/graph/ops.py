@@ -1,5 +1,6 @@
 """The op table: each op's spellings in torch, its arguments and its traits."""
 
+import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -349,10 +350,12 @@ def _activation_call(function: Function) -> Callable[[Any, Tensor], Call]:
 
 
 def as_rectifier(call: Call) -> Call:
-    """Respell a clamp as the ReLU that it is. At its bounds, some versions of torch give it another gradient."""
-    if call.kind == "relu":
-        return Call(F.relu, OPS["relu"], call.operands(), {"inplace": call.in_place})
-    bounds = {"min_val": 0.0, "max_val": relu6_ceiling(call.arguments()), "inplace": call.in_place}
+    """Give a clamp a ReLU's gradient at its bounds, where some versions of torch give it another.
+
+    `F.relu` would not do: it saves its result, which the model is free to overwrite after a clamp.
+    """
+    ceiling = math.inf if call.kind == "relu" else relu6_ceiling(call.arguments())
+    bounds = {"min_val": 0.0, "max_val": ceiling, "inplace": call.in_place}
     return Call(F.hardtanh, OPS["hardtanh"], call.operands(), bounds)
 
 

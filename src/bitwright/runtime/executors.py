@@ -198,7 +198,7 @@ class Reference(Executor):
                     shared.version = -1
 
     def run(self, site: Site, call: Call) -> Any:
-        if call.op.name == "clamp" and site.op.clamps:
+        if call.op.name == "clamp" and site.op.clamps and call.operands()[0].requires_grad:
             call = as_rectifier(call)
         if site.folded_into is not None:
             result = self._run_folded(site, self.plan.sites[site.folded_into], call)

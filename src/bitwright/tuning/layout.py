@@ -27,7 +27,7 @@ class _Convolutions(TorchFunctionMode):
     """Looks for a strided 1x1 convolution on a CPU with fewer input channels than a vector holds.
 
     In channels-last, oneDNN overruns a buffer in its weight's gradient. That is then wrong, or the process dies, so
-    it cannot be tried out.
+    it cannot be tried out. A transposed convolution runs the same code, with its output channels as those inputs.
     """
 
     unsafe = False
@@ -35,7 +35,7 @@ class _Convolutions(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        if func in (torch.conv1d, torch.conv2d):
+        if func in (torch.conv1d, torch.conv2d, torch.conv_transpose1d, torch.conv_transpose2d):
             given = dict(zip(("input", "weight", "bias", "stride"), args, strict=False), **kwargs or {})
             weight, strides = given["weight"], torch.as_tensor(given.get("stride", 1))
             is_narrow = weight.shape[1] < _VECTOR and weight.shape[2:].numel() == 1
