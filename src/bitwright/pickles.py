@@ -24,7 +24,8 @@ from .plan.folding import Channels, Fold, FoldStep
 from .plan.plan import Fusion, Link, Plan, Quantizer, ScaledInput, Schedule, Site, Weights, make_plan
 from .plan.settings import SavedSettings, Settings
 from .plan.target import Rewrite
-from .runtime.install import check_before_loading, copy_graph_module
+from .runtime.graph_modules import copy_graph_module, reduce_graph_module
+from .runtime.install import check_before_loading
 from .runtime.observers import Observers, load_observers
 from .runtime.prepared import PICKLE_VERSION, Runtime, new_runtime
 
@@ -39,6 +40,7 @@ __all__ = [
     "load_observers",
     "new_runtime",
     "old_function",
+    "reduce_graph_module",
 ]
 
 

@@ -95,6 +95,30 @@ def reloaded(model):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
+class WithConstants(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.gain = network(), nn.Parameter(torch.tensor(0.7))
+        self.register_buffer("offset", torch.tensor(0.3))
+
+    def forward(self, x):
+        return self.body(x - self.offset) * self.gain + torch.ones(1)
+
+
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_a_graph_module_pickles_whole(target, is_nested):
+    model, x = torch.fx.symbolic_trace(WithConstants().eval()), images()
+    with torch.no_grad():
+        exact = model(x)
+    model = calibrated(nn.Sequential(model) if is_nested else model, x, target=target).eval()
+    for twin in (reloaded(model), reloaded(reloaded(model)), reloaded(copy.deepcopy(model))):
+        assert_same_state(twin.state_dict(), model.state_dict())
+        assert torch.equal(twin(x), model(x))
+        with bw.float_mode(twin):
+            torch.testing.assert_close(twin(x), exact)
+        assert not torch.equal(twin(x), exact)
+
+
 def test_a_pickle_names_only_what_is_kept(target):
     model = calibrated(network(), images(), preprocess=IMAGENET)
     model(images()).sum().backward()

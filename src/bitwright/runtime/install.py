@@ -1,6 +1,5 @@
 """Add a runtime to a model, replace it, or take it out again."""
 
-import copy
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -22,6 +21,7 @@ from ..plan.matching import matching_rows
 from ..plan.settings import SavedSettings, Settings
 from ..torch_internals import BatchNormBase, DropoutBase, children_of, is_built, pickled_by_name, remove_load_hook
 from .edits import replaced_paths
+from .graph_modules import override_copying, restore_copying
 from .observers import OBSERVERS, Observers
 from .prepared import Runtime, find_runtime, require_plain
 
@@ -62,7 +62,7 @@ def install(model: nn.Module, example_inputs: Any, settings: Settings, graph: Gr
     observers.join(model)
     for module in modules.values():
         if isinstance(module, torch.fx.GraphModule):
-            vars(module)["__deepcopy__"] = partial(copy_graph_module, module)
+            override_copying(module)
     runtime.follow_edits(model, "")
     return runtime
 
@@ -145,16 +145,4 @@ def _remove_state(model: nn.Module) -> None:
         if isinstance(children_of(module).get(OBSERVERS), Observers):
             delattr(module, OBSERVERS)
         if isinstance(module, torch.fx.GraphModule):
-            vars(module).pop("__deepcopy__", None)
-
-
-@pickled_by_name
-def copy_graph_module(module: torch.fx.GraphModule, memo: dict[int, Any]) -> nn.Module:
-    """Deep-copy a GraphModule. Its own way keeps only what its graph names, so the copy would be half prepared."""
-    twin = type(module).__deepcopy__(module, memo)
-    vars(twin).update(
-        forward=copy.deepcopy(vars(module)["forward"], memo), __deepcopy__=partial(copy_graph_module, twin)
-    )
-    if hasattr(module, OBSERVERS):
-        twin.add_module(OBSERVERS, copy.deepcopy(getattr(module, OBSERVERS), memo))
-    return twin
+            restore_copying(module)
