@@ -35,7 +35,7 @@ from .reporting.report import as_text, is_report
 from .runtime.batches import example_count
 from .runtime.calibration import calibrate
 from .runtime.install import install, uninstall
-from .runtime.observers import saved_settings
+from .runtime.observers import range_names, saved_settings
 from .runtime.prepared import runtime_of
 from .tuning.finetune import Finetuning, finetune
 from .tuning.layout import choose_layout
@@ -298,7 +298,7 @@ def _keep_ranges(network: nn.Module, stored: dict[str, Tensor]) -> None:
     """Freeze the ranges of a checkpoint, which its weights have learned to suit."""
     runtime_of(network).follow_checkpoint(stored)
     observers = runtime_of(network).observers
-    if set(observers.names) == {key for key in stored if ":" in key and not key.endswith("stretch")}:
+    if set(observers.names) == range_names(stored):
         observers.load_state_dict({key: x for key, x in stored.items() if key != "settings"}, strict=False)
         if observers.has_ranges():
             observers.freeze()

@@ -55,6 +55,14 @@ def record_frozen_norms(folder, x):
         torch.save(stored, folder / f"frozen_norms_{type(target).__name__.lower()}.pickle")
 
 
+def record_frozen_norms_resume(folder, x):
+    for target in (bw.NNIE(), bw.Int8()):
+        name = f"frozen_norms_{type(target).__name__.lower()}"
+        model = frozen_norms()
+        model.load_state_dict(torch.load(folder / f"{name}.pickle", weights_only=False)["state_dict"], strict=False)
+        bw.finetune(bw.prepare(model, x[:2], target), x, steps=2, checkpoint=folder / f"{name}.resume", progress=False)
+
+
 def record_others(folder, x):
     """Whole models that hold our functions or classes in other ways."""
     compressed = plain()
@@ -97,3 +105,4 @@ if __name__ == "__main__":
     torch.save({"pixels": pixels, **expected, **record_others(out, PREPROCESS(pixels))}, out / "expected.pth")
     record_convert(out, pixels)
     record_frozen_norms(out, PREPROCESS(pixels))
+    record_frozen_norms_resume(out, PREPROCESS(pixels))

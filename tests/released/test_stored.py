@@ -120,6 +120,19 @@ def test_finetune_goes_on_from_a_resume_file(name, tmp_path):
     assert tuned.steps == 2  # those in the file
 
 
+def test_finetune_goes_on_from_a_resume_file_whose_frozen_norms_now_fold(target, tmp_path):
+    path = shutil.copy(FOLDER / f"frozen_norms_{target.name}.resume", tmp_path)
+    model = frozen_norms()
+    model.load_state_dict(unpickled(f"frozen_norms_{target.name}")["state_dict"], strict=False)
+    bw.calibrate(bw.prepare(model, X, target).eval(), EXAMPLES)
+    state, before = copy.deepcopy(model.state_dict()), model(X)
+    with pytest.raises(bw.BitwrightError, match="at least 2"):
+        bw.finetune(model, EXAMPLES[:1], steps=1, checkpoint=path, progress=False)
+    assert_same_state(model.state_dict(), state)
+    assert torch.equal(model(X), before)
+    assert bw.finetune(model, EXAMPLES, steps=1, checkpoint=path, progress=False).steps == 2  # those in the file
+
+
 @pytest.mark.parametrize(("target", "flags"), [("nnie", ["--output", "2"]), ("int8", [])])
 def test_convert_goes_on_from_a_resume_file(target, flags, tmp_path, capsys):
     shutil.copy(FOLDER / f"convert_{target}.resume", tmp_path / "model.resume")

@@ -7,7 +7,7 @@ one maximum merges two measurements.
 
 import copy
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any, Self
 
@@ -299,6 +299,11 @@ class Observers(nn.Module):
         self.filled.copy_(self.min_max.any() if filled is None else filled.detach())
         self.pending.zero_()
         self._refresh()
+
+
+def range_names(keys: Iterable[str]) -> set[str]:
+    """Return those of a checkpoint's observer keys that hold a range."""
+    return {key for key in keys if ":" in key and not key.endswith(_LSQ_SUFFIX)}
 
 
 def saved_settings(stored: Mapping[str, Tensor]) -> SavedSettings | None:

@@ -5,7 +5,7 @@ import math
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, fields, replace
 from itertools import count
@@ -40,7 +40,7 @@ from .edits import ADDED, Edits, Snapshot
 from .executors import NO_CALLBACKS, Callbacks, Executor, Reference, Step, channel_factors
 from .forward import ForwardPass, adapt_to_sharding
 from .fused import Fused, FusedState
-from .observers import DATA_PARALLEL, TRACED, Observers, StepQParams, has_data
+from .observers import DATA_PARALLEL, TRACED, Observers, StepQParams, has_data, range_names
 
 NNIEQAT_HOOKS = "_nnieqat_hooks"  # the attribute in which that package notes its hooks
 PICKLE_VERSION = 2
@@ -201,18 +201,27 @@ class Runtime:
         given = {key: tree_map_only(Tensor, quantize, each) for key, each in self.form.in_order(args, kwargs).items()}
         return tuple(given[place] for place in range(len(args))), {name: given[name] for name in kwargs}
 
+    # The release rounded inside frozen norms, and what it stored fits only a plan that does too.
+
     def follow_checkpoint(self, keys: Iterable[str]) -> None:
         """Stop folding frozen norms if these keys of the observers come from a plan that rounded inside them."""
-        names = {key for key in keys if ":" in key and not key.endswith(":stretch")}
+        if (names := range_names(keys)) and names != set(self.observers.names):
+            self.unfold_if(lambda plan: names == {each.name for each in plan.quantizers})
+
+    def unfold_if(self, fits: Callable[[Plan], bool]) -> None:
+        """Change to the plan that folds no frozen norms, if that one fits."""
         folds = any(site.weights is not None and not site.weights.fold.is_plain for site in self.plan.sites)
-        if folds and self.plan.graph is not None and names and names != set(self.observers.names):
+        if folds and self.plan.graph is not None:
             settings = replace(self.settings, folds_constants=False)
-            plan = build_plan(self.plan.graph, self.modules, settings)
-            if names == {each.name for each in plan.quantizers}:
-                with torch.inference_mode(False):
-                    self.settings, self.last_qparams = settings, None
-                    self.observers.resize([each.name for each in plan.quantizers])
-                    self.bind(plan)
+            if fits(plan := build_plan(self.plan.graph, self.modules, settings)):
+                self.change_plan(settings, plan)
+
+    def change_plan(self, settings: Settings, plan: Plan) -> None:
+        """Go on with another plan of the same graph, and no ranges."""
+        with torch.inference_mode(False):
+            self.settings, self.last_qparams = settings, None
+            self.observers.resize([each.name for each in plan.quantizers])
+            self.bind(plan)
 
     # Edits to the model.
 

@@ -78,6 +78,7 @@ def finetune(
     shown = showing_progress(progress and distributed.rank() == 0)
     with stops, shown, torch.inference_mode(False), torch.no_grad(), evaluating(model), runtime.quantization(True):
         before, teacher, run = snapshot(model), runtime.teacher, None
+        settings, plan = runtime.settings, runtime.plan
         try:
             run = TuningRun(model, batches, steps, augment, path)
             for stage in STAGES if steps != 0 else ():
@@ -87,6 +88,8 @@ def finetune(
             if isinstance(error, KeyboardInterrupt) and run is not None:
                 run.stop(new_memory=True)
             else:
+                if runtime.plan is not plan:  # to suit the resume file
+                    runtime.change_plan(settings, plan)
                 restore(model, before, new_memory=True)
                 runtime.teacher = teacher
                 runtime.observers.reset(runtime.observers.min_max.abs())

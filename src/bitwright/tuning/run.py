@@ -5,7 +5,9 @@ import json
 import math
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -20,6 +22,7 @@ from ..graph.inputs import Inputs
 from ..io.ownership import Claim, file_claim, tensor_notes
 from ..io.signals import stops_held
 from ..io.staging import claimed, staged
+from ..plan.plan import Plan
 from ..runtime.batches import Batches, batched, example_count, moved
 from ..runtime.prepared import runtime_of
 from .data import TuningData
@@ -56,7 +59,7 @@ def save_resume_file(path: Path, progress: Progress, groups: dict[str, State]) -
         save_file(tensors, scratch / path.name, {"bitwright": json.dumps({"version": VERSION, **asdict(progress)})})
 
 
-def load_resume_file(path: Path, identity: str) -> tuple[Progress, dict[str, State]]:
+def load_resume_file(path: Path) -> tuple[Progress, dict[str, State]]:
     groups: dict[str, State] = {}
     try:
         with safe_open(path, "pt") as file:
@@ -64,8 +67,6 @@ def load_resume_file(path: Path, identity: str) -> tuple[Progress, dict[str, Sta
             if (version := notes.pop("version")) > VERSION:
                 raise ArgumentError(f"{path} is a resume file of version {version}. Upgrade bitwright, or delete it.")
             progress = Progress(**notes)
-            if progress.identity != identity:
-                raise ArgumentError(f"{path} is the resume file of other weights or settings. Delete it to start anew.")
             for key in file.keys():  # noqa: SIM118 (it is no dict)
                 group, _, name = key.partition("/")
                 groups.setdefault(group, {})[name] = file.get_tensor(key)
@@ -122,8 +123,8 @@ class TuningRun:
         self.model, self.augment, self.path = model, augment, path
         distributed.broadcast([*model.parameters(), *model.buffers()])
         original = kept_teacher(model)
+        self.progress, self.saved = self._resumed(original)
         self.teacher = Teacher(model, original or snapshot(model))
-        self.progress, self.saved = self._resumed()
         self.data = TuningData(batches, self.runtime.form, distributed.rank(), self.progress.boundary)
         if steps != 0 and not self.data.pool:
             raise ArgumentError("Fine-tuning holds examples out, so it needs at least 2 different ones. Give hundreds.")
@@ -174,26 +175,32 @@ class TuningRun:
         keep_teacher(self.model, None if self.best is self.teacher.state else self.teacher.state)
         self.save()
 
-    def _resumed(self) -> tuple[Progress, dict[str, State]]:
-        identity = self._identity()
+    def _resumed(self, original: State | None) -> tuple[Progress, dict[str, State]]:
+        with swapped_in(self.model, original) if original else nullcontext():
+            identity = partial(self._identity, digest(self.model))
         if self.path is None or not distributed.broadcast_object(bool(resume_claim(self.path).find_ours())):
-            return Progress(identity), {}
-        progress, saved = load_resume_file(self.path, identity)
+            return Progress(identity(self.runtime.plan)), {}
+        progress, saved = load_resume_file(self.path)
+        if progress.identity != identity(self.runtime.plan) and not original:  # whose ranges fit this plan alone
+            self.runtime.unfold_if(lambda plan: progress.identity == identity(plan))
+        if progress.identity != identity(self.runtime.plan):
+            raise ArgumentError(
+                f"{self.path} is the resume file of other weights or settings. Delete it to start anew."
+            )
         remark(f"Going on from {self.path}, after {progress.steps} steps.")
         return progress, saved
 
-    def _identity(self) -> str:
-        """Hash the float weights and the plan. Resume files hold the result, so what is hashed must not change."""
-        plan, settings = self.runtime.plan, self.runtime.settings
+    def _identity(self, weights: str, plan: Plan) -> str:
+        """Hash the float weights' digest and the plan. Resume files hold the result, so this must not change."""
+        settings = self.runtime.settings
         described: tuple[object, ...] = (
             [(each.name, each.format.bits) for each in plan.quantizers],
             [site.index in plan.ends for site in plan.sites],
             *(site.weights.format for site in plan.sites if site.weights and settings.target.exports_ranges),
         )
         preprocess = settings.preprocess if settings.target.preprocesses else None
-        with swapped_in(self.model, self.teacher.state):
-            trained = [each.requires_grad for each in self.model.parameters()]
-            return hashlib.sha256(repr((digest(self.model), trained, described, preprocess)).encode()).hexdigest()
+        trained = [each.requires_grad for each in self.model.parameters()]
+        return hashlib.sha256(repr((weights, trained, described, preprocess)).encode()).hexdigest()
 
     def _time_example(self) -> float:
         """Return the seconds of a float forward for each example."""
