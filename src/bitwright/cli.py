@@ -69,13 +69,16 @@ def convert(
     target: Annotated[
         str | None, typer.Option(help="nnie for the mapper's files, or int8 for ONNX.", show_default="nnie")
     ] = None,
-    bits: Annotated[int | None, typer.Option(help="Of NNIE's activations: 8 or 16.", show_default="8")] = None,
+    bits: Annotated[
+        int | None, typer.Option(help="Of NNIE's activations and weights: 8 or 16.", show_default="8")
+    ] = None,
     per: Annotated[
         str | None, typer.Option(help="For int8, a weight scale per tensor, group or channel.", show_default="channel")
     ] = None,
     reduce_range: Annotated[bool, typer.Option("--reduce-range", help="For int8 on x86 CPUs without VNNI.")] = False,
     high_precision: Annotated[int, typer.Option(min=0, help="Give 16 bits to this many layers that gain most.")] = 0,
     output: Annotated[list[str] | None, typer.Option(help="End the network at this module. May be repeated.")] = None,
+    yuv: Annotated[bool, typer.Option("--yuv", help="For NNIE, the board feeds YUV420SP, not B, G, R planes.")] = False,
     steps: Annotated[
         int | None,
         typer.Option(min=0, help="Of fine-tuning; 0 only calibrates.", show_default="400, or fewer on a CPU"),
@@ -98,6 +101,10 @@ def simulate(
     images: Annotated[Path | None, typer.Option(help="An image or a folder.", show_default="the cfg's list")] = None,
     out: Annotated[Path | None, typer.Option(help="Save the outputs here, as safetensors.")] = None,
     in_float: Annotated[bool, typer.Option("--float", help="Run in float, not under the chip's arithmetic.")] = False,
+    ranges: Annotated[
+        Path | None,
+        typer.Option(help="The mapper's .wk file, for its ranges.", show_default="measured on the cfg's list"),
+    ] = None,
     device: Device = None,
 ) -> None:
     """Run a Caffe model under the mapper's arithmetic, and tell how far it is from float."""
@@ -113,26 +120,60 @@ def simulate(
     with claimed(outputs_claim(out)) if out else nullcontext(), explaining_no_memory(cure), exact_device(device) as on:
         if out is not None:
             check_writable(out.parent)
-        print(for_stdout(simulate_files(cfg, images, out, in_float, on)))
+        print(for_stdout(simulate_files(cfg, images, out, in_float, on, ranges and typed_path(ranges))))
     if out is not None:
         print(for_stdout(f"\nWrote {out}, with one row an input."))
 
 
 @app.command()
 def compare(
-    cfg: Annotated[Path, typer.Argument(help="The configuration file that the mapper ran.")],
+    cfg: Annotated[Path, typer.Argument(help="The configuration file that the mapper ran, or a selftest's folder.")],
     dumps: Annotated[
-        Path | None, typer.Argument(help="Where it ran at log_level 3.", show_default="the cfg's folder")
+        Path | None,
+        typer.Argument(
+            metavar="[RESULT]",
+            help="The .wk file that it wrote, or the folder where it ran at log_level 3.",
+            show_default="the cfg's folder",
+        ),
     ] = None,
 ) -> None:
-    """Compare the mapper's dumps with the simulation, layer by layer. Exits with 1 if a layer differs."""
+    """Compare what the mapper wrote with the simulation, layer by layer. Exits with 1 if a layer differs."""
     from .io.ownership import typed_path
-    from .nnie.compare import compare_dumps
+    from .nnie.checking import compare_files
+    from .selftest import is_selftest, read_results
 
-    comparison = compare_dumps(typed_path(cfg), typed_path(dumps or cfg.parent))
-    print(for_stdout(str(comparison)))
-    if comparison.first_fault is not None:
+    cfg = typed_path(cfg)
+    if dumps is None and is_selftest(cfg):
+        text, agrees = read_results(cfg)
+    else:
+        comparison = compare_files(cfg, typed_path(dumps or cfg.parent))
+        text, agrees = str(comparison), comparison.first_fault is None
+    print(for_stdout(text))
+    if not agrees:
         raise typer.Exit(1)
+
+
+@app.command()
+def inspect(
+    wk: Annotated[Path, typer.Argument(help="A .wk file, built for the chip or for the vendor's simulator.")],
+    every_layer: Annotated[bool, typer.Option("--all", help="Give each group of a convolution its own row.")] = False,
+) -> None:
+    """List a compiled network's inputs, outputs and hardware layers, with their ranges."""
+    from .nnie.wk import read_wk
+    from .nnie.wk.contents import describe
+
+    print(for_stdout(describe(read_wk(wk), every_layer)))
+
+
+@app.command()
+def selftest(
+    out: Annotated[Path, typer.Option(help="The folder to write in.")] = Path("out/selftest"),
+) -> None:
+    """Write a tiny network for each form of layer that exports have, and a script that runs your mapper on them."""
+    from .io.ownership import typed_path
+    from .selftest import write_selftest
+
+    print(for_stdout(write_selftest(typed_path(out))))
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -4,9 +4,10 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, is_dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -79,6 +80,7 @@ def convert(
     reduce_range: bool = False,
     high_precision: int = 0,
     output: Sequence[str] | str | None = None,
+    yuv: bool = False,
     steps: int | None = None,
     batch: int = 32,
     augment: bool = True,
@@ -104,8 +106,9 @@ def convert(
         bgr: Whether the model takes BGR. `mean` and `std` are then in that order too.
         target: "nnie", which is the default, "int8", or a target object. `bits`, `per` and `reduce_range` set its
             fields.
-        high_precision: How many of the most sensitive modules get 16-bit inputs.
+        high_precision: How many of the most sensitive modules get 16-bit inputs and weights.
         output: Modules at which the exported network ends.
+        yuv: For NNIE, makes the chip take YUV420SP.
         steps: As for `finetune`, as is `augment`. 0 only calibrates.
         batch: The most images at a time.
         labels: A table or class folders, for accuracy in the report.
@@ -113,7 +116,7 @@ def convert(
         progress: Whether to show bars and remarks.
     """
     _check_arguments(images, out, name, steps, batch, high_precision)
-    _check_types(labels=labels, output=output, grey=grey, bgr=bgr, augment=augment)
+    _check_types(labels=labels, output=output, grey=grey, bgr=bgr, augment=augment, yuv=yuv)
     folder, images, model, weights = typed_path(out), typed_path(images), _expanded(model), _expanded(weights)
     with (
         stops_as_ctrl_c(),
@@ -131,6 +134,7 @@ def convert(
         framing, preprocess = chosen_framing(source, saved, sides, grey), settings.preprocess
         assert isinstance(preprocess, Preprocess)
         settings.target.check_image_size(framing.height, framing.width)
+        export_files = _exporter(settings.target, {"yuv": True} if yuv else {})
         lines = [f"Input: {framing.channels} x {framing.height} x {framing.width}, {preprocess}"]
         resume, claim = folder / f"{name}.resume", export_claim(settings.target, folder, name, _OTHER)
         read = [Path(each) for each in (model, weights, labels) if isinstance(each, str | os.PathLike)]
@@ -147,7 +151,7 @@ def convert(
             example = preprocess(framing.load_all(paths[:1])).to(where)
             network = _prepared(source, settings, example, batches.size)
             _check_network_fits(network, min(batches.size, len(own)))
-            _dry_run(network, example, claim, name, source.any_batch)
+            _dry_run(export_files, network, example, claim, name, source.any_batch)
             scored = None
             if answers is not None:
                 numbered = answers.numbered(_class_count(network, example))
@@ -164,9 +168,10 @@ def convert(
 
         remark("Measuring and exporting.")
         with _resumable(resume), claimed(claim), staged(folder) as scratch:
-            export = settings.target.export(network, example, scratch, name, tuned.calibration, source.any_batch)
+            export = export_files(network, example, scratch, name, tuned.calibration, source.any_batch)
             detailed = min(max(sum(map(example_count, tuned.held_out)) // 4, 2), DETAILED_EXAMPLES)
             report = measured_report(network, scored or tuned.held_out, detailed)
+            report = replace(report, **settings.target.report_fields(export))
             report.save(scratch / f"{name}.report.html")
             report.save(scratch / f"{name}.report.json")
         if steps != 0 and resume_claim(resume).find_ours():
@@ -260,7 +265,15 @@ def _prepared(source: Source, settings: Settings, example: Tensor, batch_size: i
     return network
 
 
-def _dry_run(network: nn.Module, example: Tensor, claim: Claim, name: str, any_batch: bool) -> None:
+def _exporter(target: Target, options: dict[str, Any]) -> Callable[..., Any]:
+    for key in options.keys() - set(target.export_options):
+        raise ArgumentError(f"--{key} does not apply to {target!r}. Leave it out.")
+    return partial(target.export, **options)
+
+
+def _dry_run(
+    export: Callable[..., Any], network: nn.Module, example: Tensor, claim: Claim, name: str, any_batch: bool
+) -> None:
     """Export with made-up ranges, so that whatever would stop the export does so before the long work."""
     runtime = runtime_of(network)
     noise = torch.rand(example.shape, generator=torch.Generator().manual_seed(0)).to(example)
@@ -268,7 +281,7 @@ def _dry_run(network: nn.Module, example: Tensor, claim: Claim, name: str, any_b
     if distributed.rank() == 0:
         quiet = warnings.catch_warnings(action="ignore", category=BitwrightWarning)
         with quiet, claimed(claim), rehearsed(claim.folder) as scratch:
-            runtime.settings.target.export(network, example, scratch, name, [], any_batch)
+            export(network, example, scratch, name, [], any_batch)
     runtime.observers.reset(torch.zeros_like(runtime.observers.min_max))
 
 
@@ -296,7 +309,7 @@ def _widen(network: nn.Module, example: Tensor, batches: ImageBatches, count: in
 
 def _keep_ranges(network: nn.Module, stored: dict[str, Tensor]) -> None:
     """Freeze the ranges of a checkpoint, which its weights have learned to suit."""
-    runtime_of(network).follow_checkpoint(stored)
+    stored = runtime_of(network).follow_checkpoint(stored)
     observers = runtime_of(network).observers
     if set(observers.names) == range_names(stored):
         observers.load_state_dict({key: x for key, x in stored.items() if key != "settings"}, strict=False)

@@ -15,11 +15,13 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
+from .console import remark
 from .folded_copy import forward_without_norm
 from .graph.intercept import InterceptedForward, intercepted_forward
 from .graph.nodes import CallKey
 from .graph.ops import OPS
 from .int8 import target as int8_target
+from .nnie import released as nnie_release
 from .plan.folding import Channels, Fold, FoldStep
 from .plan.plan import Fusion, Link, Plan, Quantizer, ScaledInput, Schedule, Site, Weights, make_plan
 from .plan.settings import SavedSettings, Settings
@@ -110,6 +112,11 @@ class OldPlan(OldFields):
             notes=tuple(self.notes),
             weighted_modules=frozenset(self.weighted_modules),
         )
+        if any(nnie_release.is_outdated(site, quantizers[0].format) for site in sites):
+            remark(
+                "This model was pickled by bitwright 0.1, and rounds as that did, which is not quite as the chip does. "
+                "To correct that, call prepare() on it again, with the same arguments."
+            )
         return plan, modules
 
 
@@ -128,7 +135,7 @@ def _rewrite(site: Any) -> Rewrite | None:
         return None
     if (old.run.func if isinstance(old.run, partial) else old.run) is old_function:
         return Rewrite.as_table(OPS[site.kind])
-    return Rewrite(old.run, old.inner, site.rule.rectifies)
+    return nnie_release.rewrite(old.run.args[0], old.inner, site.rule.rectifies)
 
 
 def _weights(site: Any, norm: CallKey | None, modules: dict[str, Any]) -> Weights | None:

@@ -153,7 +153,7 @@ def in_plain_torch():
 @pytest.mark.parametrize(
     "kernel",
     [
-        "affine_round_weights_into",
+        "round_weights_into",
         "channel_scales_into",
         "epilogue_into",
         "gate_gradient",

@@ -12,7 +12,8 @@ import bitwright as bw
 from bitwright.formats.base import qparams_of
 from bitwright.graph.inputs import tensors_in
 from bitwright.nnie import Simulator, caffe
-from bitwright.nnie.layers import WEIGHT_FORMAT, WEIGHTED
+from bitwright.nnie.layers import WEIGHTED
+from bitwright.nnie.parameters import weight_z
 from bitwright.runtime.executors import Callbacks
 from bitwright.runtime.prepared import runtime_of
 from tests.models import relative_error
@@ -76,6 +77,9 @@ def replay(chip, ops, inputs, training):
             if layer.name in chip.formats:
                 each_z = []
                 for index, x in enumerate(list(operands)):
+                    if not chip.units[layer.name].rounds[index]:
+                        each_z.append(torch.zeros(1, dtype=torch.int32))
+                        continue
                     if x in inside and not training.inner[op]:  # a copy, which keeps its source's z
                         each_z.append(inside[x])
                         continue
@@ -91,7 +95,9 @@ def replay(chip, ops, inputs, training):
                 chip.z[layer.name] = torch.cat(each_z)
                 z = chip.z[layer.name].amax(0, keepdim=True)
             if layer.type in WEIGHTED and op in training.weight_z:
-                assert int(qparams_of(WEIGHT_FORMAT, layer.blobs[0])) == int(training.weight_z[op]), op
+                assert weight_z(layer, chip.formats[layer.name]).tolist() == training.weight_z[op].flatten().tolist(), (
+                    op
+                )
                 weighted.add(op)
             results = chip.step(layer, operands, quantized=True)
             tensors.update(zip(layer.tops, results, strict=True))

@@ -9,10 +9,11 @@ from torch import nn
 import bitwright as bw
 from bitwright.formats.base import qparams_of
 from bitwright.nnie.caffe import attach_blobs, read_prototxt
-from bitwright.nnie.chip import Chip, to_fixed_point
+from bitwright.nnie.chip import Chip
 from bitwright.nnie.compare import Dumps, compare_dumps
 from bitwright.nnie.config import read_config
-from bitwright.nnie.layers import chip_blobs
+from bitwright.nnie.fixed_point import to_fixed_point
+from bitwright.nnie.parameters import rounded_weights
 from bitwright.runtime.executors import Callbacks
 from bitwright.runtime.prepared import runtime_of
 
@@ -37,7 +38,7 @@ def network_in(folder):
 def by_simulator(network, layer, x, z):
     chip = Chip(network)
     chip.z[layer.name] = z
-    return *chip_blobs(layer, FORMAT.unit(z)), chip.step(layer, [x], quantized=True)[0]
+    return *rounded_weights(layer, FORMAT, z), chip.step(layer, [x], quantized=True)[0]
 
 
 @torch.no_grad()

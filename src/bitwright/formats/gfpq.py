@@ -1,6 +1,6 @@
 """NNIE's logarithmic number format."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..errors import ArgumentError
 from ..kernels.gfpq import GFPQ_SPECS, gfpq_decode, gfpq_encode, gfpq_round, gfpq_z
-from .base import Format, check_rows, check_type, max_level
+from .base import Format, Granularity, check_rows, check_type, max_level
 
 
 @dataclass(frozen=True)
@@ -16,7 +16,8 @@ class GFPQ(Format):
     """Levels ±2^(n/16) at 8 bits and ±2^(n/128) at 16, up to the largest magnitude.
 
     The qparams are one integer, z: the n of the smallest level. The methods take z as an int32 tensor on the data's
-    device, and carry no gradient. With k entries in z, the data is read as k rows.
+    device, and carry no gradient. With k entries in z, the data is read as k rows. `per="group"` gives a
+    convolution's weight a z for each group.
 
     >>> fmt, x = GFPQ(), torch.tensor([-3.0, 0.001, 0.5, 4.0])
     >>> z = fmt.window(x.min(), x.max())
@@ -27,13 +28,19 @@ class GFPQ(Format):
     """
 
     bits: int = 8
+    per: Granularity = field(default="tensor", kw_only=True)
 
     def __post_init__(self) -> None:
         if self.bits not in GFPQ_SPECS:
             raise ArgumentError(f"GFPQ has no {self.bits!r}-bit form. Use bits=8 or bits=16.")
+        if self.per not in ("tensor", "group"):
+            raise ArgumentError(f'per must be "tensor" or "group", not {self.per!r}.')
+
+    def __repr__(self) -> str:  # resume files hash it, so the default stays unsaid
+        return f"{type(self).__name__}(bits={self.bits}" + (")" if self.per == "tensor" else f", per={self.per!r})")
 
     def __str__(self) -> str:
-        return f"GFPQ-{self.bits}"
+        return f"GFPQ-{self.bits}" + ("" if self.per == "tensor" else f" per {self.per}")
 
     def window(self, low: Tensor, high: Tensor) -> Tensor:
         """Return z for each pair of bounds."""
@@ -96,8 +103,9 @@ class GFPQ(Format):
 
     def anchored(self, levels: Tensor, qparams: Tensor) -> tuple[Tensor, Tensor]:
         # A largest weight that sits on its level can be stored just under it, and z would then drop by one.
-        smaller = levels.abs() < levels.abs().amax()
-        return levels.where(smaller, levels * 2 ** (1 / 64)), torch.zeros_like(smaller)
+        sizes = levels.abs().reshape(qparams.numel(), -1)
+        smaller = (sizes < sizes.amax(1, keepdim=True)).reshape(levels.shape)
+        return levels.where(smaller, levels * 2 ** (0.25 / GFPQ_SPECS[self.bits].steps)), torch.zeros_like(smaller)
 
     def report_fields(self, qparams: Tensor) -> dict[str, int | float]:
         return {"z": int(qparams)}

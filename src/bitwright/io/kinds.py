@@ -24,6 +24,7 @@ class Kind(Enum):
     CAFFEMODEL = "a caffemodel", "It belongs in a cfg's [caffemodel_file]."
     PROTOTXT = "a prototxt", "It belongs in a cfg's [prototxt_file]."
     CFG = "a mapper's cfg", "It is what simulate and compare take."
+    WK = "a compiled .wk file", "It is what inspect reads, and goes after the cfg in compare."
     IMAGE = "an image", "Check the path."
     FOLDER = "a folder", "Give the file in it."
     EMPTY = "empty", _AGAIN
@@ -55,6 +56,7 @@ _HEADS = {  # how each kind starts; the first match wins
     Kind.LFS: _TEXT + rb"version \S*git-lfs",
     Kind.HTML: _TEXT + rb"(?i:(<[?!][^>]*>\s*)*<(!doctype html|html|head|body)\b)",
     Kind.XML: _TEXT + rb"<\?xml",
+    Kind.WK: rb".{8}([\xc0\x40]\0{3}.{4}\x01\x01|\x30\0{3}.{4}\d{10})",
     Kind.WEIGHTS: rb".{4}\0{4}\{|.{,16}\x8a\nl\xfc\x9cF|.*\0storages\0",  # safetensors; torch before zip; before that
     Kind.PICKLE: rb"\x80[\x02-\x05]",
     Kind.KERAS: rb"\x89HDF",

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from . import affine
 from .backends import backend_for, opaque
-from .epilogue import observe
 from .gfpq import gfpq_decode, gfpq_round, gfpq_z
 from .strides import laid_out_like, rows
 
 BLOCK = 4096  # each layer's result starts on a multiple of this
+MAX_BIAS = 2.0**31
 # Columns of `layer_table`'s table.
 SOURCE, FIRST_BLOCK, COUNT, WIDTH, FIRST_CHANNEL = range(5)
 # Rows of `folds`, in the order that `fold_vectors` returns them.
@@ -34,8 +34,8 @@ def fold_vectors(
 
 
 def round_bias(bias: Tensor, step: Tensor) -> Tensor:
-    """Round the bias to a multiple of `step`."""
-    return (bias / step).round() * step
+    """Round the bias to a multiple of `step` that 32 bits can count."""
+    return (bias / step).round().clamp(-MAX_BIAS, MAX_BIAS) * step
 
 
 def layer_table(shapes: Sequence[Sequence[int]]) -> tuple[list[list[int]], list[int]]:
@@ -50,7 +50,7 @@ def layer_table(shapes: Sequence[Sequence[int]]) -> tuple[list[list[int]], list[
 
 
 def _fake(weights: list[Tensor], vectors: list[Tensor], vector_index: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
-    *_, block_layers, _, _, dtype = rest
+    *_, block_layers, _, _, _, dtype = rest
     assert isinstance(block_layers, Tensor)
     assert isinstance(dtype, torch.dtype)
     return vector_index.new_empty(block_layers.shape[0] * BLOCK, dtype=dtype), vector_index.new_empty(
@@ -66,7 +66,8 @@ def fold_and_round(
     eps: Tensor,
     table: Tensor,
     block_layers: Tensor,
-    scale_groups: Tensor | None,
+    scale_groups: Tensor,
+    is_affine: bool,
     input_scales: Tensor,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor]:
@@ -74,27 +75,29 @@ def fold_and_round(
 
     Each weight is dense with its output channel outermost. `folds` is (4, channels). `table` and `block_layers` come
     from `layer_table`. `vector_index` is (6, channels): the index of each channel's gamma, beta, mean, variance and
-    bias in [0, 1, *vectors], then its layer. Without `scale_groups` the format is GFPQ. With it the format is symmetric
-    int8, and it holds, for each channel, the first channel that shares its scale.
+    bias in [0, 1, *vectors], then its layer. `scale_groups` holds, for each channel, the first channel that shares its
+    qparams. The format is symmetric int8 if it `is_affine`, and else GFPQ-8.
     """
     joined = torch.cat([torch.arange(2.0, dtype=torch.float32, device=eps.device), *vectors]).float()
     gamma, beta, mean, variance, bias = joined[vector_index[:5]]
     scale, bias, deviation, centred = fold_vectors(gamma, beta, mean, variance + eps, bias)
     out = torch.empty(block_layers.shape[0] * BLOCK, dtype=dtype, device=eps.device)
-    backend, input_scale = backend_for(eps), input_scales[vector_index[5]]
-    if scale_groups is None:
-        z = getattr(backend, "gfpq_round_weights_into", _gfpq_round_into)(out, weights, scale, table, block_layers)
-        weight_scale = gfpq_decode(torch.zeros_like(z, dtype=torch.uint8), z, 8, torch.float32)[vector_index[5]]
+    input_scale = input_scales[vector_index[5]]
+
+    def qparams_for(peaks: Tensor) -> Tensor:
+        if not is_affine:
+            return gfpq_z(peaks.scatter_reduce(0, scale_groups, peaks, "amax")[scale_groups], 8)
+        needs = torch.stack([peaks, bias.abs() / input_scale])
+        shared = needs.scatter_reduce(1, scale_groups.expand(2, -1), needs, "amax")[:, scale_groups]
+        amax = affine.weight_amax(shared[0], shared[1], 8)
+        return affine.affine_qparams(amax, amax, 8, True)
+
+    kernel = getattr(backend_for(eps), "round_weights_into", _round_into)
+    qparams = kernel(out, weights, scale, table, block_layers, vector_index[5], qparams_for)
+    if is_affine:
+        weight_scale = qparams[:, affine.SCALE]
     else:
-
-        def qparams_for(peaks: Tensor) -> Tensor:
-            needs = torch.stack([peaks, bias.abs() / input_scale])
-            shared = needs.scatter_reduce(1, scale_groups.expand(2, -1), needs, "amax")[:, scale_groups]
-            amax = affine.weight_amax(shared[0], shared[1], 8)
-            return affine.affine_qparams(amax, amax, 8, True)
-
-        kernel = getattr(backend, "affine_round_weights_into", _affine_round_into)
-        weight_scale = kernel(out, weights, scale, table, block_layers, vector_index[5], qparams_for)[:, affine.SCALE]
+        weight_scale = gfpq_decode(torch.zeros_like(qparams, dtype=torch.uint8), qparams, 8, torch.float32)
     return out, torch.stack([scale, round_bias(bias, weight_scale * input_scale), deviation, centred])
 
 
@@ -105,7 +108,7 @@ def _folded(weights: list[Tensor], scale: Tensor) -> Iterator[tuple[Tensor, slic
         yield rows(weight, len(weight)).float() * scale[channels, None], channels, slice(start, start + entry[COUNT])
 
 
-def _affine_round_into(
+def _round_into(
     out: Tensor,
     weights: list[Tensor],
     scale: Tensor,
@@ -118,18 +121,11 @@ def _affine_round_into(
     folded = list(_folded(weights, scale))
     qparams = qparams_for(torch.cat([each.abs().nan_to_num_(0.0, 0.0).amax(1) for each, _, _ in folded]))
     for each, channels, results in folded:
-        out[results] = affine.affine_round(each, qparams[channels]).flatten()
+        own = qparams[channels]
+        out[results] = (
+            affine.affine_round(each, own) if own.is_floating_point() else gfpq_round(each, own, 8)
+        ).flatten()
     return qparams
-
-
-def _gfpq_round_into(out: Tensor, weights: list[Tensor], scale: Tensor, table: Tensor, block_layers: Tensor) -> Tensor:
-    """Round into `out`, and return each layer's z."""
-    amax, zs = scale.new_zeros(len(weights), 2), []
-    for layer, (folded, _, results) in enumerate(_folded(weights, scale)):
-        observe(amax, layer, folded)
-        zs.append(gfpq_z(amax[layer].max(), 8))
-        out[results] = gfpq_round(folded, zs[-1], 8).flatten()
-    return torch.stack(zs)
 
 
 def _empty_gradients(grad: Tensor, sums: Tensor, weight: Tensor, *rest: object) -> tuple[Tensor, Tensor, Tensor]:

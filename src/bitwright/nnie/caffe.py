@@ -19,7 +19,7 @@ from ..errors import ArgumentError
 from ..io.files import MIB, decode, read_bytes, read_text
 from ..io.kinds import Kind, expecting
 from .caffe_fields import PARAMETERS, SIDED, is_included, to_layer
-from .layers import TYPES, WEIGHTED, Layer, Network
+from .layers import STOCK_TYPES, TYPES, WEIGHTED, Layer, Network
 
 MAX_TEXT = 4 * MIB
 MAX_WEIGHTS = 2048 * MIB  # protobuf's own limit
@@ -90,7 +90,7 @@ def _parse_known_fields(text: str) -> Any:
 def _check_types(path: Path, net: Any) -> None:
     if net.layers:
         raise ArgumentError(f"{path} has Caffe's old `layers`. Convert it with Caffe's upgrade_net_proto_text.")
-    known = {*TYPES, "Input", "DepthwiseConv", ""}
+    known = {*TYPES, "Input", ""}
     unknown = [entry for entry in net.layer if entry.type not in known and is_included(entry, net.state)]
     if unknown:
         listed = ", ".join(f"{entry.name} ({entry.type})" for entry in unknown[:10])
@@ -151,7 +151,7 @@ def _to_tensor(path: Path, blob: Any) -> Tensor:
 def blobs_needed(layer: Layer) -> int:
     """Return how many blobs the caffemodel must hold for a layer."""
     own = {"PReLU": 1, "Normalize": 1, "BatchNorm": 3}.get(layer.type, 0)
-    if layer.type in ("Convolution", "Deconvolution", "InnerProduct", "Scale", "Bias"):
+    if layer.type in (*WEIGHTED, "Scale", "Bias"):
         own = len(layer.bottoms) == 1
     return own + bool(layer.params.get("bias_term"))
 
@@ -185,8 +185,7 @@ def load_caffemodel(network: Network, path: Path) -> None:
             raise ArgumentError(f"{path} has no weights for {', '.join(missing[:10])}. It must match the prototxt.")
 
 
-def prototxt(network: Network, stock: bool = False) -> str:
-    """Return the prototxt. `stock` writes NNIE's DepthwiseConv as the grouped Convolution that other runtimes know."""
+def prototxt(network: Network) -> str:
     net = message("Net")
     net.name = network.name
     for name, shape in network.inputs.items():
@@ -194,23 +193,19 @@ def prototxt(network: Network, stock: bool = False) -> str:
         net.input_shape.add(dim=shape)
     for layer in network.layers:
         entry = net.layer.add(name=layer.name, type=layer.type, bottom=layer.bottoms, top=layer.tops)
-        _fill_layer(entry, layer, stock)
+        _fill_layer(entry, layer)
     return text_format.MessageToString(net)
 
 
-def _fill_layer(entry: Any, layer: Layer, stock: bool) -> None:
+def _fill_layer(entry: Any, layer: Layer) -> None:
     if layer.type not in PARAMETERS:
         return
     field, defaults = PARAMETERS[layer.type]
     params, values = getattr(entry, field), dict(layer.params)
     if layer.type in WEIGHTED or layer.type == "Scale":
         values["bias_term"] = len(layer.blobs) > 1
-    if (
-        not stock
-        and layer.type == "Convolution"
-        and values["group"] == values["num_output"] > layer.blobs[0].shape[1] == 1
-    ):
-        entry.type, values["group"] = "DepthwiseConv", 1
+    if layer.type == "DepthwiseConv":
+        values["group"] = 1
     for name, value in values.items():
         if name in SIDED:
             _fill_sides(params, name, *value)
@@ -239,7 +234,7 @@ def caffemodel(network: Network) -> bytes:
     weights.name = network.name.encode()
     for layer in network.layers:
         if layer.blobs:
-            entry = weights.layer.add(name=layer.name.encode(), type=layer.type.encode())
+            entry = weights.layer.add(name=layer.name.encode(), type=STOCK_TYPES.get(layer.type, layer.type).encode())
             for blob in layer.blobs:
                 _fill_blob(entry.blobs.add(), blob)
     return weights.SerializeToString()

@@ -7,6 +7,7 @@ from .layers import Layer
 # By layer type: the field that holds its parameters, and the defaults of those that are honoured as they are.
 PARAMETERS: dict[str, tuple[str, dict[str, Any]]] = {
     "Convolution": ("convolution_param", {"num_output": 0, "bias_term": True, "group": 1}),
+    "DepthwiseConv": ("convolution_param", {"num_output": 0, "bias_term": True, "group": 1}),
     "Deconvolution": ("convolution_param", {"num_output": 0, "bias_term": True, "group": 1}),
     "InnerProduct": ("inner_product_param", {"num_output": 0, "bias_term": True, "axis": 1, "transpose": False}),
     "Pooling": ("pooling_param", {"pool": "MAX", "global_pooling": False, "round_mode": "CEIL", "ceil_mode": True}),
@@ -27,6 +28,7 @@ PARAMETERS: dict[str, tuple[str, dict[str, Any]]] = {
     "Power": ("power_param", {"power": 1.0, "scale": 1.0, "shift": 0.0}),
     "Normalize": ("norm_param", {"across_spatial": True, "channel_shared": True, "eps": 1e-10}),
     "Dropout": ("dropout_param", {}),
+    "Upsample": ("upsample_param", {"scale": 0.0}),
 }
 # Parameters with a height and a width: the field that gives both at once, and the default.
 SIDED = {"kernel": ("kernel_size", 0), "stride": ("stride", 1), "pad": ("pad", 0)}
@@ -65,7 +67,7 @@ def is_included(entry: Any, state: Any) -> bool:
 
 def to_layer(entry: Any) -> Layer:
     """Raise ValueError, with what follows the layer's name, for what Caffe or the chip would not take."""
-    kind = "Convolution" if entry.type == "DepthwiseConv" else entry.type
+    kind = entry.type
     layer = Layer(kind, name=entry.name, bottoms=list(entry.bottom), tops=list(entry.top), lowered_from=entry.name)
     fewest, most = _BOTTOMS.get(kind, (1, 1))
     if not fewest <= len(entry.bottom) <= most:
@@ -82,10 +84,14 @@ def to_layer(entry: Any) -> Layer:
         raise ValueError("has phase: TRAIN, and the chip does not train. Remove that field")
     if field in ("convolution_param", "pooling_param"):
         layer.params |= _geometry(kind, params)
-    if entry.type == "DepthwiseConv":
+    if kind == "DepthwiseConv":
         if layer.params["group"] not in (1, params.num_output):
             raise ValueError("has a group that is not its num_output. Make it a Convolution")
         layer.params["group"] = params.num_output
+    elif kind == "Upsample":
+        if not (1 <= params.scale <= _MANY and params.scale % 1 == 0):
+            raise ValueError("needs a scale that is a whole number from 1 up. Give it one")
+        layer.params["scale"] = int(params.scale)
     elif kind == "Slice":
         layer.params["pieces"] = len(entry.top)
     elif kind == "Eltwise" and params.coeff:

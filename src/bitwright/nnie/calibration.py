@@ -102,6 +102,7 @@ def _z_by_example(model: nn.Module, inputs: Inputs) -> Tensor:
 
     with explaining_bad_batches(), evaluating(model), runtime.measuring(Callbacks(activation=observe)):
         call_on_copy(model, inputs, peaks.device)
+    peaks = runtime.observers.with_derived(peaks)
     return _STEPS.qparams(peaks, peaks).T.cpu()
 
 

@@ -11,27 +11,12 @@ from torch import Tensor
 from ..errors import ArgumentError
 from ..formats import GFPQ
 from ..kernels.epilogue import observe
-from .layers import TRANSPARENT, WEIGHTED, Layer, Network, blob_shapes, chip_blobs, run_layer, touches_batch
+from .fixed_point import truncated
+from .hardware import Hardware
+from .layers import WEIGHTED, Layer, Network, blob_shapes, checked_run, touches_batch
+from .parameters import merged_norm, rounded_weights, standalone_norm
 
 MAX_ELEMENTS = 1 << 30  # in one tensor, for one image
-_FIXED_ONE = 4096
-
-
-def to_fixed_point(x: Tensor) -> Tensor:
-    """Return the chip's output words: signed 20.12, truncated toward zero."""
-    return (x.double() * _FIXED_ONE).trunc().clamp(-(2**31), 2**31 - 1).to(torch.int32)
-
-
-def from_fixed_point(words: object) -> Tensor:
-    """Return the values of NNIE's 20.12 output words, as float32. Words may be read as signed or as unsigned.
-
-    >>> from_fixed_point([0x1000, 0xFFFFF800, -1])
-    tensor([ 1.0000e+00, -5.0000e-01, -2.4414e-04])
-    """
-    integers = torch.as_tensor(words)
-    if integers.is_floating_point():
-        raise ArgumentError(f"20.12 words are integers, not {integers.dtype}. Read the buffer as int32.")
-    return integers.long().to(torch.int32).float() / _FIXED_ONE
 
 
 class Chip:
@@ -39,20 +24,17 @@ class Chip:
 
     def __init__(self, network: Network, compile_mode: int = 0, check: bool = False) -> None:
         """With `check`, a broken or huge network is refused before any work. It must then have all its blobs."""
-        self.network, self.takes_batches = network, True
+        self.hardware = Hardware(network, compile_mode)
+        self.network, self.outputs, self.takes_batches = self.hardware.network, network.outputs(), True
+        self.units = {layer.name: unit for unit in self.hardware.units for layer in (unit.layer, *unit.merged)}
+        # Of each layer that rounds an input.
+        self.formats = {unit.layer.name: GFPQ(unit.bits) for unit in self.hardware.units if any(unit.rounds)}
+        self.z: dict[str, Tensor] = {}  # by layer, a z for each input
         if check:
             self._check()
-        layers = [step for layer in _with_norms_folded(network.layers) for step in _in_pairs(layer)]
-        self.network = replace(network, layers=layers)
-        self.outputs = network.outputs()
-        self.formats = {  # of the inputs of each layer that rounds them
-            layer.name: GFPQ(16 if compile_mode == 1 or (compile_mode == 2 and layer.name.endswith("_hp")) else 8)
-            for layer in _rounding_layers(self.network.layers)
-        }
-        self.z: dict[str, Tensor] = {}  # by layer, a z for each input
 
     def _check(self) -> None:
-        """Run on shapes alone, and before folding changes the blobs."""
+        """Run on shapes alone."""
         shapes = [torch.empty(shape, device="meta") for shape in self.network.inputs.values()]
         for layer, inputs, outputs in self.trace(shapes):
             for blob, wanted in zip(layer.blobs, blob_shapes(layer, inputs), strict=False):
@@ -77,6 +59,9 @@ class Chip:
                     for row, x in enumerate(inputs):
                         observe(amax, row, x)
         self.z = {name: self.formats[name].qparams(*amax.unbind(1)) for name, amax in observed.items()}
+        for name, z in self.z.items():
+            if (unit := self.units[name]).layer.type == "Concat":  # what is written in place has the result's z
+                z[[index for index in range(len(z)) if not unit.is_copied(index)]] = z.max()
 
     def run(self, inputs: Sequence[Tensor], quantized: bool) -> dict[str, Tensor]:
         if not self.takes_batches and len(inputs[0]) > 1:  # the chip runs each image by itself
@@ -85,9 +70,7 @@ class Chip:
         made, wanted = {}, set(self.outputs)
         for layer, _, outputs in self.trace(inputs, quantized):
             made.update({top: y for top, y in zip(layer.tops, outputs, strict=True) if top in wanted})
-        return {
-            name: from_fixed_point(to_fixed_point(made[name])) if quantized else made[name] for name in self.outputs
-        }
+        return {name: truncated(made[name]) if quantized else made[name] for name in self.outputs}
 
     def trace(
         self, inputs: Sequence[Tensor], quantized: bool = False
@@ -96,8 +79,6 @@ class Chip:
         tensors = dict(zip(self.network.inputs, inputs, strict=True))
         readers = Counter(bottom for layer in self.network.layers for bottom in layer.bottoms)
         for layer in self.network.layers:
-            if missing := [bottom for bottom in layer.bottoms if bottom not in tensors]:
-                raise ArgumentError(f"Layer {layer.name!r} reads {missing[0]!r}, which no earlier layer makes.")
             operands = [tensors[bottom] for bottom in layer.bottoms]
             outputs = self.step(layer, operands, quantized)
             readers.subtract(layer.bottoms)
@@ -108,79 +89,22 @@ class Chip:
             yield layer, operands, outputs
 
     def step(self, layer: Layer, inputs: Sequence[Tensor], quantized: bool) -> list[Tensor]:
-        blobs = None
-        if quantized and layer.name in self.formats:
-            fmt, exponents = self.formats[layer.name], self.z[layer.name].to(inputs[0].device)
-            inputs = [fmt.round(x, z) for x, z in zip(inputs, exponents, strict=True)]
-            blobs = chip_blobs(layer, fmt.scale(exponents[0])) if layer.type in WEIGHTED else None
-        try:
-            outputs = run_layer(layer, inputs, blobs)
-            if len(outputs) != len(layer.tops):
-                raise ValueError(f"it makes {len(outputs)} tensors for {len(layer.tops)} tops")
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, ValueError, IndexError, TypeError, KeyError, ArithmeticError) as error:
-            shapes = ", ".join(str(list(x.shape[1:])) for x in inputs)
-            raise ArgumentError(
-                f"Layer {layer.name!r} ({layer.type}) cannot run on {shapes}: {str(error).splitlines()[0]}. "
-                "Check its parameters, and that the caffemodel belongs to this prototxt."
-            ) from error
-        return outputs
+        if not quantized or (unit := self.units.get(layer.name)) is None:
+            return checked_run(layer, inputs)
+        if layer in unit.norms:  # the chip applies them as one, after it has summed
+            if layer is not unit.norms[-1]:
+                return list(inputs)
+            return checked_run(replace(layer, type="Scale"), inputs, merged_norm(unit.norms))
+        if layer.type in ("BatchNorm", "Scale", "Bias"):
+            as_scale = replace(layer, type="Scale") if layer.type == "BatchNorm" else layer
+            return checked_run(as_scale, inputs, standalone_norm(layer))
+        if layer.name not in self.formats:
+            return checked_run(layer, inputs)
+        fmt, exponents = self.formats[layer.name], self.z[layer.name].to(inputs[0].device)
+        inputs = [fmt.round(x, z) if rounds else x for x, z, rounds in zip(inputs, exponents, unit.rounds, strict=True)]
+        return checked_run(layer, inputs, rounded_weights(layer, fmt, exponents[0]) if layer.type in WEIGHTED else None)
 
 
 def _significant(shape: Sequence[int]) -> list[int]:
     """Older files store every blob with four axes."""
     return list(dropwhile(lambda size: size == 1, shape))
-
-
-def _rounding_layers(layers: list[Layer]) -> list[Layer]:
-    """Return the layers that round their inputs. A Concat does only if such a layer reads its result."""
-    found: list[Layer] = []
-    rounded: set[str] = set()
-    for layer in reversed(layers):
-        read = not rounded.isdisjoint(layer.tops)
-        rounds = layer.rounds and (layer.type != "Concat" or read)
-        if rounds:
-            found.append(layer)
-        if rounds or (read and layer.type in TRANSPARENT):
-            rounded.update(layer.bottoms)
-        elif layer.tops == layer.bottoms:  # later layers read its result, and not its input
-            rounded.difference_update(layer.tops)
-    return found
-
-
-def _in_pairs(layer: Layer) -> list[Layer]:
-    """Split an Eltwise into pairs, as the mapper does. They are <name>_0 and so on, and the last has the name."""
-    coeff = layer.params.get("coeff") or [1.0] * len(layer.bottoms)
-    if layer.type != "Eltwise" or len(layer.bottoms) <= 2 or len(coeff) != len(layer.bottoms):
-        return [layer]
-    pairs, so_far = [], layer.bottoms[0]
-    for step, bottom in enumerate(layer.bottoms[1:]):
-        name, params = f"{layer.name}_{step}", {**layer.params, "coeff": [1.0 if step else coeff[0], coeff[step + 1]]}
-        pairs.append(replace(layer, name=name, params=params, bottoms=[so_far, bottom], tops=[name]))
-        so_far = name
-    return [*pairs[:-1], replace(pairs[-1], name=layer.name, tops=layer.tops)]
-
-
-def _with_norms_folded(layers: list[Layer]) -> list[Layer]:
-    """Fold BatchNorm and Scale that are written in place after a convolution, as the mapper is assumed to."""
-    folded: list[Layer] = []
-    for layer in layers:
-        last = folded[-1] if folded else layer
-        follows = last.type == "Convolution" and last.blobs and layer.bottoms == layer.tops == last.tops
-        if not (follows and layer.type in ("BatchNorm", "Scale") and layer.blobs and layer.params.get("axis", 1) == 1):
-            folded.append(layer)
-            continue
-        count = last.params["num_output"]
-        vectors = [*layer.blobs[:2], *last.blobs[1:]]
-        if any(each.numel() != count for each in vectors) or last.blobs[0].numel() % count:
-            folded.append(layer)  # it will be reported when it runs
-            continue
-        shift, one = run_layer(layer, [torch.arange(2.0).double().reshape(2, 1, 1, 1).expand(2, count, 1, 1)])[
-            0
-        ].flatten(1)
-        weight, bias = last.blobs[0].reshape(count, -1), last.blobs[1].flatten() if len(last.blobs) > 1 else 0.0
-        folded[-1] = replace(
-            last, blobs=[(weight * (one - shift)[:, None]).float(), (bias * (one - shift) + shift).float()]
-        )
-    return folded

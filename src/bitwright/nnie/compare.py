@@ -5,7 +5,7 @@ Each layer is replayed from the mapper's own input, so a fault shows in the laye
 
 import os
 import re
-from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,13 +15,17 @@ from torch import Tensor
 
 from ..console import table
 from ..errors import ArgumentError
-from ..formats.base import qparams_of
+from ..formats import GFPQ
 from ..io.files import MIB, read_text
 from ..io.kinds import expecting
+from ..kernels.weights import MAX_BIAS
 from .caffe import attach_blobs, blobs_needed, load_caffemodel, read_prototxt
-from .chip import Chip, from_fixed_point, to_fixed_point
+from .chip import Chip
 from .config import locate_from_cfg, read_config
-from .layers import WEIGHT_FORMAT, WEIGHTED, Layer
+from .fixed_point import from_fixed_point, truncated
+from .hardware import Buffer
+from .layers import WEIGHTED, Layer
+from .parameters import bias_steps, weight_z
 from .simulator import cosine
 
 MAX_DUMP = 1024 * MIB
@@ -154,53 +158,47 @@ class Comparison:
             rows.append([each.layer, *cells, "DIFFERS" if each.faults else "agrees"])
         numeric = ["Equal weight codes", "Bias error", "Input cosine", "Output cosine", "Largest error"]
         text = table(f"Float weights from {self.weights_from}", ["Layer", *numeric, "Verdict"], rows, numeric)
+        return f"{text}\n\n{self.verdict()}"
+
+    def verdict(self) -> str:
         if (wrong := self.first_fault) is None:
-            return f"{text}\n\nAll {len(rows)} layers that the dumps cover agree."
-        return f"{text}\n\nThe first layer that goes wrong is {wrong.layer}: {', and '.join(wrong.faults)}."
+            return f"All {len(self.findings)} layers that the dumps cover agree."
+        return f"The first layer that goes wrong is {wrong.layer}: {', and '.join(wrong.faults)}."
+
+
+def load_chip(cfg: Path, dumps: Callable[[], Dumps]) -> tuple[Chip, Path | None]:
+    """Return a cfg's network and its caffemodel's path. Without that file, it has the weights that the dumps hold."""
+    config = read_config(cfg)
+    network = read_prototxt(locate_from_cfg(config.prototxt, cfg.parent))
+    if os.path.isfile(source := locate_from_cfg(config.caffemodel, cfg.parent)):  # noqa: PTH113 (never raises)
+        load_caffemodel(network, source)
+        return Chip(network, config.compile_mode, check=True), source
+    try:
+        found = dumps()
+    except ArgumentError as error:
+        raise ArgumentError(f"{source} is missing, and no dumps stand in for it. Check the cfg's paths.") from error
+    attach_blobs(network, {layer.name: found.float_blobs(layer.name) for layer in network.layers})
+    return Chip(network, config.compile_mode), None
 
 
 def compare_dumps(cfg: Path, folder: Path) -> Comparison:
-    config, dumps = read_config(cfg), Dumps(folder)
-    network = read_prototxt(locate_from_cfg(config.prototxt, cfg.parent))
-    source = locate_from_cfg(config.caffemodel, cfg.parent)
-    if has_caffemodel := os.path.isfile(source):  # noqa: PTH113 (never raises)
-        load_caffemodel(network, source)
-    else:
-        attach_blobs(network, {layer.name: dumps.float_blobs(layer.name) for layer in network.layers})
-        source = folder
-    chip = Chip(network, config.compile_mode, check=has_caffemodel)
-    findings, merged = [], _merged_activations(chip.network.layers)
-    dumped: dict[str, Tensor | None] = {}  # the mapper's outputs, by tensor name
-    for layer in chip.network.layers:
-        if _is_part_of_another(layer):
-            continue
-        outputs = [dumps.output(layer.name, index) for index in range(len(layer.tops))]
-        before = [dumped.get(name) for name in layer.bottoms]
-        finding = _Replay(chip, dumps, layer).check(before, merged[layer], outputs)
-        dumped.update(zip(layer.tops, outputs, strict=True))
-        if finding != Finding(layer.name):
+    read_config(cfg)  # so that a wrong first argument is named first
+    dumps = Dumps(folder)
+    chip, source = load_chip(cfg, lambda: dumps)
+    findings = []
+    dumped: dict[Buffer, Tensor | None] = {}  # the mapper's outputs
+    for unit in chip.hardware.units:
+        outputs = [dumps.output(unit.layer.name, index) for index in range(len(unit.outputs))]
+        before = [dumped.get(each) for each in unit.inputs]
+        finding = _Replay(chip, dumps, unit.layer).check(before, unit.merged, outputs)
+        dumped.update(zip(unit.outputs, outputs, strict=True))
+        if finding != Finding(unit.layer.name):
             findings.append(finding)
     if not findings:
         raise ArgumentError(
             f"No dump in {folder} can be checked against a layer of {cfg}. Give the cfg that the mapper ran."
         )
-    return Comparison(findings, source)
-
-
-def _is_part_of_another(layer: Layer) -> bool:
-    return layer.merged or (layer.type == "Dropout" and layer.bottoms == layer.tops)
-
-
-def _merged_activations(layers: list[Layer]) -> dict[Layer | None, list[Layer]]:
-    """Return the activations that are written in place over each layer's first top."""
-    merged: dict[Layer | None, list[Layer]] = defaultdict(list)
-    writers: dict[str, Layer] = {}
-    for layer in layers:
-        if layer.merged:
-            merged[writers.get(layer.tops[0])].append(layer)
-        elif not _is_part_of_another(layer):
-            writers[layer.tops[0]] = layer
-    return merged
+    return Comparison(findings, source or folder)
 
 
 class _Replay:
@@ -213,8 +211,8 @@ class _Replay:
         # No dump of a 16-bit layer is known, so neither is the layout of its codes.
         known = self.format is None or (self.format.bits == 8 and len(self.z) == len(before))
         has_blobs = all(len(each.blobs) == blobs_needed(each) or each.blobs for each in (self.layer, *merged))
-        if self.layer.type in WEIGHTED and self.layer.blobs:
-            self._check_weights(known)
+        if self.layer.type in WEIGHTED and self.layer.blobs and self.format == GFPQ(8):
+            self._check_weights(GFPQ(8), known)
         inputs = [self._input(index, x) for index, x in enumerate(before)] if known else [None]
         if has_blobs and all(x is not None for x in inputs) and any(y is not None for y in outputs):
             self.chip.z[self.layer.name] = self.z
@@ -225,19 +223,18 @@ class _Replay:
             self._check_output(*(torch.cat([y.flatten() for y in side]) for side in zip(*pairs, strict=True)))
         return self.finding
 
-    def _check_weights(self, has_z: bool) -> None:
+    def _check_weights(self, fmt: GFPQ, has_z: bool) -> None:
         weight, *bias = self.layer.blobs
-        z = qparams_of(WEIGHT_FORMAT, weight)
         if (codes := self.dumps.words(self.layer.name, "weight")) is not None:
-            ours = WEIGHT_FORMAT.encode(weight, z).flatten()
+            ours = fmt.encode(weight, weight_z(self.layer, fmt)).flatten()
             share = self.finding.equal_weight_codes = (
                 float((ours == codes).double().mean()) if len(ours) == len(codes) else 0.0
             )
             if share < MIN_EQUAL_CODES:
                 self.finding.faults.append("its weights differ")
         words = self.dumps.words(self.layer.name, "bias")
-        if bias and words is not None and has_z and self.format is not None:
-            ours = (bias[0].flatten() / (WEIGHT_FORMAT.scale(z) * self.format.scale(self.z[0]))).round()
+        if bias and words is not None and has_z:
+            ours = (bias[0].flatten() / bias_steps(self.layer, fmt, self.z[0])).round().clamp(-MAX_BIAS, MAX_BIAS)
             errors = (ours - words).abs() if len(ours) == len(words) else torch.tensor(torch.inf)
             self.finding.bias_error = float(errors.max())
             if (errors > 1 + 1e-5 * ours.abs()).any():
@@ -263,7 +260,7 @@ class _Replay:
         if ours.shape != theirs.shape:
             self.finding.faults.append(f"its output has {len(theirs)} values, not {len(ours)}")
             return
-        ours = from_fixed_point(to_fixed_point(ours))
+        ours = truncated(ours)
         self.finding.cosine, error = cosine(ours, theirs), float((ours - theirs).abs().max())
         self.finding.largest_error = error
         allowed = MAX_RELATIVE_ERROR * float(theirs.abs().max())

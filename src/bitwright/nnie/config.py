@@ -14,7 +14,7 @@ from ..io.files import MIB, read_text
 from ..io.kinds import Kind, expecting
 
 MAX_CONFIG = 1 * MIB
-TENSOR, IMAGE = 0, 1  # image_type
+TENSOR, IMAGE, YUV420SP, YUV422SP = 0, 1, 3, 5  # image_type
 _LINE = re.compile(r"\[\s*(\w+)\s*\]\s*(.*)")
 _COMMENT = re.compile(r"(?:^|\s)(?:#|//).*")
 _FOR_THE_NETWORK = {"prototxt_file", "caffemodel_file", "net_type", "compile_mode"}

@@ -12,10 +12,13 @@ from ..graph.nodes import VIEW_WRITE, Node, Value
 from ..plan.annotation import Annotation
 from ..plan.folding import Channels, fold_weights
 from ..runtime.observers import OBSERVERS
-from .layers import Layer, Network, run_layer
+from . import released
+from .layers import Layer
 from .limits import MAX_NAME
 from .lowering import lower, placeholder
-from .lowering.builder import Builder, Unsupported
+from .lowering.builder import Unsupported
+from .lowering.moving import kept_ranges
+from .lowering.recorder import Recorder
 
 _MAX_STEM = MAX_NAME - len("_report")
 
@@ -41,51 +44,58 @@ def _passes_on(node: Node) -> bool:
     return node.kind in ("identity", "reshape", "slice") and node.outputs[0].shape == node.inputs[0].shape
 
 
-class Emitter(Builder):
+class Emitter(Recorder):
     """Collects the layers of each lowering.
 
     Tensors here are shapes only. A view makes no layer, so a tensor can differ in shape from its value.
     """
 
     def __init__(self, annotation: Annotation, name: str) -> None:
-        super().__init__()
+        super().__init__(name)
         self.annotation = annotation
-        self.network = Network(name, {}, [])
         self.problems: list[str] = []
-        self.shapes: dict[str, tuple[int, ...]] = {}
-        self.widths: dict[str, int] = {}  # bits of the input of each layer that rounds
+        self.widths: dict[Layer, int] = {}  # bits, of each layer that can round
         self.tensors: dict[Value, Tensor] = {}
-        self.names: dict[Tensor, str] = {}
+        self.by_name: dict[str, list[Tensor]] = {}  # several, where layers write in place
         self.taken: dict[str, int] = {}
-        self.stem, self.label, self.bits = "data", "(model)", 8
+        self.stem, self.label = "data", "(model)"
         self.shared: Sequence[Tensor] = ()
+        self.needed: set[Node] = set()
+        self.pieces: dict[Node, Tensor] = {}  # of a Slice, for the ops that take them
 
     def emit(self, inputs: list[Value], outputs: list[Value]) -> list[str]:
         """Add all layers, and return the names of the output tensors."""
         for value in inputs:
-            self.tensors[value] = x = placeholder(value)
-            self.network.inputs[self._name_tensor(x, self._unique("data"))] = tuple(x.shape)
+            self.tensors[value] = placeholder(value)
+            self.add_input(self.tensors[value], self.new_name())
         for value, factors in self.annotation.input_scales.items():
             if value in self.tensors and self.annotation.folded_scales(value) is None:
-                self.bits = self._bits(value.consumers[0])
-                self.tensors[value] = self.add("Scale", self.tensors[value], blobs=[torch.tensor(factors)])
-        needed = self.annotation.graph.needed_for(outputs)
+                self.tensors[value] = self.affine(self.tensors[value], torch.tensor(factors, dtype=torch.float64))
+        self.needed = self.annotation.graph.needed_for(outputs)
         for node in self.annotation.graph.nodes:
-            if node in needed and node in self.annotation.network:
+            if node in self.needed and node in self.annotation.network:
                 self._emit_node(node)
-        self.stem = "output"
-        return self._expose([self.names[self.reshape(self.tensors[value], *value.shape[1:])] for value in outputs])
+        self.stem, self.label = "output", "(model)"
+        vectors = released.vectors(self.annotation)
+        return self._expose([self._output(value, value in vectors) for value in outputs])
+
+    def _output(self, value: Value, keeps_name: bool) -> str:
+        x = self.tensors[value]
+        y, name = self.reshape(x, *value.shape[1:]), self.names[x]
+        if keeps_name and y is not x:
+            self._rename(name, self._unique(f"{name}_map"))
+            self._rename(self.names[y], name)
+        return self.names[y]
+
+    def new_name(self) -> str:
+        return self._unique(self.stem)
 
     def make(self, layer: Layer, inputs: Sequence[Tensor], in_place: bool) -> list[Tensor]:
         layer.blobs = [blob.detach().to("cpu", torch.float32).contiguous() for blob in layer.blobs]
-        layer.name, layer.lowered_from = self._unique(self.stem), self.label
-        layer.bottoms = [self.names[x] for x in inputs]
-        outputs = run_layer(layer, inputs)
-        tops = layer.bottoms if in_place else [layer.name, *(self._unique(self.stem) for _ in outputs[1:])]
-        layer.tops = [self._name_tensor(y, top) for y, top in zip(outputs, tops, strict=True)]
-        if layer.rounds:
-            self.widths[layer.name] = self.bits
-        self.network.layers.append(layer)
+        layer.lowered_from = self.label
+        outputs = super().make(layer, inputs, in_place)
+        if layer.reads_codes or layer.type == "Concat":
+            self.widths[layer] = self.bits
         return outputs
 
     def may_overwrite(self, x: Tensor) -> bool:
@@ -110,7 +120,7 @@ class Emitter(Builder):
                 raise Unsupported(self.annotation.specs[node].unsupported)
             inputs = [self._operand(node, value) for value in node.inputs]
             self.shared = () if self.annotation.is_sole_reader(node) else inputs
-            results = inputs if self.annotation.is_folded(node) else lower(self, node, inputs, **self._changes(node))
+            results = inputs if self.annotation.is_folded(node) else self._lowered(node, inputs)
         except Unsupported as reason:
             # Go on from a stand-in, so that every problem is found in one run. Only the first of a run is news.
             if not node.op.view or all(self.names[self.tensors[value]] != "?" for value in node.inputs):
@@ -120,13 +130,41 @@ class Emitter(Builder):
             self.shapes["?"] = (1, 1, 1, 1)
         self.tensors.update(zip(node.outputs, results, strict=True))
 
+    def _lowered(self, node: Node, inputs: list[Tensor]) -> list[Tensor]:
+        """Write the node's layers. Its result gets the name that it has always had, whatever layers make it now."""
+        reserved, start = [self.new_name() for _ in range(released.names_taken(node))], len(self.network.layers)
+        if reserved:
+            self.stem += "_part"
+        results = lower(self, node, inputs, **self._changes(node, inputs[0]))
+        if reserved and self.names[results[0]] not in [self.names[x] for x in inputs]:
+            self._rename(self.names[results[0]], reserved[-1], 0 if node in self.pieces else start)
+        return results
+
+    def _rename(self, old: str, new: str, start: int = 0) -> None:
+        """Rename a tensor that no layer before `start` has, and the layer that is named after it."""
+        for layer in self.network.layers[start:]:
+            layer.name = new if layer.name == old else layer.name
+            layer.bottoms, layer.tops = (
+                [new if n == old else n for n in names] for names in (layer.bottoms, layer.tops)
+            )
+        for x in self.by_name.pop(old):
+            self.name_tensor(x, new)
+
+    def name_tensor(self, x: Tensor, name: str) -> str:
+        self.by_name.setdefault(name, []).append(x)
+        return super().name_tensor(x, name)
+
     def _operand(self, node: Node, value: Value) -> Tensor:
         x, shape = self.tensors[value], value.shape[1:]
         any_shape = node.op.pointwise or node.kind in ("identity", "reshape", "linear")
         by_channel = node.kind in ("batch_norm", "prelu") and x.shape[1] == shape[0]
         return x if any_shape or by_channel or self.annotation.is_folded(node) else self.reshape(x, *shape)
 
-    def _changes(self, node: Node) -> dict[str, Any]:
+    def _changes(self, node: Node, x: Tensor) -> dict[str, Any]:
+        if node.kind == "slice":
+            if node not in self.pieces and (starts := _partition(node.inputs[0], self.needed)):
+                self.pieces.update(zip(starts, self.slice(x, 1, list(starts.values())[1:]), strict=True))
+            return {"piece": self.pieces[node]} if node in self.pieces else {}
         if not node.op.weighted:
             return {}
         fold = self.annotation.fold_of(node).bound(self.annotation.modules, node.arguments["weight"].device)
@@ -134,10 +172,6 @@ class Emitter(Builder):
         scales = None if factors is None else torch.tensor(factors)
         weight, bias = fold_weights(node.arguments["weight"], node.arguments["bias"], Channels.of(node), fold, scales)
         return {"weight": weight, "bias": bias, "last": node.kind == "linear" and _ends_network(node, self.annotation)}
-
-    def _name_tensor(self, x: Tensor, name: str) -> str:
-        self.names[x], self.shapes[name] = name, tuple(x.shape)
-        return name
 
     def _unique(self, stem: str) -> str:
         name = first = _shortened(stem, _MAX_STEM)
@@ -158,13 +192,35 @@ class Emitter(Builder):
         return [renamed.get(name, name) for name in outputs]
 
 
+def _partition(value: Value, needed: set[Node]) -> dict[Node, int]:
+    """Return the ops that share the value's channels out among them, if any do, each with its first channel."""
+    if len(value.shape) != 4:
+        return {}
+    takers: dict[int, list[tuple[Node, range]]] = {}
+    for node in value.consumers:
+        if node.kind == "slice" and node in needed and node.outputs[0].shape[0] == value.shape[0]:
+            channels = kept_ranges(node.arguments["index"], value.shape)[0]
+            takers.setdefault(channels.start, []).append((node, channels))
+    starts, covered = {}, 0
+    while covered < value.shape[1]:
+        fitting = [
+            (node, kept) for node, kept in takers.get(covered, []) if kept.step == 1 and 0 < len(kept) < value.shape[1]
+        ]
+        if not fitting:
+            return {}
+        starts[fitting[0][0]], covered = covered, fitting[0][1].stop
+    return starts
+
+
 def _ends_network(node: Node, annotation: Annotation) -> bool:
+    """Return whether only such layers follow as are known to follow an InnerProduct."""
+
+    def may_follow(each: Node) -> bool:
+        is_alias = each.op.view and each.kind != "permute" and each.inputs[0].shape == each.outputs[0].shape
+        return is_alias or each.kind in ("relu", "leaky_relu", "softmax") or annotation.is_folded(each)
+
     after = [each for each in node.consumers if each in annotation.network]
-    harmless = ("identity", "reshape", "softmax", "batch_norm")
-    return all(
-        (each.op.pointwise or each.kind in harmless or annotation.is_folded(each)) and _ends_network(each, annotation)
-        for each in after
-    )
+    return all(may_follow(each) and _ends_network(each, annotation) for each in after)
 
 
 def _stem(node: Node, annotation: Annotation) -> str:
@@ -186,4 +242,4 @@ def _shortened(stem: str, max_length: int) -> str:
         else:
             name = name[:max_length]
             break
-    return re.sub(r"_(?=(hp|report)$)", "", name)  # which the mapper would take as marks
+    return re.sub(r"_(?=(hp|report|cpu)$)", "", name)  # which the mapper would take as marks

@@ -2,7 +2,7 @@
 
 import re
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +14,24 @@ from ..graph.inputs import CallForm, tensors_in
 from ..graph.nodes import Graph, Value
 from ..graph.trace import as_arguments, trace
 from ..io.staging import staged
-from ..plan.annotation import Annotation, annotate, modules_by_path
+from ..plan.annotation import annotate, modules_by_path
 from ..plan.export_warnings import hidden_outputs, unlike_ranges
-from ..plan.plan import Plan
 from ..plan.settings import Settings
 from ..preprocess import Preprocess, steps_by_input
 from ..runtime.prepared import find_runtime, require_plain
 from ..torch_internals import tree_map_only
-from . import caffe, limits
+from . import caffe, limits, manifest
 from .calibration import COUNTS, Calibration, calibration_samples, write_input
-from .config import Config
+from .config import YUV420SP, Config
+from .cost import Cost, cost_of
 from .emit import Emitter, boundary
+from .hardware import Hardware
+from .notices import host_work, lost_numbers, missing_outputs, some, too_deep, unlike_training
+from .precedents import Form, forms_in
 from .simulator import Simulator
-from .verification import sample_of, verify_network, verify_preprocessing
+from .stock import stock_network
+from .verification import chip_inputs, sample_of, verify_network, verify_preprocessing
+from .written import HEADER, MANIFEST
 
 # The levels stay when z moves, so a small gap only changes which extremes are clipped or flushed.
 _MAX_GAP = 8
@@ -42,11 +47,21 @@ class Export:
     float_error: float  # of the files against the float model on the example, relative
     # Each range that the calibration inputs do not reproduce: the mapper's less the model's, in 1/16 octaves.
     range_gaps: dict[str, int]
+    manifest: Path  # what the board's program must know, as JSON
+    header: Path  # and for C
+    cost: Cost = field(repr=False)
+    forms: list[Form] = field(repr=False)  # of its layers, each with the evidence that the mapper accepts it
 
 
 @torch.no_grad()
 def write_mapper_files(
-    model: nn.Module, example_inputs: Any, folder: Path, name: str, settings: Settings, calibration: Calibration | None
+    model: nn.Module,
+    example_inputs: Any,
+    folder: Path,
+    name: str,
+    settings: Settings,
+    calibration: Calibration | None,
+    yuv: bool,
 ) -> Export:
     """Do the work of `export_nnie`.
 
@@ -60,7 +75,7 @@ def write_mapper_files(
     graph, runtime, notices = trace(model, example_inputs, keep_values=True), find_runtime(model), []
     annotation = annotate(graph, modules_by_path(model), settings)
     if runtime is not None:
-        notices += _differences(annotation, runtime.plan)
+        notices += unlike_training(annotation, runtime.plan)
     if settings.outputs:
         _end_at(graph, settings.outputs)
         annotation = annotate(graph, modules_by_path(model), settings)
@@ -72,9 +87,10 @@ def write_mapper_files(
     names = emitter.emit(sources, results)
     step_of = dict(zip(graph.inputs, steps, strict=True))
     _check(emitter, sources, results, step_of, settings)
-    notices += _host_work(annotation, sources, results) + unlike_ranges(annotation)
+    in_yuv = _yuv_inputs(dict(zip(emitter.network.inputs, sources, strict=True)), step_of) if yuv else []
+    notices += host_work(annotation, sources, results) + unlike_ranges(annotation)
     made = {name: value for name, value in zip(names, results, strict=True) if name not in emitter.network.inputs}
-    notices += _missing_outputs(graph, results, names, made)
+    notices += missing_outputs(graph, results, names, made)
 
     samples: list[list[Tensor]] = []
     gaps: dict[str, int] = {}
@@ -85,30 +101,67 @@ def write_mapper_files(
             notices.append(f"The mapper gets {len(samples)} calibration inputs. Its vendor advises 20 to 50.")
         if far := [f"{name} ({gap:+} steps)" for name, gap in gaps.items() if abs(gap) > _MAX_GAP]:
             notices.append(
-                f"The mapper will find other ranges than the model has, at {_some(far)}. "
+                f"The mapper will find other ranges than the model has, at {some(far)}. "
                 "Give more images like those of training, or calibrate() on these."
             )
 
     network, mode = emitter.network, _mark_widths(emitter)
+    hardware, by_name = Hardware(network, mode), dict(zip(network.inputs, sources, strict=True))
+    cost, meanings = cost_of(hardware), _meanings(graph, by_name | made, bool(settings.outputs))
+    steps_by_name = {each: step_of.get(value) for each, value in by_name.items()}
+    handover = manifest.manifest(network, emitter.shapes, meanings, steps_by_name, in_yuv)
     with staged(folder) as scratch:
         configs = []
-        for index, value in enumerate(sources):
+        for index, (each, value) in enumerate(by_name.items()):
             stem = name if len(sources) == 1 else f"{name}.{index}"
-            configs.append(
-                write_input(scratch, stem, value.shape[1], step_of.get(value), [each[index] for each in samples])
-            )
+            written = write_input(scratch, stem, value.shape[1], step_of.get(value), [x[index] for x in samples])
+            configs.append(replace(written, image_type=YUV420SP) if each in in_yuv else written)
         config = Config(f"./{name}.prototxt", f"./{name}.caffemodel", f"./{name}", tuple(configs), mode)
-        (scratch / f"{name}.cfg").write_text(config.text(), newline="\n")
-        (scratch / f"{name}.prototxt").write_text(caffe.prototxt(network), newline="\n")
-        (scratch / f"{name}.stock.prototxt").write_text(caffe.prototxt(network, stock=True), newline="\n")
+        texts = {
+            "cfg": config.text(),
+            "prototxt": caffe.prototxt(network),
+            "stock.prototxt": caffe.prototxt(stock_network(network, emitter.shapes)),
+            MANIFEST: manifest.as_json(handover),
+            HEADER: manifest.as_header(handover),
+        }
+        for suffix, text in texts.items():
+            (scratch / f"{name}.{suffix}").write_text(text, newline="\n")
         (scratch / f"{name}.caffemodel").write_bytes(caffe.caffemodel(network))
         simulator = Simulator(scratch / f"{name}.cfg")
-        error = verify_network(simulator, emitter, sources, made)
+        error = verify_network(simulator, inputs := chip_inputs(annotation, sources), made)
         verify_preprocessing(simulator, annotation, sources, step_of)
-        for notice in notices:
+        ops = {layer.name: layer.lowered_from for layer in network.layers}
+        for notice in notices + lost_numbers(simulator.chip, ops, inputs) + too_deep(cost):
             warnings.warn(notice, BitwrightWarning, stacklevel=4)
     shapes = {each: emitter.shapes[each] for each in (*made, *network.outputs())}
-    return Export(folder / f"{name}.cfg", network.inputs, shapes, error, gaps)
+    paths = folder / f"{name}.{MANIFEST}", folder / f"{name}.{HEADER}"
+    return Export(folder / f"{name}.cfg", network.inputs, shapes, error, gaps, *paths, cost, forms_in(hardware, in_yuv))
+
+
+def _yuv_inputs(inputs: dict[str, Value], steps: dict[Value, Preprocess | None]) -> list[str]:
+    """Return the names of the inputs that are colour images."""
+    found = {name: value.shape for name, value in inputs.items() if steps.get(value) and value.shape[1] == 3}
+    if not found:
+        raise ArgumentError(
+            "YUV input needs a colour image that the chip preprocesses. Give preprocess=, or leave it out."
+        )
+    for _, _, height, width in found.values():
+        if height % 2 or width % 2:
+            raise ArgumentError(f"The image is {height} x {width}, and YUV420SP needs even sides. Give another size.")
+    return list(found)
+
+
+def _meanings(graph: Graph, values: dict[str, Value], is_cut: bool) -> dict[str, str]:
+    """Say what each of the network's inputs and outputs is to the model."""
+    found = {}
+    for name, value in values.items():
+        if value.producer is None:
+            found[name] = f"input {graph.inputs.index(value)} of the model"
+        elif value in graph.outputs and not is_cut:
+            found[name] = f"output {graph.outputs.index(value)} of the model, from {value.producer}"
+        else:
+            found[name] = f"the result of {value.producer}"
+    return found
 
 
 def _end_at(graph: Graph, paths: tuple[str, ...]) -> None:
@@ -119,37 +172,6 @@ def _end_at(graph: Graph, paths: tuple[str, ...]) -> None:
     for value in graph.inputs + [value for node in graph.nodes for value in node.outputs]:
         value.consumers = [node for node in value.consumers if node in needed]
         value.escapes = value in graph.outputs
-
-
-def _differences(annotation: Annotation, plan: Plan) -> list[str]:
-    """Describe where the traced model rounds otherwise than the planned one. Other layers than those are an error."""
-    others, scales = [], [(each.argument, each.factors) for each in plan.scaled_inputs]
-    inputs, is_rescaled = annotation.graph.inputs, False
-    for node, spec in annotation.specs.items():
-        site = plan.site_of(node.call)
-        if node.op.weighted:
-            if site is None or site.weights is None or site.weights.shape != node.arguments["weight"].shape:
-                raise ExportError(
-                    f"On these inputs the model runs {node}, which it did not run in that form when it was prepared, "
-                    "so nothing was written. Export with inputs that take the same path, or prepare it again."
-                )
-            is_rescaled |= site.weights.input_scales != annotation.folded_scales(node.inputs[0])
-        planned = (bool(site and site.inputs), len(site.inner) if site else 0)
-        if planned != (spec.inputs == "own" and not node.op.view, spec.rewrite.inner if spec.rewrite else 0):
-            others.append(str(node))
-    unfolded = [each for each in annotation.input_scales if annotation.folded_scales(each) is None]
-    notices = []
-    if is_rescaled or scales != [(inputs.index(each), annotation.input_scales[each]) for each in unfolded]:
-        notices.append("The first layer is rounded otherwise than in training. Give prepare() the same preprocess=.")
-    traced = {node.call for node in annotation.graph.nodes}
-    if skipped := [site.label for site in plan.sites if site.weights is not None and site.call not in traced]:
-        notices.append(f"On these inputs the model skips {_some(skipped)}, which it ran when it was prepared.")
-    if others:
-        notices.append(
-            f"On these inputs the chip rounds otherwise than training did, at {_some(others)}. Prepare the model with "
-            "an example of the size that you export."
-        )
-    return notices
 
 
 def _check(
@@ -184,40 +206,6 @@ def _check(
 _HOST_ONLY = "it leads to an op that NNIE cannot run. Name earlier modules in outputs="
 
 
-def _host_work(annotation: Annotation, sources: list[Value], results: list[Value]) -> list[str]:
-    notices = []
-    readers = [node for value in sources if value.producer is not None for node in value.consumers]
-    if starts := list(dict.fromkeys(str(node) for node in readers if node in annotation.network)):
-        notices.append(
-            f"The network starts at {_some(starts)}. The host must run what comes before; report() lists it."
-        )
-    cut = [value for value in results if any(node not in annotation.network for node in value.consumers)]
-    if cut and any(value not in results for value in annotation.graph.outputs):
-        ends = _some([str(value.producer) for value in cut])
-        notices.append(f"The network ends after {ends}. The host must run what follows; report() lists it.")
-    return notices
-
-
-def _missing_outputs(graph: Graph, results: list[Value], names: list[str], made: dict[str, Value]) -> list[str]:
-    """Describe the model's outputs that have no tensor of their own in the files, and do not follow from one."""
-    name_of, seen, missing = dict(zip(results, names, strict=True)), set(), []
-    later = graph.descendants(node for value in made.values() for node in value.consumers)
-    for index, value in enumerate(graph.outputs):
-        if (name := name_of.get(value)) in seen:
-            missing.append(f"output {index}, which is {name!r} again")
-        elif name in made:
-            seen.add(name)
-        elif value.producer not in later:
-            missing.append(f"output {index}, which the host must make from the inputs")
-    if graph.constant_outputs:
-        missing.append(f"{graph.constant_outputs} that do not depend on the inputs")
-    return [f"Of the model's outputs, the files lack {_some(missing)}."] if missing else []
-
-
-def _some(items: list[str]) -> str:
-    return "; ".join(items[:12]) + (f"; and {len(items) - 12} more" if len(items) > 12 else "")
-
-
 def _network_inputs(
     model: nn.Module, call: Any, graph: Graph, sources: list[Value], like: list[Tensor]
 ) -> list[Tensor]:
@@ -238,7 +226,7 @@ def _mark_widths(emitter: Emitter) -> int:
     widths = set(emitter.widths.values())
     if len(widths) < 2:
         return int(widths == {16})
-    for layer in emitter.network.layers:
-        if emitter.widths.get(layer.name) == 16:
+    for layer, bits in emitter.widths.items():
+        if bits == 16:
             layer.name += "_hp"
     return 2

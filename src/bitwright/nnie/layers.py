@@ -1,4 +1,4 @@
-"""Caffe layers as NNIE has them: what each computes, and which of its numbers the chip rounds."""
+"""Caffe layers as NNIE has them: what each computes in float, and which read codes."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,20 +10,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..formats import GFPQ
-from ..formats.base import qparams_of
-from ..kernels.weights import round_bias
+from ..errors import ArgumentError
 
 Pair = tuple[int, int]
 
-WEIGHT_FORMAT = GFPQ(8)  # also in a 16-bit layer
-WEIGHTED = frozenset({"Convolution", "Deconvolution", "InnerProduct"})
-# Written in place, these are part of the layer before them.
+Shape = tuple[int, ...]
+
+WEIGHTED = frozenset({"Convolution", "DepthwiseConv", "Deconvolution", "InnerProduct"})
+STOCK_TYPES = {"DepthwiseConv": "Convolution"}  # what other runtimes call them
+# Written in place, these can be part of the layer before them.
 ACTIVATIONS = frozenset({"ReLU", "PReLU", "Sigmoid", "TanH"})
-# These hand their input on, in another shape at most.
-TRANSPARENT = frozenset({"Reshape", "Flatten", "Permute", "Dropout", "Split"})
+# The others read linear values. No compiled file shows Upsample, Power, or a Sigmoid or TanH that is not in place.
+_READ_CODES = WEIGHTED | {"Pooling", "Eltwise", "Slice", "Upsample", "Power", "Sigmoid", "TanH"}
 _MAX_POOLING = 4096
-_LINEAR_INPUT = TRANSPARENT | {"Normalize", "Softmax"}
 
 
 @dataclass(eq=False)
@@ -39,19 +38,24 @@ class Layer:
     lowered_from: str = ""  # the op, for messages
 
     @property
-    def merged(self) -> bool:
-        return self.type in ACTIVATIONS and self.bottoms == self.tops
+    def in_place(self) -> bool:
+        return self.bottoms == self.tops
 
     @property
-    def rounds(self) -> bool:
-        """Whether the chip quantizes its inputs. A Concat's also depend on what follows."""
-        return not self.merged and self.type not in _LINEAR_INPUT
+    def reads_codes(self) -> bool:
+        """Whether the chip rounds its inputs. A Concat's depend on what is around it."""
+        return self.type in _READ_CODES and not (self.type in ACTIVATIONS and self.in_place)
+
+    @property
+    def groups(self) -> int:
+        """How many hardware layers the mapper makes of it, each with its own weight z."""
+        return self.params["group"] if self.type in ("Convolution", "Deconvolution") else 1
 
 
 @dataclass(eq=False)
 class Network:
     name: str
-    inputs: dict[str, tuple[int, ...]]
+    inputs: dict[str, Shape]
     layers: list[Layer]
 
     def outputs(self) -> list[str]:
@@ -75,11 +79,28 @@ def run_layer(layer: Layer, inputs: Sequence[Tensor], blobs: Sequence[Tensor] | 
     return [result] if isinstance(result, Tensor) else list(result)
 
 
+def checked_run(layer: Layer, inputs: Sequence[Tensor], blobs: Sequence[Tensor] | None = None) -> list[Tensor]:
+    """Run a layer from a user's file, which may not fit its inputs."""
+    try:
+        outputs = run_layer(layer, inputs, blobs)
+        if len(outputs) != len(layer.tops):
+            raise ValueError(f"it makes {len(outputs)} tensors for {len(layer.tops)} tops")
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError, IndexError, TypeError, KeyError, ArithmeticError) as error:
+        shapes = ", ".join(str(list(x.shape[1:])) for x in inputs)
+        raise ArgumentError(
+            f"Layer {layer.name!r} ({layer.type}) cannot run on {shapes}: {str(error).splitlines()[0]}. "
+            "Check its parameters, and that the caffemodel belongs to this prototxt."
+        ) from error
+    return outputs
+
+
 def blob_shapes(layer: Layer, inputs: Sequence[Tensor]) -> list[tuple[int, ...]]:
     """Return the shapes that Caffe gives a layer's blobs. A bias is listed even if the layer has none."""
     p, shape = layer.params, tuple(inputs[0].shape)
     match layer.type:
-        case "Convolution":
+        case "Convolution" | "DepthwiseConv":
             return [(p["num_output"], shape[1] // p["group"], *p["kernel"]), (p["num_output"],)]
         case "Deconvolution":
             return [(shape[1], p["num_output"] // p["group"], *p["kernel"]), (p["num_output"],)]
@@ -101,13 +122,6 @@ def touches_batch(layer: Layer, axes: int) -> bool:
     if layer.type == "Reshape":
         return p["axis"] in (0, -axes - 1) and p["shape"][:1] != [0]
     return p.get("axis") in (0, -axes) or p.get("order", [])[:1] not in ([], [0])
-
-
-def chip_blobs(layer: Layer, input_scale: Tensor) -> list[Tensor]:
-    """Return a layer's weight and bias as the mapper rounds them. `input_scale` is its input's smallest level."""
-    weight, *bias = (blob.to(input_scale.device) for blob in layer.blobs)
-    z = qparams_of(WEIGHT_FORMAT, weight)
-    return [WEIGHT_FORMAT.round(weight, z), *(round_bias(b, WEIGHT_FORMAT.scale(z) * input_scale) for b in bias)]
 
 
 def pooled_size(size: Sequence[int], kernel: Pair, stride: Pair, pad: Pair, ceil: bool = True) -> Pair:
@@ -217,7 +231,9 @@ def _reshape(p: Any, blobs: list[Tensor], x: Tensor) -> Tensor:
 
 _RUN: dict[str, Callable[..., Any]] = {
     "Convolution": _convolution,
+    "DepthwiseConv": _convolution,
     "Deconvolution": _deconvolution,
+    "Upsample": lambda p, blobs, x: x.repeat_interleave(p["scale"], 2).repeat_interleave(p["scale"], 3),
     "InnerProduct": _inner_product,
     "Pooling": _pooling,
     "Eltwise": _eltwise,

@@ -4,18 +4,19 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from .layers import WEIGHTED, Layer, Network
+from .layers import WEIGHTED, Layer, Network, Shape
 
 MAX_NAME = 31
 MAX_INPUTS = MAX_OUTPUTS = 16
 MAX_WIDTH = 4096
-MAX_KERNEL = 255  # and padding
+MAX_KERNEL = 255  # and padding, stride and dilation
 MAX_GROUPS = 2048
 MAX_CONCAT_INPUTS = 32
 IMAGE_SIDES = range(8, 4097)
-MIN_DATA_SCALE = 1 / 4096
+EXPONENTS = (0.5, 1, 2, 3)  # of a Power, with either sign
+MAX_SEEN_LAYERS = 1435  # hardware layers, in the largest compiled network that is known
 
-Shapes = Mapping[str, tuple[int, ...]]
+Shapes = Mapping[str, Shape]
 
 
 def max_pooling_rows(width: int) -> int:
@@ -41,13 +42,19 @@ def _layer_problems(layer: Layer, shapes: Shapes) -> Iterator[str]:
     given, made = shapes[layer.bottoms[0]], shapes[layer.tops[0]]
     if len(made) == 4 and made[3] > MAX_WIDTH >= given[-1]:
         yield f"the result is {made[3]} wide, and the limit is {MAX_WIDTH}. Use a smaller input"
-    for name in ("kernel", "pad"):
-        if max(size := layer.params.get(name, (0,))) > MAX_KERNEL:
+    sizes = {name: layer.params.get(name, (0,)) for name in ("kernel", "pad", "stride", "dilation")}
+    for name, size in ({"scale": (layer.params["scale"],) * 2} if layer.type == "Upsample" else sizes).items():
+        if max(size) > MAX_KERNEL:
             yield f"a {layer.type} {name} of {size}, and the limit is {MAX_KERNEL}. Do it in smaller steps"
+    if layer.type == "Power" and abs(layer.params["power"]) not in EXPONENTS:
+        yield (
+            f"a Power with the exponent {layer.params['power']:.4g}, and NNIE has only 1/2, 1, 2, 3 and their "
+            "negatives. Pool with norm_type 1 or 2"
+        )
     if layer.type == "Pooling" and MAX_KERNEL >= layer.params.get("kernel", (0,))[0] > max_pooling_rows(given[3]):
         most = max_pooling_rows(given[3])
         yield f"pooling over {layer.params['kernel'][0]} rows, and the limit at this width is {most}. Pool in two steps"
     if layer.type in WEIGHTED and layer.params.get("group", 1) > MAX_GROUPS:
         yield f"{layer.params['group']} groups, and the limit is {MAX_GROUPS}. Split the channels, or use fewer"
-    if not all(torch.isfinite(blob).all() for blob in layer.blobs):
+    if not all(blob.is_meta or torch.isfinite(blob).all() for blob in layer.blobs):
         yield "its weights hold NaN or infinity. Load a checkpoint from before training diverged"

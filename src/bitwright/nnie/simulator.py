@@ -2,6 +2,7 @@
 
 import math
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from ..console import table, track
-from ..errors import ArgumentError
+from ..errors import ArgumentError, BitwrightWarning
 from ..io.files import MIB, PathLike, check_name, read_text
 from ..io.images import Framing, find_images
 from ..io.kinds import expecting
@@ -19,16 +20,24 @@ from ..io.staging import staged
 from ..preprocess import IMAGE_CHANNELS
 from .caffe import load_caffemodel, read_blob, read_prototxt
 from .chip import MAX_ELEMENTS, Chip
-from .config import TENSOR, InputConfig, locate, locate_from_cfg, read_config
+from .config import TENSOR, YUV420SP, YUV422SP, InputConfig, locate, locate_from_cfg, read_config
+from .fixed_point import ONE
+from .wk import read_wk
+from .wk.matching import Matching
+from .yuv import through_yuv
 
 MAX_LIST = 2048 * MIB  # a list of tensors holds their values
 _LIST = "an image list"
+_CHROMA_ROWS = {YUV420SP: 2, YUV422SP: 1}
 
 
 class Simulator:
-    """A network as the mapper would take it: a cfg, and the prototxt, caffemodel, mean and image list that it names."""
+    """A network as the mapper would take it: a cfg, and the prototxt, caffemodel, mean and image list that it names.
 
-    def __init__(self, cfg: PathLike) -> None:
+    `ranges` is the `.wk` file that the mapper made of it. Without that, the ranges are measured on the cfg's images.
+    """
+
+    def __init__(self, cfg: PathLike, *, ranges: PathLike | None = None) -> None:
         self._folder, self._config = Path(cfg).parent, read_config(Path(cfg))
         self._paths: dict[str, Path] = {}
         network = read_prototxt(self._locate(self._config.prototxt))
@@ -40,6 +49,10 @@ class Simulator:
                 f"An input of {self._config.prototxt} has over {MAX_ELEMENTS:,} values. Check its shape."
             )
         self.chip = Chip(network, self._config.compile_mode, check=True)
+        for spec, shape in zip(self._config.inputs, network.inputs.values(), strict=True):
+            _check_input(Path(cfg), spec, shape)
+        if ranges is not None:
+            self.chip.z = Matching(self.chip.hardware, read_wk(ranges)).ranges(Path(ranges))
 
     @property
     def input_shapes(self) -> dict[str, tuple[int, ...]]:
@@ -49,7 +62,7 @@ class Simulator:
     def run(self, *inputs: Tensor, quantized: bool = True) -> dict[str, Tensor]:
         """Return the outputs by name, for a batch of any size on any device. Inputs are as `from_pixels` gives them.
 
-        Quantized runs take their ranges from the cfg's image list, and their outputs are truncated to 20.12.
+        The outputs of quantized runs are truncated to 20.12.
         """
         if not all(isinstance(x, Tensor) and x.is_floating_point() for x in inputs):
             raise ArgumentError("The inputs must be float tensors. Make them with load() or from_pixels().")
@@ -57,22 +70,47 @@ class Simulator:
         if shapes != list(self.input_shapes.values()):
             raise ArgumentError(f"The network takes {self.input_shapes}, with any batch size. Got {shapes}.")
         if quantized and not self.chip.z:
-            self.chip.calibrate([x.to(inputs[0].device) for x in each] for each in self.calibration_inputs())
+            self.calibrate(inputs[0].device)
         return self.chip.run([x.float() for x in inputs], quantized)
 
-    def load(self, image: PathLike, index: int = 0) -> Tensor:
-        """Return an image as a batch of one, stretched to input `index` and preprocessed as the cfg says."""
-        return self.from_pixels(Framing(*self._image_shape(index)[1:]).load(Path(image))[None], index)
+    @torch.no_grad()
+    def calibrate(self, device: torch.device) -> None:
+        """Measure the ranges on the cfg's list. The mapper reads ordinary images, also for a YUV input."""
+        self.chip.calibrate(
+            [self._preprocessed(x, index, True).to(device) for index, x in enumerate(each)] for each in self.listed()
+        )
 
-    def from_pixels(self, pixels: Tensor, index: int = 0) -> Tensor:
-        """Apply the cfg's step to (N, C, H, W) RGB pixels from 0 to 255. With unequal stds, it is not the model's."""
-        spec, shape = self._config.inputs[index], self._image_shape(index)
+    def load(self, image: PathLike, index: int = 0, *, quantized: bool = True) -> Tensor:
+        """Return an image as a batch of one, stretched to input `index` and preprocessed as the cfg says."""
+        return self.from_pixels(self.pixels_of(image, index), index, quantized=quantized)
+
+    def pixels_of(self, image: PathLike, index: int = 0) -> Tensor:
+        return Framing(*self._image_shape(index)[1:]).load(Path(image))[None]
+
+    def from_pixels(self, pixels: Tensor, index: int = 0, *, quantized: bool = True) -> Tensor:
+        """Apply the cfg's step to (N, C, H, W) RGB pixels from 0 to 255. The network may apply a part of the scale.
+
+        If `quantized`, the scale is in whole 4096ths, and the pixels of a YUV input go through that format first.
+        """
+        shape = self._image_shape(index)
         if not isinstance(pixels, Tensor) or pixels.shape[1:] != shape[1:]:
             raise ArgumentError(f"Pixels must be a tensor of shape {list(shape)}, with any batch size.")
-        x = (pixels.flip(1) if spec.order == "BGR" else pixels).float()
+        return self.as_input(pixels, index, quantized)
+
+    def as_input(self, entry: Tensor, index: int, quantized: bool) -> Tensor:
+        """Do as `from_pixels` does, for pixels or for a tensor that needs no step."""
+        if quantized and (rows := _CHROMA_ROWS.get(self._config.inputs[index].image_type)):
+            entry = through_yuv(entry, rows)
+        return self._preprocessed(entry, index, quantized)
+
+    def _preprocessed(self, entry: Tensor, index: int, quantized: bool) -> Tensor:
+        if (spec := self._config.inputs[index]).image_type == TENSOR:
+            return entry
+        x = (entry.flip(1) if spec.order == "BGR" else entry).float()
         if spec.norm_type in (1, 2, 4, 5):
-            x = x - self._mean(spec, shape).to(x.device)
-        return x * spec.data_scale if spec.norm_type >= 3 else x
+            x = x - self._mean(spec, self._image_shape(index)).to(x.device)
+        scale = round(spec.data_scale * ONE) / ONE if quantized else spec.data_scale
+        return x * scale if spec.norm_type >= 3 else x
 
     def _image_shape(self, index: int) -> tuple[int, int, int, int]:
         shape = list(self.input_shapes.values())[index]
@@ -82,6 +120,11 @@ class Simulator:
 
     def calibration_inputs(self) -> Iterator[Sequence[Tensor]]:
         """Yield the entries of the cfg's image lists, each as a batch of one."""
+        for entries in self.listed():
+            yield [self.as_input(entry, index, True) for index, entry in enumerate(entries)]
+
+    def listed(self) -> Iterator[Sequence[Tensor]]:
+        """Yield the same, with images as pixels."""
         paths = [self._locate(spec.image_list) for spec in self._config.inputs]
         lists = list(map(_lines, paths))
         if len(set(map(len, lists))) > 1:
@@ -100,7 +143,7 @@ class Simulator:
                     f"{path} lists {line[:200]!r}, which is missing. Give each line just a path, from the cfg's folder "
                     "or the working folder, and save the list as UTF-8."
                 )
-        return self.load(image, index)
+        return self.pixels_of(image, index)
 
     def _mean(self, spec: InputConfig, shape: tuple[int, ...]) -> Tensor:
         path = self._locate(spec.mean_file)
@@ -117,6 +160,26 @@ class Simulator:
         return self._paths[written]
 
 
+def _check_input(cfg: Path, spec: InputConfig, shape: tuple[int, ...]) -> None:
+    if (rows := _CHROMA_ROWS.get(spec.image_type)) and (
+        len(shape) != 4 or shape[1] != 3 or shape[2] % rows or shape[3] % 2
+    ):
+        raise ArgumentError(
+            f"{cfg} asks for YUV, which needs three channels and even sides. The input is {list(shape)}."
+        )
+    if spec.image_type != TENSOR and spec.norm_type >= 3:
+        if not 0.5 < (exact := spec.data_scale * ONE) < 2**31:
+            raise ArgumentError(
+                f"{cfg}: the chip cannot hold a [data_scale] of {spec.data_scale}. It counts in 4096ths."
+            )
+        if abs(round(exact) / exact - 1) > 1e-4:
+            message = (
+                f"{cfg}: the chip counts [data_scale] in 4096ths, so it is simulated as {round(exact)}/4096, which is "
+                f"{round(exact) / exact - 1:+.2%} off. Write that number, and move the rest into the first weights."
+            )
+            warnings.warn(message, BitwrightWarning, stacklevel=3)
+
+
 def cosine(a: Tensor, b: Tensor) -> float:
     a, b = a.flatten().double(), b.flatten().double()
     return 1.0 if torch.equal(a, b) else float(a @ b / (a.norm() * b.norm()).clamp(min=1e-300))
@@ -129,13 +192,14 @@ def compare_with_float(
     in_float: bool = False,
     keep: bool = False,
 ) -> tuple[str, dict[str, Tensor]]:
-    """Run inputs or image files. Return a table with a row for each output, and with `keep` the outputs too."""
+    """Run list entries or image files. Return a table with a row for each output, and with `keep` the outputs."""
     figures: dict[str, list[tuple[float, ...]]] = {}
     kept: dict[str, list[Tensor]] = {}
     for sample in track(samples, "Simulating"):
-        inputs = [x.to(device) for x in ([simulator.load(sample)] if isinstance(sample, Path) else sample)]
-        exact = simulator.run(*inputs, quantized=False)
-        results = exact if in_float else simulator.run(*inputs)
+        entries = [simulator.pixels_of(sample)] if isinstance(sample, Path) else sample
+        exact = results = _run_entries(simulator, entries, device, False)
+        if not in_float:
+            results = _run_entries(simulator, entries, device, True)
         for name, y in results.items():
             error = float((y - exact[name]).abs().max())
             figures.setdefault(name, []).append((float(y.min()), float(y.max()), cosine(y, exact[name]), error))
@@ -152,15 +216,24 @@ def compare_with_float(
     return table(title, header, rows, numeric=header[2:]), {name: torch.cat(each) for name, each in kept.items()}
 
 
-def simulate_files(cfg: Path, images: Path | None, out: Path | None, in_float: bool, device: torch.device) -> str:
+def _run_entries(
+    simulator: Simulator, entries: Sequence[Tensor], device: torch.device, quantized: bool
+) -> dict[str, Tensor]:
+    inputs = (simulator.as_input(x, index, quantized).to(device) for index, x in enumerate(entries))
+    return simulator.run(*inputs, quantized=quantized)
+
+
+def simulate_files(
+    cfg: Path, images: Path | None, out: Path | None, in_float: bool, device: torch.device, ranges: Path | None
+) -> str:
     """Run a cfg on an image, a folder or its own list. Save the outputs in `out`, and return a table of them."""
-    simulator = Simulator(cfg)
+    simulator = Simulator(cfg, ranges=ranges)
     paths = [] if images is None else [images] if images.is_file() else find_images(images)
     if paths and len(simulator.input_shapes) > 1:
         raise ArgumentError("--images fills one input, and this network has several. List them in the cfg instead.")
     if out is not None and out.is_dir():
         raise ArgumentError(f"--out {out} is a folder. Give a file name, such as outputs.safetensors.")
-    samples: Sequence[Sequence[Tensor] | Path] = paths or list(simulator.calibration_inputs())
+    samples: Sequence[Sequence[Tensor] | Path] = paths or list(simulator.listed())
     text, outputs = compare_with_float(simulator, samples, device, in_float, keep=out is not None)
     if out is not None:
         with staged(out.parent) as folder:

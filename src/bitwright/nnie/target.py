@@ -17,14 +17,15 @@ from ..io.files import PathLike
 from ..io.ownership import Claim, typed_path
 from ..io.staging import claimed
 from ..plan.settings import Settings
-from ..plan.target import QuantSpec, Target
+from ..plan.target import TARGETS, QuantSpec, Target
 from ..preprocess import Preprocess, PreprocessArgument, as_steps
 from ..runtime.prepared import find_runtime, unwrapped
+from . import released
 from .calibration import Calibration, pick_examples
 from .export import Export, write_mapper_files
-from .layers import WEIGHT_FORMAT
 from .limits import IMAGE_SIDES
 from .lowering import spec_for
+from .lowering.convolution import is_depthwise
 from .preprocess import split_scale
 from .simulator import Simulator, compare_with_float
 from .written import export_names, exported_files, record_export
@@ -34,7 +35,7 @@ _SIMULATED_IMAGES = 8
 
 @dataclass(frozen=True)
 class NNIE(Target):
-    """HiSilicon's NNIE. `bits` is the width of the activations, 8 or 16. Weights always have 8."""
+    """HiSilicon's NNIE. `bits` is the width of the activations and the weights, 8 or 16."""
 
     bits: int = 8
 
@@ -42,6 +43,7 @@ class NNIE(Target):
     exports_ranges = False
     preprocesses = True
     cuts_network = True
+    export_options = ("yuv",)
 
     def __post_init__(self) -> None:
         GFPQ(self.bits)  # refuses other widths
@@ -52,13 +54,22 @@ class NNIE(Target):
 
     @property
     def weight_format(self) -> GFPQ:
-        return WEIGHT_FORMAT
+        return GFPQ(self.bits)
+
+    def weight_format_of(self, node: Node) -> GFPQ:
+        """The mapper makes a hardware layer of each group, but only one of a DepthwiseConv."""
+        groups = node.arguments.get("groups", 1)
+        is_one = groups == 1 or (node.kind == "conv" and is_depthwise(node.arguments["weight"], groups))
+        return GFPQ(self.bits, per="tensor" if is_one else "group")
 
     def annotate(self, node: Node, sole_reader: bool) -> QuantSpec:
-        return spec_for(node, sole_reader)
+        return spec_for(node, sole_reader, self.bits)
 
     def input_scales(self, preprocess: Preprocess) -> tuple[float, ...] | None:
         return split_scale(preprocess)[1]
+
+    def released(self) -> "NNIE":
+        return _ReleasedNNIE(self.bits)
 
     def high_precision(self) -> "NNIE":
         return replace(self, bits=16)
@@ -67,21 +78,32 @@ class NNIE(Target):
         return pick_examples(model, examples, batch_size)[0]
 
     def export(
-        self, model: nn.Module, example: Tensor, folder: Path, name: str, calibration: list[Inputs], any_batch: bool
+        self,
+        model: nn.Module,
+        example: Tensor,
+        folder: Path,
+        name: str,
+        calibration: list[Inputs],
+        any_batch: bool,
+        yuv: bool = False,
     ) -> Export:
-        return export_nnie(model, example, folder, name=name, calibration=calibration or None)
+        return export_nnie(model, example, folder, name=name, calibration=calibration or None, yuv=yuv)
 
     def describe_export(self, export: Export, device: torch.device) -> str:
         simulator = Simulator(export.cfg)
-        listed = list(simulator.calibration_inputs())
+        listed = list(simulator.listed())
         gaps = ", ".join(f"{name} by {gap:+} steps" for name, gap in export.range_gaps.items())
         lines = [
             f"In float, the files match the model to a relative {export.float_error:.1e}.",
             f"The {len(listed)} listed images give the ranges of training" + (f", except {gaps}." if gaps else "."),
             compare_with_float(simulator, listed[:_SIMULATED_IMAGES], device)[0],
             f"\nWrote {export.cfg}. Run the mapper in that folder: nnie_mapper {export.cfg.name}",
+            f"{export.manifest.name} and {export.header.name} say what the board is fed, and how to read its outputs.",
         ]
         return "\n".join(lines)
+
+    def report_fields(self, export: Export) -> dict[str, Any]:
+        return {"cost": export.cost, "forms": export.forms}
 
     def check_image_size(self, height: int, width: int) -> None:
         if height not in IMAGE_SIDES or width not in IMAGE_SIDES:
@@ -97,6 +119,17 @@ class NNIE(Target):
         return exported_files(folder, name)
 
 
+class _ReleasedNNIE(NNIE):
+    def annotate(self, node: Node, sole_reader: bool) -> QuantSpec:
+        return released.spec_for(node, sole_reader)
+
+    def input_scales(self, preprocess: Preprocess) -> tuple[float, ...] | None:
+        return super().input_scales(preprocess) if len(set(preprocess.std)) > 1 else None
+
+
+del TARGETS[_ReleasedNNIE.name]  # it is for no user to choose
+
+
 def export_nnie(
     model: nn.Module,
     example_inputs: Any,
@@ -106,8 +139,9 @@ def export_nnie(
     preprocess: PreprocessArgument = None,
     calibration: Calibration | None = None,
     outputs: Sequence[str] | str | None = None,
+    yuv: bool = False,
 ) -> Export:
-    """Write `<name>.prototxt`, `.caffemodel`, `.cfg` and `.stock.prototxt` for a prepared or a float model.
+    """Write `<name>.prototxt`, `.caffemodel`, `.cfg` and the board's files for a prepared or a float model.
 
     The files are read back and run against the float model first. On any error, `folder` stays as it was.
     An earlier export of this name is replaced as a whole. Any other file that is in the way is an error.
@@ -120,6 +154,7 @@ def export_nnie(
             50, those are picked that best reproduce the model's ranges.
         outputs: Paths of the modules whose results are the outputs. By default the network ends where `convert` was
             told to end it, where the model does, or before post-processing that the chip cannot run.
+        yuv: Makes the chip take colour images as YUV420SP, as cameras give them, and not as B, G, R planes.
     """
     runtime = find_runtime(model)
     settings = Settings(NNIE()) if runtime is None else runtime.settings
@@ -138,4 +173,4 @@ def export_nnie(
     names = export_names(name, bool(as_steps(settings.preprocess)), calibration is not None)
     earlier, seal = partial(exported_files, folder, name), partial(record_export, name=name)
     with claimed(Claim(folder, names, earlier, "another folder or name", seal=seal)):
-        return write_mapper_files(unwrapped(model), example_inputs, folder, name, settings, calibration)
+        return write_mapper_files(unwrapped(model), example_inputs, folder, name, settings, calibration, yuv)

@@ -7,7 +7,6 @@ from ..errors import ExportError
 from ..graph.nodes import Value
 from ..plan.annotation import Annotation
 from ..preprocess import Preprocess
-from .emit import Emitter
 from .simulator import Simulator
 
 # Room for TF32 and half precision in the model. A wrong layer is off by far more.
@@ -20,11 +19,16 @@ def sample_of(value: Value) -> Tensor:
     return value.sample
 
 
-def verify_network(simulator: Simulator, emitter: Emitter, sources: list[Value], results: dict[str, Value]) -> float:
-    inputs = [sample_of(value) for value in sources]
-    for index, value in enumerate(sources):
-        if value in emitter.annotation.input_scales:
-            inputs[index] = inputs[index] / torch.tensor(emitter.annotation.input_scales[value]).reshape(-1, 1, 1)
+def chip_inputs(annotation: Annotation, sources: list[Value]) -> list[Tensor]:
+    """Return the example as the cfg's step leaves it."""
+    factors = (torch.tensor(annotation.input_scales.get(value, (1.0,))) for value in sources)
+    return [
+        sample_of(value).float() / each.reshape(-1, *[1] * (len(value.shape) - 2))
+        for value, each in zip(sources, factors, strict=True)
+    ]
+
+
+def verify_network(simulator: Simulator, inputs: list[Tensor], results: dict[str, Value]) -> float:
     made, worst = simulator.run(*inputs, quantized=False), 0.0
     for name, value in results.items():
         expected = sample_of(value).double()
@@ -58,5 +62,8 @@ def verify_preprocessing(
             pixels = torch.randint(256, (1, *value.shape[1:]), generator=torch.Generator().manual_seed(0), device="cpu")
             factors = torch.tensor(annotation.input_scales.get(value, (1.0,))).reshape(-1, 1, 1)
             expected = step(pixels)
-            if not (simulator.from_pixels(pixels, index) * factors - expected).norm() <= 1e-4 * expected.norm():
+            if (
+                not (simulator.from_pixels(pixels, index, quantized=False) * factors - expected).norm()
+                <= 1e-4 * expected.norm()
+            ):
                 raise ExportError(f"A cfg cannot hold {step}, so nothing was written. Leave preprocess= out.")

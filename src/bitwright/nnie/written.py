@@ -14,19 +14,20 @@ from ..io.ownership import Claim, append_record, file_claim, files_in, is_ours, 
 from . import caffe
 from .calibration import COUNTS
 
-# What the first release wrote, which is fixed for good. The docs ask users to change the log level.
+MANIFEST, HEADER = "manifest.json", "io.h"
+# The first release wrote this too, so it can only be widened. The docs ask users to change the log level.
 _CFG = (
     r"\[prototxt_file] \./{0}\.prototxt\n\[caffemodel_file] \./{0}\.caffemodel\n\[instruction_name] \./{0}\n"
     r"\[net_type] 0\n\[batch_num] 1\n\[compile_mode] [012]\n\[is_simulation] 0\n\[log_level] \d\n\[sparse_rate] 0\n"
     r"\[internal_stride] 16\n(\[image_list] \./({0}(?:\.\d+)?)\.calibration\.txt\n"
-    r"(\[image_type] 0\n\[norm_type] 0\n\[mean_file] null\n|\[image_type] 1\n\[norm_type] 5\n"
+    r"(\[image_type] 0\n\[norm_type] 0\n\[mean_file] null\n|\[image_type] [13]\n\[norm_type] 5\n"
     r"\[mean_file] \./\2\.mean\.txt\n\[data_scale] [\d.]+\n\[RGB_order] (RGB|BGR)\n))+"
 )
 
 
 def export_names(name: str, preprocessed: bool, calibrated: bool) -> list[str]:
     """Return the files that an export may have, if its model has one input."""
-    suffixes = ["cfg", "prototxt", "stock.prototxt", "caffemodel"]
+    suffixes = ["cfg", "prototxt", "stock.prototxt", "caffemodel", MANIFEST, HEADER]
     suffixes += ["mean.txt"] * preprocessed + ["calibration.txt"] * calibrated
     suffixes += [f"calibration/{index:02}.png" for index in range(COUNTS[-1]) if preprocessed and calibrated]
     return [f"{name}.{each}" for each in suffixes]

@@ -33,6 +33,10 @@ class Annotation:
     specs: dict[Node, QuantSpec] = field(default_factory=dict)  # of the network's nodes that have a target
     folded_into: dict[Node, Node] = field(default_factory=dict)  # the reverse of `folds`
     unrounded: set[Node] = field(default_factory=set)  # with quantizers, though an activation comes before any rounding
+    # For each "in_place" op, what becomes of each input: it has its "own" range, the "joint" one, or stays "float".
+    joins: dict[Node, list[str]] = field(default_factory=dict)
+    # The values that the chip holds without their input's one factor, which the convolutions after them apply.
+    unscaled: dict[Value, float] = field(default_factory=dict)
 
     def is_folded(self, node: Node) -> bool:
         return node in self.folded_into
@@ -81,6 +85,8 @@ class Annotation:
 
     def folded_scales(self, value: Value) -> tuple[float, ...] | None:
         """Return an input's channel factors, if they can move into the weights of all its readers."""
+        if value in self.unscaled:
+            return (self.unscaled[value],) * value.shape[1]
         folds = all(node.kind == "conv" and node in self.specs for node in value.consumers)
         return self.input_scales.get(value) if folds else None
 
@@ -115,8 +121,27 @@ def annotate(graph: Graph, modules: dict[str, nn.Module], settings: Settings) ->
             _check_spec(spec, node, target)
             if spec.inputs != "own":
                 found.unfold(node, "the layer before it runs in float")
+    found.joins = _resolve_in_place(found.specs)
     found.unrounded = _resolve_if_read(found.specs)
+    for value, factors in found.input_scales.items():
+        if len(set(factors)) == 1:
+            found.unscaled |= dict.fromkeys(_before_convolutions(found, value), factors[0])
     return found
+
+
+def _before_convolutions(annotation: Annotation, source: Value) -> set[Value]:
+    """Return an input and the values after it, if only copies and pools lie between it and the convolutions."""
+    values = {source}
+    for node in annotation.graph.nodes:
+        if not values.isdisjoint(node.inputs):
+            spec = annotation.specs.get(node)
+            if spec is None or spec.unsupported or not values.issuperset(node.inputs):
+                return set()
+            if node.op.copies or (node.kind in ("avg_pool", "resize") and not (spec.rewrite and spec.rewrite.inner)):
+                values.update(node.outputs)
+            elif node.kind != "conv":
+                return set()
+    return set() if any(each.escapes for each in values) else values
 
 
 def _check_spec(spec: QuantSpec, node: Node, target: Target) -> None:
@@ -130,6 +155,42 @@ def _check_spec(spec: QuantSpec, node: Node, target: Target) -> None:
         problem = 'a layer with weights needs inputs="own", or "float"'
     if problem:
         raise ArgumentError(f"{type(target).__name__}.annotate gave a spec for {node}, but {problem}.")
+
+
+def _resolve_in_place(specs: dict[Node, QuantSpec]) -> dict[Node, list[str]]:
+    """Turn each "in_place" into "own" or "float", and return what becomes of each of its inputs."""
+    joins: dict[Node, list[str]] = {}
+
+    def is_alias(node: Node) -> bool:
+        return specs[node].inputs == "pass" or (
+            node.kind == "reshape" and node.inputs[0].shape == node.outputs[0].shape
+        )
+
+    def is_copied(value: Value) -> bool:
+        if value.sole_consumer is None or value.producer not in specs:
+            return True
+        return is_alias(value.producer) and is_copied(value.producer.inputs[0])
+
+    def rounds(node: Node, value: Value) -> bool:
+        if node not in specs:
+            return False
+        if node in joins:
+            return joins[node][node.inputs.index(value)] != "float"
+        if is_alias(node) or node.op.view:
+            return is_stored_rounded(node.outputs[0])
+        factors = dict(zip(node.inputs, specs[node].input_factors, strict=False))
+        return specs[node].inputs == "own" and factors.get(value, 1) == 1
+
+    def is_stored_rounded(value: Value) -> bool:
+        return bool(value.consumers) and not value.escapes and all(rounds(each, value) for each in value.consumers)
+
+    for node, spec in reversed(specs.items()):
+        if spec.inputs == "in_place":
+            written = "joint" if is_stored_rounded(node.outputs[0]) else "float"
+            ways = joins[node] = ["own" if is_copied(value) else written for value in node.inputs]
+            output = "open" if "float" in ways else spec.output
+            specs[node] = replace(spec, inputs="float" if set(ways) == {"float"} else "own", output=output)
+    return joins
 
 
 def _resolve_if_read(specs: dict[Node, QuantSpec]) -> set[Node]:

@@ -1,6 +1,7 @@
 """Build a plan from a graph: place the quantizers, and list what stays float."""
 
 from dataclasses import replace
+from typing import Any
 
 from torch import nn
 
@@ -15,12 +16,14 @@ from .plan import Plan, Quantizer, ScaledInput, Site, Weights, make_plan, site_n
 from .settings import Settings
 
 
-def build_plan(graph: Graph, modules: dict[str, nn.Module], settings: Settings) -> Plan:
+def build_plan(
+    graph: Graph, modules: dict[str, nn.Module], settings: Settings, rounds_scaled_inputs: bool = False
+) -> Plan:
     """Plan a model from its graph and its modules by path, without running it. Neither is changed."""
     outputs = graph.results_of(settings.outputs) if settings.outputs else graph.outputs
     annotation = annotate(graph, modules, settings)
     builder = _Builder(annotation)
-    scaled_inputs = builder.scaled_inputs(settings.target.activation_format)
+    scaled_inputs = builder.scaled_inputs(settings.target.activation_format) if rounds_scaled_inputs else ()
     for node in graph.nodes:
         builder.visit(node)
     sites, formats = list(builder.by_call.values()), builder.formats
@@ -53,7 +56,7 @@ class _Builder:
         self.formats: list[Format] = []
         self.floats: list[tuple[str, str]] = []
         self.notes: list[tuple[str, str]] = []
-        self.by_input: dict[tuple[Value, Format], Quantizer] = {}
+        self.by_input: dict[tuple[Value, Format, float], Quantizer] = {}
         self.non_negative: set[Value] = set()
         self.before_layers = graph.ancestors(
             each for node in graph.nodes if node.op.weighted for each in node.producers
@@ -106,11 +109,19 @@ class _Builder:
         spec, target = annotation.specs[node], annotation.targets[node]
         assert target is not None
         fmt, is_rectified = target.activation_format, spec.rewrite is not None and spec.rewrite.relu_first
-        inputs = tuple(
-            (position, self._input_quantizer(f"{name}:in{position}", value, fmt, is_rectified))
-            for position, value in zip(node.positions, node.inputs, strict=True)
-            if spec.inputs == "own" and value.dtype.is_floating_point
-        )
+        ways = annotation.joins.get(node) or [spec.inputs] * len(node.inputs)
+        unscaled = {} if node.op.weighted else annotation.unscaled  # a layer has its own `input_scales`
+        factors = spec.input_factors or [1 / unscaled.get(value, 1) for value in node.inputs]
+        by_position = {
+            position: self._input_quantizer(name, position, value, fmt, factor, is_rectified)
+            for position, value, way, factor in zip(node.positions, node.inputs, ways, factors, strict=False)
+            if way in ("own", "joint") and value.dtype.is_floating_point
+        }
+        joint = tuple(dict.fromkeys(row for each in by_position.values() for row in each.sources or (each.row,)))
+        for position, way in zip(node.positions, ways, strict=False):
+            if way == "joint" and position in by_position and len(by_position) > 1:
+                by_position[position] = self._changed(by_position[position], sources=joint)
+        inputs = tuple(by_position.items())
         steps = range(spec.rewrite.inner if spec.rewrite else 0)
         inner = tuple(self._new_quantizer(f"{name}:step{step}", fmt) for step in steps)
         if spec.output == "own":
@@ -131,7 +142,7 @@ class _Builder:
             inputs,
             spec.rewrite,
             inner,
-            self._weights(node, target.weight_format) if node.op.weighted and inputs else None,
+            self._weights(node, target.weight_format_of(node)) if node.op.weighted and inputs else None,
             self.sites[annotation.folded_into[node]].index if annotation.is_folded(node) else None,
             output,
             (node.keeps_view and node.op.aliases) or node in annotation.unrounded,
@@ -146,13 +157,20 @@ class _Builder:
         self.quantizers.append(Quantizer(row, name, fmt, self.formats.index(fmt), sources, is_output, dropouts))
         return self.quantizers[row]
 
-    def _input_quantizer(self, name: str, value: Value, fmt: Format, is_rectified: bool) -> Quantizer:
-        if (value, fmt) not in self.by_input:
+    def _input_quantizer(
+        self, site: str, position: int, value: Value, fmt: Format, factor: float, is_rectified: bool
+    ) -> Quantizer:
+        if (value, fmt, factor) not in self.by_input:
+            name = f"{site}:in{position}" if factor == 1 else f"{site}:scaled{position}"
             quantizer = self._new_quantizer(name, fmt, value, is_input=True)
-            if is_rectified:  # the range that it would derive has the negative values in it
-                quantizer = self.quantizers[quantizer.row] = replace(quantizer, sources=())
-            self.by_input[value, fmt] = quantizer
-        return self.by_input[value, fmt]
+            if is_rectified or factor != 1:  # the range that it would derive is another tensor's
+                quantizer = self._changed(quantizer, sources=(), factor=factor)
+            self.by_input[value, fmt, factor] = quantizer
+        return self.by_input[value, fmt, factor]
+
+    def _changed(self, quantizer: Quantizer, **changes: Any) -> Quantizer:
+        self.quantizers[quantizer.row] = replace(quantizer, **changes)
+        return self.quantizers[quantizer.row]
 
     def _sources(self, value: Value) -> tuple[int, ...]:
         """Return the rows that a shared or derived range comes from.

@@ -98,4 +98,4 @@ def _readers_quantizer(value: Value, sites: dict[Node, Site], last_weighted: int
     if value.escapes or is_optional or len(found) != 1:
         return None
     (quantizer,) = found
-    return quantizer if quantizer.format == fmt else None
+    return quantizer if quantizer.format == fmt and quantizer.factor == 1 else None

@@ -51,7 +51,8 @@ def _rows_by_origin(plan: Plan, numbers: dict[Hashable, int], changed: set[CallK
             # The chip may change a tensor before it rounds it.
             change = (site.weights and site.weights.input_scales) or (site.rewrite and site.rewrite.relu_first) or None
             by_position, result = dict(zip(node.positions, read, strict=False)), origins[node.outputs[0]]
-            rows.update({(by_position.get(position), change): each.row for position, each in site.inputs})
+            for position, each in site.inputs:
+                rows[by_position.get(position), change if each.factor == 1 else each.factor] = each.row
             rows.update({(result, "step", step): each.row for step, each in enumerate(site.inner)})
             rows.update({(result, None): site.output.row} if site.output else {})
     return rows

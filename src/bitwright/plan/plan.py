@@ -23,6 +23,7 @@ class Quantizer:
     sources: tuple[int, ...] = ()  # rows whose ranges together make this one, if it is shared or derived
     is_output: bool = False  # whether no layer comes after it
     dropouts: tuple[tuple[str, float], ...] = ()  # just before it: the module that makes the call, and its p
+    factor: float = 1.0  # on the tensor, while it is rounded
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +74,7 @@ def site_name(call: CallKey) -> str:
 
 @dataclass(frozen=True, eq=False)
 class ScaledInput:
-    """An input whose channel factors no convolution can take in, so that the chip rounds it and then scales it."""
+    """An input whose channel factors no convolution can take in, and that version 0.1 rounded before it scaled it."""
 
     argument: int  # counts the tensors among the model's arguments
     factors: tuple[float, ...]

@@ -25,6 +25,7 @@ class Rewrite:
     """The computation that a chip runs in place of an op. The gradient stays the op's own.
 
     If the op has a `derivative`, the fused path runs the rewrite as a look-up table over the input's codes.
+    While the model rounds, `run` finds the smallest level of its input under "input_scale" among the arguments.
     """
 
     run: Callable[[InnerRounding, Arguments, Tensor], Tensor]
@@ -50,21 +51,25 @@ class QuantSpec:
     Args:
         inputs: "own" gives each input a quantizer, which all readers of that tensor share. "if_read" does so only if
             a quantized op reads the result. "float" rounds nothing, and "pass" says that the op is no layer at all.
+            "in_place" is for a concatenation whose inputs are written straight into its result. They take its range if
+            all its readers round, and else stay unrounded. An input that others read too is copied, as with "own".
         output: "open" leaves the result to its readers. "own" rounds it, after its BatchNorm and a ReLU that alone
             read it. "shared" keeps the input's qparams. "derived" takes the widest of the inputs' ranges.
         note: What the report says of the op.
         unsupported: Why the op cannot be exported, and the cure.
+        input_factors: What each input is multiplied by before it is rounded, if not all by 1.
     """
 
-    inputs: Literal["own", "if_read", "float", "pass"] = "float"
+    inputs: Literal["own", "if_read", "in_place", "float", "pass"] = "float"
     output: Literal["open", "own", "shared", "derived"] = "open"
     rewrite: Rewrite | None = None
     note: str = ""
     unsupported: str = ""
+    input_factors: tuple[float, ...] = ()
 
     def __post_init__(self) -> None:
-        if self.inputs not in ("own", "if_read", "float", "pass"):
-            raise ArgumentError(f'inputs must be "own", "if_read", "float" or "pass", not {self.inputs!r}.')
+        if self.inputs not in ("own", "if_read", "in_place", "float", "pass"):
+            raise ArgumentError(f'inputs must be "own", "if_read", "in_place", "float" or "pass", not {self.inputs!r}.')
         if self.output not in ("open", "own", "shared", "derived"):
             raise ArgumentError(f'output must be "open", "own", "shared" or "derived", not {self.output!r}.')
         if self.rewrite is not None and self.inputs != "own":
@@ -84,12 +89,14 @@ class Target(ABC):
         exports_ranges: False if the chip's tools discard the model's ranges, and measure a few examples themselves.
         preprocesses: Whether the chip turns pixels into the model's input.
         cuts_network: Whether `export` ends the network at the modules that `convert(output=)` names.
+        export_options: The keywords of `convert` that `export` takes too, if the user gives them.
     """
 
     name: ClassVar[str]
     exports_ranges: ClassVar[bool] = True
     preprocesses: ClassVar[bool] = False
     cuts_network: ClassVar[bool] = False
+    export_options: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -108,6 +115,10 @@ class Target(ABC):
     @abstractmethod
     def weight_format(self) -> Format: ...
 
+    def weight_format_of(self, node: Node) -> Format:
+        """Return the format of one layer's weights."""
+        return self.weight_format
+
     @abstractmethod
     def annotate(self, node: Node, sole_reader: bool) -> QuantSpec:
         """Return an op's spec, from the traits in `node.op` and from `node.arguments`.
@@ -118,6 +129,10 @@ class Target(ABC):
     def input_scales(self, preprocess: Preprocess) -> tuple[float, ...] | None:
         """Return the factors, one or one a channel, that the chip's preprocessing leaves for the network to apply."""
         return None
+
+    def released(self) -> "Target":
+        """Return a target that places quantizers as version 0.1 did, to find the ranges in what that stored."""
+        return self
 
     def high_precision(self) -> "Target | None":
         """Return the same target with wider activations, for mixed precision, if there is one."""
@@ -140,6 +155,10 @@ class Target(ABC):
     def describe_export(self, export: Any, device: torch.device) -> str:
         """Return what `convert` tells the user of the finished files."""
         return f"Wrote {export}."
+
+    def report_fields(self, export: Any) -> dict[str, Any]:
+        """Return the fields of `convert`'s report that only the export can fill."""
+        return {}
 
     def check_image_size(self, height: int, width: int) -> None:  # noqa: B027 (most targets have no limit)
         """Refuse images that the chip cannot take, before `convert` loads any."""

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from ..nnie.cost import Cost
+from ..nnie.precedents import Form
+
 # A histogram counts magnitudes in half octaves, from this far below the largest level to this far above it.
 OCTAVES_BELOW, OCTAVES_ABOVE, BINS = 14, 2, 32
 
@@ -78,3 +81,6 @@ class Figures:
     layers: list[Similarity] = field(default_factory=list)
     histograms: list[Histogram] = field(default_factory=list)
     sensitivity: list[Sensitivity] = field(default_factory=list)  # largest first
+    # Of the files that `convert` wrote for NNIE.
+    cost: Cost | None = None
+    forms: list[Form] = field(default_factory=list)

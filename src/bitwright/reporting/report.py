@@ -14,12 +14,13 @@ from ..errors import ArgumentError
 from ..io.files import MIB, PathLike, read_text
 from ..io.ownership import file_claim, typed_path
 from ..io.staging import claimed, staged
+from ..nnie.cost import COLUMNS
 from .figures import BINS, OCTAVES_ABOVE, OCTAVES_BELOW, Figures, Histogram
 
 FORMAT, VERSION = "bitwright report", 2
 MAX_BYTES = 256 * MIB
 
-_MAX_SENSITIVE = 5
+_MAX_SENSITIVE = _MAX_COSTLY = 5
 _PAGE_MARK, _JSON_MARK = b"\n<title>bitwright report</title>", f'{{"format": "{FORMAT}", "version": '.encode()
 
 _BIN_WIDTH, _BAR_HEIGHT = 6, 40
@@ -166,12 +167,31 @@ def _sensitivity_table(report: Figures) -> Content:
     return Content(["Op", "Activations", "Weights"], rows, ["Activations", "Weights"])
 
 
+def _form_table(report: Figures, names: int | None = None) -> Content:
+    """Return the forms that have little evidence, each with up to that many of its layers."""
+    rows = [
+        [
+            form.name,
+            form.grade,
+            str(len(form.layers)),
+            ", ".join(form.layers[:names]) + ", ..." * bool(names and form.layers[names:]),
+        ]
+        for form in report.forms
+        if form.has_little_evidence
+    ]
+    return Content(["Form", "Evidence", "Count", "Layers"], rows, ["Count"])
+
+
 def as_text(report: Figures, by_layer: bool = True) -> str:
     title = f"{report.target} on {report.device}, {report.backend} kernels" + (", frozen" if report.frozen else "")
     parts = [table(title, *site_table(report)) if by_layer else title]
     if report.rewrites:
         parts.append(table("Rewritten for the chip", *by_reason(report.rewrites)))
     parts.append(table("Stayed float", *by_reason(report.floats)) if report.floats else "Nothing stayed float.")
+    if (doubtful := _form_table(report, 3)).rows:
+        parts.append(table("Forms that the mapper is not known to accept; `bitwright selftest` tries them", *doubtful))
+    if report.cost is not None:
+        parts.append(report.cost.as_text(None if by_layer else _MAX_COSTLY))
     if report.stages:
         if by_layer:
             parts.append(
@@ -209,6 +229,8 @@ def as_html(report: Figures) -> str:
         outline=_outline,
         levels=_levels,
         by_reason=by_reason,
+        doubtful=_form_table(report),
+        costs=lambda most: Content(COLUMNS, report.cost.rows(most) if report.cost else [], COLUMNS[2:]),
     )
 
 

@@ -110,6 +110,9 @@ def chip_operands(site: Site, call: Call) -> list[Any]:
         operands[0] = operands[0].relu()
     if site.weights is not None and site.weights.input_scales is not None:
         operands[0] = operands[0] / channel_factors(site.weights.input_scales, operands[0])
+    for position, quantizer in site.inputs:
+        if quantizer.factor != 1:
+            operands[position] = operands[position] * quantizer.factor
     return operands
 
 
@@ -118,14 +121,16 @@ def channel_factors(factors: tuple[float, ...], x: Tensor) -> Tensor:
     return torch.stack([x.new_full([1] * (x.dim() - 2), factor) for factor in factors])
 
 
-def _run_rewrite(site: Site, call: Call, x: Tensor, rounding: Callable[[Tensor, Quantizer], Tensor]) -> Tensor:
+def _run_rewrite(
+    site: Site, call: Call, x: Tensor, rounding: Callable[[Tensor, Quantizer], Tensor], **arguments: Any
+) -> Tensor:
     def round_step(step: int, y: Tensor) -> Tensor:
         # On a larger image than the example, a rewrite can have more steps than were planned.
         return rounding(y, site.inner[step]) if step < len(site.inner) else y
 
     assert site.rewrite is not None
     source = widened(x.detach())
-    y = site.rewrite.run(round_step, call.arguments(), source)
+    y = site.rewrite.run(round_step, call.arguments() | arguments, source)
     return y.clone() if view_base(y) is view_base(source) else y  # the model may write into it
 
 
@@ -253,7 +258,9 @@ class Reference(Executor):
                 self.shared[quantizer.row].twin = None  # autograd forbids writing through a view of it
             rounded, coded = self.quantize_shared(operands[position], quantizer)
             operands[position] = self._shown(site, quantizer, operands[position], rounded)
-            if coded is not None:
+            if quantizer.factor != 1:  # the op applies it again
+                operands[position] = operands[position] / quantizer.factor
+            elif coded is not None:
                 codes.append((rounded, coded))
         if site.weights is not None:
             weights = self.layer_weights(site, call, operands[0])
@@ -275,8 +282,10 @@ class Reference(Executor):
         def rounding(y: Tensor, quantizer: Quantizer) -> Tensor:
             return self._shown(site, quantizer, y, self.qparams.round(y, quantizer))
 
-        x, derivative = operands[0], site.op.derivative
-        value = _run_rewrite(site, call, x, rounding).to(x.dtype)
+        x, derivative, first = operands[0], site.op.derivative, site.inputs[0][1]
+        value = _run_rewrite(site, call, x, rounding, input_scale=first.format.scale(self.qparams.of(first))).to(
+            x.dtype
+        )
         if derivative is None:
             result = self.run_op(call, operands, codes)
             return straight_through(result, value.reshape(result.shape).to(result.dtype))

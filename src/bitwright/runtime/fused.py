@@ -282,7 +282,8 @@ class Fused(Reference):
             (group, table_row), quantizer = chain.table, chain.site.inputs[0][1]
             tables = self._rewrite_tables(chain.site, group, source.dtype)
             observes = quantizer.row not in self.shared
-        masks_in_codes = quantizer is not None and (tables is not None or (slope == 0 and not self.clips))
+        has_spare_code = slope == 0 and chain.ceiling is None and not self.clips
+        masks_in_codes = quantizer is not None and (tables is not None or has_spare_code)
         clips = self.clips and (quantizer is not None or chain.residual is not None)
         gated = slope is not None or tables is not None or clips
         codes = gate = None

@@ -62,7 +62,8 @@ class RewriteTables:
         levels = codes.levels[codes.first_after_relu :] if rewrite.relu_first else codes.levels
         self.inputs = levels[rows[0]].to(dtype).float()
         self.unrounded: list[Tensor] = []
-        values = rewrite.run(self._round, site.arguments, self.inputs).to(dtype)
+        arguments = {**site.arguments, "input_scale": self.format.scale(self.qparams[0]).reshape(-1, 1)}
+        values = rewrite.run(self._round, arguments, self.inputs).to(dtype)
         self.slopes = derivative(site.arguments, self.inputs).to(dtype).float()
         if rows.shape[0] > 1 + len(site.inner):  # it rounds its output too
             self.unrounded.append(values.float())

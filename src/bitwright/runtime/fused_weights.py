@@ -39,7 +39,8 @@ class WeightIndex:
         self.norms: list[tuple[Any, float]] = []  # each with the eps that it had
         self.own: list[list[int]] = []  # which vectors are each layer's gamma, beta, mean, variance and bias, or -1
         eps: list[float] = []
-        picks, sharers, position, is_int8 = [], [], 2, False
+        self.is_affine = False
+        picks, sharers, position = [], [], 2
         for layer, site in enumerate(sites):
             spec = site.weights
             assert spec is not None
@@ -61,7 +62,7 @@ class WeightIndex:
             sharing = count // scale_count(spec.format, count, spec.channels.groups)
             sharers.append(len(eps) + torch.arange(count) // sharing * sharing)
             eps += [self.norms[-1][1]] * count
-            is_int8 = spec.format.weight_kernel == "int8"
+            self.is_affine = spec.format.weight_kernel == "int8"
         self.table, owners = kernel.layer_table(self.shapes)
         self.constants = {}
         if sites:
@@ -71,7 +72,7 @@ class WeightIndex:
                 "table": torch.tensor(self.table),
                 "owners": torch.tensor(owners),
                 "input_rows": torch.tensor([site.inputs[0][1].row for site in sites]),
-                **({"sharers": torch.cat(sharers)} if is_int8 else {}),
+                "sharers": torch.cat(sharers),
             }
 
 
@@ -94,10 +95,10 @@ class WeightBatch:
             if weight.shape != shape or weight.dtype == torch.float64 or not has_dense_rows(weight):
                 return
         picks, eps, table, owners = [constants[name] for name in ("picks", "eps", "table", "owners")]
-        sharers, input_scales = constants.get("sharers"), scales[constants["input_rows"]]
+        sharers, input_scales = constants["sharers"], scales[constants["input_rows"]]
         with torch.no_grad():
             self.joined, self.folds = kernel.fold_and_round(
-                self.weights, self.vectors, picks, eps, table, owners, sharers, input_scales, dtype
+                self.weights, self.vectors, picks, eps, table, owners, sharers, index.is_affine, input_scales, dtype
             )
         self.versions = [version(weight) for weight in self.weights]
         self.biases = self.folds[kernel.BIAS].split([shape[0] for shape in index.shapes])

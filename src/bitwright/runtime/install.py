@@ -1,7 +1,7 @@
 """Add a runtime to a model, replace it, or take it out again."""
 
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -96,13 +96,15 @@ def _modules_to_copy(
 
 
 @pickled_by_name
-def check_before_loading(model: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: Any) -> None:
+def check_before_loading(model: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
     """Refuse a checkpoint that does not belong before any weight is copied. This is a hook on the whole model."""
     for path, module in model.named_modules():
         if isinstance(module, Observers):
             module.check_checkpoint(state_dict, own := f"{prefix}{path}.")
             if (runtime := find_runtime(model, checks_edits=False)) is not None and runtime.observers is module:
-                runtime.follow_checkpoint([key.removeprefix(own) for key in state_dict if key.startswith(own)])
+                # Torch hands hooks a copy of the caller's dict.
+                stored = {key.removeprefix(own): state_dict.pop(key) for key in list(state_dict) if key.startswith(own)}
+                state_dict.update({own + key: x for key, x in runtime.follow_checkpoint(stored).items()})
 
 
 def _former_runtime(model: nn.Module) -> Runtime | None:

@@ -121,12 +121,17 @@ class Observers(nn.Module):
 
     def amax(self, factors: Sequence[tuple[int, float]] = ()) -> Tensor:
         """Return the ranges in force, with some rows multiplied by a factor, and derived ones filled in."""
-        amax, ties = self._scaled().abs(), self.constants["ties"]
+        amax = self._scaled().abs()
         for row, factor in factors:
             amax[row] *= factor
-        if not ties.shape[0]:
+        return self.with_derived(amax)
+
+    def with_derived(self, amax: Tensor) -> Tensor:
+        """Replace each derived row of a table of magnitudes with the largest of its sources."""
+        if not (ties := self.constants["ties"]).shape[0]:
             return amax
-        return amax.scatter_reduce(0, ties[:, :1].expand(-1, 2), amax[ties[:, 1]], "amax", include_self=False)
+        rows = ties[:, :1].expand(-1, amax.shape[1])
+        return amax.scatter_reduce(0, rows, amax[ties[:, 1]], "amax", include_self=False)
 
     def reset(self, amax: Tensor) -> None:
         """Replace the ranges with a measurement."""

@@ -5,9 +5,9 @@ import math
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import astuple, fields, replace
+from dataclasses import astuple, fields
 from itertools import count
 from typing import Any, Self
 
@@ -18,10 +18,11 @@ from torch.fx import Proxy
 from ..errors import ArgumentError, BitwrightError, BitwrightWarning, PlanError
 from ..graph.inputs import CallForm, Inputs
 from ..graph.intercept import Forward, attach, detach, our_forward, owner_of
-from ..graph.nodes import graph_as_data, graph_from_data
+from ..graph.nodes import Graph, graph_as_data, graph_from_data
 from ..graph.sharing import is_called_by_another_model, shared_modules, unshared
 from ..plan.annotation import modules_by_path
 from ..plan.builder import build_plan
+from ..plan.earlier import carried_ranges, earlier_plans
 from ..plan.plan import Plan
 from ..plan.settings import Settings
 from ..torch_internals import (
@@ -201,20 +202,30 @@ class Runtime:
         given = {key: tree_map_only(Tensor, quantize, each) for key, each in self.form.in_order(args, kwargs).items()}
         return tuple(given[place] for place in range(len(args))), {name: given[name] for name in kwargs}
 
-    # The release rounded inside frozen norms, and what it stored fits only a plan that does too.
+    # What version 0.1 stored names the quantizers of its own plan.
 
-    def follow_checkpoint(self, keys: Iterable[str]) -> None:
-        """Stop folding frozen norms if these keys of the observers come from a plan that rounded inside them."""
-        if (names := range_names(keys)) and names != set(self.observers.names):
-            self.unfold_if(lambda plan: names == {each.name for each in plan.quantizers})
+    def follow_checkpoint(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return a checkpoint's observer keys as this model's plan has them, if they come from an earlier plan."""
+        if not (names := range_names(stored)) or names == set(self.observers.names):
+            return stored
+        old = self.follow_earlier_plan(lambda plan: names == {each.name for each in plan.quantizers})
+        if old is None or [each.name for each in old.quantizers] == self.observers.names:
+            return stored
+        ranges = carried_ranges(old, self.plan, torch.stack([stored[each.name] for each in old.quantizers]))
+        return {key: x for key, x in stored.items() if key not in names} | dict(
+            zip(self.observers.names, ranges, strict=True)
+        )
 
-    def unfold_if(self, fits: Callable[[Plan], bool]) -> None:
-        """Change to the plan that folds no frozen norms, if that one fits."""
-        folds = any(site.weights is not None and not site.weights.fold.is_plain for site in self.plan.sites)
-        if folds and self.plan.graph is not None:
-            settings = replace(self.settings, folds_constants=False)
-            if fits(plan := build_plan(self.plan.graph, self.modules, settings)):
-                self.change_plan(settings, plan)
+    def follow_earlier_plan(self, fits: Callable[[Plan], bool]) -> Plan | None:
+        """Return the earlier plan of this graph that fits. If that rounded inside frozen norms, stop folding them."""
+        if self.plan.graph is None:
+            return None
+        for settings, old in earlier_plans(self.plan.graph, self.modules, self.settings):
+            if fits(old):
+                if settings != self.settings:
+                    self.change_plan(settings, build_plan(self.plan.graph, self.modules, settings))
+                return old
+        return None
 
     def change_plan(self, settings: Settings, plan: Plan) -> None:
         """Go on with another plan of the same graph, and no ranges."""
@@ -329,13 +340,31 @@ class Runtime:
         if self.old_plan is not None:
             plan, self.modules = self.old_plan.migrated()
         else:
-            plan = build_plan(graph_from_data(self.pickled_trace), self.modules, self.settings)
+            graph = graph_from_data(self.pickled_trace)
+            plan = build_plan(graph, self.modules, self.settings)
+            self._carry_pickled_ranges(graph, plan)
         if (names := [each.name for each in plan.quantizers]) != self.observers.names:
             raise PlanError(
                 f"{self.settings.target!r} now places other quantizers than when this model was pickled, as at "
                 f"{sorted(set(names) ^ set(self.observers.names))[:3]}. Load it with the target's code of that time."
             )
         return plan
+
+    def _carry_pickled_ranges(self, graph: Graph, plan: Plan) -> None:
+        observers = self.observers
+        if (names := [each.name for each in plan.quantizers]) == observers.names:
+            return
+        for _, old in earlier_plans(graph, self.modules, self.settings):
+            if [each.name for each in old.quantizers] == observers.names:
+                ranges = carried_ranges(old, plan, observers.min_max)
+                if self.teacher is not None:
+                    state, digest = self.teacher
+                    own = {name for name, each in self.modules[""].named_modules() if each is observers}
+                    carried = {name: carried_ranges(old, plan, state[name]) for name in own}
+                    self.teacher = state | carried, digest
+                observers.resize(names)
+                observers.min_max.copy_(ranges)
+                return
 
 
 _PICKLED = ("modules", "observers", "teacher", "pickled_trace", "old_plan")

@@ -22,6 +22,7 @@ from ..graph.inputs import Inputs
 from ..io.ownership import Claim, file_claim, tensor_notes
 from ..io.signals import stops_held
 from ..io.staging import claimed, staged
+from ..plan.earlier import carried_ranges
 from ..plan.plan import Plan
 from ..runtime.batches import Batches, batched, example_count, moved
 from ..runtime.prepared import runtime_of
@@ -181,9 +182,14 @@ class TuningRun:
         if self.path is None or not distributed.broadcast_object(bool(resume_claim(self.path).find_ours())):
             return Progress(identity(self.runtime.plan)), {}
         progress, saved = load_resume_file(self.path)
-        if progress.identity != identity(self.runtime.plan) and not original:  # whose ranges fit this plan alone
-            self.runtime.unfold_if(lambda plan: progress.identity == identity(plan))
-        if progress.identity != identity(self.runtime.plan):
+        if progress.identity != identity(plan := self.runtime.plan):
+            old = self.runtime.follow_earlier_plan(lambda plan: progress.identity == identity(plan))
+            if old is not None:
+                progress.identity = identity(self.runtime.plan)
+                for name in saved["best"].keys() - dict(self.model.named_parameters()).keys():
+                    saved["best"][name] = carried_ranges(old, self.runtime.plan, saved["best"][name])
+        # A teacher that is kept from an earlier call has the ranges of one plan.
+        if progress.identity != identity(self.runtime.plan) or (original and self.runtime.plan is not plan):
             raise ArgumentError(
                 f"{self.path} is the resume file of other weights or settings. Delete it to start anew."
             )

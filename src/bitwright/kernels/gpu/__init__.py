@@ -6,19 +6,17 @@ from .gfpq import gfpq_decode_into, gfpq_encode_into, gfpq_round_into, gfpq_z
 from .packing import channel_scales_into, pack_into, unpack_into
 from .pooling import max_pool_into, spread_gradient_into
 from .probing import probe
-from .weights import affine_round_weights_into, gfpq_round_weights_into, unfold_into
+from .weights import round_weights_into, unfold_into
 
 __all__ = [
     "affine_into",
     "affine_qparams_into",
-    "affine_round_weights_into",
     "channel_scales_into",
     "epilogue_into",
     "gate_gradient",
     "gfpq_decode_into",
     "gfpq_encode_into",
     "gfpq_round_into",
-    "gfpq_round_weights_into",
     "gfpq_z",
     "lookup_into",
     "max_pool_into",
@@ -26,6 +24,7 @@ __all__ = [
     "pack_into",
     "partial_sums",
     "probe",
+    "round_weights_into",
     "spread_gradient_into",
     "unfold_into",
     "unpack_into",

@@ -8,9 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import weights as plain
-from ..gfpq import gfpq_z
 from .affine import affine_quantize, gather_qparams
-from .common import atomic_abs_max, finite, narrow
+from .common import finite, narrow
 from .gfpq import nearest, octave_on, signed_level
 from .launch import Kernel, Launch, launch_cache
 
@@ -29,19 +28,13 @@ def _folded_block(joined, scale, table, block_layers, BLOCK: tl.constexpr):
     weight = tl.load(joined + tl.load(entry + SOURCE) + index, inside, other=0.0).to(tl.float32)
     row = tl.where(inside, index, 0).to(tl.uint32) // tl.load(entry + WIDTH).to(tl.uint32)
     channel = tl.load(entry + FIRST_CHANNEL) + row.to(tl.int32)
-    return layer, channel, weight * tl.load(scale + channel)
-
-
-@Kernel
-def _measure_layers(peaks, joined, scale, table, block_layers, BLOCK: tl.constexpr):
-    layer, _, folded = _folded_block(joined, scale, table, block_layers, BLOCK)
-    atomic_abs_max(peaks + layer, tl.max(tl.abs(finite(folded))))
+    return channel, weight * tl.load(scale + channel)
 
 
 @Kernel
 def _round_gfpq(out, joined, scale, table, block_layers, zs, octave, BLOCK: tl.constexpr):
-    layer, _, folded = _folded_block(joined, scale, table, block_layers, BLOCK)
-    level, _, kept = nearest(folded, tl.load(zs + layer), octave, 16, 127, False, True)
+    channel, folded = _folded_block(joined, scale, table, block_layers, BLOCK)
+    level, _, kept = nearest(folded, tl.load(zs + channel), octave, 16, 127, False, True)
     offsets = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out + offsets, narrow(signed_level(folded, level, kept), out.dtype.element_ty))
 
@@ -49,23 +42,6 @@ def _round_gfpq(out, joined, scale, table, block_layers, zs, octave, BLOCK: tl.c
 def _joined(weights: list[Tensor]) -> Tensor:
     """Concatenate the weights. This copies, since a table of their addresses could not be replayed."""
     return torch.cat([weight.as_strided((weight.numel(),), (1,)) for weight in weights])
-
-
-def gfpq_round_weights_into(
-    out: Tensor, weights: list[Tensor], scale: Tensor, table: Tensor, block_layers: Tensor
-) -> Tensor:
-    """Round into `out`, and return each layer's z."""
-    joined, peaks = _joined(weights), scale.new_zeros(len(weights))
-    measure, round_all = _gfpq_launches(block_layers.shape[0], out.device, joined.dtype, out.dtype)
-    measure(peaks, joined, scale, table, block_layers)
-    z = gfpq_z(peaks, 8)
-    round_all(out, joined, scale, table, block_layers, z, octave_on(out.device, 16))
-    return z
-
-
-@launch_cache
-def _gfpq_launches(programs: int, device: torch.device, *types: torch.dtype) -> tuple[Launch, Launch]:
-    return Launch(_measure_layers, programs, plain.BLOCK, warps=8), Launch(_round_gfpq, programs, plain.BLOCK, warps=8)
 
 
 @Kernel
@@ -84,12 +60,12 @@ def _measure_channels(peaks, joined, scale, table, layers, BLOCK: tl.constexpr):
 
 @Kernel
 def _round_affine(out, joined, scale, table, block_layers, qparams, BLOCK: tl.constexpr):
-    _, channel, folded = _folded_block(joined, scale, table, block_layers, BLOCK)
+    channel, folded = _folded_block(joined, scale, table, block_layers, BLOCK)
     level, _, _ = affine_quantize(folded, gather_qparams(qparams, channel))
     tl.store(out + tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK), narrow(level, out.dtype.element_ty))
 
 
-def affine_round_weights_into(
+def round_weights_into(
     out: Tensor,
     weights: list[Tensor],
     scale: Tensor,
@@ -100,16 +76,21 @@ def affine_round_weights_into(
 ) -> Tensor:
     """Round into `out`, and return each channel's qparams."""
     joined, peaks = _joined(weights), torch.empty_like(scale)
-    measure, round_all = _affine_launches(scale.shape[0], block_layers.shape[0], out.device, joined.dtype, out.dtype)
+    launches = _launches(scale.shape[0], block_layers.shape[0], out.device, joined.dtype, out.dtype)
+    measure, round_affine, round_gfpq = launches
     measure(peaks, joined, scale, table, layers.clone())  # a row of a table may not be aligned
     qparams = qparams_for(peaks)
-    round_all(out, joined, scale, table, block_layers, qparams)
+    if qparams.is_floating_point():
+        round_affine(out, joined, scale, table, block_layers, qparams)
+    else:
+        round_gfpq(out, joined, scale, table, block_layers, qparams, octave_on(out.device, 16))
     return qparams
 
 
 @launch_cache
-def _affine_launches(channels: int, programs: int, *variant: object) -> tuple[Launch, Launch]:
-    return Launch(_measure_channels, channels, 512, warps=2), Launch(_round_affine, programs, plain.BLOCK, warps=8)
+def _launches(channels: int, programs: int, *variant: object) -> tuple[Launch, ...]:
+    rounding = (Launch(kernel, programs, plain.BLOCK, warps=8) for kernel in (_round_affine, _round_gfpq))
+    return Launch(_measure_channels, channels, 512, warps=2), *rounding
 
 
 @Kernel

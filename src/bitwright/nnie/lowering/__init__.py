@@ -15,8 +15,8 @@ from ...graph.nodes import Node, Value
 from ...graph.ops import Arguments
 from ...graph.patterns import permutation
 from ...plan.target import InnerRounding, QuantSpec, Rewrite
-from ..layers import WEIGHTED, Layer
-from . import convolution, joining, pointwise, pooling, resizing
+from ..layers import WEIGHTED
+from . import convolution, joining, moving, pointwise, pooling, resizing
 from .builder import Builder, Evaluator, Unsupported
 
 
@@ -43,9 +43,9 @@ LOWERINGS: dict[str, Lowering] = {
     "sigmoid": Lowering(pointwise.sigmoid),
     "tanh": Lowering(pointwise.tanh),
     "softmax": Lowering(pointwise.softmax),
-    "relu6": Lowering(pointwise.relu6, stepwise=True),
+    "relu6": Lowering(pointwise.relu6),
     "silu": Lowering(pointwise.silu, stepwise=True),
-    "hardsigmoid": Lowering(pointwise.hardsigmoid, stepwise=True),
+    "hardsigmoid": Lowering(pointwise.hardsigmoid),
     "hardswish": Lowering(pointwise.hardswish, stepwise=True),
     "neg": Lowering(pointwise.negate),
     **{name: Lowering(partial(pointwise.arithmetic, name), always_rounds=name != "div") for name in _ARITHMETIC},
@@ -59,12 +59,12 @@ LOWERINGS: dict[str, Lowering] = {
     "resize": Lowering(resizing.interpolate, stepwise=True),
     "cat": Lowering(joining.concatenate, always_rounds=True),
     "split": Lowering(joining.split),
-    "slice": Lowering(convolution.index),
-    "pad": Lowering(convolution.pad),
-    "pick_channels": Lowering(convolution.pick_channels),
-    "channel_shuffle": Lowering(convolution.channel_shuffle),
-    "pixel_shuffle": Lowering(convolution.pixel_shuffle),
-    "pixel_unshuffle": Lowering(convolution.pixel_unshuffle),
+    "slice": Lowering(moving.index),
+    "pad": Lowering(moving.pad),
+    "pick_channels": Lowering(moving.pick_channels),
+    "channel_shuffle": Lowering(moving.channel_shuffle),
+    "pixel_shuffle": Lowering(moving.pixel_shuffle),
+    "pixel_unshuffle": Lowering(moving.pixel_unshuffle),
     "permute": Lowering(joining.permute),
     "reshape": Lowering(joining.view),
     "identity": Lowering(joining.view),
@@ -106,35 +106,28 @@ def lower(net: Builder, node: Node, inputs: Sequence[Tensor], **changes: Any) ->
     return [result] if isinstance(result, Tensor) else result
 
 
-def spec_for(node: Node, sole_reader: bool) -> QuantSpec:
+def spec_for(node: Node, sole_reader: bool, bits: int) -> QuantSpec:
     """Read the op's quantization spec off a dry run of its lowering."""
     lowering, inputs = _lowering(node), [placeholder(value) for value in node.inputs]
-    dry = Evaluator(inputs, sole_reader, lambda step, x: x)
+    dry = Evaluator(inputs, sole_reader, bits, lambda step, x: x)
     try:
         lower(dry, node, inputs)
     except Unsupported as reason:
         return QuantSpec("own" if lowering and lowering.always_rounds else "float", unsupported=str(reason))
     assert lowering is not None
     if not dry.rounds_input:
-        return QuantSpec("float" if dry.layers or node.kind == "reshape" else "pass", note=dry.note)
+        return QuantSpec("float" if dry.has_layers or node.kind == "reshape" else "pass", note=dry.note)
     rewrite = None
-    if lowering.stepwise and (dry.steps or not all(map(_copies, dry.layers))):
-        # Being the sole reader changes only a first activation. The others' rewrites stay alike, and share a table.
-        merges = dry.layers[0].merged
-        rewrite = Rewrite(partial(_evaluate, lowering.build, merges), dry.steps, merges)
+    if lowering.stepwise and (dry.steps or any(layer.type in WEIGHTED for layer in dry.layers)):
+        rewrite = Rewrite(partial(_evaluate, lowering.build, bits), dry.steps)
     keeps_max = node.op.keeps_max and not (node.kind == "max_pool" and pooling.has_gaps(node.arguments))
     output: Literal["derived", "open"] = "derived" if keeps_max else "open"
-    return QuantSpec("if_read" if node.kind == "cat" else "own", output, rewrite, dry.note)
+    factors = tuple(dry.factors) if set(dry.factors) != {1} else ()
+    return QuantSpec("in_place" if node.kind == "cat" else "own", output, rewrite, dry.note, input_factors=factors)
 
 
-def _copies(layer: Layer) -> bool:
-    return layer.type not in WEIGHTED or bool(((layer.blobs[0] == 0) | (layer.blobs[0] == 1)).all())
-
-
-def _evaluate(
-    build: Callable[..., Any], sole_reader: bool, rounding: InnerRounding, arguments: Arguments, x: Tensor
-) -> Tensor:
-    evaluator = Evaluator([x], sole_reader, rounding)
+def _evaluate(build: Callable[..., Any], bits: int, rounding: InnerRounding, arguments: Arguments, x: Tensor) -> Tensor:
+    evaluator = Evaluator([x], False, bits, rounding)
     y = build(evaluator, arguments, x)
     if any(layer.type == "Permute" for layer in evaluator.layers):
         # Lay the result out as the op itself does, or the model's own `view` of it would fail.

@@ -3,14 +3,16 @@
 A lowering runs on shapes to give its quantization spec and its exported layers, and on data to simulate them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
-from ...formats import fake_quantize
+from ...formats import GFPQ, fake_quantize
 from ...plan.target import InnerRounding
-from ..layers import WEIGHT_FORMAT, WEIGHTED, Layer, run_layer
+from ..layers import WEIGHTED, Layer, run_layer
+
+Form = Callable[["Builder", Tensor], Tensor]  # one way to write something as layers
 
 
 class Unsupported(Exception):
@@ -20,8 +22,8 @@ class Unsupported(Exception):
 class Builder:
     """Takes a lowering's layers. A subclass runs them, or writes them down."""
 
-    def __init__(self) -> None:
-        self.note = ""
+    def __init__(self, bits: int) -> None:
+        self.bits, self.note = bits, ""
 
     def make(self, layer: Layer, inputs: Sequence[Tensor], in_place: bool) -> list[Tensor]:
         raise NotImplementedError
@@ -29,6 +31,18 @@ class Builder:
     def may_overwrite(self, x: Tensor) -> bool:
         """Return whether nothing outside this lowering reads x."""
         raise NotImplementedError
+
+    def affine(self, x: Tensor, scale: Tensor | float, shift: Tensor | float = 0.0) -> Tensor:
+        """Add a BatchNorm and a Scale that give x * scale + shift, with one number each or one a channel."""
+        raise NotImplementedError
+
+    def best_of(self, x: Tensor, function: Callable[[Tensor], Tensor], *forms: Form) -> Tensor:
+        """Add the best known and cheapest of these forms. Each reads x as codes, and gives `function` of that."""
+        raise NotImplementedError
+
+    def merges_affine(self, x: Tensor) -> bool:
+        """Return whether an `affine` of x would be a part of the convolution that makes x."""
+        return False
 
     def add(self, type: str, *inputs: Tensor, blobs: Sequence[Tensor] = (), **params: Any) -> Tensor:
         return self.make(Layer(type, params, list(blobs)), inputs, False)[0]
@@ -41,8 +55,10 @@ class Builder:
         return self.make(Layer("Slice", {"axis": axis, "slice_point": list(points)}), [x], False) if points else [x]
 
     def reshape(self, x: Tensor, *shape: int) -> Tensor:
-        """Add a Reshape if x needs one. `shape` leaves out the batch."""
-        return x if tuple(x.shape[1:]) == shape else self.add("Reshape", x, shape=[0, *shape])
+        """Add a Reshape if x needs one, or a Flatten, which tells the mapper of a vector. `shape` has no batch."""
+        if tuple(x.shape[1:]) == shape:
+            return x
+        return self.add("Flatten", x, axis=1) if len(shape) == 1 else self.add("Reshape", x, shape=[0, *shape])
 
     def explain(self, note: str) -> None:
         """Tell the report how the op was rewritten. The outermost lowering speaks last."""
@@ -52,35 +68,55 @@ class Builder:
 class Evaluator(Builder):
     """Runs the layers, and rounds what they read. The lowering's own inputs come rounded."""
 
-    def __init__(self, inputs: Sequence[Tensor], sole_reader: bool, rounding: InnerRounding) -> None:
-        super().__init__()
+    def __init__(self, inputs: Sequence[Tensor], sole_reader: bool, bits: int, rounding: InnerRounding) -> None:
+        super().__init__(bits)
         self.inputs, self.sole_reader, self.rounding = list(inputs), sole_reader, rounding
         self.rounded = [(x, x) for x in inputs]
+        self.factors = [1.0] * len(inputs)  # by which each was multiplied, before it was rounded
         self.layers: list[Layer] = []
         self.steps = 0  # how many inner tensors were rounded
-        self.rounds_input = False
+        self.rounds_input = self.has_layers = False
 
-    def _is_input(self, x: Tensor) -> bool:
-        return any(x is each for each in self.inputs)
+    def _position(self, x: Tensor) -> int | None:
+        return next((index for index, each in enumerate(self.inputs) if x is each), None)
 
     def may_overwrite(self, x: Tensor) -> bool:
-        return self.sole_reader or not self._is_input(x)
+        return self.sole_reader or self._position(x) is None
 
     def make(self, layer: Layer, inputs: Sequence[Tensor], in_place: bool) -> list[Tensor]:
-        layer.bottoms, layer.tops = ["in"], ["in" if in_place else "out"]
+        layer.bottoms, layer.tops, self.has_layers = ["in"], ["in" if in_place else "out"], True
         self.layers.append(layer)
-        operands = [self._round(x) for x in inputs] if layer.rounds else inputs
+        rounds = layer.reads_codes or layer.type == "Concat"
+        operands = [self._round(x) for x in inputs] if rounds else inputs
         blobs = None
         if layer.type in WEIGHTED and not inputs[0].is_meta:  # a rewrite's fixed weights, which have no bias
-            blobs = [fake_quantize(layer.blobs[0].to(inputs[0].device, non_blocking=inputs[0].is_cuda), WEIGHT_FORMAT)]
+            weight = layer.blobs[0].to(inputs[0].device, non_blocking=inputs[0].is_cuda)
+            blobs = [fake_quantize(weight, GFPQ(self.bits))]
         outputs = run_layer(layer, operands, blobs)
-        if not layer.rounds and self._is_input(inputs[0]):  # its result is what the op's own quantizer rounds
-            self.inputs += outputs
-            self.rounded += [(y, y) for y in outputs]
-        return outputs
+        return outputs if rounds else [self._unrounded(inputs[0], outputs[0])]
+
+    def affine(self, x: Tensor, scale: Tensor | float, shift: Tensor | float = 0.0) -> Tensor:
+        """The export picks numbers that the chip holds almost exactly, so nothing is truncated here."""
+        self.has_layers = True
+        if isinstance(scale, Tensor) or isinstance(shift, Tensor):  # no rewrite has these, so x is only a shape
+            return self._unrounded(x, x.clone())
+        if (position := self._position(x)) is not None:
+            self.factors[position] *= scale
+        return self._unrounded(x, x * scale + shift)
+
+    def best_of(self, x: Tensor, function: Callable[[Tensor], Tensor], *forms: Form) -> Tensor:
+        self.has_layers = True
+        return function(self._round(x))
+
+    def _unrounded(self, x: Tensor, y: Tensor) -> Tensor:
+        """Note that y was made from x by a layer that reads linear values."""
+        if (position := self._position(x)) is not None:  # then y is what the op's own quantizer rounds
+            self.inputs[position] = y
+            self.rounded.append((y, y))
+        return y
 
     def _round(self, x: Tensor) -> Tensor:
-        self.rounds_input |= self._is_input(x)
+        self.rounds_input |= self._position(x) is not None
         for source, result in self.rounded:
             if source is x:
                 return result

@@ -1,5 +1,6 @@
 """Concatenation, splitting and views."""
 
+from collections.abc import Sequence
 from itertools import accumulate
 
 from torch import Tensor
@@ -18,7 +19,11 @@ def _axis(op: Arguments, x: Tensor) -> int:
 def concatenate(net: Builder, op: Arguments, *inputs: Tensor) -> Tensor:
     if len(inputs) != len(op["tensors"]):
         raise Unsupported("NNIE has no constant tensors. Give this one as an input")
-    axis, parts = _axis(op, inputs[0]), list(inputs)
+    return join(net, inputs, _axis(op, inputs[0]))
+
+
+def join(net: Builder, inputs: Sequence[Tensor], axis: int) -> Tensor:
+    parts = list(inputs)
     while len(parts) > 1:
         parts[:MAX_CONCAT_INPUTS] = [net.add("Concat", *parts[:MAX_CONCAT_INPUTS], axis=axis)]
     return parts[0]

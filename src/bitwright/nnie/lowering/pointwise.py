@@ -1,5 +1,6 @@
 """Activations and arithmetic."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,8 +8,12 @@ from torch import Tensor
 
 from ...graph.nodes import Value
 from ...graph.ops import Arguments, relu6_ceiling
-from ...kernels.weights import fold_vectors
+from ...kernels.gfpq import GFPQ_SPECS
+from ...kernels.weights import fold_vectors, round_bias
+from ..fixed_point import ONE
+from ..limits import MAX_WIDTH
 from .builder import Builder, Unsupported
+from .convolution import weighted
 from .resizing import repeat
 
 
@@ -38,15 +43,17 @@ def softmax(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     return net.add("Softmax", x, axis=1)
 
 
-def _at_most(net: Builder, x: Tensor, ceiling: float) -> Tensor:
-    """Clip as -max(-x, -ceiling). Negation is exact, whereas x - relu(x - ceiling) would subtract coarse values."""
-    negated, bound = net.add("Power", x, scale=-1.0), net.add("Power", x, scale=0.0, shift=-ceiling)
-    return net.add("Power", net.add("Eltwise", negated, bound, operation="MAX"), scale=-1.0)
+def _rectified(net: Builder, x: Tensor, scale: float, shift: float) -> Tensor:
+    return net.activate("ReLU", net.affine(x, scale, shift))
 
 
 def relu6(net: Builder, op: Arguments, x: Tensor) -> Tensor:
-    net.explain("ReLU and Eltwise MAX; the tensor is rounded before it is clipped, so with a wider range")
-    return _at_most(net, net.activate("ReLU", x), relu6_ceiling(op))
+    """BatchNorm, Scale and ReLU read linear values, so nothing is rounded on the way."""
+    ceiling = relu6_ceiling(op)
+    net.explain("BatchNorm, Scale and ReLU layers, which round nothing")
+    if net.merges_affine(x) and ceiling * ONE % 1 == 0:  # which the convolution's shift can hold
+        return _rectified(net, _rectified(net, x, -1.0, ceiling), -1.0, ceiling)
+    return net.affine(_rectified(net, net.activate("ReLU", x), -1.0, ceiling), -1.0, ceiling)
 
 
 def silu(net: Builder, op: Arguments, x: Tensor) -> Tensor:
@@ -55,14 +62,33 @@ def silu(net: Builder, op: Arguments, x: Tensor) -> Tensor:
 
 
 def hardsigmoid(net: Builder, op: Arguments, x: Tensor) -> Tensor:
-    net.explain("Power, ReLU and Eltwise MAX, of rounded values")
-    return _at_most(net, net.activate("ReLU", net.add("Power", x, scale=1 / 6, shift=0.5)), 1.0)
+    net.explain("BatchNorm, Scale and ReLU layers, which round nothing")
+    return _rectified(net, _rectified(net, x, -1 / 6, 0.5), -1.0, 1.0)
 
 
 def hardswish(net: Builder, op: Arguments, x: Tensor) -> Tensor:
-    gate = hardsigmoid(net, op, x)
-    net.explain("a hard sigmoid and Eltwise PROD, of rounded values")
+    """The gate starts from x's codes, in one layer. From linear values it would take three."""
+    three: Any = 3.0
+    if "input_scale" in op:  # it is a bias, beside a weight of magnitude 1
+        spec = GFPQ_SPECS[net.bits]
+        three = round_bias(x.new_full((), 3.0), op["input_scale"].to(x.dtype) * 2 ** (-spec.top / spec.steps))
+    below_three = net.activate("ReLU", net.best_of(x, lambda x: three - x, partial(_subtracted_from, 3.0)))
+    gate = _rectified(net, below_three, -1 / 6, 1.0)
+    net.explain("a DepthwiseConv, BatchNorm, Scale and ReLU for the gate, and Eltwise PROD of rounded values")
     return net.add("Eltwise", x, gate, operation="PROD")
+
+
+def _subtracted_from(number: float, net: Builder, x: Tensor) -> Tensor:
+    """Give number - x by a 3x3 DepthwiseConv. A vector or a thin map goes through a convolution as one channel."""
+    shape = x.shape[1:]
+    if x.dim() != 4 or 1 in x.shape[2:]:
+        width = max(each for each in range(1, MAX_WIDTH + 1) if shape.numel() % each == 0)
+        x = net.reshape(x, 1, shape.numel() // width, width)
+    count, rows = x.shape[1], 1 if x.shape[1] == 1 else 3
+    weight = torch.zeros(count, 1, rows, 3)  # not 1x1: beside weights that are all equal, a bias has coarse steps
+    weight[..., rows // 2, 1] = -1
+    y = weighted(net, "Convolution", x, weight, torch.full((count,), number), pad=(rows // 2, 1), group=count)
+    return net.reshape(y, *shape)
 
 
 def batch_norm(net: Builder, op: Arguments, x: Tensor) -> Tensor:
@@ -71,12 +97,12 @@ def batch_norm(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     mean, variance = op["running_mean"].float(), op["running_var"].float()
     gamma = torch.ones_like(mean) if op["weight"] is None else op["weight"].detach().float()
     beta = torch.zeros_like(mean) if op["bias"] is None else op["bias"].detach().float()
-    net.explain("a Scale layer")
-    return net.add("Scale", x, blobs=fold_vectors(gamma, beta, mean, variance + op["eps"], torch.zeros_like(mean))[:2])
+    net.explain("BatchNorm and Scale layers")
+    return net.affine(x, *fold_vectors(gamma, beta, mean, variance + op["eps"], torch.zeros_like(mean))[:2])
 
 
 def negate(net: Builder, op: Arguments, x: Tensor) -> Tensor:
-    return net.add("Power", x, scale=-1.0)
+    return net.affine(x, -1.0)
 
 
 def arithmetic(name: str, net: Builder, op: Arguments, *inputs: Tensor) -> Tensor:
@@ -87,10 +113,12 @@ def arithmetic(name: str, net: Builder, op: Arguments, *inputs: Tensor) -> Tenso
     if name == "div" and (len(inputs) == 2 or position or op["rounding_mode"]):
         raise Unsupported("NNIE can only divide by a constant. Leave this to the host")
     if len(inputs) == 2:
-        operands = _same_shape(net, *inputs)
-        if signs is None:
-            return net.add("Eltwise", *operands, operation="PROD" if name == "mul" else "MAX")
-        return net.add("Eltwise", *operands, operation="SUM", coeff=[] if signs == (1, 1) else list(signs))
+        if signs is not None and 0 in signs:
+            raise Unsupported("alpha is 0. Remove the op")
+        # No compiled file has an Eltwise with coefficients.
+        scaled = (x if sign == 1 else net.affine(x, sign) for x, sign in zip(inputs, signs or (1, 1), strict=True))
+        operation = "SUM" if signs else "PROD" if name == "mul" else "MAX"
+        return net.add("Eltwise", *_same_shape(net, *scaled), operation=operation)
     if name == "maximum":
         raise Unsupported("NNIE takes no maximum with a constant. Use ReLU on a shifted input")
     (x,) = inputs
@@ -99,9 +127,7 @@ def arithmetic(name: str, net: Builder, op: Arguments, *inputs: Tensor) -> Tenso
         scale, shift = 1 / constant if name == "div" else constant, torch.zeros_like(constant)
     else:
         scale, shift = torch.full_like(constant, signs[position]), constant * signs[1 - position]
-    if constant.numel() == 1:
-        return net.add("Power", x, scale=float(scale), shift=float(shift))
-    return net.add("Scale", x, blobs=[scale, shift])
+    return net.affine(x, scale, shift)
 
 
 def _per_channel(constant: Any, x: Tensor) -> Tensor:
@@ -124,5 +150,5 @@ def _same_shape(net: Builder, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         )
     size = [max(m, n) for m, n in zip(a.shape[2:], b.shape[2:], strict=True)]
     a, b = (repeat(net, x, (size[0] // x.shape[2], size[1] // x.shape[3])) for x in (a, b))
-    net.explain("a depthwise deconvolution of ones to broadcast, and Eltwise")
+    net.explain("Upsample and max pooling to broadcast, and Eltwise")
     return a, b

@@ -9,8 +9,12 @@ from ...graph.ops import Arguments, pooled_length
 from ..layers import Pair, pooled_size
 from ..limits import MAX_KERNEL, max_pooling_rows
 from .builder import Builder, Unsupported
-from .convolution import crop, pair, require_image
+from .convolution import pair, require_image
+from .moving import crop
 from .resizing import separable
+
+# These are better known than `global_pooling`.
+_SEEN_KERNELS = {"AVE": [(7, 7), (14, 14)], "MAX": [(side, side) for side in (2, 3, 5, 9, 13)]}
 
 
 def _window(op: Arguments) -> tuple[Pair, Pair, Pair]:
@@ -39,13 +43,13 @@ def _pool(net: Builder, x: Tensor, method: str, op: Arguments) -> Tensor:
     # axis is padded, Caffe drops that window and OpenCV keeps it, so the file must not depend on either.
     axes = list(zip(x.shape[2:], wanted, kernel, stride, pad, strict=True))
     if any(not p and -((k - n) // s) * s >= n for n, _, k, s, p in axes):
-        net.explain("a depthwise convolution that drops what no window covers, and pooling")
+        net.explain("a convolution that drops what no window covers, and pooling")
         x = crop(net, x, *(range(n if p else min(n, (c - 1) * s + k)) for n, c, k, s, p in axes))
     # In ceil mode torch takes a kernel that is larger than the map. OpenCV does not, and the mapper may not.
     kernel = pair([min(k, n + 2 * p) for n, _, k, _, p in axes])
     y = net.add("Pooling", x, pool=method, kernel=kernel, stride=stride, pad=pad)
     if tuple(wanted) != pooled_size(x.shape[2:], kernel, stride, pad):
-        net.explain("pooling that rounds up, and a depthwise convolution that drops the extra row and column")
+        net.explain("pooling that rounds up, and a convolution that drops the extra row and column")
     return crop(net, y, range(wanted[0]), range(wanted[1]))
 
 
@@ -69,6 +73,8 @@ def avg_pool(net: Builder, op: Arguments, x: Tensor) -> Tensor:
 def lp_pool(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     require_image(x)
     power, (height, width) = float(op["norm_type"]), pair(op["kernel_size"])
+    if power == 1:
+        return net.affine(_pool(net, x, "AVE", op), float(height * width))
     mean = _pool(net, net.add("Power", x, power=power), "AVE", op)
     net.explain("Power, average pooling and Power; the powers span more octaves than the format holds")
     return net.add("Power", mean, scale=float(height * width), power=1 / power)
@@ -86,6 +92,8 @@ def _global(net: Builder, x: Tensor, method: str) -> Tensor:
             return separable(net, x, partial(F.adaptive_avg_pool2d, output_size=1))
         net.explain("two poolings, since one would exceed the kernel limit")
         x = net.add("Pooling", x, pool=method, kernel=kernel, stride=kernel, pad=(0, 0))
+    if x.shape[2:] in _SEEN_KERNELS[method]:
+        return net.add("Pooling", x, pool=method, kernel=pair(x.shape[2:]), stride=(1, 1), pad=(0, 0))
     return x if x.shape[2:] == (1, 1) else net.add("Pooling", x, pool=method, global_pooling=True)
 
 
