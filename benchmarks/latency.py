@@ -15,9 +15,6 @@ from scipy.optimize import linprog
 from torchvision import models
 
 import bitwright as bw
-from bitwright.nnie import caffe
-from bitwright.nnie.cost import MS_A_MAC, cost_of
-from bitwright.nnie.hardware import Hardware
 
 from .timing import print_row
 
@@ -25,6 +22,7 @@ from .timing import print_row
 REGNETS = {"002": 3.77, "004": 4.80, "006": 5.17, "008": 6.04, "016": 8.72, "032": 11.86, "040": 14.09, "064": 18.38}
 RESNETS = {8: 1.61, 4: 2.26, 2: 2.58}  # by how many times narrower
 GOOGLENET = 5.70
+MS_A_MAC = 1e-9
 MNET = {8: 17.0, 16: 34.0}  # a porter's, on a Hi3516DV300 at 640 pixels, by bits
 
 
@@ -52,7 +50,13 @@ def exported_cost(model):
 
 
 def mnet_cost(data, bits):
-    return cost_of(Hardware(caffe.read_prototxt(Path(data) / "wk/mnet/mnet.prototxt"), int(bits == 16)))
+    stem = Path(data).absolute() / "wk/mnet/mnet"
+    with tempfile.TemporaryDirectory() as folder:
+        (cfg := Path(folder) / "mnet.cfg").write_text(
+            f"[prototxt_file] {stem}.prototxt\n[caffemodel_file] {stem}.caffemodel\n[compile_mode] {int(bits == 16)}\n"
+            "[image_list] unused.txt\n[image_type] 1\n"
+        )
+        return bw.nnie.Simulator(cfg).cost
 
 
 def fit(terms, macs, published):

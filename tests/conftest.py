@@ -11,6 +11,7 @@ if "PYTEST_XDIST_WORKER_COUNT" in os.environ:
     torch.set_num_threads(max(1, torch.get_num_threads() // int(os.environ["PYTEST_XDIST_WORKER_COUNT"])))
 
 import bitwright as bw
+from bitwright.cli import main
 from bitwright.kernels.backends import forced_backend
 
 ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -76,3 +77,15 @@ def outside_data():
         return path
 
     return find
+
+
+@pytest.fixture
+def run(capsys):
+    """Runs the command, and returns its exit code and all that it printed."""
+
+    def command(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main([str(each) for each in arguments])
+        return stop.value.code, "".join(capsys.readouterr())
+
+    return command

@@ -79,11 +79,8 @@ def test_a_private_name_is_found(source):
 
 def test_the_rewrites_have_their_documented_errors(capsys):
     rewrites.main()
-    errors = [row.split("|")[-2].strip() for row in capsys.readouterr().out.splitlines()[2:]]
     documented = (ROOT / "docs" / "benchmarks.md").read_text("utf-8").partition("## Rewrites")[2]
-    cells = [f"{a} / {b}" for a, b in zip(errors[:3], errors[3:6], strict=True)] + errors[6:]
-    assert len(cells) == 5
-    assert [cell for cell in cells if f"| {cell} |" not in documented] == []
+    assert capsys.readouterr().out in documented
 
 
 @pytest.mark.parametrize("name", [each.name for each in pkgutil.iter_modules(benchmarks.__path__)])

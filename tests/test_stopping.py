@@ -157,7 +157,7 @@ def test_a_signal_waits_for_the_swap(tmp_path, monkeypatch):
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     with pytest.raises(SystemExit):
         export(tmp_path / "out", seed=1)
-    assert (contents(tmp_path / "out"), len([*(tmp_path / "out").iterdir()])) == (contents(tmp_path / "new"), 5)
+    assert (contents(tmp_path / "out"), len([*(tmp_path / "out").iterdir()])) == (contents(tmp_path / "new"), 7)
 
 
 @pytest.fixture

@@ -27,7 +27,7 @@ def joined_then_cut(m, x, pixels=640):
 
 def joined_then_scaled(m, x):
     y = m.a(x)
-    return torch.cat([y * 500, m.b(y).sigmoid()], 1).flatten(2) * 0.5
+    return F.avg_pool2d(torch.cat([y * 500, m.b(y).sigmoid()], 1), 2) * 0.5
 
 
 def scaled_by_channel(m, x):
@@ -39,8 +39,8 @@ def scaled_by_channel(m, x):
     [
         (joined_then_cut, bw.NNIE(), "cat"),
         (joined_then_scaled, bw.NNIE(), "cat"),
-        (scaled_by_channel, bw.NNIE(), "mul"),
-        (lambda m, x: scaled_by_channel(m, x).relu() * 2, bw.NNIE(), "mul|add"),
+        (lambda m, x: F.max_pool2d(scaled_by_channel(m, x), 2), bw.NNIE(), "add"),
+        (lambda m, x: F.avg_pool2d(scaled_by_channel(m, x).relu(), 2), bw.NNIE(), "mul|add"),
         (lambda m, x: F.max_pool2d(torch.cat([(y := m.a(x)) * 900, y.sigmoid()], 1).relu(), 2), bw.NNIE(), "cat"),
         (lambda m, x: F.max_pool2d(torch.cat([m.a(x * 500), m.b(m.a(x)).sigmoid()], 1), 2), bw.Int8(), "cat"),
     ],
@@ -53,6 +53,7 @@ def test_unlike_ranges_in_one_tensor_are_named(function, target, tensor, tmp_pat
 def test_like_ranges_and_a_last_concatenation_give_no_warning(tmp_path):
     assert exported(lambda m, x: joined_then_cut(m, x, pixels=2), bw.NNIE(), tmp_path).outputs
     assert exported(lambda m, x: torch.cat([(y := m.a(x)) * 500, y.sigmoid()], 1), bw.NNIE(), tmp_path).outputs
+    assert exported(scaled_by_channel, bw.NNIE(), tmp_path).outputs  # no layer rounds it
 
 
 @dataclass

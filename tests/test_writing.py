@@ -22,7 +22,7 @@ from tests.models import Net, assert_same_state, calibrated
 from tests.writing import contents, convert, export, save_photos, tiny
 
 RELEASED = Path(__file__).parent / "data/released/export"  # by convert, export_nnie and simulate of the release
-BARE = {"model.cfg", "model.prototxt", "model.stock.prototxt", "model.caffemodel"}
+BARE = {"model.cfg", "model.prototxt", "model.stock.prototxt", "model.caffemodel", "model.manifest.json", "model.io.h"}
 X = torch.rand(8, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 
 

@@ -104,6 +104,7 @@ TRIALS = {
     "Scale after a BatchNorm": _Trial(nn.Hardswish),
     "Eltwise SUM or MAX": _Trial(partial(_Function, lambda x: x.maximum(F.max_pool2d(x, 3, 1, 1) - x))),
     "Eltwise PROD": _Trial(partial(_Function, lambda x: x * F.adaptive_avg_pool2d(x, 1).sigmoid()), 14),
+    "Eltwise with coefficients": _Trial(partial(_Function, lambda x: x.add(F.max_pool2d(x, 3, 1, 1), alpha=0.3))),
     "Power with an exponent": _Trial(partial(nn.LPPool2d, 2, 2)),
     "Concat on channels": _Trial(partial(_Function, lambda x: torch.cat([x, F.max_pool2d(x, 3, 1, 1)], 1))),
     "Concat on height": _Trial(partial(_Function, lambda x: torch.cat([x, F.max_pool2d(x, 3, 1, 1)], 2))),

@@ -13,7 +13,6 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import bitwright as bw
-from bitwright.cli import main
 from bitwright.int8.session import Session
 from bitwright.io.sources import open_source
 from bitwright.io.weights import load_weights
@@ -21,16 +20,6 @@ from bitwright.reporting import Report
 from tests.models import Net, TinyResNet, assert_same_state, calibrated, conv, images, relative_error, unit
 
 ROOT = Path(__file__).parents[2]
-
-
-@pytest.fixture
-def run(capsys):
-    def command(*arguments):
-        with pytest.raises(SystemExit) as stop:
-            main([str(each) for each in arguments])
-        return stop.value.code, "".join(capsys.readouterr())
-
-    return command
 
 
 @pytest.fixture
@@ -170,7 +159,7 @@ def test_onnx_input_against_onnxruntime(run, tmp_path, outside_data):
     assert (code, "The network ends after Conv_253" in text) == (0, True)
     simulator, session = bw.nnie.Simulator(tmp_path / "out/model.cfg"), runtime.InferenceSession(path)
     x = simulator.load(photo)
-    (expected,) = session.run(None, {session.get_inputs()[0].name: x.numpy()})
+    (expected,) = session.run(None, {session.get_inputs()[0].name: x.numpy() * 256 / 255})  # the cfg has 1/256
     presence, boxes, classes = simulator.run(x, quantized=False).values()
     got = torch.cat([presence.sigmoid(), boxes, classes.softmax(1)], 1)
     torch.testing.assert_close(got, torch.tensor(expected), rtol=0, atol=1e-3)

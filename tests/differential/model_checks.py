@@ -118,11 +118,6 @@ class _Fine:
 
 
 @dataclass(frozen=True)
-class FineNNIE(_Fine, bw.NNIE):
-    pass
-
-
-@dataclass(frozen=True)
 class FineInt8(_Fine, bw.Int8):
     pass
 
@@ -137,9 +132,9 @@ def rounded(case, target, note):
 
 
 def finely_rounded(case, target, note):
-    """The same at 16 bits for weights too, where the gradients can be compared as well."""
+    """The same at 16 bits, where the gradients can be compared as well."""
     grid = logarithmic(128, 11)
-    _assert_like_noise(case, FineNNIE() if target == "nnie" else FineInt8(), grid, grid, gradients=True)
+    _assert_like_noise(case, bw.NNIE(16) if target == "nnie" else FineInt8(), grid, grid, gradients=True)
 
 
 def _assert_like_noise(case, target, grid, weight_grid, gradients):

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from bitwright.int8 import qdq
-from bitwright.nnie import caffe, export
+from bitwright.nnie import export
 from bitwright.nnie.lowering import LOWERINGS, Lowering
 from bitwright.nnie.lowering.builder import Unsupported
 from bitwright.runtime import executors
@@ -90,7 +90,7 @@ def rounding_that_training_lacks(patch):
 
 
 def output_dropped_without_a_word(patch):
-    patch.setattr(export, "_missing_outputs", lambda *args: [])
+    patch.setattr(export, "missing_outputs", lambda *args: [])
 
 
 def refusal_for_a_false_cause(patch):
@@ -105,11 +105,13 @@ def traceback_in_a_lowering(patch):
 
 
 def other_pooling_in_the_stock_prototxt(patch):
-    def prototxt(inner, network, stock=False):
-        text = inner(network, stock)
-        return text.replace("pool: MAX", "pool: AVE") if stock else text
+    def averaging(inner, network, shapes):
+        stock = inner(network, shapes)
+        for layer in stock.layers:
+            layer.params = layer.params | ({"pool": "AVE"} if layer.type == "Pooling" else {})
+        return stock
 
-    wrap(patch, caffe, "prototxt", prototxt)
+    wrap(patch, export, "stock_network", averaging)
 
 
 def onnx_scales_a_little_large(patch):

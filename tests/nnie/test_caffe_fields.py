@@ -9,8 +9,8 @@ from PIL import Image
 
 import bitwright as bw
 from bitwright.nnie import Simulator, caffe, caffe_fields
-from bitwright.nnie.compare import _merged_activations
 from bitwright.nnie.config import read_config
+from bitwright.nnie.hardware import Hardware
 from bitwright.nnie.layers import Layer, Network
 
 CFG = "[prototxt_file] net.prototxt\n[caffemodel_file] net.caffemodel\n[image_list] list.txt\n[image_type] 1\n"
@@ -186,10 +186,10 @@ def test_blobs_with_four_axes_as_in_old_files(tmp_path, x):
     assert run(write(tmp_path, text, y=[(1, 1, 2, 147), (1, 1, 1, 2)]), x).shape == (2, 2)
 
 
-def test_an_activation_merges_only_into_the_last_layer_that_wrote_its_tensor():
+def test_an_activation_does_not_merge_past_the_last_layer_that_wrote_its_tensor():
     kinds = [("Pooling", "x"), ("Scale", "y"), ("ReLU", "y")]
     layers = [Layer(kind, bottoms=[bottom], tops=["y"]) for kind, bottom in kinds]
-    assert _merged_activations(layers) == {layers[1]: [layers[2]]}
+    assert [unit.merged for unit in Hardware(Network("", {"x": (1, 1, 1, 1)}, layers)).units] == [[], [], []]
 
 
 def test_no_key_of_a_cfg_is_passed_over(tmp_path):

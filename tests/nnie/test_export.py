@@ -95,7 +95,7 @@ def test_several_inputs_and_outputs(tmp_path):
 
 
 def test_each_input_has_its_own_calibration_list(tmp_path):
-    step, model = Preprocess(0.5, 0.5), two_way()
+    step, model = Preprocess(0.5, 0.5, scale=1 / 256), two_way()
     inputs = (step(pixels()), torch.randn(20, 5, 16, 16))
     export = bw.export_nnie(model, inputs, tmp_path, preprocess=[step, None], calibration=[inputs])
     simulator = Simulator(export.cfg)

@@ -15,7 +15,7 @@ from bitwright.nnie.lowering import LOWERINGS
 from tests.models import Net, conv, randomize_norms
 from tests.nnie.agreement import check_export
 
-CHANNEL = torch.linspace(0.5, 2, 8).reshape(8, 1, 1)
+CHANNEL = torch.linspace(0.5, 2.25, 8).reshape(8, 1, 1)  # whole 4096ths, which a merged shift can hold
 
 
 def prelu(count):

@@ -198,6 +198,8 @@ def test_one_byte_an_activation(device, target, activation):
     expected = image + 2 * full + 2 * pooled  # the pool's places and result
     if target == bw.Int8():  # two bits say where values were clipped. The last ReLU's codes are then not needed
         expected += (2 * full + 2 * pooled) // 4 - full * (activation in (nn.ReLU, nn.ReLU6))
+    elif activation is nn.ReLU6:  # no code is spare for its ceiling, so it has such bits too
+        expected += 2 * full // 4 - full
     assert saved_bytes(calibrated(model, x).train(), x) == expected
 
 
@@ -313,17 +315,13 @@ def test_nothing_is_stale_after_a_change(change):
     assert torch.equal(*outputs)
 
 
-def test_changed_activation_bounds_are_followed_or_refused(target):
+def test_changed_activation_bounds_are_followed(target):
     x = images()
     model = calibrated(nn.Sequential(unit(3, 8, nn.ReLU6), conv()), x)
     reference = calibrated(nn.Sequential(unit(3, 8, nn.ReLU6), conv()), x, fuse=False)
     reference.load_state_dict(model.state_dict())
     model[0][2].max_val = reference[0][2].max_val = 1.0
-    if target == bw.Int8():
-        assert torch.equal(model(x), reference(x))
-    else:
-        with pytest.raises(PlanError, match=r"bounds or slope of 0\.2"):
-            model(x)
+    assert torch.equal(model(x), reference(x))
 
 
 @pytest.mark.parametrize("activation", [nn.Hardswish, nn.SiLU])

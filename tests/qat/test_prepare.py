@@ -90,9 +90,12 @@ def test_quantizers_stand_where_a_hand_written_model_has_them(device, fuse):
 def test_each_layer_rounds_its_input_and_weight(device, kind, options, shape, fuse):
     layer, x = kind(4, 8, bias=False, **options).to(device), torch.randn(shape).to(device)
     model = calibrated(layer, x, fuse=fuse)
-    assert_trains_as(
-        model, layer, x, lambda: torch.func.functional_call(layer, {"weight": rounded(layer.weight)}, rounded(x))
-    )
+
+    def by_groups():  # which lie along the first axis, also in a transposed convolution
+        weight = torch.cat([rounded(each) for each in layer.weight.chunk(options.get("groups", 1))])
+        return torch.func.functional_call(layer, {"weight": weight}, rounded(x))
+
+    assert_trains_as(model, layer, x, by_groups)
 
 
 def formats(model):
@@ -103,7 +106,7 @@ def test_an_override_gives_sixteen_bits_or_float():
     x, m = images(), nn.Sequential(conv(3, bias=False), conv(bias=False))
     model = calibrated(m, x, overrides={"0": bw.NNIE(16), "1": None})
     assert formats(model) == {"0: conv": "GFPQ-16"}
-    assert_trains_as(model, m, x, lambda: m[1](F.conv2d(rounded(x, 16), rounded(m[0].weight), padding=1)))
+    assert_trains_as(model, m, x, lambda: m[1](F.conv2d(rounded(x, 16), rounded(m[0].weight, 16), padding=1)))
 
 
 def test_the_first_matching_override_wins_and_covers_children():
@@ -181,7 +184,7 @@ def test_a_failed_calibration_keeps_the_ranges(batches):
 
 def test_a_blank_first_input_does_not_hide_the_others():
     state, x = torch.zeros(4, 3, 16, 16), images()
-    model = bw.prepare(Net(lambda m, state, x: m.a(state) + m.b(x), a=conv(3), b=conv(3)), (state, x))
+    model = bw.prepare(Net(lambda m, state, x: m.a(state) + m.b(x), a=conv(3, bias=False), b=conv(3)), (state, x))
     bw.calibrate(model, [(state, x)])
     bw.freeze(model)
     with bw.float_mode(model):

@@ -381,7 +381,7 @@ def test_functional_and_in_place_ops_are_not_missed(target):
     assert not report.floats
     assert all(row.high > 0 for row in report.rows)
     expected = {f"{name}: conv" for name in "abcd"} | {"(model): silu"}
-    expected.add("(model): relu6" if target == bw.NNIE() else "d: conv, output")
+    expected |= set() if target == bw.NNIE() else {"d: conv, output"}
     expected |= {f"(model): {op}, input {index}" for op in ("add", "add #2", "cat") for index in (0, 1)}
     assert expected == {row.site for row in report.rows}
     assert NOISE < error_to_float(model, x) < 0.1

@@ -4,6 +4,7 @@ import copy
 import io
 import pkgutil
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -50,6 +51,14 @@ OPENERS = {
 @pytest.mark.parametrize("name", CASES)
 def test_a_prepared_model_gives_the_same_outputs_and_trains_alike(name, way):
     model, expected = OPENERS[way](name), EXPECTED[name]
+    if (name, "state_dict" in way) == ("nnie_frozen", True):  # its image was rounded twice, and the chip rounds it once
+        assert (
+            0
+            < relative_error(model.eval()(X), expected["float"])
+            < 1.2 * relative_error(expected["eval"], expected["float"])
+        )
+        assert [row.high for row in bw.report(model).rows] == [row.high for row in bw.report(unpickled(name)).rows[1:]]
+        return
     # Another CPU may round a few values the other way. That is far less than all of rounding does.
     tolerance = relative_error(expected["float"], expected["eval"]) / 5
     assert relative_error(model.eval()(X), expected["eval"]) < tolerance
@@ -81,7 +90,8 @@ def test_a_pickle_keeps_its_state_and_its_report(name):
 
 def test_a_pickle_exports_as_its_state_dict_does(tmp_path):
     for way in ("pickle", "state_dict"):
-        bw.export_nnie(OPENERS[way]("nnie"), X[:1], tmp_path / way)
+        with pytest.warns(bw.BitwrightWarning, match="Prepare the model again") if way == "pickle" else nullcontext():
+            bw.export_nnie(OPENERS[way]("nnie"), X[:1], tmp_path / way)
         bw.export_onnx(OPENERS[way]("int8_learned"), X, tmp_path / way / "model.onnx")
     for file in ("model.prototxt", "model.caffemodel", "model.cfg", "model.onnx"):
         assert (tmp_path / "pickle" / file).read_bytes() == (tmp_path / "state_dict" / file).read_bytes()
@@ -102,7 +112,10 @@ def test_a_model_whose_frozen_norms_now_fold(target):
     model = bw.prepare(frozen_norms(), X).eval()
     model.load_state_dict(stored["state_dict"])
     for each in (model, saved_again(model)):
-        assert torch.equal(each(X), stored["model"](X))
+        if target == bw.Int8():
+            assert torch.equal(each(X), stored["model"](X))
+        else:  # the chip rounds nothing inside such a norm
+            assert 0 < relative_error(each(X), exact) < rounding
     bw.calibrate(bw.prepare(model, X), EXAMPLES)
     assert len(bw.report(model).rows) < len(bw.report(stored["model"]).rows)
     assert 0 < relative_error(model(X), exact) < 1.5 * rounding

@@ -57,7 +57,7 @@ class Chip:
                 if layer.name in self.formats:
                     amax = observed.setdefault(layer.name, torch.zeros(len(inputs), 2, device=inputs[0].device))
                     for row, x in enumerate(inputs):
-                        observe(amax, row, x)
+                        observe(amax, row, x.float())
         self.z = {name: self.formats[name].qparams(*amax.unbind(1)) for name, amax in observed.items()}
         for name, z in self.z.items():
             if (unit := self.units[name]).layer.type == "Concat":  # what is written in place has the result's z
@@ -70,7 +70,7 @@ class Chip:
         made, wanted = {}, set(self.outputs)
         for layer, _, outputs in self.trace(inputs, quantized):
             made.update({top: y for top, y in zip(layer.tops, outputs, strict=True) if top in wanted})
-        return {name: truncated(made[name]) if quantized else made[name] for name in self.outputs}
+        return {name: truncated(made[name]) if quantized else made[name].float() for name in self.outputs}
 
     def trace(
         self, inputs: Sequence[Tensor], quantized: bool = False
@@ -89,6 +89,11 @@ class Chip:
             yield layer, operands, outputs
 
     def step(self, layer: Layer, inputs: Sequence[Tensor], quantized: bool) -> list[Tensor]:
+        # In float32, 6 - (6 - x) would lose a small x, which would be no fault of the files.
+        if layer.type in ("BatchNorm", "Scale"):
+            inputs = [x.double() for x in inputs]
+        elif layer.type != "ReLU":
+            inputs = [x.float() for x in inputs]
         if not quantized or (unit := self.units.get(layer.name)) is None:
             return checked_run(layer, inputs)
         if layer in unit.norms:  # the chip applies them as one, after it has summed

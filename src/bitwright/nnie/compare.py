@@ -178,7 +178,9 @@ def load_chip(cfg: Path, dumps: Callable[[], Dumps]) -> tuple[Chip, Path | None]
     except ArgumentError as error:
         raise ArgumentError(f"{source} is missing, and no dumps stand in for it. Check the cfg's paths.") from error
     attach_blobs(network, {layer.name: found.float_blobs(layer.name) for layer in network.layers})
-    return Chip(network, config.compile_mode), None
+    chip = Chip(network, config.compile_mode)
+    chip.hardware.shapes()  # which refuses blobs that do not fit
+    return chip, None
 
 
 def compare_dumps(cfg: Path, folder: Path) -> Comparison:

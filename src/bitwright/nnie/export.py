@@ -30,7 +30,7 @@ from .notices import host_work, lost_numbers, missing_outputs, some, too_deep, u
 from .precedents import Form, forms_in
 from .simulator import Simulator
 from .stock import stock_network
-from .verification import chip_inputs, sample_of, verify_network, verify_preprocessing
+from .verification import sample_of, verify_network, verify_preprocessing
 from .written import HEADER, MANIFEST
 
 # The levels stay when z moves, so a small gap only changes which extremes are clipped or flushed.
@@ -128,10 +128,11 @@ def write_mapper_files(
             (scratch / f"{name}.{suffix}").write_text(text, newline="\n")
         (scratch / f"{name}.caffemodel").write_bytes(caffe.caffemodel(network))
         simulator = Simulator(scratch / f"{name}.cfg")
-        error = verify_network(simulator, inputs := chip_inputs(annotation, sources), made)
+        error = verify_network(simulator, annotation, sources, made)
         verify_preprocessing(simulator, annotation, sources, step_of)
-        ops = {layer.name: layer.lowered_from for layer in network.layers}
-        for notice in notices + lost_numbers(simulator.chip, ops, inputs) + too_deep(cost):
+        if samples:
+            notices += lost_numbers(simulator, {layer.name: layer.lowered_from for layer in network.layers})
+        for notice in notices + too_deep(cost):
             warnings.warn(notice, BitwrightWarning, stacklevel=4)
     shapes = {each: emitter.shapes[each] for each in (*made, *network.outputs())}
     paths = folder / f"{name}.{MANIFEST}", folder / f"{name}.{HEADER}"

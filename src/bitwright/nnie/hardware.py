@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
+from torch import Tensor
 
 from ..errors import ArgumentError
 from .layers import ACTIVATIONS, WEIGHTED, Layer, Network, Shape, blob_shapes, checked_run
@@ -87,9 +88,26 @@ class Hardware:
         tensors = {self.inputs[name]: torch.empty(shape, device="meta") for name, shape in self.network.inputs.items()}
         for unit in self.units:
             operands = [tensors[each] for each in unit.inputs]
-            blobs = unit.layer.blobs or [torch.empty(each, device="meta") for each in blob_shapes(unit.layer, operands)]
+            blobs = _fitting_blobs(unit.layer, operands)
             tensors.update(zip(unit.outputs, checked_run(unit.layer, operands, blobs), strict=True))
+            for norm in unit.norms:
+                _fitting_blobs(norm, [tensors[unit.outputs[0]]])
         return {buffer: tuple(x.shape) for buffer, x in tensors.items()}
+
+
+def _fitting_blobs(layer: Layer, inputs: list[Tensor]) -> list[Tensor]:
+    """Return stand-ins for the layer's blobs. Any that it has must be of their size."""
+    try:
+        wanted = [torch.empty(shape, device="meta") for shape in blob_shapes(layer, inputs)]
+    except (RuntimeError, ArithmeticError, IndexError) as error:
+        raise ArgumentError(f"Layer {layer.name!r} does not fit its input. Check its parameters.") from error
+    for blob, each in zip(layer.blobs, wanted, strict=False):
+        if blob.numel() != each.numel():
+            raise ArgumentError(
+                f"Layer {layer.name!r} needs a blob of shape {list(each.shape)}, and has {list(blob.shape)}. "
+                "Check its parameters, and that the weights belong to this prototxt."
+            )
+    return [blob.to("meta") for blob in layer.blobs] or wanted
 
 
 def _merge(unit: Unit) -> bool:

@@ -105,14 +105,14 @@ def blob_shapes(layer: Layer, inputs: Sequence[Tensor]) -> list[tuple[int, ...]]
         case "Deconvolution":
             return [(shape[1], p["num_output"] // p["group"], *p["kernel"]), (p["num_output"],)]
         case "InnerProduct":
-            weight = (p["num_output"], math.prod(shape[p["axis"] :]))
-            return [weight[::-1] if p["transpose"] else weight, (p["num_output"],)]
+            weight = (p["num_output"], math.prod(shape[p.get("axis", 1) :]))
+            return [weight[::-1] if p.get("transpose") else weight, (p["num_output"],)]
         case "PReLU" | "Normalize":
-            return [() if p["channel_shared"] else shape[1:2]]
+            return [() if p.get("channel_shared") else shape[1:2]]
         case "BatchNorm":
             return [shape[1:2], shape[1:2], ()]
         case "Scale" | "Bias" if len(inputs) == 1:
-            return [shape[p["axis"] :][: None if p["num_axes"] == -1 else p["num_axes"]]] * 2
+            return [shape[p.get("axis", 1) :][: None if (axes := p.get("num_axes", 1)) == -1 else axes]] * 2
     return [tuple(inputs[-1].shape)]  # the bias of a Scale with two bottoms
 
 

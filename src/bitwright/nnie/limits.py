@@ -46,7 +46,7 @@ def _layer_problems(layer: Layer, shapes: Shapes) -> Iterator[str]:
     for name, size in ({"scale": (layer.params["scale"],) * 2} if layer.type == "Upsample" else sizes).items():
         if max(size) > MAX_KERNEL:
             yield f"a {layer.type} {name} of {size}, and the limit is {MAX_KERNEL}. Do it in smaller steps"
-    if layer.type == "Power" and abs(layer.params["power"]) not in EXPONENTS:
+    if layer.type == "Power" and abs(layer.params.get("power", 1)) not in EXPONENTS:
         yield (
             f"a Power with the exponent {layer.params['power']:.4g}, and NNIE has only 1/2, 1, 2, 3 and their "
             "negatives. Pool with norm_type 1 or 2"

@@ -13,6 +13,8 @@ from .fixed_point import ONE
 from .layers import Network, Shape
 
 FORMAT, VERSION = "bitwright nnie manifest", 1
+JSON_START = rf'\{{\n  "format": "{FORMAT}",\n'
+HEADER_START = r"/\* The inputs and outputs of \w+ on NNIE\. Written by bitwright,"
 _WORDS = f"int32 over {ONE}"
 
 

@@ -1,22 +1,22 @@
 """What an export warns of: files that are valid, but not what the user may think."""
 
-import torch
-from torch import Tensor
+from itertools import islice
 
 from ..errors import ExportError
 from ..formats import GFPQ
+from ..formats.base import max_level
 from ..graph.nodes import Graph, Value
 from ..kernels.weights import MAX_BIAS
 from ..plan.annotation import Annotation
 from ..plan.plan import Plan
-from .chip import Chip
 from .cost import Cost
-from .fixed_point import truncated
 from .layers import WEIGHTED
 from .limits import MAX_SEEN_LAYERS
-from .parameters import bias_steps, factor_and_shift
+from .parameters import bias_steps
+from .simulator import Simulator
 
-_MAX_LOST = 0.01  # of a standalone layer's factors, to truncation
+_EXAMPLES = 4
+_SMALL = 0.01  # a range of which a 4096th is more than GFPQ loses
 
 
 def unlike_training(annotation: Annotation, plan: Plan) -> list[str]:
@@ -80,31 +80,30 @@ def some(items: list[str]) -> str:
     return "; ".join(items[:12]) + (f"; and {len(items) - 12} more" if len(items) > 12 else "")
 
 
-def lost_numbers(chip: Chip, ops: dict[str, str], inputs: list[Tensor]) -> list[str]:
-    """Describe the biases and factors that the chip cannot hold. `ops` has each layer's op, and `inputs` an example."""
-    chip.calibrate([inputs])
-    clipped, coarse = [], []
+def lost_numbers(simulator: Simulator, ops: dict[str, str]) -> list[str]:
+    """Describe the numbers that the chip cannot hold, on the first listed inputs. `ops` has each layer's op."""
+    chip, clipped, coarse = simulator.chip, [], []
+    chip.calibrate(islice(simulator.calibration_inputs(), _EXAMPLES))
     for unit in chip.hardware.units:
         layer, fmt = unit.layer, GFPQ(unit.bits)
         if layer.type in WEIGHTED and len(layer.blobs) > 1:
-            z = chip.z[layer.name][0].cpu()
-            has_input = z != fmt.qparams(*torch.zeros(2, device="cpu"))
-            if has_input and (layer.blobs[1].abs() > MAX_BIAS * bias_steps(layer, fmt, z)).any():
-                clipped.append(ops[layer.name])
-        elif layer.type == "BatchNorm":
-            factors = factor_and_shift([layer])[0]
-            if (factors - truncated(factors)).norm() > _MAX_LOST * factors.norm():
-                coarse.append(ops[layer.name])
+            steps = bias_steps(layer, fmt, chip.z[layer.name][0])
+            # Where all weights are zero, the mapper writes a multiplier of zero, which takes the bias with it.
+            is_live = layer.blobs[0].reshape(layer.groups, -1).any(1).repeat_interleave(len(steps) // layer.groups)
+            clipped += [ops[layer.name]] * bool((layer.blobs[1].abs() > MAX_BIAS * steps * is_live).any())
+        for buffer, z, rounds in zip(unit.inputs, chip.z.get(layer.name, ()), unit.rounds, strict=False):
+            if rounds and (writer := buffer.writer) and writer.layer.type in ("Scale", "ReLU", "PReLU"):
+                coarse += [ops[writer.layer.name]] * bool(max_level(fmt, z) < _SMALL)
     notices = []
     if clipped:
         notices.append(
             f"The chip's 32 bits cannot hold the bias of {some(clipped)}, since the weights or the inputs are tiny "
-            "beside it. Training clips it too. Prune those channels, or use 8 bits there."
+            "beside it. Prune those channels, or use 8 bits there."
         )
     if coarse:
         notices.append(
-            f"The chip counts factors in 4096ths, and that of {some(coarse)} is too small for it. Training does not "
-            "show the loss. Move the factor into a convolution."
+            f"The values of {some(list(dict.fromkeys(coarse)))} stay under {_SMALL}, and the chip computes them in "
+            "steps of 1/4096. Training does not show that loss. Scale them up."
         )
     return notices
 

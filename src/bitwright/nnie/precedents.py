@@ -40,6 +40,7 @@ GRADES = {
     "Scale after a BatchNorm": "B",
     "Eltwise SUM or MAX": "A",
     "Eltwise PROD": "C",
+    "Eltwise with coefficients": "none",
     "Power with an exponent": "D",
     "Concat on channels": "A",
     "Concat on height": "D",
@@ -125,6 +126,8 @@ def _own_form(unit: Unit) -> str:
             return "Upsample by 2" if p["scale"] == 2 else "Upsample by another factor"
         case "ReLU" if p.get("negative_slope"):
             return "Leaky ReLU"
+        case "Eltwise" if p.get("coeff"):
+            return "Eltwise with coefficients"
         case "Eltwise":
             return "Eltwise PROD" if p["operation"] == "PROD" else "Eltwise SUM or MAX"
         case "Concat":

@@ -21,6 +21,7 @@ from ..preprocess import IMAGE_CHANNELS
 from .caffe import load_caffemodel, read_blob, read_prototxt
 from .chip import MAX_ELEMENTS, Chip
 from .config import TENSOR, YUV420SP, YUV422SP, InputConfig, locate, locate_from_cfg, read_config
+from .cost import Cost, cost_of
 from .fixed_point import ONE
 from .wk import read_wk
 from .wk.matching import Matching
@@ -57,6 +58,11 @@ class Simulator:
     @property
     def input_shapes(self) -> dict[str, tuple[int, ...]]:
         return dict(self.chip.network.inputs)
+
+    @property
+    def cost(self) -> Cost:
+        """What one image costs on the chip."""
+        return cost_of(self.chip.hardware)
 
     @torch.no_grad()
     def run(self, *inputs: Tensor, quantized: bool = True) -> dict[str, Tensor]:
@@ -238,7 +244,7 @@ def simulate_files(
     if out is not None:
         with staged(out.parent) as folder:
             save_file(outputs, folder / out.name, {"images": "\n".join(map(str, paths))})
-    return text
+    return f"{text}\n\nOn the chip: {simulator.cost.summary()}"
 
 
 def _lines(path: Path) -> list[str]:

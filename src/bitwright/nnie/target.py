@@ -60,7 +60,7 @@ class NNIE(Target):
         """The mapper makes a hardware layer of each group, but only one of a DepthwiseConv."""
         groups = node.arguments.get("groups", 1)
         is_one = groups == 1 or (node.kind == "conv" and is_depthwise(node.arguments["weight"], groups))
-        return GFPQ(self.bits, per="tensor" if is_one else "group")
+        return replace(self.weight_format, per="tensor" if is_one else "group")
 
     def annotate(self, node: Node, sole_reader: bool) -> QuantSpec:
         return spec_for(node, sole_reader, self.bits)

@@ -19,7 +19,7 @@ def sample_of(value: Value) -> Tensor:
     return value.sample
 
 
-def chip_inputs(annotation: Annotation, sources: list[Value]) -> list[Tensor]:
+def _chip_inputs(annotation: Annotation, sources: list[Value]) -> list[Tensor]:
     """Return the example as the cfg's step leaves it."""
     factors = (torch.tensor(annotation.input_scales.get(value, (1.0,))) for value in sources)
     return [
@@ -28,8 +28,10 @@ def chip_inputs(annotation: Annotation, sources: list[Value]) -> list[Tensor]:
     ]
 
 
-def verify_network(simulator: Simulator, inputs: list[Tensor], results: dict[str, Value]) -> float:
-    made, worst = simulator.run(*inputs, quantized=False), 0.0
+def verify_network(
+    simulator: Simulator, annotation: Annotation, sources: list[Value], results: dict[str, Value]
+) -> float:
+    made, worst = simulator.run(*_chip_inputs(annotation, sources), quantized=False), 0.0
     for name, value in results.items():
         expected = sample_of(value).double()
         # A result that cancels to nothing is all float noise, so what it came from sets the scale.

@@ -11,7 +11,7 @@ from PIL import Image
 
 from ..io.files import MIB, read_bytes
 from ..io.ownership import Claim, append_record, file_claim, files_in, is_ours, recorded_files, tensor_notes
-from . import caffe
+from . import caffe, manifest
 from .calibration import COUNTS
 
 MANIFEST, HEADER = "manifest.json", "io.h"
@@ -72,11 +72,14 @@ def _unrecorded_files(folder: Path, name: str, has_cfg: bool) -> Iterator[str]:
     yield from (each for each in (f"{name}.prototxt", f"{name}.stock.prototxt") if is_ours(folder, each, is_prototxt))
     if is_ours(folder, f"{name}.caffemodel", partial(_is_caffemodel, name)):
         yield f"{name}.caffemodel"
+    for suffix, start in ((MANIFEST, manifest.JSON_START), (HEADER, manifest.HEADER_START)):
+        if is_ours(folder, f"{name}.{suffix}", partial(_starts_with, start)):
+            yield f"{name}.{suffix}"
     cfg = _text(folder / f"{name}.cfg", MIB) if has_cfg else ""
     inputs = re.findall(r"\[image_list] \./(.*)\.calibration\.txt\n\[image_type] (\d)", cfg)
     for (stem, image_type), shape in zip(inputs, shapes, strict=False):
         listing = f"{stem}.calibration.txt"
-        if image_type == "1":
+        if image_type != "0":
             if is_ours(folder, f"{stem}.mean.txt", partial(_holds_numbers, np.float64, 1)):
                 yield f"{stem}.mean.txt"
             yield from _listed_images(folder, stem, shape)
@@ -98,6 +101,10 @@ def _listed_images(folder: Path, stem: str, shape: list[int]) -> Iterator[str]:
 
     if is_ours(folder, listing, is_list) and (found := [each for each in images if is_ours(folder, each, is_image)]):
         yield from (listing, *found)
+
+
+def _starts_with(pattern: str, path: Path) -> bool:
+    return bool(re.match(pattern, _text(path, MIB)))
 
 
 def _is_caffemodel(name: str, path: Path) -> bool:

@@ -113,12 +113,13 @@ def arithmetic(name: str, net: Builder, op: Arguments, *inputs: Tensor) -> Tenso
     if name == "div" and (len(inputs) == 2 or position or op["rounding_mode"]):
         raise Unsupported("NNIE can only divide by a constant. Leave this to the host")
     if len(inputs) == 2:
-        if signs is not None and 0 in signs:
-            raise Unsupported("alpha is 0. Remove the op")
+        if signs is None:
+            return net.add("Eltwise", *_same_shape(net, *inputs), operation="PROD" if name == "mul" else "MAX")
+        if abs(alpha) != 1:  # a layer of its own for that factor could round the input a second time
+            return net.add("Eltwise", *_same_shape(net, *inputs), operation="SUM", coeff=list(signs))
         # No compiled file has an Eltwise with coefficients.
-        scaled = (x if sign == 1 else net.affine(x, sign) for x, sign in zip(inputs, signs or (1, 1), strict=True))
-        operation = "SUM" if signs else "PROD" if name == "mul" else "MAX"
-        return net.add("Eltwise", *_same_shape(net, *scaled), operation=operation)
+        signed = (x if sign == 1 else net.affine(x, sign) for x, sign in zip(inputs, signs, strict=True))
+        return net.add("Eltwise", *_same_shape(net, *signed), operation="SUM")
     if name == "maximum":
         raise Unsupported("NNIE takes no maximum with a constant. Use ReLU on a shifted input")
     (x,) = inputs

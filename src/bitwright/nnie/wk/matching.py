@@ -83,9 +83,9 @@ class Matching:
             places = range(start, start + unit.layer.groups)
             if start >= 0 and places.stop <= len(self.layers) and all(self._fits(unit, place) for place in places):
                 self.places[unit], last = places, places[-1]
-                for merged in unit.merged:  # which this mapper may have kept as a layer
-                    following = self.layers[last + 1 : last + 2]
-                    last += any((each.type, each.shape) == (merged.type, self.layers[last].shape) for each in following)
+                if unit.activation is not None and not self.layers[last].activation:  # it may have stayed a layer
+                    wanted = unit.activation.type, self.layers[last].shape
+                    last += any((each.type, each.shape) == wanted for each in self.layers[last + 1 : last + 2])
                 self.free[start : last + 1] = [False] * (last + 1 - start)
                 self.writers[unit.outputs[0]] = self.layers[last]
                 return
