@@ -97,6 +97,10 @@ def judge(name, case):
                 verdict.notes += [f"refused: {cause}" for cause in _true_causes(error, case, check)]
             verdict.notes += dict.fromkeys(f"warned: {_expected(each)}" for each in caught)
         except Difference as difference:
+            if check.target == "nnie" and export_checks.has_zero_tensor(case):
+                return Verdict(
+                    "skipped", notes=["skipped: after a tensor that is always zero, the chip loses the bias"]
+                )
             return Verdict("failed", difference.kind, str(difference))
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)

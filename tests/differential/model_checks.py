@@ -117,6 +117,10 @@ class _Fine:
     activation_format = weight_format = bw.GFPQ(16)
 
 
+class FineNNIE(bw.NNIE):
+    """Takes no 8-bit override."""
+
+
 @dataclass(frozen=True)
 class FineInt8(_Fine, bw.Int8):
     pass
@@ -134,7 +138,7 @@ def rounded(case, target, note):
 def finely_rounded(case, target, note):
     """The same at 16 bits, where the gradients can be compared as well."""
     grid = logarithmic(128, 11)
-    _assert_like_noise(case, bw.NNIE(16) if target == "nnie" else FineInt8(), grid, grid, gradients=True)
+    _assert_like_noise(case, FineNNIE(16) if target == "nnie" else FineInt8(), grid, grid, gradients=True)
 
 
 def _assert_like_noise(case, target, grid, weight_grid, gradients):

@@ -60,6 +60,7 @@ class Emitter(Recorder):
         self.taken: dict[str, int] = {}
         self.stem, self.label = "data", "(model)"
         self.shared: Sequence[Tensor] = ()
+        self.output_names: dict[str, str] = {}  # for the tensors that have another name if they are outputs
         self.needed: set[Node] = set()
         self.pieces: dict[Node, Tensor] = {}  # of a Slice, for the ops that take them
 
@@ -81,6 +82,8 @@ class Emitter(Recorder):
 
     def _output(self, value: Value, keeps_name: bool) -> str:
         x = self.tensors[value]
+        if (name := self.output_names.pop(self.names[x], None)) is not None:
+            self._rename(self.names[x], name)
         y, name = self.reshape(x, *value.shape[1:]), self.names[x]
         if keeps_name and y is not x:
             self._rename(name, self._unique(f"{name}_map"))
@@ -121,6 +124,8 @@ class Emitter(Recorder):
             inputs = [self._operand(node, value) for value in node.inputs]
             self.shared = () if self.annotation.is_sole_reader(node) else inputs
             results = inputs if self.annotation.is_folded(node) else self._lowered(node, inputs)
+            if released.was_unfolded(node, self.annotation):
+                self.output_names[self.names[inputs[0]]] = self.new_name()
         except Unsupported as reason:
             # Go on from a stand-in, so that every problem is found in one run. Only the first of a run is news.
             if not node.op.view or all(self.names[self.tensors[value]] != "?" for value in node.inputs):
@@ -129,6 +134,10 @@ class Emitter(Recorder):
             self.names.update(dict.fromkeys(results, "?"))
             self.shapes["?"] = (1, 1, 1, 1)
         self.tensors.update(zip(node.outputs, results, strict=True))
+        for value in node.outputs:
+            # A Concat copies what others read too, and training counts on that. A Reshape for each would hide it.
+            if value.sole_consumer is None and any(each.kind == "cat" for each in value.consumers):
+                self.tensors[value] = self.reshape(self.tensors[value], *value.shape[1:])
 
     def _lowered(self, node: Node, inputs: list[Tensor]) -> list[Tensor]:
         """Write the node's layers. Its result gets the name that it has always had, whatever layers make it now."""

@@ -19,7 +19,8 @@ from ..plan.annotation import Annotation
 from ..plan.plan import Site
 from ..plan.target import InnerRounding, QuantSpec, Rewrite
 from . import lowering
-from .lowering import pointwise, resizing
+from .layers import pooled_size
+from .lowering import pointwise, pooling, resizing
 from .lowering.builder import Builder
 
 _LINEAR_NOW = ("relu", "leaky_relu", "prelu", "relu6", "hardsigmoid", "batch_norm", "affine")
@@ -105,10 +106,20 @@ def names_taken(node: Node) -> int:
         return 1 + sum(value.shape != made for value in node.inputs)
     if node.kind == "resize" and (form := resizing.resize_form(node.arguments, lowering.placeholder(node.inputs[0]))):
         return {"repeat": int(given != made), "bilinear": _bilinear_steps(node) + 2}.get(form, 0)
+    if node.kind == "max_pool" and pooling.has_gaps(node.arguments):
+        return 1 + (pooled_size(given[2:], *pooling.window(node.arguments)) != made[2:])
     if node.kind == "slice":
         return (given[1] != made[1]) + (given[2:] != made[2:])
     one = ("batch_norm", "affine", "pick_channels", "channel_shuffle", "pixel_shuffle")
     return {"relu6": 5, "hardsigmoid": 6, "hardswish": 7}.get(node.kind, int(node.kind in one))
+
+
+def was_unfolded(node: Node, annotation: Annotation) -> bool:
+    """Return whether a call that is folded now had a layer, and so a name, of its own."""
+    layer = annotation.folded_into.get(node)
+    return layer is not None and any(
+        each.call == node.call and each.constants for each in annotation.fold_of(layer).steps
+    )
 
 
 def vectors(annotation: Annotation) -> set[Value]:

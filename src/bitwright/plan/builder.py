@@ -105,7 +105,7 @@ class _Builder:
         return annotation.specs[node].unsupported if node in annotation.specs else "an override asks for float"
 
     def _new_site(self, node: Node) -> Site:
-        annotation, name = self.annotation, site_name(node.call)
+        annotation, name = self.annotation, site_name(node.call, node.kind)
         spec, target = annotation.specs[node], annotation.targets[node]
         assert target is not None
         fmt, is_rectified = target.activation_format, spec.rewrite is not None and spec.rewrite.relu_first

@@ -62,14 +62,15 @@ class Site:
 
     @property
     def name(self) -> str:
-        return site_name(self.call)
+        return site_name(self.call, self.op.name)
 
     def input_label(self, position: int) -> str:
         return self.label + (f", input {position}" if len(self.inputs) > 1 else "")
 
 
-def site_name(call: CallKey) -> str:
-    return f"{call.module.replace('.', '/')}:{call.kind}{call.number}"
+def site_name(call: CallKey, kind: str) -> str:
+    """Return the start of a site's keys in a state_dict. Calls that were joined have another kind than their first."""
+    return f"{call.module.replace('.', '/')}:{kind}{call.number}"
 
 
 @dataclass(frozen=True, eq=False)

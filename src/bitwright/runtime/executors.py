@@ -269,7 +269,7 @@ class Reference(Executor):
             result = self._run_rewritten(site, call, operands, codes)
         else:
             result = self.run_op(call, operands, codes)
-        if site.op.aliases and site.call.kind != "pick_channels" and operands[0] is not (x := call.operands()[0]):
+        if site.op.aliases and operands[0] is not (x := call.operands()[0]):
             self.guard.link(x, tensors_in(result), site)
         after = self.callbacks.after
         if after is not None and (replaced := after(site, call, operands, weights, result)) is not None:

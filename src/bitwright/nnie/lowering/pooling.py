@@ -17,14 +17,14 @@ from .resizing import separable
 _SEEN_KERNELS = {"AVE": [(7, 7), (14, 14)], "MAX": [(side, side) for side in (2, 3, 5, 9, 13)]}
 
 
-def _window(op: Arguments) -> tuple[Pair, Pair, Pair]:
+def window(op: Arguments) -> tuple[Pair, Pair, Pair]:
     kernel = pair(op["kernel_size"])
     return kernel, pair(op["stride"] or kernel), pair(op.get("padding", 0))
 
 
 def has_gaps(op: Arguments) -> bool:
     """Return whether the stride leaves pixels between the windows."""
-    kernel, stride, _ = _window(op)
+    kernel, stride, _ = window(op)
     return any(s > k for k, s in zip(kernel, stride, strict=True))
 
 
@@ -33,7 +33,7 @@ def _pool(net: Builder, x: Tensor, method: str, op: Arguments) -> Tensor:
 
     Dropping the padding instead, as the vendor's tutorial advises, would shift every window.
     """
-    kernel, stride, pad = _window(op)
+    kernel, stride, pad = window(op)
     if (kernel, stride, pad) == ((1, 1), (1, 1), (0, 0)):
         return x
     wanted = [
@@ -64,7 +64,7 @@ def avg_pool(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     require_image(x)
     if op["divisor_override"]:
         raise Unsupported("NNIE's pooling has no divisor_override. Multiply the plain average instead")
-    kernel, stride, pad = _window(op)
+    kernel, stride, pad = window(op)
     if any(pad) and not op["count_include_pad"]:
         return separable(net, x, lambda image: F.avg_pool2d(image, kernel, stride, pad, op["ceil_mode"], False))
     return _pool(net, x, "AVE", op)
