@@ -147,6 +147,17 @@ def test_convert_under_torchrun(tmp_path, photos):
     assert tuned.sqnr > calibrated.sqnr
 
 
+def test_convert_tells_the_cost_and_the_doubtful_forms_and_takes_yuv(run, photos, tmp_path):
+    command = ["convert", "tests.models:TinyResNet", "--size", 16, "--images", photos, "--steps", 0, "--yuv"]
+    code, text = run(*command, "--out", tmp_path / "out")
+    report, page = Report.load(tmp_path / "out/model.report.json"), (tmp_path / "out/model.report.html").read_text()
+    assert (code, "[image_type] 3" in (tmp_path / "out/model.cfg").read_text()) == (0, True)
+    assert report.cost.hardware_layers == bw.nnie.Simulator(tmp_path / "out/model.cfg").cost.hardware_layers
+    for shown in (text, page):
+        assert ("A rough estimate of the latency" in shown, "YUV420SP input" in shown) == (True, True)
+    assert "--yuv does not apply to Int8" in run(*command, "--out", tmp_path / "int8", "--target", "int8")[1]
+
+
 def test_onnx_input_against_onnxruntime(run, tmp_path, outside_data):
     pytest.importorskip("onnx2torch")
     runtime = pytest.importorskip("onnxruntime")

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import bitwright as bw
+from bitwright.nnie.parameters import factor_and_shift
 from tests.differential.compare import Difference, NotComparable, assert_most_images_equal, distance, size_of
 from tests.differential.runs import prepared, run, target_for
 
@@ -80,8 +81,18 @@ def nnie_files(case, target, note):
             raise Difference("an output is missing unannounced", f"output {index}")
     if not pairs:
         raise NotComparable("the host makes every output, so only the float values were compared")
-    if not assert_most_images_equal("rounded otherwise", *zip(*pairs, strict=True), step=FIXED_POINT_STEP):
-        note(BORDER)
+    try:
+        if not assert_most_images_equal("rounded otherwise", *zip(*pairs, strict=True), step=FIXED_POINT_STEP):
+            note(BORDER)
+    except Difference:
+        shifts = [
+            factor_and_shift(unit.norms)[1] / FIXED_POINT_STEP for unit in simulator.chip.hardware.units if unit.norms
+        ]
+        if all((x - x.round()).abs().max() < 0.01 for x in shifts) or any(
+            distance(*pair) > 0.005 * size_of(pair[1]) for pair in pairs
+        ):
+            raise
+        note("explained: training does not round a shift that merges into a convolution")
 
 
 def _overruns_opencv(layer):

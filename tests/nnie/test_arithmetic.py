@@ -155,6 +155,8 @@ CONCATS = {  # and how many of its inputs are rounded
     "read by a norm": (lambda m, x: m.c(m.norm(torch.cat([m.a(x), m.b(x)], 1))), 0),
     "read both ways": (lambda m, x: m.c(y := torch.cat([m.a(x), m.b(x)], 1)) + m.d(m.norm(y)), 0),
     "of a tensor with another reader": (lambda m, x: m.c(m.norm(torch.cat([y := m.a(x), m.e(y)], 1))), 1),
+    "of one tensor twice": (lambda m, x: torch.cat([y := m.a(x), y], 1), 2),
+    "of one that is reshaped for each": (lambda m, x: torch.cat([y := m.a(x).flatten(2).relu(), y], 2), 0),
 }
 
 

@@ -51,6 +51,23 @@ def frozen_norms():
     return nn.Sequential(nn.Conv2d(3, 4, 3), FrozenBatchNorm2d(4), nn.ReLU(), nn.Conv2d(4, 2, 1), FrozenBatchNorm2d(2))
 
 
+class OtherLayers(nn.Module):
+    """Has the ops whose layers, ranges or output names depend on how they are lowered."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.norm = nn.Conv2d(3, 4, 1), nn.Conv2d(8, 4, 1, groups=2), nn.BatchNorm2d(8)
+        self.fc, self.frozen = nn.Linear(4, 3), nn.Sequential(nn.Conv2d(4, 4, 1), FrozenBatchNorm2d(4))
+
+    def forward(self, x):
+        x = self.a(x)
+        x = torch.cat([x.relu(), x], 1)
+        y = x.view(-1, 2, 4, 8, 8).transpose(1, 2).reshape(-1, 8, 8, 8)
+        x = self.b(self.norm(x) - y)
+        gate, up = x.mean((2, 3), keepdim=True), F.interpolate(x, scale_factor=2, mode="bilinear")
+        return F.relu6(x), x * gate, up, x[:, :2, ::2], 2 * x, self.fc(gate.flatten(1)).sigmoid(), self.frozen(x)
+
+
 # The model, and the arguments of `prepare`.
 CASES = {
     "nnie": (EveryRewrite, {"preprocess": PREPROCESS, "overrides": {"gate": bw.NNIE(16)}}),

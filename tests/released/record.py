@@ -6,6 +6,7 @@ that changes a format records a new folder beside it.
 
 import copy
 import sys
+import tempfile
 from pathlib import Path
 from unittest import mock
 
@@ -18,7 +19,7 @@ import bitwright as bw
 import nnieqat
 from bitwright.cli import main
 
-from .models import CASES, PREPROCESS, NormAndReLU, frozen_norms, plain, training_step
+from .models import CASES, PREPROCESS, NormAndReLU, OtherLayers, frozen_norms, plain, training_step
 
 
 def record_prepared(folder, name, x):
@@ -61,6 +62,14 @@ def record_frozen_norms_resume(folder, x):
         model = frozen_norms()
         model.load_state_dict(torch.load(folder / f"{name}.pickle", weights_only=False)["state_dict"], strict=False)
         bw.finetune(bw.prepare(model, x[:2], target), x, steps=2, checkpoint=folder / f"{name}.resume", progress=False)
+
+
+def record_other_layers(folder, x):
+    model = bw.prepare(OtherLayers(), x[:2]).eval()
+    bw.calibrate(model, x)
+    with tempfile.TemporaryDirectory() as scratch:
+        outputs = bw.export_nnie(model, x[:1], scratch).outputs
+    torch.save({"state_dict": model.state_dict(), "outputs": outputs}, folder / "other_layers.pth")
 
 
 def record_others(folder, x):
@@ -106,3 +115,4 @@ if __name__ == "__main__":
     record_convert(out, pixels)
     record_frozen_norms(out, PREPROCESS(pixels))
     record_frozen_norms_resume(out, PREPROCESS(pixels))
+    record_other_layers(out, PREPROCESS(pixels))

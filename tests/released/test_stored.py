@@ -13,7 +13,7 @@ import torch
 import bitwright as bw
 from bitwright.cli import main
 from tests.models import assert_same_state, relative_error
-from tests.released.models import CASES, PREPROCESS, frozen_norms, training_step
+from tests.released.models import CASES, PREPROCESS, OtherLayers, frozen_norms, training_step
 
 FOLDER = Path(__file__).parents[1] / "data/released"
 EXPECTED = torch.load(FOLDER / "expected.pth")
@@ -57,7 +57,7 @@ def test_a_prepared_model_gives_the_same_outputs_and_trains_alike(name, way):
             < relative_error(model.eval()(X), expected["float"])
             < 1.2 * relative_error(expected["eval"], expected["float"])
         )
-        assert [row.high for row in bw.report(model).rows] == [row.high for row in bw.report(unpickled(name)).rows[1:]]
+        assert bw.report(model).rows == bw.report(unpickled(name)).rows
         return
     # Another CPU may round a few values the other way. That is far less than all of rounding does.
     tolerance = relative_error(expected["float"], expected["eval"]) / 5
@@ -119,6 +119,28 @@ def test_a_model_whose_frozen_norms_now_fold(target):
     bw.calibrate(bw.prepare(model, X), EXAMPLES)
     assert len(bw.report(model).rows) < len(bw.report(stored["model"]).rows)
     assert 0 < relative_error(model(X), exact) < 1.5 * rounding
+
+
+def test_a_model_whose_ops_have_other_layers_now_keeps_its_ranges_and_its_outputs_names(tmp_path):
+    stored, model = torch.load(FOLDER / "other_layers.pth"), bw.prepare(OtherLayers(), X).eval()
+    names = list(stored["state_dict"])
+    model.load_state_dict(stored["state_dict"])
+    assert list(stored["state_dict"]) == names
+    loaded = [max(-row.low, row.high) for row in bw.report(model).rows]
+    bw.calibrate(model, EXAMPLES)
+    assert loaded == pytest.approx([max(-row.low, row.high) for row in bw.report(model).rows], rel=1e-5)
+    for each in (model, bw.prepare(model, X)):
+        assert list(bw.export_nnie(each, X[:1], tmp_path).outputs.items()) == list(stored["outputs"].items())
+
+
+def test_a_pickle_that_rounds_as_the_release_did_says_so_until_it_is_prepared_again(capsys):
+    model = unpickled("nnie").eval()
+    model(X)
+    assert "call prepare() on it again" in capsys.readouterr().err
+    bw.prepare(model, X[:2], **CASES["nnie"][1])
+    assert [row.site for row in bw.report(model).rows] == [row.site for row in bw.report(from_state_dict("nnie")).rows]
+    unpickled("graph_module")(X)
+    assert not capsys.readouterr().err
 
 
 def test_settings_that_were_saved_beside_a_model():

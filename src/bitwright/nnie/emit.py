@@ -134,10 +134,6 @@ class Emitter(Recorder):
             self.names.update(dict.fromkeys(results, "?"))
             self.shapes["?"] = (1, 1, 1, 1)
         self.tensors.update(zip(node.outputs, results, strict=True))
-        for value in node.outputs:
-            # A Concat copies what others read too, and training counts on that. A Reshape for each would hide it.
-            if value.sole_consumer is None and any(each.kind == "cat" for each in value.consumers):
-                self.tensors[value] = self.reshape(self.tensors[value], *value.shape[1:])
 
     def _lowered(self, node: Node, inputs: list[Tensor]) -> list[Tensor]:
         """Write the node's layers. Its result gets the name that it has always had, whatever layers make it now."""

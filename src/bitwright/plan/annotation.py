@@ -187,7 +187,10 @@ def _resolve_in_place(specs: dict[Node, QuantSpec]) -> dict[Node, list[str]]:
     for node, spec in reversed(specs.items()):
         if spec.inputs == "in_place":
             written = "joint" if is_stored_rounded(node.outputs[0]) else "float"
-            ways = joins[node] = ["own" if is_copied(value) else written for value in node.inputs]
+            ways = joins[node] = [
+                "own" if is_copied(value) and index not in spec.unshared else written
+                for index, value in enumerate(node.inputs)
+            ]
             output = "open" if "float" in ways else spec.output
             specs[node] = replace(spec, inputs="float" if set(ways) == {"float"} else "own", output=output)
     return joins

@@ -58,6 +58,7 @@ class QuantSpec:
         note: What the report says of the op.
         unsupported: Why the op cannot be exported, and the cure.
         input_factors: What each input is multiplied by before it is rounded, if not all by 1.
+        unshared: With "in_place", the inputs that reach the op through a layer of their own, whoever else reads them.
     """
 
     inputs: Literal["own", "if_read", "in_place", "float", "pass"] = "float"
@@ -66,6 +67,7 @@ class QuantSpec:
     note: str = ""
     unsupported: str = ""
     input_factors: tuple[float, ...] = ()
+    unshared: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         if self.inputs not in ("own", "if_read", "in_place", "float", "pass"):

@@ -123,7 +123,19 @@ def spec_for(node: Node, sole_reader: bool, bits: int) -> QuantSpec:
     keeps_max = node.op.keeps_max and not (node.kind == "max_pool" and pooling.has_gaps(node.arguments))
     output: Literal["derived", "open"] = "derived" if keeps_max else "open"
     factors = tuple(dry.factors) if set(dry.factors) != {1} else ()
-    return QuantSpec("in_place" if node.kind == "cat" else "own", output, rewrite, dry.note, input_factors=factors)
+    if node.kind == "cat":
+        return QuantSpec("in_place", output, unshared=tuple(i for i, x in enumerate(node.inputs) if _is_reshaped(x, x)))
+    return QuantSpec("own", output, rewrite, dry.note, input_factors=factors)
+
+
+def _is_reshaped(value: Value, wanted: Value) -> bool:
+    """Return whether the chip holds a tensor in another shape than is wanted, so that each reader gets a Reshape."""
+    if (node := value.producer) is not None and (
+        node.op.pointwise or node.kind in ("identity", "reshape", "batch_norm", "prelu")
+    ):
+        return _is_reshaped(node.inputs[0], wanted)
+    is_a_map = node is not None and node.kind in ("linear", "mean", "amax", "permute")  # also where the op drops axes
+    return (value.shape + (1,) * (4 - len(value.shape)) * is_a_map) != wanted.shape
 
 
 def _evaluate(build: Callable[..., Any], bits: int, rounding: InnerRounding, arguments: Arguments, x: Tensor) -> Tensor:
