@@ -13,6 +13,7 @@ from bitwright.nnie.chip import Chip
 from bitwright.nnie.config import read_config
 from bitwright.nnie.fixed_point import in_two_steps, truncated
 from bitwright.nnie.layers import Layer, Network
+from bitwright.runtime.prepared import runtime_of
 from tests.models import Net, calibrated, conv, images, photos, randomize_norms, relative_error
 from tests.nnie.agreement import check_export
 
@@ -105,11 +106,7 @@ def test_the_fused_kernels_give_each_group_its_own_z(layout, backend_device):
         layer.weight.data *= torch.logspace(0, -3, 8).reshape(8, 1, 1, 1)
     model, x = model.to(backend_device, memory_format=layout), torch.randn(2, 4, 8, 8).to(backend_device)
     fused, reference = (calibrated(model, x, fuse=fuse).eval() for fuse in (True, False))
-    assert [row.weights.split(" with")[0] for row in bw.report(fused).rows] == [
-        "GFPQ-8 per group",
-        "GFPQ-8",
-        "GFPQ-8 per group",
-    ]
+    assert [site.weights.format.per for site in runtime_of(fused).plan.schedule.batched] == ["group", "tensor", "group"]
     torch.testing.assert_close(fused(x), reference(x), rtol=1e-4, atol=1e-7)
 
 

@@ -200,7 +200,8 @@ def _scale(p: Any, blobs: list[Tensor], x: Tensor, *operands: Tensor) -> Tensor:
 def _batch_norm(p: Any, blobs: list[Tensor], x: Tensor) -> Tensor:
     mean, variance, count = (blob.flatten() for blob in blobs)
     weight = torch.where(count == 0, 0, 1 / count)  # Caffe stores sums
-    return F.batch_norm(x, mean * weight, variance * weight, eps=p["eps"])
+    by_channel = (-1, *[1] * (x.dim() - 2))  # torch's own refuses an eps of 0
+    return (x - (mean * weight).reshape(by_channel)) / (variance * weight + p["eps"]).sqrt().reshape(by_channel)
 
 
 def _normalize(p: Any, blobs: list[Tensor], x: Tensor) -> Tensor:
