@@ -139,7 +139,7 @@ def compare(
 ) -> None:
     """Compare what the mapper wrote with the simulation, layer by layer. Exits with 1 if a layer differs."""
     from .io.ownership import typed_path
-    from .nnie.checking import compare_files
+    from .nnie.compare import compare_files
     from .selftest import is_selftest, read_results
 
     cfg = typed_path(cfg)

@@ -15,14 +15,14 @@ from .console import table, track
 from .errors import ArgumentError
 from .io.ownership import Claim, append_record, files_in, recorded_files
 from .io.staging import claimed, staged
-from .nnie.checking import compare_files
+from .nnie.compare import compare_files
 from .nnie.export import write_mapper_files
 from .nnie.precedents import GRADES
 from .nnie.target import NNIE
 from .plan.settings import Settings
 from .preprocess import Preprocess
 
-SCRIPT = "compile.sh"
+SCRIPT, _RECORD = "compile.sh", ".selftest.bitwright"
 _LOG, _NAME = "mapper.log", "model"
 _WIDE, _IMAGES = 16, 20  # channels; calibration images
 _SCRIPT_TEXT = f"""#!/bin/sh
@@ -130,9 +130,9 @@ def write_selftest(folder: Path) -> str:
     claim = Claim(
         folder,
         [SCRIPT, *(f"{folder_name(form)}/{_NAME}.cfg" for form in TRIALS)],
-        partial(recorded_files, folder, SCRIPT),
+        partial(recorded_files, folder, _RECORD),
         "another --out",
-        seal=lambda scratch: append_record(scratch, SCRIPT, files_in(scratch)),
+        seal=lambda scratch: append_record(scratch, _RECORD, files_in(scratch)),
     )
     with claimed(claim), staged(folder) as scratch, torch.random.fork_rng([]):
         for form in track(list(TRIALS), "Writing"):
@@ -167,13 +167,18 @@ def read_results(folder: Path) -> tuple[str, bool]:
     results = {form: _result(places[form]) for form in track(list(places), "Comparing")}
     rows = [[form, GRADES[form], *result[:2]] for form, result in results.items()]
     faults = [f"{places[form].name}: {fault}" for form, (_, _, fault) in results.items() if fault]
-    compiled = sum(result[0] in ("agrees", "DIFFERS") for result in results.values())
+    compiled = sum(result[0] not in ("REFUSED", "not run") for result in results.values())
+    refused = sum(result[0] == "REFUSED" for result in results.values())
     lines = [
         table("What the mapper made of each form", ["Form", "Evidence so far", "Compiled file", "Dumps"], rows),
         "",
     ]
     return "\n".join(
-        [*lines, *faults, f"{compiled} of {len(rows)} were compiled, and {len(faults)} have a fault."]
+        [
+            *lines,
+            *faults,
+            f"{compiled} of {len(rows)} were compiled, and {len(faults) - refused} of those have a fault.",
+        ]
     ), not faults
 
 

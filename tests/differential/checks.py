@@ -43,6 +43,7 @@ EXPECTED_WARNINGS = (
     r"This CPU has no VNNI",
     r"The file does not round at",  # as at a layer whose result is overwritten; the outputs are still compared
 )
+AFTER_A_LOST_BIAS = r"far from float|rounded otherwise|cannot hold the bias|hardswish\d+:step0"
 # It takes no output padding as large as the stride, and merges a Pad into a pool that is too small for it.
 ONNXRUNTIME_LIMITS = r"may be too large for stride|Pad should be smaller than kernel"
 
@@ -97,7 +98,8 @@ def judge(name, case):
                 verdict.notes += [f"refused: {cause}" for cause in _true_causes(error, case, check)]
             verdict.notes += dict.fromkeys(f"warned: {_expected(each)}" for each in caught)
         except Difference as difference:
-            if check.target == "nnie" and export_checks.has_zero_tensor(case):
+            is_by_bias = check.target == "nnie" and re.search(AFTER_A_LOST_BIAS, str(difference))
+            if is_by_bias and export_checks.has_zero_activation(case):
                 return Verdict(
                     "skipped", notes=["skipped: after a tensor that is always zero, the chip loses the bias"]
                 )

@@ -50,6 +50,12 @@ def has_zero_tensor(case):
     return not all(x.any() for x in recording.tensors)
 
 
+def has_zero_activation(case):
+    with _Recording() as recording:
+        run(case.model(), inputs := case.inputs())
+    return not all(x.any() for x in recording.tensors if x.dim() > 1 and len(x) == len(inputs[0]))
+
+
 def _exported_for_nnie(case, folder, note):
     """Return the model, the export, its simulator, its inputs, and the float model's tensors and outputs."""
     model, inputs = prepared(case, target_for(case, "nnie")), case.inputs()

@@ -16,7 +16,7 @@ from bitwright.io.images import Framing, find_images
 from bitwright.io.labels import read_labels
 from bitwright.io.weights import load_weights
 from bitwright.nnie import Simulator
-from bitwright.nnie.compare import Dumps, compare_dumps
+from bitwright.nnie.dumps import Dumps, compare_dumps
 from tests.nnie.test_caffe_fields import CFG, CONV, conv, write
 
 

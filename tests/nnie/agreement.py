@@ -140,6 +140,7 @@ def check_export(model, inputs, folder, *, ends=returned, host=lambda x: x, outp
     ops = {layer.name: layer.lowered_from for layer in writer.call_args.args[0].layers}  # the files do not hold these
     given = [host(inputs[0]), *inputs[1:]]
 
+    assert not [name for name in export.outputs if "_part" in name], "a rewrite left a piece unread"
     got = run_in_opencv(export, *given)[: len(expected)]
     assert [y.shape for y in got] == [y.shape for y in expected]
     assert all(relative_error(y[0], y[1]) > 10 * MAX_FLOAT_ERROR for y in expected), "the input has no effect"

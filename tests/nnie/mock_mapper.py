@@ -69,7 +69,13 @@ def compile_wk(cfg, path):
         activation = 1 if merged is None else 6 if merged.type == "ReLU" and not merged.params["negative_slope"] else 5
         has_chunks = layer.type.endswith(("onvolution", "Conv"))
         for multiplier, own in chunks_of(unit, chip.z[layer.name][0]) if has_chunks else [(0, [])]:
-            add(NUMBERS.get(layer.type, UNKNOWN), unit.outputs[0], layer.groups, loads, activation)
+            add(
+                UNKNOWN if layer.params.get("pool") == "AVE" else NUMBERS.get(layer.type, UNKNOWN),
+                unit.outputs[0],
+                layer.groups,
+                loads,
+                activation,
+            )
             chunks += [struct.pack("<BH", 0, len(each)) + each + b"\0\0" for each in own]
             if "kernel" in layer.params:
                 gaps = layer.params.get("dilation", (1, 1))

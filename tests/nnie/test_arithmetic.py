@@ -124,6 +124,16 @@ def test_gptq_leaves_each_group_on_its_own_levels(target):
         )
 
 
+@pytest.mark.parametrize(
+    "layer", [conv(16, 16, 1, groups=4), conv(16, 32, groups=16), nn.ConvTranspose2d(16, 8, 2, groups=2)]
+)
+def test_a_grouped_layer_is_tuned_and_reported(layer):
+    model = bw.prepare(nn.Sequential(conv(3, 16), copy.deepcopy(layer)), photos(1))
+    model[1].weight.data[:4] *= 0.01
+    bw.finetune(model, photos(24), steps=2, progress=False)
+    assert [each.clipped for each in bw.report(model, photos(4)).histograms if each.kind == "weight"] == [0, 0]
+
+
 def focus(m, x):
     return m.a(torch.cat([x[..., ::2, ::2], x[..., 1::2, ::2], x[..., ::2, 1::2], x[..., 1::2, 1::2]], 1))
 
@@ -155,6 +165,24 @@ CONCATS = {  # and how many of its inputs are rounded
     "of one tensor twice": (lambda m, x: torch.cat([y := m.a(x), y], 1), 2),
     "of one that is reshaped for each": (lambda m, x: torch.cat([y := m.a(x).flatten(2).relu(), y], 2), 0),
 }
+
+
+def test_a_concats_range_does_not_reach_the_other_readers_of_its_input(tmp_path):
+    def forward(m, x):
+        small, large = m.a(x).mean((2, 3)), 200 * m.b(x).mean((2, 3))
+        return m.f(small), m.g(torch.cat([small, large], 1))
+
+    model, x = Net(forward, a=conv(3), b=conv(3), f=nn.Linear(8, 4, bias=False), g=nn.Linear(16, 4)), images()
+    assert relative_error(calibrated(model, x)(x)[0], model(x)[0]) < 0.03
+
+
+def test_a_concat_with_readers_of_two_widths_is_not_rounded():
+    def forward(m, x):
+        return m.c(y := torch.cat([m.a(x), m.b(x)], 1)), m.d(y)
+
+    model = Net(forward, a=conv(3), b=conv(3), c=conv(16), d=conv(16))
+    rows = bw.report(bw.prepare(model, images(), overrides={"d": bw.NNIE(16)})).rows
+    assert [row.site for row in rows] == [f"{name}: conv" for name in "abcd"]
 
 
 @pytest.mark.parametrize("name", CONCATS)

@@ -57,7 +57,8 @@ def test_unequal_std_goes_through_cfg_mean_file_and_list(build, order, tmp_path)
 def test_training_rounds_the_image_as_the_chip_gets_it(build, tmp_path):
     step = Preprocess(MEAN, STD)
     gain = torch.tensor(split_scale(step)[1]).reshape(3, 1, 1)
-    check_export(build(), (step(pixels(2)),), tmp_path, host=lambda x: x / gain, preprocess=step)
+    x = step(pixels(2) + torch.rand(1, 3, 16, 16))  # so that no value at the edge of a level comes many times
+    check_export(build(), (x,), tmp_path, host=lambda x: x / gain, preprocess=step)
 
 
 def test_preprocess_unknown_to_training_warns(tmp_path):

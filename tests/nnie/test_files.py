@@ -24,8 +24,8 @@ from bitwright.io.images import Framing, evenly, find_images
 from bitwright.io.staging import staged
 from bitwright.nnie import Preprocess, Simulator, caffe
 from bitwright.nnie.caffe import read_blob, read_caffemodel, read_prototxt
-from bitwright.nnie.compare import compare_dumps
 from bitwright.nnie.config import read_config
+from bitwright.nnie.dumps import compare_dumps
 from bitwright.nnie.fixed_point import to_fixed_point
 from tests.models import Net, conv
 

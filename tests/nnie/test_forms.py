@@ -1,5 +1,7 @@
 """Exports use forms that are known and cheap, keep the mapper's limits, and say what they cost."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -60,6 +62,7 @@ def test_no_form_has_more_error_than_the_other(name):
         (nn.PixelUnshuffle(2), "Convolution"),
         (lambda x: x[:, :32] * x[:, 32:], "Slice Eltwise"),
         (lambda x: torch.cat([x[:, 40:], x[:, :8], x[:, 8:40]], 1), "Slice Concat"),
+        (lambda x: x[:, :32] * x[:, 32:] + x[:, :32], "Slice Eltwise Convolution Eltwise"),
         (lambda x: x[:, :32], "Convolution"),  # a Slice would make the rest an output
         (nn.ChannelShuffle(2), "Convolution"),  # which costs less than 64 copies
         (lambda x: x[..., 1::2, ::2], "DepthwiseConv"),
@@ -119,6 +122,33 @@ def test_only_known_layers_follow_an_inner_product_and_the_output_keeps_its_name
     export = check_export(nn.Sequential(nn.Flatten(), nn.Linear(768, 10), last), (images(),), tmp_path)
     assert export.outputs == {name: (1, 10)}
     assert (layers_of(export)[0].type == "InnerProduct") == is_inner_product
+
+
+@pytest.mark.parametrize(
+    ("head", "names"),
+    [
+        (lambda y: (y, y.softmax(1), y.sigmoid()), ["fc_report", "softmax", "sigmoid"]),
+        (lambda y: ((z := y.sigmoid()).view(-1, 8, 1, 1), z), ["output", "fc_report"]),
+        (lambda y: F.hardswish(y).softmax(1), ["softmax"]),
+    ],
+)
+def test_outputs_after_a_last_linear_have_their_released_names(head, names, tmp_path):
+    model = Net(lambda m, x: head(m.fc(x.flatten(1))), fc=nn.Linear(768, 8))
+    assert list(check_export(model, (images(),), tmp_path).outputs) == names
+
+
+def test_a_classifier_is_inner_products_unless_its_hidden_vector_is_an_output_too(tmp_path):
+    def forward(m, x):
+        return m.b(hidden := m.a(x.flatten(1)).relu()), hidden
+
+    parts = {"a": nn.Linear(768, 32), "b": nn.Linear(32, 5)}
+    export = check_export(Net(lambda m, x: forward(m, x)[0], **copy.deepcopy(parts)), (images(),), tmp_path)
+    assert [layer.type for layer in layers_of(export)] == ["InnerProduct", "ReLU", "InnerProduct"]
+    assert list(check_export(Net(forward, **parts), (images(),), tmp_path).outputs) == ["b", "output"]
+
+
+def test_a_ceiling_that_the_chip_cannot_reach_is_left_out(tmp_path):
+    assert [layer.type for layer in layers_of(exported(lambda x: x.clamp(0, 1e9), tmp_path))] == ["Convolution", "ReLU"]
 
 
 def test_the_cost_of_a_small_network(tmp_path):

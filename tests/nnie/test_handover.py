@@ -142,7 +142,11 @@ def test_yuv_input_is_modelled_as_opencv_converts_it(tmp_path):
 
 @pytest.mark.parametrize(
     ("shape", "step", "message"),
-    [((3, 9, 8), Preprocess(), "even sides"), ((1, 8, 8), Preprocess(), "colour image"), ((3, 8, 8), None, "colour")],
+    [
+        ((3, 9, 8), Preprocess(), "even sides"),
+        ((1, 8, 8), Preprocess(), "three channels"),
+        ((3, 8, 8), None, "preprocess="),
+    ],
 )
 def test_yuv_that_cannot_be_is_refused(shape, step, message, tmp_path):
     with pytest.raises(bw.BitwrightError, match=message):

@@ -10,8 +10,8 @@ import bitwright as bw
 from bitwright.formats.base import qparams_of
 from bitwright.nnie.caffe import attach_blobs, read_prototxt
 from bitwright.nnie.chip import Chip
-from bitwright.nnie.compare import Dumps, compare_dumps
 from bitwright.nnie.config import read_config
+from bitwright.nnie.dumps import Dumps, compare_dumps
 from bitwright.nnie.fixed_point import to_fixed_point
 from bitwright.nnie.parameters import rounded_weights
 from bitwright.runtime.executors import Callbacks

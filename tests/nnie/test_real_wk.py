@@ -8,9 +8,9 @@ import torch
 
 import bitwright as bw
 from bitwright.nnie import caffe, read_wk
-from bitwright.nnie.checking import compare_wk
-from bitwright.nnie.compare import Dumps
+from bitwright.nnie.compare import compare_wk
 from bitwright.nnie.cost import cost_of
+from bitwright.nnie.dumps import Dumps
 from bitwright.nnie.hardware import Hardware
 from bitwright.nnie.parameters import factor_and_shift
 from bitwright.nnie.wk.comparison import compare
@@ -149,6 +149,18 @@ def test_compare_pinpoints_a_changed_norm_and_swapped_layers(load):
     assert "conv1_2_1" in faults(hardware, compiled)
 
 
+def test_compare_finds_another_activation_or_pooling(load):
+    hardware, compiled = load("mnet")
+    next(layer for layer in hardware.network.layers if layer.name == "mobilenet0_relu8").type = "Sigmoid"
+    assert faults(hardware, compiled) == {"mobilenet0_conv8": ["its activation is ReLU, and the prototxt's is Sigmoid"]}
+    hardware, compiled = load("enet")
+    next(layer for layer in hardware.network.layers if layer.name == "pool1_0_4").params["pool"] = "AVE"
+    assert faults(hardware, compiled) == {"(network)": ["the file has layers that the prototxt lacks: 1 Pooling"]}
+    hardware, compiled = load("enet")
+    next(layer for layer in hardware.network.layers if layer.name == "pool0_1").params["kernel"] = (3, 3)
+    assert faults(hardware, compiled) == {"pool0_1": ["its kernel spans 2x2, not 3x3"]}
+
+
 @pytest.fixture
 def mnet_cfg(outside_data, tmp_path):
     photos = sorted(outside_data("coco128/train").glob("*.jpg"))[:2]
@@ -163,9 +175,11 @@ def mnet_cfg(outside_data, tmp_path):
 def test_the_commands(mnet_cfg, outside_data, run):
     wide, narrow = (outside_data(BUILDS[name][3]) for name in ("mnet", "folded mnet"))
     code, text = run("compare", mnet_cfg, wide)
-    assert (code, "layers that could be checked agree" in text, "A gap is" in text) == (0, True, True)
+    assert (code, "No layer differs" in text, "A gap is" in text) == (0, True, True)
     code, text = run("compare", mnet_cfg, narrow)
     assert (code, "is mobilenet0_conv0: " in text, "have 8 bits, and the cfg asks for 16" in text) == (1, True, True)
+    mnet_cfg.write_text(mnet_cfg.read_text() + "[norm_type] 3\n[data_scale] 0.5\n")
+    assert "is data: its data_scale is 1.0, not 0.5" in run("compare", mnet_cfg, wide)[1]
     code, text = run("inspect", narrow)
     assert (code, "1435 layers" in text, len(text.splitlines()) < 300) == (0, True, True)
 

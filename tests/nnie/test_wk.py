@@ -10,8 +10,8 @@ from torch import nn
 
 import bitwright as bw
 from bitwright.nnie import read_wk
-from bitwright.nnie.checking import compare_wk
-from bitwright.nnie.compare import load_chip
+from bitwright.nnie.compare import compare_wk
+from bitwright.nnie.dumps import load_chip
 from bitwright.nnie.precedents import GRADES, forms_in
 from bitwright.nnie.wk.comparison import compare
 from bitwright.nnie.wk.compression import Inflater
@@ -51,6 +51,12 @@ def test_simulate_with_the_files_ranges_needs_no_list(cfg, run):
     assert run("simulate", cfg, "--ranges", cfg.with_suffix(".wk"))[0] == 0
     cfg.with_suffix(".calibration.txt").unlink()
     assert torch.equal(bw.nnie.Simulator(cfg, ranges=cfg.with_suffix(".wk")).run(x)["4"], expected["4"])
+
+
+def test_ranges_from_a_file_with_other_weights_warn(cfg, tmp_path):
+    other = bw.export_nnie(bw.prepare(build(), photos(1), overrides={"4": bw.NNIE(16)}), photos(1), tmp_path / "other")
+    with pytest.warns(bw.BitwrightWarning, match="other weights than the caffemodel"):
+        bw.nnie.Simulator(other.cfg, ranges=cfg.with_suffix(".wk"))
 
 
 @pytest.mark.parametrize(
@@ -152,9 +158,9 @@ def test_the_selftests_script_and_results(selftest, run, tmp_path):
     )
     assert (done.stdout.count(": compiled"), done.stdout.count("FAILED")) == (len(TRIALS) - 1, 1)
     code, text = run("compare", selftest)
-    assert (code, f"{len(TRIALS) - 1} of {len(TRIALS)} were compiled, and 1 have a fault" in text) == (1, True), text
+    assert (code, f"{len(TRIALS) - 1} of {len(TRIALS)} were compiled, and 0 of those have a fault" in text) == (
+        1,
+        True,
+    ), text
     (selftest / "relu/model.wk").write_bytes((selftest / "leaky_relu/model.wk").read_bytes())
-    assert (
-        "relu: The first layer that goes wrong is 0: it does not end in the prototxt's ReLU"
-        in run("compare", selftest)[1]
-    )
+    assert "relu: The first layer that goes wrong is 0: its activation is leaky ReLU" in run("compare", selftest)[1]

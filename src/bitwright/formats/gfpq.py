@@ -93,7 +93,8 @@ class GFPQ(Format):
 
     def clipped(self, x: Tensor, qparams: Tensor) -> Tensor:
         # By more than a level, since the top one lies below the largest magnitude.
-        return x.isfinite() & (x.float().abs() > max_level(self, qparams + 1))
+        rows = x.reshape(qparams.numel(), x.numel() // qparams.numel())
+        return (rows.isfinite() & (rows.float().abs() > max_level(self, qparams + 1).reshape(-1, 1))).reshape(x.shape)
 
     def round_with_mask(self, x: Tensor, qparams: Tensor) -> tuple[Tensor, None]:
         return self.round(x, qparams), None  # on the chip the range is the largest magnitude, so nothing clips

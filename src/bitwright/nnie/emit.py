@@ -1,8 +1,6 @@
 """Turn an annotated graph into a Caffe network."""
 
-import re
 from collections.abc import Sequence
-from string import digits
 from typing import Any
 
 import torch
@@ -11,16 +9,14 @@ from torch import Tensor
 from ..graph.nodes import VIEW_WRITE, Node, Value
 from ..plan.annotation import Annotation
 from ..plan.folding import Channels, fold_weights
-from ..runtime.observers import OBSERVERS
-from . import released
 from .layers import Layer
-from .limits import MAX_NAME
 from .lowering import lower, placeholder
 from .lowering.builder import Unsupported
 from .lowering.moving import kept_ranges
 from .lowering.recorder import Recorder
+from .naming import Names, names_taken, stem_of, vectors, was_unfolded
 
-_MAX_STEM = MAX_NAME - len("_report")
+_IN_PLACE = ("identity", "relu", "leaky_relu", "prelu", "sigmoid", "tanh")
 
 
 def boundary(annotation: Annotation) -> tuple[list[Value], list[Value]]:
@@ -56,11 +52,9 @@ class Emitter(Recorder):
         self.problems: list[str] = []
         self.widths: dict[Layer, int] = {}  # bits, of each layer that can round
         self.tensors: dict[Value, Tensor] = {}
-        self.by_name: dict[str, list[Tensor]] = {}  # several, where layers write in place
-        self.taken: dict[str, int] = {}
+        self.naming, self.vectors = Names(), vectors(annotation)
         self.stem, self.label = "data", "(model)"
         self.shared: Sequence[Tensor] = ()
-        self.output_names: dict[str, str] = {}  # for the tensors that have another name if they are outputs
         self.needed: set[Node] = set()
         self.pieces: dict[Node, Tensor] = {}  # of a Slice, for the ops that take them
 
@@ -77,21 +71,13 @@ class Emitter(Recorder):
             if node in self.needed and node in self.annotation.network:
                 self._emit_node(node)
         self.stem, self.label = "output", "(model)"
-        vectors = released.vectors(self.annotation)
-        return self._expose([self._output(value, value in vectors) for value in outputs])
-
-    def _output(self, value: Value, keeps_name: bool) -> str:
-        x = self.tensors[value]
-        if (name := self.output_names.pop(self.names[x], None)) is not None:
-            self._rename(self.names[x], name)
-        y, name = self.reshape(x, *value.shape[1:]), self.names[x]
-        if keeps_name and y is not x:
-            self._rename(name, self._unique(f"{name}_map"))
-            self._rename(self.names[y], name)
-        return self.names[y]
+        names = [self.names[self.reshape(self.tensors[value], *value.shape[1:])] for value in outputs]
+        changes = self.naming.finish(self.network, names)
+        self.shapes = {changes.get(name, name): shape for name, shape in self.shapes.items()}
+        return [changes.get(name, name) for name in names]
 
     def new_name(self) -> str:
-        return self._unique(self.stem)
+        return self.naming.unique(self.stem)
 
     def make(self, layer: Layer, inputs: Sequence[Tensor], in_place: bool) -> list[Tensor]:
         layer.blobs = [blob.detach().to("cpu", torch.float32).contiguous() for blob in layer.blobs]
@@ -109,7 +95,7 @@ class Emitter(Recorder):
         return 8 if target is None else target.activation_format.bits
 
     def _emit_node(self, node: Node) -> None:
-        self.stem, self.label, self.bits = _stem(node, self.annotation), str(node), self._bits(node)
+        self.stem, self.label, self.bits = stem_of(node, self.annotation), str(node), self._bits(node)
         try:
             if node.name == VIEW_WRITE:
                 raise Unsupported(
@@ -124,8 +110,9 @@ class Emitter(Recorder):
             inputs = [self._operand(node, value) for value in node.inputs]
             self.shared = () if self.annotation.is_sole_reader(node) else inputs
             results = inputs if self.annotation.is_folded(node) else self._lowered(node, inputs)
-            if released.was_unfolded(node, self.annotation):
-                self.output_names[self.names[inputs[0]]] = self.new_name()
+            if was_unfolded(node, self.annotation):
+                self.naming.output_changes[self.names[inputs[0]]] = self.new_name()
+            results = [self._as_vector(x, value) for x, value in zip(results, node.outputs, strict=True)]
         except Unsupported as reason:
             # Go on from a stand-in, so that every problem is found in one run. Only the first of a run is news.
             if not node.op.view or all(self.names[self.tensors[value]] != "?" for value in node.inputs):
@@ -136,28 +123,24 @@ class Emitter(Recorder):
         self.tensors.update(zip(node.outputs, results, strict=True))
 
     def _lowered(self, node: Node, inputs: list[Tensor]) -> list[Tensor]:
-        """Write the node's layers. Its result gets the name that it has always had, whatever layers make it now."""
-        reserved, start = [self.new_name() for _ in range(released.names_taken(node))], len(self.network.layers)
+        reserved = [self.new_name() for _ in range(names_taken(node))]
         if reserved:
             self.stem += "_part"
         results = lower(self, node, inputs, **self._changes(node, inputs[0]))
         if reserved and self.names[results[0]] not in [self.names[x] for x in inputs]:
-            self._rename(self.names[results[0]], reserved[-1], 0 if node in self.pieces else start)
+            self.naming.changes[self.names[results[0]]] = reserved[-1]
         return results
 
-    def _rename(self, old: str, new: str, start: int = 0) -> None:
-        """Rename a tensor that no layer before `start` has, and the layer that is named after it."""
-        for layer in self.network.layers[start:]:
-            layer.name = new if layer.name == old else layer.name
-            layer.bottoms, layer.tops = (
-                [new if n == old else n for n in names] for names in (layer.bottoms, layer.tops)
-            )
-        for x in self.by_name.pop(old):
-            self.name_tensor(x, new)
-
-    def name_tensor(self, x: Tensor, name: str) -> str:
-        self.by_name.setdefault(name, []).append(x)
-        return super().name_tensor(x, name)
+    def _as_vector(self, x: Tensor, value: Value) -> Tensor:
+        """Flatten the result of a last Linear that is written as a Convolution, once all that can merge has."""
+        reader = value.sole_consumer
+        merges = reader is not None and (self.annotation.is_folded(reader) or reader.kind in _IN_PLACE)
+        if value not in self.vectors or x.dim() == 2 or (merges and reader in self.annotation.network):
+            return x
+        self.stem += "_part"
+        y = self.reshape(x, *value.shape[1:])
+        self.naming.pass_on(self.names[x], self.names[y])
+        return y
 
     def _operand(self, node: Node, value: Value) -> Tensor:
         x, shape = self.tensors[value], value.shape[1:]
@@ -167,7 +150,7 @@ class Emitter(Recorder):
 
     def _changes(self, node: Node, x: Tensor) -> dict[str, Any]:
         if node.kind == "slice":
-            if node not in self.pieces and (starts := _partition(node.inputs[0], self.needed)):
+            if node not in self.pieces and node in (starts := _partition(node.inputs[0], self.needed)):
                 self.pieces.update(zip(starts, self.slice(x, 1, list(starts.values())[1:]), strict=True))
             return {"piece": self.pieces[node]} if node in self.pieces else {}
         if not node.op.weighted:
@@ -177,24 +160,6 @@ class Emitter(Recorder):
         scales = None if factors is None else torch.tensor(factors)
         weight, bias = fold_weights(node.arguments["weight"], node.arguments["bias"], Channels.of(node), fold, scales)
         return {"weight": weight, "bias": bias, "last": node.kind == "linear" and _ends_network(node, self.annotation)}
-
-    def _unique(self, stem: str) -> str:
-        name = first = _shortened(stem, _MAX_STEM)
-        while name in self.taken:
-            self.taken[first] += 1
-            suffix = f"_{self.taken[first]}"
-            name = _shortened(stem, _MAX_STEM - len(suffix)) + suffix
-        self.taken[name] = 0
-        return name
-
-    def _expose(self, outputs: list[str]) -> list[str]:
-        """Give each output that a layer also reads the suffix that makes the mapper report it."""
-        unread = self.network.outputs()
-        renamed = {name: f"{name}_report" for name in outputs if name not in unread and name not in self.network.inputs}
-        for layer in self.network.layers:
-            layer.bottoms, layer.tops = ([renamed.get(n, n) for n in names] for names in (layer.bottoms, layer.tops))
-        self.shapes.update({new: self.shapes[old] for old, new in renamed.items()})
-        return [renamed.get(name, name) for name in outputs]
 
 
 def _partition(value: Value, needed: set[Node]) -> dict[Node, int]:
@@ -217,34 +182,22 @@ def _partition(value: Value, needed: set[Node]) -> dict[Node, int]:
     return starts
 
 
+def _is_also_an_output(value: Value) -> bool:
+    """Return whether anything else needs a value, or one between it and the last layer with weights."""
+    node = value.producer
+    if value.sole_consumer is None:
+        return True
+    return node is not None and not node.op.weighted and _is_also_an_output(node.inputs[0])
+
+
 def _ends_network(node: Node, annotation: Annotation) -> bool:
     """Return whether only such layers follow as are known to follow an InnerProduct."""
 
     def may_follow(each: Node) -> bool:
         is_alias = each.op.view and each.kind != "permute" and each.inputs[0].shape == each.outputs[0].shape
+        if each.kind == "linear":  # if the vector between the two is an output too, it has the name of a Reshape
+            return not _is_also_an_output(each.inputs[0])
         return is_alias or each.kind in ("relu", "leaky_relu", "softmax") or annotation.is_folded(each)
 
     after = [each for each in node.consumers if each in annotation.network]
     return all(may_follow(each) and _ends_network(each, annotation) for each in after)
-
-
-def _stem(node: Node, annotation: Annotation) -> str:
-    """Return the module's path, and the op's name if the module does more than that op."""
-    is_leaf = all(name == OBSERVERS for name, _ in annotation.modules[node.module].named_children())
-    text = node.module if is_leaf and node.module else f"{node.module}_{node.name}"
-    return re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_") or node.kind
-
-
-def _shortened(stem: str, max_length: int) -> str:
-    """Shorten the longest words first. Numbers tell layers apart, so they go last."""
-    words = [[text := word.rstrip(digits), word[len(text) :]] for word in stem.split("_")]
-    while len(name := "_".join(map("".join, words))) > max_length:
-        longest = max(words, key=lambda word: len(word[0]))
-        if len(longest[0]) > 1:
-            longest[0] = longest[0][:-1]
-        elif len(words) > 2:
-            del words[1]
-        else:
-            name = name[:max_length]
-            break
-    return re.sub(r"_(?=(hp|report|cpu)$)", "", name)  # which the mapper would take as marks

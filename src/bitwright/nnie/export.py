@@ -143,9 +143,7 @@ def _yuv_inputs(inputs: dict[str, Value], steps: dict[Value, Preprocess | None])
     """Return the names of the inputs that are colour images."""
     found = {name: value.shape for name, value in inputs.items() if steps.get(value) and value.shape[1] == 3}
     if not found:
-        raise ArgumentError(
-            "YUV input needs a colour image that the chip preprocesses. Give preprocess=, or leave it out."
-        )
+        raise ArgumentError("YUV input needs an image of three channels, and preprocess=. Give both, or leave YUV out.")
     for _, _, height, width in found.values():
         if height % 2 or width % 2:
             raise ArgumentError(f"The image is {height} x {width}, and YUV420SP needs even sides. Give another size.")

@@ -140,7 +140,10 @@ def _rounds(unit: Unit, index: int) -> bool:
 
 
 def _choose_storage(buffer: Buffer) -> None:
-    """A tensor is stored as codes if all its readers want the same. Otherwise each that wants codes makes its own."""
+    """A tensor is stored as codes if all its readers want the same. Otherwise each that wants codes makes its own.
+
+    For training, `plan/annotation.py` has the same rule for a Concat's result.
+    """
 
     def wanted(reader: Unit) -> int | None:
         if reader.layer.type == "Permute":

@@ -5,6 +5,7 @@ Training and export both start from this.
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from torch import nn
 
@@ -17,6 +18,7 @@ from .settings import Settings, override_for
 from .target import QuantSpec, Target
 
 _MAX_DECODING_WEIGHTS = 64
+Join = Literal["own", "joint", "float"]
 
 
 @dataclass(eq=False)
@@ -33,8 +35,8 @@ class Annotation:
     specs: dict[Node, QuantSpec] = field(default_factory=dict)  # of the network's nodes that have a target
     folded_into: dict[Node, Node] = field(default_factory=dict)  # the reverse of `folds`
     unrounded: set[Node] = field(default_factory=set)  # with quantizers, though an activation comes before any rounding
-    # For each "in_place" op, what becomes of each input: it has its "own" range, the "joint" one, or stays "float".
-    joins: dict[Node, list[str]] = field(default_factory=dict)
+    # For each "joined" op, what becomes of each input: it has its "own" range, the "joint" one, or stays "float".
+    joins: dict[Node, list[Join]] = field(default_factory=dict)
     # The values that the chip holds without their input's one factor, which the convolutions after them apply.
     unscaled: dict[Value, float] = field(default_factory=dict)
 
@@ -121,7 +123,7 @@ def annotate(graph: Graph, modules: dict[str, nn.Module], settings: Settings) ->
             _check_spec(spec, node, target)
             if spec.inputs != "own":
                 found.unfold(node, "the layer before it runs in float")
-    found.joins = _resolve_in_place(found.specs)
+    found.joins = _resolve_joined(found.specs, targets)
     found.unrounded = _resolve_if_read(found.specs)
     for value, factors in found.input_scales.items():
         if len(set(factors)) == 1:
@@ -157,9 +159,12 @@ def _check_spec(spec: QuantSpec, node: Node, target: Target) -> None:
         raise ArgumentError(f"{type(target).__name__}.annotate gave a spec for {node}, but {problem}.")
 
 
-def _resolve_in_place(specs: dict[Node, QuantSpec]) -> dict[Node, list[str]]:
-    """Turn each "in_place" into "own" or "float", and return what becomes of each of its inputs."""
-    joins: dict[Node, list[str]] = {}
+def _resolve_joined(specs: dict[Node, QuantSpec], targets: dict[Node, Target | None]) -> dict[Node, list[Join]]:
+    """Turn each "joined" into "own" or "float", and return what becomes of each of its inputs.
+
+    `nnie/hardware.py` has the same rule for the exported layers.
+    """
+    joins: dict[Node, list[Join]] = {}
 
     def is_alias(node: Node) -> bool:
         return specs[node].inputs == "pass" or (
@@ -171,22 +176,26 @@ def _resolve_in_place(specs: dict[Node, QuantSpec]) -> dict[Node, list[str]]:
             return True
         return is_alias(value.producer) and is_copied(value.producer.inputs[0])
 
-    def rounds(node: Node, value: Value) -> bool:
-        if node not in specs:
-            return False
+    def reads_as(node: Node, value: Value) -> Format | None:
+        """Return the format to which a reader rounds the value, if it does."""
+        if node not in specs or (target := targets[node]) is None:
+            return None
         if node in joins:
-            return joins[node][node.inputs.index(value)] != "float"
-        if is_alias(node) or node.op.view:
-            return is_stored_rounded(node.outputs[0])
-        factors = dict(zip(node.inputs, specs[node].input_factors, strict=False))
-        return specs[node].inputs == "own" and factors.get(value, 1) == 1
+            rounds = joins[node][node.inputs.index(value)] != "float"
+        elif is_alias(node) or node.op.view:
+            return stored_as(node.outputs[0])
+        else:
+            factors = dict(zip(node.inputs, specs[node].input_factors, strict=False))
+            rounds = specs[node].inputs == "own" and factors.get(value, 1) == 1
+        return target.activation_format if rounds else None
 
-    def is_stored_rounded(value: Value) -> bool:
-        return bool(value.consumers) and not value.escapes and all(rounds(each, value) for each in value.consumers)
+    def stored_as(value: Value) -> Format | None:
+        formats = {reads_as(each, value) for each in value.consumers}
+        return formats.pop() if len(formats) == 1 and not value.escapes else None
 
     for node, spec in reversed(specs.items()):
-        if spec.inputs == "in_place":
-            written = "joint" if is_stored_rounded(node.outputs[0]) else "float"
+        if spec.inputs == "joined":
+            written: Join = "float" if stored_as(node.outputs[0]) is None else "joint"
             ways = joins[node] = [
                 "own" if is_copied(value) and index not in spec.unshared else written
                 for index, value in enumerate(node.inputs)

@@ -1,5 +1,6 @@
 """Build a plan from a graph: place the quantizers, and list what stays float."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -56,7 +57,7 @@ class _Builder:
         self.formats: list[Format] = []
         self.floats: list[tuple[str, str]] = []
         self.notes: list[tuple[str, str]] = []
-        self.by_input: dict[tuple[Value, Format, float], Quantizer] = {}
+        self.by_input: dict[tuple[Value, Format, float, str | None], Quantizer] = {}
         self.non_negative: set[Value] = set()
         self.before_layers = graph.ancestors(
             each for node in graph.nodes if node.op.weighted for each in node.producers
@@ -109,11 +110,11 @@ class _Builder:
         spec, target = annotation.specs[node], annotation.targets[node]
         assert target is not None
         fmt, is_rectified = target.activation_format, spec.rewrite is not None and spec.rewrite.relu_first
-        ways = annotation.joins.get(node) or [spec.inputs] * len(node.inputs)
+        ways: Sequence[str] = annotation.joins.get(node) or [spec.inputs] * len(node.inputs)
         unscaled = {} if node.op.weighted else annotation.unscaled  # a layer has its own `input_scales`
         factors = spec.input_factors or [1 / unscaled.get(value, 1) for value in node.inputs]
         by_position = {
-            position: self._input_quantizer(name, position, value, fmt, factor, is_rectified)
+            position: self._input_quantizer(name, position, value, fmt, factor, is_rectified, way == "joint")
             for position, value, way, factor in zip(node.positions, node.inputs, ways, factors, strict=False)
             if way in ("own", "joint") and value.dtype.is_floating_point
         }
@@ -158,15 +159,16 @@ class _Builder:
         return self.quantizers[row]
 
     def _input_quantizer(
-        self, site: str, position: int, value: Value, fmt: Format, factor: float, is_rectified: bool
+        self, site: str, position: int, value: Value, fmt: Format, factor: float, is_rectified: bool, is_joint: bool
     ) -> Quantizer:
-        if (value, fmt, factor) not in self.by_input:
+        key = value, fmt, factor, site if is_joint else None  # a joint range must not reach other readers
+        if key not in self.by_input:
             name = f"{site}:in{position}" if factor == 1 else f"{site}:scaled{position}"
             quantizer = self._new_quantizer(name, fmt, value, is_input=True)
             if is_rectified or factor != 1:  # the range that it would derive is another tensor's
                 quantizer = self._changed(quantizer, sources=(), factor=factor)
-            self.by_input[value, fmt, factor] = quantizer
-        return self.by_input[value, fmt, factor]
+            self.by_input[key] = quantizer
+        return self.by_input[key]
 
     def _changed(self, quantizer: Quantizer, **changes: Any) -> Quantizer:
         self.quantizers[quantizer.row] = replace(quantizer, **changes)

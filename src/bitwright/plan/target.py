@@ -51,17 +51,17 @@ class QuantSpec:
     Args:
         inputs: "own" gives each input a quantizer, which all readers of that tensor share. "if_read" does so only if
             a quantized op reads the result. "float" rounds nothing, and "pass" says that the op is no layer at all.
-            "in_place" is for a concatenation whose inputs are written straight into its result. They take its range if
+            "joined" is for a concatenation whose inputs are written straight into its result. They take its range if
             all its readers round, and else stay unrounded. An input that others read too is copied, as with "own".
         output: "open" leaves the result to its readers. "own" rounds it, after its BatchNorm and a ReLU that alone
             read it. "shared" keeps the input's qparams. "derived" takes the widest of the inputs' ranges.
         note: What the report says of the op.
         unsupported: Why the op cannot be exported, and the cure.
         input_factors: What each input is multiplied by before it is rounded, if not all by 1.
-        unshared: With "in_place", the inputs that reach the op through a layer of their own, whoever else reads them.
+        unshared: With "joined", the inputs that reach the op through a layer of their own, whoever else reads them.
     """
 
-    inputs: Literal["own", "if_read", "in_place", "float", "pass"] = "float"
+    inputs: Literal["own", "if_read", "joined", "float", "pass"] = "float"
     output: Literal["open", "own", "shared", "derived"] = "open"
     rewrite: Rewrite | None = None
     note: str = ""
@@ -70,8 +70,8 @@ class QuantSpec:
     unshared: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        if self.inputs not in ("own", "if_read", "in_place", "float", "pass"):
-            raise ArgumentError(f'inputs must be "own", "if_read", "in_place", "float" or "pass", not {self.inputs!r}.')
+        if self.inputs not in ("own", "if_read", "joined", "float", "pass"):
+            raise ArgumentError(f'inputs must be "own", "if_read", "joined", "float" or "pass", not {self.inputs!r}.')
         if self.output not in ("open", "own", "shared", "derived"):
             raise ArgumentError(f'output must be "open", "own", "shared" or "derived", not {self.output!r}.')
         if self.rewrite is not None and self.inputs != "own":

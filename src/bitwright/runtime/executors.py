@@ -209,7 +209,7 @@ class Reference(Executor):
             result = self._run_folded(site, self.plan.sites[site.folded_into], call)
         elif site.only_observes:
             for position, quantizer in site.inputs:
-                self.quantize(call.operands()[position], quantizer, site)
+                self.quantize(chip_operands(site, call)[position], quantizer, site)
             result = call.run()
         elif site.inputs:
             result = self._run_on_rounded(site, call)

@@ -124,18 +124,19 @@ def spec_for(node: Node, sole_reader: bool, bits: int) -> QuantSpec:
     output: Literal["derived", "open"] = "derived" if keeps_max else "open"
     factors = tuple(dry.factors) if set(dry.factors) != {1} else ()
     if node.kind == "cat":
-        return QuantSpec("in_place", output, unshared=tuple(i for i, x in enumerate(node.inputs) if _is_reshaped(x, x)))
+        return QuantSpec(
+            "joined", output, unshared=tuple(i for i, x in enumerate(node.inputs) if _held_shape(x) != x.shape)
+        )
     return QuantSpec("own", output, rewrite, dry.note, input_factors=factors)
 
 
-def _is_reshaped(value: Value, wanted: Value) -> bool:
-    """Return whether the chip holds a tensor in another shape than is wanted, so that each reader gets a Reshape."""
-    if (node := value.producer) is not None and (
-        node.op.pointwise or node.kind in ("identity", "reshape", "batch_norm", "prelu")
-    ):
-        return _is_reshaped(node.inputs[0], wanted)
+def _held_shape(value: Value) -> tuple[int, ...]:
+    """Return the shape in which the chip holds a tensor. If that is not its own, each reader gets a Reshape."""
+    node = value.producer
+    if node is not None and (node.op.pointwise or node.kind in ("identity", "reshape", "batch_norm", "prelu")):
+        return _held_shape(node.inputs[0])
     is_a_map = node is not None and node.kind in ("linear", "mean", "amax", "permute")  # also where the op drops axes
-    return (value.shape + (1,) * (4 - len(value.shape)) * is_a_map) != wanted.shape
+    return value.shape + (1,) * (4 - len(value.shape)) * is_a_map
 
 
 def _evaluate(build: Callable[..., Any], bits: int, rounding: InnerRounding, arguments: Arguments, x: Tensor) -> Tensor:

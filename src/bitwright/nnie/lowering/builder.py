@@ -12,7 +12,7 @@ from ...formats import GFPQ, fake_quantize
 from ...plan.target import InnerRounding
 from ..layers import WEIGHTED, Layer, run_layer
 
-Form = Callable[["Builder", Tensor], Tensor]  # one way to write something as layers
+Variant = Callable[["Builder", Tensor], Tensor]  # one way to write something as layers
 
 
 class Unsupported(Exception):
@@ -36,8 +36,8 @@ class Builder:
         """Add a BatchNorm and a Scale that give x * scale + shift, with one number each or one a channel."""
         raise NotImplementedError
 
-    def best_of(self, x: Tensor, function: Callable[[Tensor], Tensor], *forms: Form) -> Tensor:
-        """Add the best known and cheapest of these forms. Each reads x as codes, and gives `function` of that."""
+    def best_of(self, x: Tensor, function: Callable[[Tensor], Tensor], *variants: Variant) -> Tensor:
+        """Add the best known and cheapest of these variants. Each reads x as codes, and gives `function` of that."""
         raise NotImplementedError
 
     def merges_affine(self, x: Tensor) -> bool:
@@ -104,7 +104,7 @@ class Evaluator(Builder):
             self.factors[position] *= scale
         return self._unrounded(x, x * scale + shift)
 
-    def best_of(self, x: Tensor, function: Callable[[Tensor], Tensor], *forms: Form) -> Tensor:
+    def best_of(self, x: Tensor, function: Callable[[Tensor], Tensor], *variants: Variant) -> Tensor:
         self.has_layers = True
         return function(self._round(x))
 

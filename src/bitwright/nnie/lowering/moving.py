@@ -10,25 +10,25 @@ from torch import Tensor
 
 from ...graph.ops import Arguments, index_parts
 from ..layers import Pair
-from .builder import Builder, Form, Unsupported
+from .builder import Builder, Unsupported, Variant
 from .convolution import require_image, weighted
 from .joining import join
 
 _WHOLE = slice(None)
 
 
-def _tap_forms(x: Tensor, taps: Pair, kernel: Pair, stride: Pair, pad: Pair, value: float = 1.0) -> list[Form]:
+def _tap_variants(x: Tensor, taps: Pair, kernel: Pair, stride: Pair, pad: Pair) -> list[Variant]:
     """Return a dense and a depthwise convolution whose kernel has one weight, at `taps`."""
 
     def build(groups: int, net: Builder, x: Tensor) -> Tensor:
         weight = torch.zeros(x.shape[1], x.shape[1] // groups, *kernel)
-        weight[..., taps[0], taps[1]] = value * (torch.eye(x.shape[1]) if groups == 1 else 1)
+        weight[..., taps[0], taps[1]] = torch.eye(x.shape[1]) if groups == 1 else 1
         return weighted(net, "Convolution", x, weight, stride=stride, pad=pad, group=groups)
 
     return [partial(build, 1), partial(build, x.shape[1])]
 
 
-def _window_forms(x: Tensor, rows: range, columns: range) -> list[Form]:
+def _window_variants(x: Tensor, rows: range, columns: range) -> list[Variant]:
     """Return the convolutions that pick these rows and columns. Those outside the map are zero."""
 
     def fit(kept: range, length: int, least: int) -> tuple[int, int, int]:
@@ -38,19 +38,19 @@ def _window_forms(x: Tensor, rows: range, columns: range) -> list[Form]:
         fitting = [(kept.start + p, span + 2 * p, p) for p in range(pad, pad + least) for span in spans]
         return min((each for each in fitting if each[1] > each[0]), key=lambda each: (each[1] != least, each[1]))
 
-    forms: list[Form] = []
+    variants: list[Variant] = []
     for least in (1, 3):  # only 3x3 is known of a DepthwiseConv
         taps, kernel, pad = zip(fit(rows, x.shape[2], least), fit(columns, x.shape[3], least), strict=True)
         if kernel != (3, 3) or 1 not in x.shape[2:]:  # OpenCV gets that one wrong
-            forms += _tap_forms(x, taps, kernel, (rows.step, columns.step), pad)
-    return forms or _tap_forms(x, (taps[0], taps[1]), (3, 3), (rows.step, columns.step), pad)
+            variants += _tap_variants(x, taps, kernel, (rows.step, columns.step), pad)
+    return variants or _tap_variants(x, (taps[0], taps[1]), (3, 3), (rows.step, columns.step), pad)
 
 
 def crop(net: Builder, x: Tensor, rows: range, columns: range) -> Tensor:
     if (len(rows), len(columns)) == x.shape[2:]:
         return x
     high, wide = (slice(each.start, each.stop, each.step) for each in (rows, columns))
-    return net.best_of(x, lambda x: x[..., high, wide], *_window_forms(x, rows, columns))
+    return net.best_of(x, lambda x: x[..., high, wide], *_window_variants(x, rows, columns))
 
 
 def pad(net: Builder, op: Arguments, x: Tensor) -> Tensor:
@@ -62,7 +62,7 @@ def pad(net: Builder, op: Arguments, x: Tensor) -> Tensor:
         raise Unsupported("NNIE only adds zeros around a map. Use zero padding on height and width")
     rows, columns = range(-sides[2], x.shape[2] + sides[3]), range(-sides[0], x.shape[3] + sides[1])
     net.explain("a convolution that copies")
-    return net.best_of(x, partial(F.pad, pad=sides[:4]), *_window_forms(x, rows, columns))
+    return net.best_of(x, partial(F.pad, pad=sides[:4]), *_window_variants(x, rows, columns))
 
 
 def _by_convolution(channels: Sequence[int], net: Builder, x: Tensor) -> Tensor:
@@ -79,12 +79,12 @@ def _by_slices(runs: Sequence[range], net: Builder, x: Tensor) -> Tensor:
 def _pick(net: Builder, x: Tensor, channels: Sequence[int]) -> Tensor:
     if list(channels) == list(range(x.shape[1])):
         return x
-    forms: list[Form] = [partial(_by_convolution, channels)]
+    variants: list[Variant] = [partial(_by_convolution, channels)]
     if sorted(channels) == list(range(x.shape[1])):  # a piece that nothing reads would become an output
         cuts = [0, *(index + 1 for index, (a, b) in enumerate(pairwise(channels)) if b != a + 1), len(channels)]
-        forms.append(partial(_by_slices, [range(channels[a], channels[b - 1] + 1) for a, b in pairwise(cuts)]))
+        variants.append(partial(_by_slices, [range(channels[a], channels[b - 1] + 1) for a, b in pairwise(cuts)]))
     net.explain("a 1x1 convolution that copies channels, or Slice and Concat where those cost less")
-    return net.best_of(x, lambda x: x[:, list(channels)], *forms)
+    return net.best_of(x, lambda x: x[:, list(channels)], *variants)
 
 
 def pick_channels(net: Builder, op: Arguments, x: Tensor) -> Tensor:
@@ -131,18 +131,18 @@ def pixel_unshuffle(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     require_image(x)
     factor = op["downscale_factor"]
     net.explain("a convolution that copies")
-    forms = [partial(_blocks, False, factor, groups) for groups in (1, x.shape[1])]
-    return net.best_of(x, partial(F.pixel_unshuffle, downscale_factor=factor), *forms)
+    variants = [partial(_blocks, False, factor, groups) for groups in (1, x.shape[1])]
+    return net.best_of(x, partial(F.pixel_unshuffle, downscale_factor=factor), *variants)
 
 
 def pixel_shuffle(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     require_image(x)
     factor = op["upscale_factor"]
     net.explain("a deconvolution that copies")
-    forms: list[Form] = [partial(_blocks, True, factor, groups) for groups in (1, x.shape[1] // factor**2)]
+    variants: list[Variant] = [partial(_blocks, True, factor, groups) for groups in (1, x.shape[1] // factor**2)]
     if factor == 4:
-        forms.append(_shuffled_twice)
-    return net.best_of(x, partial(F.pixel_shuffle, upscale_factor=factor), *forms)
+        variants.append(_shuffled_twice)
+    return net.best_of(x, partial(F.pixel_shuffle, upscale_factor=factor), *variants)
 
 
 def _shuffled_twice(net: Builder, x: Tensor) -> Tensor:

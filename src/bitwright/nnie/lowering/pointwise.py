@@ -49,7 +49,8 @@ def _rectified(net: Builder, x: Tensor, scale: float, shift: float) -> Tensor:
 
 def relu6(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     """BatchNorm, Scale and ReLU read linear values, so nothing is rounded on the way."""
-    ceiling = relu6_ceiling(op)
+    if (ceiling := relu6_ceiling(op)) * ONE >= 2**31:  # beyond what the chip can hold
+        return net.activate("ReLU", x)
     net.explain("BatchNorm, Scale and ReLU layers, which round nothing")
     if net.merges_affine(x) and ceiling * ONE % 1 == 0:  # which the convolution's shift can hold
         return _rectified(net, _rectified(net, x, -1.0, ceiling), -1.0, ceiling)

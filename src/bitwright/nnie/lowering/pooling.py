@@ -1,5 +1,6 @@
 """Pooling. NNIE's always rounds its output size up, and its kernel has a size limit."""
 
+import math
 from functools import partial
 
 import torch.nn.functional as F
@@ -72,9 +73,13 @@ def avg_pool(net: Builder, op: Arguments, x: Tensor) -> Tensor:
 
 def lp_pool(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     require_image(x)
+    if op["norm_type"] == 1:
+        return net.affine(_pool(net, x, "AVE", op), float(math.prod(pair(op["kernel_size"]))))
+    return pool_of_powers(net, op, x)
+
+
+def pool_of_powers(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     power, (height, width) = float(op["norm_type"]), pair(op["kernel_size"])
-    if power == 1:
-        return net.affine(_pool(net, x, "AVE", op), float(height * width))
     mean = _pool(net, net.add("Power", x, power=power), "AVE", op)
     net.explain("Power, average pooling and Power; the powers span more octaves than the format holds")
     return net.add("Power", mean, scale=float(height * width), power=1 / power)

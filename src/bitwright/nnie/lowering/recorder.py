@@ -1,4 +1,4 @@
-"""Write a lowering's layers down, and choose between its forms."""
+"""Write a lowering's layers down, and choose between its variants."""
 
 from collections.abc import Callable, Sequence
 
@@ -11,11 +11,11 @@ from ..fixed_point import in_two_steps
 from ..hardware import Hardware
 from ..layers import Layer, Network, Shape, run_layer
 from ..precedents import forms_in
-from .builder import Builder, Form
+from .builder import Builder, Variant
 
 # With these, a variance that should be 1 adds up to exactly 1. A little more would cost the factor a whole 4096th.
 _EPS = 2.0**-16
-# A form with little evidence is taken only if it saves this much time.
+# A variant with little evidence is taken only if it saves this much time.
 _DOUBT_MS = 1.0
 
 
@@ -63,16 +63,18 @@ class Recorder(Builder):
         y = self.add("BatchNorm", x, blobs=[(0 - p) / a, a**-2 - _EPS, a.new_ones(1)], eps=_EPS)
         return self.make(Layer("Scale", {}, [b, q]), [y], True)[0]
 
-    def best_of(self, x: Tensor, function: Callable[[Tensor], Tensor], *forms: Form) -> Tensor:
-        return (forms[0] if len(forms) == 1 else min(forms, key=lambda form: _price(form, x, self.bits)))(self, x)
+    def best_of(self, x: Tensor, function: Callable[[Tensor], Tensor], *variants: Variant) -> Tensor:
+        return (
+            variants[0] if len(variants) == 1 else min(variants, key=lambda variant: _price(variant, x, self.bits))
+        )(self, x)
 
 
-def _price(form: Form, x: Tensor, bits: int) -> tuple[bool, float]:
-    """Return whether a form breaks a limit, and its estimated milliseconds with those for doubt."""
+def _price(variant: Variant, x: Tensor, bits: int) -> tuple[bool, float]:
+    """Return whether a variant breaks a limit, and its estimated milliseconds with those for doubt."""
     trial = Recorder(bits=bits)
     trial.add_input(x, "input")
-    with torch.device("meta"):  # a form that loses can have huge weights
-        form(trial, x)
+    with torch.device("meta"):  # a variant that loses can have huge weights
+        variant(trial, x)
     hardware = Hardware(trial.network, int(bits == 16))
     doubts = sum(each.has_little_evidence for each in forms_in(hardware))
     return any(limits.problems(trial.network, trial.shapes)), cost_of(hardware).latency_ms + _DOUBT_MS * doubts

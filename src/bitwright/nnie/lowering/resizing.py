@@ -23,8 +23,8 @@ def repeat(net: Builder, x: Tensor, factors: Pair) -> Tensor:
     if factors == (1, 1):
         return x
     net.explain("Upsample")
-    forms = partial(_by_upsample, factors), partial(_by_deconvolution, factors)
-    return net.best_of(x, lambda x: x.repeat_interleave(factors[0], 2).repeat_interleave(factors[1], 3), *forms)
+    variants = partial(_by_upsample, factors), partial(_by_deconvolution, factors)
+    return net.best_of(x, lambda x: x.repeat_interleave(factors[0], 2).repeat_interleave(factors[1], 3), *variants)
 
 
 def _by_deconvolution(factors: Pair, net: Builder, x: Tensor) -> Tensor:
@@ -133,7 +133,7 @@ def resizer(op: Arguments) -> Callable[[Tensor], Tensor]:
     return partial(F.interpolate, **{name: op[name] for name in options})
 
 
-def resize_form(op: Arguments, x: Tensor) -> str:
+def resize_method(op: Arguments, x: Tensor) -> str:
     """Return "repeat", "bilinear" or "separable"."""
     factors = whole_factors(op, x)
     if factors and (op["mode"] in ("nearest", "nearest-exact", "area") or (1, 1) in (factors, x.shape[2:])):
@@ -143,10 +143,10 @@ def resize_form(op: Arguments, x: Tensor) -> str:
 
 def interpolate(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     require_image(x)
-    form, factors = resize_form(op, x), whole_factors(op, x)
-    if form == "separable" or factors is None:
+    method, factors = resize_method(op, x), whole_factors(op, x)
+    if method == "separable" or factors is None:
         return separable(net, x, resizer(op))
-    if form == "repeat":
+    if method == "repeat":
         return repeat(net, x, factors)
     # The window's work grows with the factor squared, and the deconvolution is a hardware layer for each channel.
     if max(factors) > (4 if x.shape[1] <= _FEW_CHANNELS else 16):

@@ -10,14 +10,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..fixed_point import ONE
 from .compression import Inflater
 from .contents import LAYER_TYPES, CompiledLayer, CompiledNetwork, CompiledWeights, type_name
-from .fields import MAX_LAYERS, Header, exponent_of, name_at, numbers, part, weight_z
+from .fields import MAX_LAYERS, Header, exponent_of, name_at, numbers, part, z_from_multiplier
 
 _SETTINGS, _CHUNKS, _CHUNK_INDEX, _LAYERS = 0x40, 0x50, 0x60, 0xB0  # where the header points to each section
 _RECORD, _NODE = 48, 64  # bytes
 _STORAGE = {1: 8, 2: 16, 4: None}
-_LOAD, _STORE = 4, 5
+_LOAD, _STORE, _MULTIPLY = 4, 5, 80
 _TO_CODES, _FROM_CODES = (0, 2), (1, 3)  # what a load does on the way, at 8 and 16 bits
 _ACTIVATIONS = {4: "Sigmoid", 5: "leaky ReLU", 6: "ReLU"}
 _WITH_SETTINGS = ("Convolution", "Deconvolution", "Pooling", "DepthwiseConv")
@@ -79,8 +80,12 @@ def _layers(records: bytes, programs: list[NDArray[np.uint64]]) -> Iterator[Comp
         input_z = _input_z(name, words[words & 127 == _LOAD], last_z if passed_on else None, last_z)
         stores = words[words & 127 == _STORE]
         activation = _ACTIVATIONS.get(int(stores[0]) >> 34 & 7, "") if len(stores) else ""
-        shape = channels, height, width
-        yield CompiledLayer(number, name, shape, bits, bits and z, input_z, activation, segment=segment)
+        if name == "InnerProduct" and activation == "leaky ReLU":  # LeNet's plain one has that code too
+            activation = "ReLU or leaky ReLU"
+        scales = words[words & 127 == _MULTIPLY] if name == "Preprocess" else words[:0]
+        scale = (int(scales[0]) >> 22 & 0xFFFFFFFF) / ONE if len(scales) else None
+        fields = number, name, (channels, height, width), bits, bits and z, input_z, activation
+        yield CompiledLayer(*fields, segment=segment, data_scale=scale)
         segment, passed_on, last_z = segment + ends_segment, bool(flags & 1), z
 
 
@@ -183,7 +188,7 @@ def _convolution(layer: CompiledLayer, settings: _Settings, chunks: list[bytes])
     if bits == 8:  # four channels take turns, 16 codes at a time
         body = body.reshape(len(chunks), -1, 4, 16).swapaxes(1, 2).reshape(4 * len(chunks), -1)
     biases, multipliers, shifts, _ = torch.from_numpy((heads.reshape(-1, 4) if bits == 8 else heads[:, 0])[:count]).T
-    z = weight_z(settings.multiplier, settings.exponent, layer.input_z[0])
+    z = z_from_multiplier(settings.multiplier, settings.exponent, layer.input_z[0])
     return CompiledWeights(bits, z, _codes(body[:count], bits), biases, multipliers, settings.exponent, shifts)
 
 
@@ -196,6 +201,6 @@ def _depthwise(layer: CompiledLayer, settings: _Settings, chunks: list[bytes]) -
     data = np.frombuffer(chunks[0], np.uint8).reshape(blocks, -1)
     biases = torch.from_numpy(data[:, : 4 * _DEPTHWISE_BLOCK].copy().view("<i4")).flatten()[:count]
     codes = _codes(data[:, 4 * _DEPTHWISE_BLOCK :], bits).reshape(1, -1)
-    z = weight_z(settings.multiplier, settings.exponent, layer.input_z[0])
+    z = z_from_multiplier(settings.multiplier, settings.exponent, layer.input_z[0])
     multipliers = torch.full_like(biases, settings.multiplier)
     return CompiledWeights(bits, z, codes, biases, multipliers, settings.exponent, torch.zeros_like(biases))

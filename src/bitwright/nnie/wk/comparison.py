@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -13,6 +13,7 @@ from ...formats import GFPQ
 from ...kernels.gfpq import GFPQ_SPECS
 from ...kernels.strides import swap_channels
 from ..blobs import blob_sides
+from ..config import IMAGE, Config
 from ..fixed_point import ONE
 from ..hardware import Hardware, Unit
 from ..layers import WEIGHTED
@@ -25,7 +26,6 @@ DEAD = 1e-5  # the mapper treats a group whose weights are all smaller in a way 
 _SLACK = 1e-5  # relative: the mapper's float32, and the six digits of its dumps
 _FIGURES = ("weight z", "codes", "biases", "multipliers", "shifts")
 _NO_LAYER = ("Concat", "Slice", "Reshape", "Flatten", "Permute")  # often, or always
-_FEW_INPUTS = 8
 _FAR = 8  # sixteenths of an octave
 
 
@@ -69,13 +69,20 @@ class Comparison:
                 ", ".join(f"{top:.4g}" for top in each.input_ranges),
                 "" if each.range_gap is None else f"{each.range_gap:+}",
                 *(f"{each.equal[name]}/{each.compared[name]}" * bool(each.compared[name]) for name in _FIGURES[1:4]),
-                "DIFFERS" if each.faults else "not checked" if each.unchecked else "agrees",
+                "DIFFERS"
+                if each.faults
+                else "not checked"
+                if each.unchecked
+                else "agrees"
+                if each.compared
+                else "found",
             ]
             for each in self.findings
         ]
         numeric = ["Layers", "Input range", "Gap", "Codes", "Biases", "Multipliers"]
         lines = [table(self.title, ["Layer", *numeric, "Verdict"], rows, numeric), ""]
         lines.append("Codes, biases and multipliers count the channels that are just the same.")
+        lines.append('"found" says that the layer\'s type, shape and storage agree. Only dumps show what it computes.')
         lines += self.notes + [f"{each.layer}: {note}." for each in self.findings for note in each.notes]
         for reason, count in Counter(each.unchecked for each in self.findings if each.unchecked).items():
             lines.append(f"Not checked: {count} of the layers, since {reason}.")
@@ -83,7 +90,9 @@ class Comparison:
 
     def verdict(self) -> str:
         if (wrong := self.first_fault) is None:
-            return f"All {sum(not each.unchecked for each in self.findings)} layers that could be checked agree."
+            compared = sum(bool(each.compared) for each in self.findings)
+            found = sum(not (each.compared or each.unchecked) for each in self.findings)
+            return f"No layer differs: the weights of {compared} agree, and {found} more were found."
         others = sum(bool(each.faults) for each in self.findings) - 1
         more = f" {others} more differ{'s' * (others == 1)}." * bool(others)
         return f"The first layer that goes wrong is {wrong.layer}: {', and '.join(wrong.faults)}.{more}"
@@ -104,6 +113,16 @@ def compare(hardware: Hardware, compiled: CompiledNetwork, title: str, own_z: Ma
             "mean and scale."
         )
     return Comparison(title, findings, notes)
+
+
+def check_data_scales(config: Config, names: Iterable[str], compiled: CompiledNetwork) -> list[Finding]:
+    """Return a finding for each image that the file scales otherwise than the cfg says."""
+    findings, starts = [], (layer for layer in compiled.layers if layer.type == "Preprocess")
+    for name, spec, layer in zip(names, config.inputs, starts, strict=False):
+        wanted = round(spec.data_scale * ONE) if spec.norm_type >= 3 else ONE
+        if spec.image_type == IMAGE and layer.data_scale not in (None, wanted / ONE):
+            findings.append(Finding(name, faults=[f"its data_scale is {layer.data_scale}, not {wanted / ONE}"]))
+    return findings
 
 
 def _checked(matching: Matching, unit: Unit, own_z: Tensor | None) -> Finding:
@@ -164,17 +183,17 @@ def _check_settings(finding: Finding, matching: Matching, unit: Unit) -> None:
     p, theirs, last = unit.layer.params, matching.of(unit)[0], matching.writers[unit.outputs[0]]
     if theirs.stride is None:  # only a build for the chip shows them
         return
-    # The mapper reshapes the kernel of a layer with few inputs.
-    if not p.get("global_pooling") and matching.shapes[unit.inputs[0]][1] // unit.layer.groups > _FEW_INPUTS:
+    if not p.get("global_pooling") and theirs.kernel is not None:
         extent = tuple((size - 1) * gap + 1 for size, gap in zip(p["kernel"], p.get("dilation", (1, 1)), strict=True))
-        if theirs.kernel != extent:
-            finding.fault(f"its kernel spans {sides(theirs.kernel or ())}, not {sides(extent)}")
-    if unit.activation is None and theirs.activation:
-        finding.fault(f"it ends in a {theirs.activation} that the prototxt lacks")
-    elif unit.activation is not None and unit.activation.type == "ReLU" and last.type != "ReLU":
-        wanted = "leaky ReLU" if unit.activation.params.get("negative_slope") else "ReLU"
-        if theirs.activation != wanted:
-            finding.fault(f"it does not end in the prototxt's {wanted}")
+        is_rearranged = theirs.stride[0] < p["stride"][0]  # the mapper can turn an image's rows into channels
+        if theirs.kernel[is_rearranged:] != extent[is_rearranged:]:
+            finding.fault(f"its kernel spans {sides(theirs.kernel)}, not {sides(extent)}")
+    ours = "" if unit.activation is None else unit.activation.type
+    ours = "leaky ReLU" if unit.activation is not None and unit.activation.params.get("negative_slope") else ours
+    # No known file has a merged PReLU or TanH, and the code of a Sigmoid is a guess.
+    is_known = ours in ("", "ReLU", "leaky ReLU") or theirs.activation == "ReLU"
+    if is_known and ours != theirs.activation and last is matching.of(unit)[-1]:
+        finding.fault(f"its activation is {theirs.activation or 'none'}, and the prototxt's is {ours or 'none'}")
 
 
 def _check_weights(finding: Finding, unit: Unit, weights: list[CompiledWeights], input_z: int) -> None:
@@ -259,8 +278,8 @@ def _ends(matching: Matching, compiled: CompiledNetwork) -> Finding:
                 for each in (theirs, zip(names, expected, strict=True))
             ]
             finding.fault(f"its {role} are {listed[0]}, not {listed[1]}")
-    if spare := sum(
-        free and layer.type in WEIGHTED for free, layer in zip(matching.free, matching.layers, strict=True)
-    ):
-        finding.fault(f"the file has {spare} layers with weights that the prototxt lacks")
+    spare = [layer for layer, free in zip(matching.layers, matching.free, strict=True) if free]
+    if kinds := Counter(x.type for x in spare if x.type in WEIGHTED or (x.type == "Pooling" and x.kernel != (1, 1))):
+        listed = [f"{count} {kind}" for kind, count in kinds.items()]
+        finding.fault(f"the file has layers that the prototxt lacks: {', '.join(listed)}")
     return finding

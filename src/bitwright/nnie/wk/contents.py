@@ -14,7 +14,6 @@ Z_STEPS = 128
 LAYER_TYPES = {
     0: "Convolution",
     1: "Deconvolution",
-    2: "Pooling",
     3: "Pooling",
     4: "DepthwiseConv",
     5: "InnerProduct",
@@ -71,6 +70,7 @@ class CompiledLayer:
     stride: tuple[int, int] | None = None
     weights: CompiledWeights | None = None  # None also where their layout is unknown, as for InnerProduct
     segment: int = 0
+    data_scale: float | None = None  # of a Preprocess layer, in a build for the chip
 
 
 @dataclass(frozen=True, eq=False)

@@ -54,6 +54,6 @@ def exponent_of(flags: int) -> int:
     return 42 if flags & 1 else 31
 
 
-def weight_z(multiplier: int, exponent: int, input_z: int) -> int | None:
+def z_from_multiplier(multiplier: int, exponent: int, input_z: int) -> int | None:
     """The file keeps only the product of the weights' and the input's smallest levels."""
     return round(Z_STEPS * (math.log2(multiplier) - exponent)) - input_z if multiplier >= _MIN_MULTIPLIER else None

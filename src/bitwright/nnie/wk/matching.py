@@ -1,6 +1,7 @@
 """Find a network's layers in its compiled file, which has no names, and read the ranges that the mapper picked."""
 
 import math
+import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ...errors import ArgumentError
+from ...errors import ArgumentError, BitwrightWarning
 from ...formats import GFPQ
 from ...kernels.gfpq import GFPQ_SPECS
 from ..hardware import Buffer, Hardware, Unit
@@ -34,6 +35,7 @@ class Matching:
         starts = (layer for layer in self.layers if layer.type == "Preprocess")
         self.writers.update(zip(hardware.inputs.values(), starts, strict=False))
         self._match_by_codes()
+        self.with_equal_codes = len(self.places)
         for unit in hardware.units:
             if unit not in self.places and unit.layer.type not in ("Concat", "Slice"):
                 self._match_in_order(unit)
@@ -96,8 +98,8 @@ class Matching:
             return False
         if theirs.type not in LAYER_TYPES.values():
             return is_unseen(unit)
-        if ours.type == theirs.type == "Pooling":  # and not a copy that the mapper added
-            return theirs.kernel != (1, 1) or ours.params.get("kernel") == (1, 1)
+        if ours.type == theirs.type == "Pooling":  # a max pooling, and not a copy that the mapper added
+            return not is_unseen(unit) and (theirs.kernel != (1, 1) or ours.params.get("kernel") == (1, 1))
         return theirs.type == _SPELLINGS.get(ours.type, ours.type) and (
             ours.type not in CONVOLUTIONS or theirs.shape == shape
         )
@@ -140,6 +142,10 @@ class Matching:
                 spec = GFPQ_SPECS[unit.bits]
                 z = torch.tensor(each, dtype=torch.int64) * spec.steps // Z_STEPS
                 found[unit.layer.name] = z.clamp(-spec.limit, spec.limit).int()
+        readable = sum(all(layer.weights is not None for layer in self.of(unit)) for unit in self.places)
+        if self.with_equal_codes < readable / 2:
+            message = f"{path} has other weights than the caffemodel, so its ranges may not suit. Run the mapper again."
+            warnings.warn(message, BitwrightWarning, stacklevel=3)
         return found
 
 

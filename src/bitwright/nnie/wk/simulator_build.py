@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from .contents import CompiledLayer, CompiledNetwork, CompiledWeights, type_name
-from .fields import MAX_LAYERS, SIMULATOR_HEADER, Header, exponent_of, name_at, numbers, part, weight_z
+from .fields import MAX_LAYERS, SIMULATOR_HEADER, Header, exponent_of, name_at, numbers, part, z_from_multiplier
 
 _SEGMENT, _NODE = 32, 48  # bytes
 _VECTOR = 4  # among the types of blob
@@ -80,7 +80,7 @@ def read_simulator_build(data: bytes, header: Header) -> CompiledNetwork:
 
 def _layer(record: bytes, before: CompiledLayer | None) -> CompiledLayer:
     layout = _LAYOUTS[record[0]]
-    kernel = None
+    kernel, name = None, "Pooling" if layout is _POOLING else type_name(record[0])  # the oldest files call it 2
     if layout is _POOLING:  # which gives its channels once
         channels, width, height, *sides = numbers(record, 12, "3I2H")
         kernel = sides[1], sides[0]
@@ -90,7 +90,7 @@ def _layer(record: bytes, before: CompiledLayer | None) -> CompiledLayer:
     bits = None if layout.storage is None else _STORAGE.get(record[layout.storage])
     z = None if bits is None or layout.z is None else numbers(record, layout.z, "h")[0]
     input_z = tuple(numbers(record, at, "h")[0] for at in layout.input_z)
-    return CompiledLayer(number, type_name(record[0]), (channels, height, width), bits, z, input_z, kernel=kernel)
+    return CompiledLayer(number, name, (channels, height, width), bits, z, input_z, kernel=kernel)
 
 
 def _weights(data: bytes, base: int, record: bytes, layer: CompiledLayer) -> CompiledWeights | None:
@@ -103,5 +103,5 @@ def _weights(data: bytes, base: int, record: bytes, layer: CompiledLayer) -> Com
     stored = part(data, base + offset + size, 4 * count) if bias_bytes else bytes(4 * count)
     biases = torch.from_numpy(np.frombuffer(stored, "<i4").astype(np.int32))
     exponent = exponent_of(record[1])
-    z = weight_z(multiplier, exponent, layer.input_z[0])
+    z = z_from_multiplier(multiplier, exponent, layer.input_z[0])
     return CompiledWeights(8, z, codes, biases, torch.full_like(biases, multiplier), exponent, torch.zeros_like(biases))
