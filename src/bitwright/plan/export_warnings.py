@@ -61,7 +61,10 @@ def _parts(value: Value) -> list[Tensor]:
     cut = [each for node in value.consumers if node.op.aliases for each in node.outputs]
     joined = _joined_from(value)
     parts = [_typical(each) for each in cut + (joined if len(joined) > 1 else [])]
-    node, x = _origin(value).producer, _origin(value).sample
+    origin = _origin(value)
+    node, x = origin.producer, origin.sample
+    while node is not None and node.kind == "affine":  # one number for all channels leaves them as unlike as they were
+        node = _origin(node.inputs[0]).producer
     if node is not None and node.kind in ("mul", "add") and len(node.inputs) == 1 and x is not None and x.dim() > 2:
         parts += list(x.unbind(1)) if x[:, 0].numel() >= _MIN_CHANNEL_SIZE else []
     return [x for x in parts if x is not None and x.numel()]
