@@ -261,7 +261,7 @@ def damaged(data, rng):
 
 
 def fuzz(paths, read, rounds):
-    """Any error but a BitwrightError fails the test, and so does a warning other than about a damaged path or key."""
+    """Any error but a BitwrightError fails the test, and so does a warning other than about a path, key or scale."""
     rng, passed = random.Random(0), 0
     for _ in range(rounds):
         path = rng.choice(paths)
@@ -272,7 +272,7 @@ def fuzz(paths, read, rounds):
             passed += 1
         for each in caught:
             assert each.category is bw.BitwrightWarning, each
-            assert re.search(r"are missing, so those in|\] is not simulated", str(each.message))
+            assert re.search(r"are missing, so those in|\] is not simulated|\] in 4096ths", str(each.message))
         path.write_bytes(data)
     assert 0 < passed < rounds
 
