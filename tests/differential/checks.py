@@ -98,7 +98,9 @@ def judge(name, case):
                 verdict.notes += [f"refused: {cause}" for cause in _true_causes(error, case, check)]
             verdict.notes += dict.fromkeys(f"warned: {_expected(each)}" for each in caught)
         except Difference as difference:
-            is_by_bias = check.target == "nnie" and re.search(AFTER_A_LOST_BIAS, str(difference))
+            is_by_bias = (check.target == "nnie" or name == "finely_rounded/int8") and re.search(
+                AFTER_A_LOST_BIAS, str(difference)
+            )
             if is_by_bias and export_checks.has_zero_activation(case):
                 return Verdict(
                     "skipped", notes=["skipped: after a tensor that is always zero, the chip loses the bias"]

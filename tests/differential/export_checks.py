@@ -8,7 +8,6 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import bitwright as bw
-from bitwright.nnie.parameters import factor_and_shift
 from tests.differential.compare import Difference, NotComparable, assert_most_images_equal, distance, size_of
 from tests.differential.runs import prepared, run, target_for
 
@@ -91,14 +90,11 @@ def nnie_files(case, target, note):
         if not assert_most_images_equal("rounded otherwise", *zip(*pairs, strict=True), step=FIXED_POINT_STEP):
             note(BORDER)
     except Difference:
-        shifts = [
-            factor_and_shift(unit.norms)[1] / FIXED_POINT_STEP for unit in simulator.chip.hardware.units if unit.norms
-        ]
-        if all((x - x.round()).abs().max() < 0.01 for x in shifts) or any(
-            distance(*pair) > 0.005 * size_of(pair[1]) for pair in pairs
-        ):
+        scales = [layer for layer in simulator.chip.network.layers if layer.type == "Scale"]
+        is_exact = all(torch.equal(each.blobs[0].abs(), each.blobs[0].sign().abs()) for each in scales)
+        if is_exact or any(distance(*pair) > 0.005 * size_of(pair[1]) for pair in pairs):
             raise
-        note("explained: training does not round a shift that merges into a convolution")
+        note("explained: training leaves out what a BatchNorm and a Scale lose to their 4096ths")
 
 
 def _overruns_opencv(layer):
