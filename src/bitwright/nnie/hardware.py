@@ -119,10 +119,8 @@ def _merge(unit: Unit) -> bool:
     if layer.type in ACTIVATIONS:
         merges = layer.in_place and host.layer.type in _TAKE_ACTIVATIONS
     elif layer.type == "Scale":
-        is_by_channel = len(unit.inputs) == 1 and (layer.params.get("axis", 1), layer.params.get("num_axes", 1)) == (
-            1,
-            1,
-        )
+        axes = layer.params.get("axis", 1), layer.params.get("num_axes", 1)
+        is_by_channel = len(unit.inputs) == 1 and axes == (1, 1)
         merges = host.layer.type == "Convolution" and is_by_channel and "Scale" not in before
     else:
         merges = host.layer.type == "Convolution" and layer.type == "BatchNorm" and not before

@@ -48,6 +48,14 @@ class Finding:
         if text not in self.faults:
             self.faults.append(text)
 
+    @property
+    def verdict(self) -> str:
+        if self.faults:
+            return "DIFFERS"
+        if self.unchecked:
+            return "not checked"
+        return "agrees" if self.compared else "found"
+
 
 @dataclass
 class Comparison:
@@ -69,13 +77,7 @@ class Comparison:
                 ", ".join(f"{top:.4g}" for top in each.input_ranges),
                 "" if each.range_gap is None else f"{each.range_gap:+}",
                 *(f"{each.equal[name]}/{each.compared[name]}" * bool(each.compared[name]) for name in _FIGURES[1:4]),
-                "DIFFERS"
-                if each.faults
-                else "not checked"
-                if each.unchecked
-                else "agrees"
-                if each.compared
-                else "found",
+                each.verdict,
             ]
             for each in self.findings
         ]
