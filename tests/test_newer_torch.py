@@ -144,7 +144,7 @@ def test_everything_imports_with_all_of_them_gone():
     assert done.stdout == "4.0\n", done.stderr
 
 
-@pytest.mark.parametrize("name", ["tree_flatten", "tree_leaves", "tree_map", "tree_map_only"])
+@pytest.mark.parametrize("name", ["tree_flatten", "tree_leaves", "tree_map", "tree_map_only", "tree_unflatten"])
 def test_a_missing_function_for_nested_values_fails_when_it_is_called(name, monkeypatch):
     new = import_without(monkeypatch, f"torch.utils._pytree.{name}")
     with pytest.raises(bw.BitwrightError, match=f"private part.*{name} is missing"):

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from .conversion import Conversion, convert
     from .folded_copy import fold_batchnorm
     from .formats import GFPQ, Affine, fake_quantize
+    from .importers import load
     from .int8.target import Int8, export_onnx
-    from .io.sources import load
     from .nnie.target import NNIE, export_nnie
     from .reporting.measure import report
     from .runtime.calibration import calibrate
@@ -59,7 +59,7 @@ _HOMES = {
     "compress_activations": "compress",
     "finetune": "tuning.finetune",
     "fold_batchnorm": "folded_copy",
-    "load": "io.sources",
+    "load": "importers",
     "report": "reporting.measure",
 }
 

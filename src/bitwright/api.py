@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar
 from torch import nn
 
 from .errors import ArgumentError
+from .importers.ultralytics.training import adopt
 from .nnie.target import NNIE
 from .plan.settings import Overrides, RangeRule, Settings
 from .plan.target import Target
@@ -46,7 +47,8 @@ def prepare(
     if not isinstance(overrides, Mapping | None):
         raise ArgumentError(f"overrides must map globs to targets, as in {{'head.*': None}}, not {overrides!r}.")
     settings = Settings(target, dict(overrides or {}), preprocess, batchnorm=batchnorm, ranges=ranges, fuse=fuse)
-    install(unwrapped(model), example_inputs, settings)
+    install(network := unwrapped(model), example_inputs, settings)
+    adopt(network)
     return model
 
 

@@ -48,13 +48,17 @@ def demo(out: Annotated[Path, typer.Option(help="The folder for the mapper's fil
 def convert(
     context: typer.Context,
     model: Annotated[
-        str, typer.Argument(help="timm:NAME, torchvision:NAME, module:factory, FILE.py:factory or FILE.onnx.")
+        str,
+        typer.Argument(
+            help="timm:NAME, torchvision:NAME, ultralytics:FILE.pt, module:factory, FILE.py:factory, FILE.onnx, "
+            "FILE.prototxt or a mapper's FILE.cfg."
+        ),
     ],
     images: Annotated[Path, typer.Option(help="A folder of images like those that the chip will see.")],
     out: Annotated[Path, typer.Option(help="The folder to write in.")],
     weights: Annotated[
         Path | None,
-        typer.Option(help="A safetensors file or a torch checkpoint. A prepared model's brings its settings along."),
+        typer.Option(help="A caffemodel, safetensors or a torch checkpoint. A prepared model's brings its settings."),
     ] = None,
     classes: Annotated[int | None, typer.Option(min=1, help="How many classes --weights has.")] = None,
     name: Annotated[str, typer.Option(help="The stem of the files' names.")] = "model",
@@ -77,8 +81,22 @@ def convert(
     ] = None,
     reduce_range: Annotated[bool, typer.Option("--reduce-range", help="For int8 on x86 CPUs without VNNI.")] = False,
     high_precision: Annotated[int, typer.Option(min=0, help="Give 16 bits to this many layers that gain most.")] = 0,
-    output: Annotated[list[str] | None, typer.Option(help="End the network at this module. May be repeated.")] = None,
-    yuv: Annotated[bool, typer.Option("--yuv", help="For NNIE, the board feeds YUV420SP, not B, G, R planes.")] = False,
+    output: Annotated[
+        list[str] | None, typer.Option(help="End the network at this module, or tensor of the file. May be repeated.")
+    ] = None,
+    yuv: Annotated[
+        bool | None, typer.Option(help="For NNIE, the board feeds YUV420SP, not B, G, R planes.", show_default=False)
+    ] = None,
+    keep_names: Annotated[
+        bool, typer.Option("--keep-names", help="Give the export the names of the model's file.")
+    ] = False,
+    letterbox: Annotated[
+        bool | None, typer.Option(help="Fit each image whole, on grey.", show_default="only for Ultralytics")
+    ] = None,
+    input: Annotated[
+        list[str] | None,
+        typer.Option(help="For another input: NAME=FOLDER of images, NAME=FILE.npy or NAME=1,2. May be repeated."),
+    ] = None,
     steps: Annotated[
         int | None,
         typer.Option(min=0, help="Of fine-tuning; 0 only calibrates.", show_default="400, or fewer on a CPU"),
@@ -105,6 +123,7 @@ def simulate(
         Path | None,
         typer.Option(help="The mapper's .wk file, for its ranges.", show_default="measured on the cfg's list"),
     ] = None,
+    letterbox: Annotated[bool, typer.Option("--letterbox", help="Fit each of --images whole, on grey.")] = False,
     device: Device = None,
 ) -> None:
     """Run a Caffe model under the mapper's arithmetic, and tell how far it is from float."""
@@ -120,7 +139,7 @@ def simulate(
     with claimed(outputs_claim(out)) if out else nullcontext(), explaining_no_memory(cure), exact_device(device) as on:
         if out is not None:
             check_writable(out.parent)
-        print(for_stdout(simulate_files(cfg, images, out, in_float, on, ranges and typed_path(ranges))))
+        print(for_stdout(simulate_files(cfg, images, out, in_float, on, ranges and typed_path(ranges), letterbox)))
     if out is not None:
         print(for_stdout(f"\nWrote {out}, with one row an input."))
 

@@ -16,9 +16,10 @@ from torch import Tensor, nn
 
 from . import distributed
 from .console import for_stdout, remark, showing_progress
+from .conversion_inputs import Given, chosen_inputs
 from .conversion_options import Numbers, Size, chosen_framing, chosen_settings, parse_size
 from .errors import ArgumentError, BitwrightWarning
-from .graph.inputs import tensors_in
+from .graph.inputs import call_on_copy, tensors_in
 from .io.files import PathLike
 from .io.images import Framing, ImageBatches, find_images
 from .io.labels import read_labels
@@ -33,11 +34,12 @@ from .preprocess import Preprocess
 from .reporting import Report
 from .reporting.measure import DETAILED_EXAMPLES, gives_classes, measured_report
 from .reporting.report import as_text, is_report
-from .runtime.batches import example_count
+from .runtime.batches import example_count, moved, varied
 from .runtime.calibration import calibrate
 from .runtime.install import install, uninstall
 from .runtime.observers import range_names, saved_settings
 from .runtime.prepared import runtime_of
+from .torch_internals import tree_map_only
 from .tuning.finetune import Finetuning, finetune
 from .tuning.layout import choose_layout
 from .tuning.mixed_precision import most_sensitive_modules, overrides_for
@@ -80,7 +82,10 @@ def convert(
     reduce_range: bool = False,
     high_precision: int = 0,
     output: Sequence[str] | str | None = None,
-    yuv: bool = False,
+    yuv: bool | None = None,
+    keep_names: bool = False,
+    letterbox: bool | None = None,
+    input: Given = None,
     steps: int | None = None,
     batch: int = 32,
     augment: bool = True,
@@ -107,8 +112,11 @@ def convert(
         target: "nnie", which is the default, "int8", or a target object. `bits`, `per` and `reduce_range` set its
             fields.
         high_precision: How many of the most sensitive modules get 16-bit inputs and weights.
-        output: Modules at which the exported network ends.
-        yuv: For NNIE, makes the chip take YUV420SP.
+        output: Modules, or tensors of the model's file, at which the exported network ends.
+        yuv: For NNIE, makes the chip take YUV420SP. By default only if a source cfg says so.
+        keep_names: Gives the export the names of the model's file. A Caffe model always keeps them.
+        letterbox: Fits each image whole on grey, in place of stretching or cropping. The default for Ultralytics.
+        input: By name, what the model's other inputs get: a folder of images, an array or its file, or numbers.
         steps: As for `finetune`, as is `augment`. 0 only calibrates.
         batch: The most images at a time.
         labels: A table or class folders, for accuracy in the report.
@@ -116,7 +124,8 @@ def convert(
         progress: Whether to show bars and remarks.
     """
     _check_arguments(images, out, name, steps, batch, high_precision)
-    _check_types(labels=labels, output=output, grey=grey, bgr=bgr, augment=augment, yuv=yuv)
+    _check_types(labels=labels, output=output, grey=grey, bgr=bgr, augment=augment, keep_names=keep_names)
+    _check_types(yuv=yuv or False, letterbox=letterbox or False)
     folder, images, model, weights = typed_path(out), typed_path(images), _expanded(model), _expanded(weights)
     with (
         stops_as_ctrl_c(),
@@ -131,25 +140,28 @@ def convert(
         options = {"bits": bits, "per": per, "reduce_range": reduce_range or None}
         inputs = {"mean": mean, "std": std, "scale": scale, "order": "BGR" if bgr else None}
         settings = chosen_settings(source, saved, target, options, inputs, output, high_precision)
-        framing, preprocess = chosen_framing(source, saved, sides, grey), settings.preprocess
+        framing, preprocess = chosen_framing(source, saved, sides, grey, letterbox), settings.preprocess
         assert isinstance(preprocess, Preprocess)
         settings.target.check_image_size(framing.height, framing.width)
-        export_files = _exporter(settings.target, {"yuv": True} if yuv else {})
-        lines = [f"Input: {framing.channels} x {framing.height} x {framing.width}, {preprocess}"]
+        yuv = source.options.get("yuv") and "yuv" in settings.target.export_options if yuv is None else yuv
+        export_files = _exporter(settings.target, {"yuv": yuv, "keep_names": keep_names})
         resume, claim = folder / f"{name}.resume", export_claim(settings.target, folder, name, _OTHER)
         read = [Path(each) for each in (model, weights, labels) if isinstance(each, str | os.PathLike)]
+        paths = claim.inputs_among(images, paths)
+        feeds = chosen_inputs(source.model, input, paths, framing, preprocess)
+        settings, lines = replace(settings, preprocess=feeds.preprocess), [*feeds.lines, *filter(None, [source.check])]
+        read += [*source.files, *(path for each in filter(None, feeds.feeds) for path in each.files)]
         for each in [claim] if steps == 0 else [claim, resume_claim(resume, _OTHER)]:
             with claimed(each):
                 each.protect([*read, *(answers.by_image if answers else ())])
-        paths = claim.inputs_among(images, paths)
 
         with distributed.joined_job(chosen_device) as where, showing_progress(leads := distributed.rank() == 0):
-            remark(lines[0])
+            remark("\n".join(lines))
             own = paths[distributed.rank() :: distributed.world_size()] or paths
-            batches = ImageBatches(own, framing, preprocess, batch if source.any_batch else 1)
+            batches = feeds.batches(ImageBatches(own, framing, preprocess, batch if source.any_batch else 1), paths)
             _check_batch_fits(framing, min(batches.size, len(own)))
-            example = preprocess(framing.load_all(paths[:1])).to(where)
-            network = _prepared(source, settings, example, batches.size)
+            example = moved(batches.load(paths[:1]), where)
+            network = _prepared(source, settings, example, moved(batches.load(paths[:1] * min(batches.size, 2)), where))
             _check_network_fits(network, min(batches.size, len(own)))
             _dry_run(export_files, network, example, claim, name, source.any_batch)
             scored = None
@@ -251,10 +263,10 @@ def _check_network_fits(network: nn.Module, count: int) -> None:
     require_memory(needed, runtime.device, "At this size, the model", _SMALLER)
 
 
-def _prepared(source: Source, settings: Settings, example: Tensor, batch_size: int) -> nn.Module:
-    """Move the model to the example's device, in the best layout, and prepare it."""
-    network = source.model.to(example.device)
-    choose_layout(network, example.repeat(min(batch_size, 2), 1, 1, 1))
+def _prepared(source: Source, settings: Settings, example: Any, batch: Any) -> nn.Module:
+    """Move the model to the example's device, in the best layout for the batch, and prepare it."""
+    network = source.model.to(tensors_in(example)[0].device)
+    choose_layout(network, tensors_in(batch))
     try:
         install(network, example, settings)
     except ArgumentError as error:
@@ -265,19 +277,19 @@ def _prepared(source: Source, settings: Settings, example: Tensor, batch_size: i
     return network
 
 
-def _exporter(target: Target, options: dict[str, Any]) -> Callable[..., Any]:
+def _exporter(target: Target, flags: dict[str, Any]) -> Callable[..., Any]:
+    options = {key: True for key, is_set in flags.items() if is_set}
     for key in options.keys() - set(target.export_options):
-        raise ArgumentError(f"--{key} does not apply to {target!r}. Leave it out.")
+        raise ArgumentError(f"--{key.replace('_', '-')} does not apply to {target!r}. Leave it out.")
     return partial(target.export, **options)
 
 
 def _dry_run(
-    export: Callable[..., Any], network: nn.Module, example: Tensor, claim: Claim, name: str, any_batch: bool
+    export: Callable[..., Any], network: nn.Module, example: Any, claim: Claim, name: str, any_batch: bool
 ) -> None:
     """Export with made-up ranges, so that whatever would stop the export does so before the long work."""
     runtime = runtime_of(network)
-    noise = torch.rand(example.shape, generator=torch.Generator().manual_seed(0)).to(example)
-    calibrate(network, [example, example + noise])  # the first image may be black
+    calibrate(network, [example, tree_map_only(Tensor, varied, example)])  # the first image may be black
     if distributed.rank() == 0:
         quiet = warnings.catch_warnings(action="ignore", category=BitwrightWarning)
         with quiet, claimed(claim), rehearsed(claim.folder) as scratch:
@@ -286,16 +298,16 @@ def _dry_run(
 
 
 @torch.no_grad()
-def _class_count(network: nn.Module, example: Tensor) -> int:
+def _class_count(network: nn.Module, example: Any) -> int:
     with runtime_of(network).quantization(False):
-        outputs = tensors_in(network(example.clone()))
+        outputs = tensors_in(call_on_copy(network, tuple(tensors_in(example))))
     if not gives_classes(outputs, 1):
         shapes = [list(y.shape) for y in outputs]
         raise ArgumentError(f"--labels needs a classifier, and this model's outputs are {shapes}. Leave it out.")
     return outputs[0].shape[1]
 
 
-def _widen(network: nn.Module, example: Tensor, batches: ImageBatches, count: int) -> list[str]:
+def _widen(network: nn.Module, example: Any, batches: ImageBatches, count: int) -> list[str]:
     """Plan the network's graph again, with wide inputs for its most sensitive modules. Return their paths."""
     runtime = runtime_of(network)
     wide = runtime.settings.target.high_precision()

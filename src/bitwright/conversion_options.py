@@ -1,5 +1,6 @@
 """Settle `convert`'s target and input from three places: its options, a prepared checkpoint, and the model's source."""
 
+import glob
 import re
 import warnings
 from collections.abc import Sequence
@@ -8,8 +9,9 @@ from numbers import Real
 from typing import Any
 
 from .errors import ArgumentError, BitwrightWarning
+from .importers.modules import ImportedModel
 from .int8.target import Int8
-from .io.images import Framing
+from .io.images import LETTERBOX, Framing
 from .io.sources import Source
 from .nnie.target import NNIE
 from .plan.settings import SavedSettings, Settings, same_steps
@@ -36,13 +38,16 @@ def parse_size(size: Size) -> tuple[int, int]:
     return height, width
 
 
-def chosen_framing(source: Source, saved: SavedSettings | None, size: tuple[int, int] | None, grey: bool) -> Framing:
+def chosen_framing(
+    source: Source, saved: SavedSettings | None, size: tuple[int, int] | None, grey: bool, letterbox: bool | None
+) -> Framing:
     """Return the input's shape. The checkpoint's is the last choice, as a model may be prepared at any size."""
     shape = saved.input_shape if saved is not None else []
     channels, *sides = shape if len(shape) == 3 and shape[0] in IMAGE_CHANNELS else [3]
     if not (found := size or source.size or sides):
         raise ArgumentError("The model does not state its input size. Give it with --size.")
-    return Framing(1 if grey else source.channels or channels, found[0], found[1], source.crop)
+    crop = LETTERBOX if letterbox else None if letterbox is not None and source.crop == LETTERBOX else source.crop
+    return Framing(1 if grey else source.channels or channels, found[0], found[1], crop)
 
 
 def chosen_settings(
@@ -57,11 +62,22 @@ def chosen_settings(
     """Return the settings to prepare with. An option of None was not given."""
     trained, overrides = (None, {}) if saved is None else saved.targets()
     chosen = _target(target, {key: each for key, each in target_options.items() if each is not None}, trained)
+    if (
+        trained is None
+        and isinstance(chosen, NNIE)
+        and target_options["bits"] is None
+        and not isinstance(target, Target)
+    ):
+        chosen = replace(chosen, bits=source.options.get("bits") or chosen.bits)
+        overrides = {glob.escape(path): NNIE(16) for path in source.options.get("wide", ())}
     if high_precision and chosen.high_precision() is None:
         raise ArgumentError(f"--high-precision needs wider activations, which {chosen!r} lacks. Leave it out.")
     if high_precision and chosen.high_precision() == chosen:
         raise ArgumentError("With --bits 16 every layer has high precision. Leave out --high-precision.")
     outputs = [output] if isinstance(output, str) else output or (saved.outputs if saved else [])
+    if outputs and not chosen.cuts_network and isinstance(source.model, ImportedModel):
+        source.model.end_at(outputs)
+        outputs = []
     if outputs and not chosen.cuts_network:
         raise ArgumentError(f"--output cannot cut a network for {chosen!r}. Leave it out.")
     given = {key: each for key, each in input_options.items() if each is not None}
@@ -96,7 +112,7 @@ def _field_names(kind: type) -> set[str]:
 
 def _preprocess(source: Source, saved: SavedSettings | None, options: dict[str, Any]) -> Preprocess:
     trained = next(iter(saved.steps()), None) if saved is not None else None
-    numbers: dict[str, Any] = {key: _numbers(key, each) for key, each in options.items() if key in ("mean", "std")}
+    numbers: dict[str, Any] = {key: numbers_in(key, each) for key, each in options.items() if key in ("mean", "std")}
     if "scale" in options:
         numbers["scale"] = _scale(options["scale"])
     chosen = replace(trained or source.preprocess or Preprocess(), **options | numbers)
@@ -116,7 +132,7 @@ def _preprocess(source: Source, saved: SavedSettings | None, options: dict[str, 
     return trained or chosen
 
 
-def _numbers(name: str, value: Numbers) -> list[float]:
+def numbers_in(name: str, value: Numbers) -> list[float]:
     parts: Any = value
     if isinstance(value, str):
         parts = re.sub(r"\s*/\s*", "/", value.strip("()[] ")).replace(",", " ").split()

@@ -117,6 +117,8 @@ TRIALS = {
     "Reshape to three axes": _Trial(partial(nn.Flatten, 2)),
     "Flatten": _Trial(nn.Flatten),
     "Softmax": _Trial(partial(nn.Softmax, 1)),
+    "Normalize": _Trial(lambda: nn.Sequential(_Function(F.normalize), _conv(1)())),
+    "LRN": _Trial(lambda: nn.Sequential(nn.LocalResponseNorm(5), _conv(1)())),
     "A 16-bit layer among 8-bit ones": _Trial(_conv(3), overrides={"1": NNIE(16)}),
     "YUV420SP input": _Trial(_conv(3), yuv=True),
 }

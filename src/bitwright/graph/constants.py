@@ -30,6 +30,11 @@ def is_vector(x: Tensor) -> bool:
     return x.numel() <= max(x.shape, default=1)
 
 
+def unexpanded(x: Tensor) -> Tensor:
+    """Undo `expand`."""
+    return x[tuple(slice(1) if stride == 0 else slice(None) for stride in x.stride())]
+
+
 class Recipes:
     """Notes how each vector of one traced forward came about."""
 

@@ -1,5 +1,6 @@
 """One eval forward as a flat graph of the tensors that derive from the model's inputs."""
 
+import copy
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -94,6 +95,20 @@ class Graph:
     unused_weights: dict[str, list[str]] = field(default_factory=dict)  # matrices that no layer read, by module path
     constant_outputs: int = 0  # how many returned tensors do not derive from the inputs
     opaque_outputs: list[str] = field(default_factory=list)  # the classes of returned objects that hide tensors
+    named: dict[str, Value] = field(default_factory=dict)  # by its name in the file that the model was read from
+    # If the trace kept values: each `LoggedCall`, and each tensor that the model returned, after its Value or None.
+    log: list[Any] = field(default_factory=list)
+    returned: list[Any] = field(default_factory=list)
+
+    def copy(self) -> "Graph":
+        """Return a graph that can be edited without changing this one. Its log still has this one's values."""
+        values = [*self.inputs, *(value for node in self.nodes for value in node.outputs)]
+        twins: dict[Any, Any] = {each: copy.copy(each) for each in (*self.nodes, *values)}
+        graph = copy.copy(self)
+        for each in (graph, *twins.values()):
+            fields = {name: x for name, x in vars(each).items() if name not in ("call", "log", "constant", "calls")}
+            vars(each).update(tree_map_only((Node, Value), lambda x: twins.get(x, x), fields))
+        return graph
 
     def ancestors(self, nodes: Iterable[Node]) -> set[Node]:
         """Return these nodes and all that feed them."""
@@ -115,14 +130,18 @@ class Graph:
         """Return the nodes that these values are computed from."""
         return self.ancestors(value.producer for value in values if value.producer is not None)
 
-    def results_of(self, paths: Sequence[str]) -> list[Value]:
-        """Return what the modules that a user named as outputs returned."""
-        for path in paths:
-            if not self.results.get(path):
-                near = get_close_matches(str(path), self.results)
-                hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
-                raise ArgumentError(f"outputs= names {path!r}, which is no module that returned a tensor.{hint}")
-        return [value for path in paths for value in self.results[path]]
+    def results_of(self, names: Sequence[str]) -> list[Value]:
+        """Return the tensors of a file, or else the results of the modules, that a user named as outputs."""
+        known = {**self.results, **{name: [value] for name, value in self.named.items()}}
+        for name in (each for each in names if not known.get(each)):
+            raise unknown_output(name, known)
+        return [value for name in names for value in known[name]]
+
+
+def unknown_output(name: str, known: Iterable[str]) -> ArgumentError:
+    near = get_close_matches(str(name), known)
+    hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
+    return ArgumentError(f"outputs= names {name!r}, which is no module that returned a tensor, and no tensor.{hint}")
 
 
 def graph_as_data(graph: Graph) -> list[tuple[str, dict[str, Any]]]:

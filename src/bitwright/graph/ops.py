@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import handle_torch_function, has_torch_function
 
 Function = Callable[..., Any]
 Arguments = Mapping[str, Any]
@@ -43,6 +44,10 @@ class OpSpec:
     hidden_layer: bool = False  # belongs to the network even after the last weights, and not to decoding
     in_epilogue: bool = False  # the fused kernel has code for it: BatchNorm, and ReLU with a slope or a ceiling
     saves_input: bool = False  # its backward needs its input
+    takes_list: bool = False  # its operands come as one list
+    # Version 0.1 did not know it, and its checkpoints and boards expect that: int8 leaves it float, and so does NNIE
+    # after the last layer. For the same reason it has a kind of its own, which shifts no other call's number.
+    is_added: bool = False
     # With these two, a pointwise op can run as a look-up table over its input's codes.
     function: PointwiseFunction | None = None
     derivative: PointwiseFunction | None = None
@@ -81,14 +86,14 @@ class Call:
         """Return the arguments that may be activations."""
         count = self.op.operands
         found = (self.args if len(self.args) >= count else self.positional())[:count]
-        return list(found[0] if self.op.name == "cat" else found)
+        return list(found[0] if self.op.takes_list else found)
 
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
 
     def run_on(self, operands: Sequence[Any]) -> Any:
         """Run the same call out of place, with its leading arguments replaced."""
-        leading = [list(operands)] if self.op.name == "cat" else operands
+        leading = [list(operands)] if self.op.takes_list else operands
         kwargs = self.kwargs
         if kwargs:
             replaced = ["inplace", *list(self.op.parameters)[: len(leading)]]
@@ -114,9 +119,19 @@ def relu6_ceiling(arguments: Arguments) -> float:
 
 
 def index_parts(index: Any) -> tuple[Any, ...]:
-    """Return an index as a tuple. Torch takes a list that holds a slice for one, and onnx2torch writes such lists."""
+    """Return an index as a tuple. Torch takes a list that holds a slice for one."""
     is_tuple = isinstance(index, tuple) or (isinstance(index, list) and any(isinstance(each, slice) for each in index))
     return tuple(index) if is_tuple else (index,)
+
+
+def resample(x: Tensor, matrices: Sequence[Tensor | None]) -> Tensor:
+    """Apply an (outputs, inputs) matrix, or None, to each of x's last axes. To a trace this is one call."""
+    if has_torch_function((x,)) and not torch.compiler.is_exporting():
+        return handle_torch_function(resample, (x,), x, matrices)
+    for axis, matrix in enumerate(matrices, x.dim() - len(matrices)):
+        if matrix is not None:
+            x = (x.transpose(axis, -1) @ matrix.to(x).T).transpose(axis, -1)
+    return x.contiguous()
 
 
 def _arithmetic(kind: str) -> Callable[[Call], str]:
@@ -134,16 +149,25 @@ def _arithmetic(kind: str) -> Callable[[Call], str]:
         if not isinstance(b, Tensor) or (b.dim() < 2 and b.numel() == 1):
             return "affine"
         channel = b.dim() - a.dim() + 1
-        return kind if b.is_floating_point() and channel >= 0 and a.shape[1] == b.shape[channel] else "other"
+        if not b.is_floating_point() or channel < 0:
+            return "other"
+        if a.shape[1] == b.shape[channel]:
+            return kind
+        if a.dim() != b.dim():
+            return "scalar_gate" if b.numel() == 1 else "other"
+        gate = a if a.shape[1] == 1 else b
+        return (
+            "scalar_gate" if all(side == 1 for side in gate.shape[1:]) else "gate"
+        )  # the first may be a drop-path mask
 
     return classify
 
 
 def _clamp_kind(call: Call) -> str:
     low, high = list(call.arguments().values())[1:3]
-    if isinstance(low, Tensor) or isinstance(high, Tensor) or low != 0:
+    if isinstance(low, Tensor) or isinstance(high, Tensor):
         return "other"
-    return "relu" if high is None else "relu6"
+    return "clip" if low != 0 else "relu" if high is None else "relu6"
 
 
 def _index_kind(call: Call) -> str:
@@ -151,7 +175,17 @@ def _index_kind(call: Call) -> str:
     parts = index_parts(index)
     if all(part is None or part is ... or (isinstance(part, slice) and part == slice(None)) for part in parts):
         return "reshape"
-    return "slice" if x.dim() >= 2 and all(part is ... or isinstance(part, slice) for part in parts) else "other"
+    if x.dim() < 2 or not x.is_floating_point() or any(isinstance(part, Tensor | bool) for part in parts):
+        return "slice" if x.dim() >= 2 and all(part is ... or isinstance(part, slice) for part in parts) else "other"
+    return "slice" if all(part is ... or isinstance(part, slice) for part in parts) else "pick"
+
+
+def _extreme_kind(with_other: str, along_axis: str) -> Callable[[Call], str]:
+    def classify(call: Call) -> str:
+        second = call.args[1] if len(call.args) > 1 else call.kwargs.get("dim", call.kwargs.get("other"))
+        return with_other if isinstance(second, Tensor) else along_axis if isinstance(second, int) else "other"
+
+    return classify
 
 
 OPS: dict[str, OpSpec] = {}
@@ -167,13 +201,13 @@ def _call_method(name: str, x: Tensor, /, *args: Any, **kwargs: Any) -> Any:
 
 def _op(name: str, spellings: str = "", parameters: Arguments | None = None, kind: Any = None, **traits: Any) -> None:
     """Enter an op under each of these names that torch, Tensor or torch.nn.functional has, in place or not."""
-    parameters = {**({} if name == "cat" else {"input": None}), **(parameters or {})}
+    parameters = {**({} if traits.get("takes_list") else {"input": None}), **(parameters or {})}
     if "inplace" in parameters:
         traits["inplace_position"] = list(parameters).index("inplace")
     op = OPS[name] = OpSpec(name, kind or name, parameters, **traits)
     for spelling in spellings.split():
         in_place = f"__i{spelling[2:]}" if spelling.startswith("__") else f"{spelling}_"
-        for owner in (torch, Tensor, F):
+        for owner in (torch, Tensor, F, *[torch.linalg, torch.special] * op.is_added):
             function = getattr(owner, spelling, None)
             if callable(function):
                 _enter(function, op)
@@ -306,7 +340,7 @@ _op("affine")
 _op("neg", "neg __neg__", kind="affine")
 
 # Copies and views.
-_op("cat", "cat concat concatenate", {"tensors": None, "dim": 0}, copies=True, keeps_max=True)
+_op("cat", "cat concat concatenate", {"tensors": None, "dim": 0}, copies=True, keeps_max=True, takes_list=True)
 _op("split", "split split_with_sizes", {"sizes": None, "dim": 0}, aten="split split_with_sizes unbind", **_PART)
 _op("chunk", "chunk", {"chunks": None, "dim": 0}, "split")
 _op("slice", aten="slice select", **_PART)
@@ -335,6 +369,49 @@ _op(
 _op(
     "dropout", f"dropout {_in_all_ranks('dropout')} alpha_dropout", {"p": 0.5, "training": True, **_INPLACE}, "identity"
 )
+
+# Ops with `is_added`. Those without spellings are kinds that the functions above, or a target's patterns, give.
+_added = partial(_op, is_added=True)
+_smooth("mish", is_added=True)
+_added(
+    "gelu",
+    "gelu",
+    {"approximate": "none"},
+    pointwise=True,
+    function=lambda arguments, x: F.gelu(x, approximate=arguments["approximate"]),
+    derivative=lambda arguments, x: torch.ops.aten.gelu_backward(
+        torch.ones_like(x), x, approximate=arguments["approximate"]
+    ),
+)
+_added("softplus", "softplus", {"beta": 1.0, "threshold": 20.0})
+_added("clamp_min", "clamp_min", {"min": None}, "clip")
+_added("clamp_max", "clamp_max", {"max": None}, "clip")
+_added("pow", "pow __pow__", {"exponent": None})
+for _name in ("abs", "erf", "expit", "reciprocal", "rsqrt", "sqrt", "square"):
+    _added(_name, _name)
+_added("minimum", "minimum", {"other": None}, operands=2)
+_added("max", "max", {"other": None, "keepdim": False}, _extreme_kind("larger", "max_along"), operands=2)
+_added("min", "min", {"other": None, "keepdim": False}, _extreme_kind("minimum", "other"), operands=2)
+_added("sum", "sum", {"dim": None, "keepdim": False})
+_added("norm", "norm vector_norm", {"p": None, "dim": None, "keepdim": False})
+_added("normalize", "normalize", {"p": 2.0, "dim": 1, "eps": 1e-12})
+_added("local_response_norm", "local_response_norm", {"size": None, "alpha": 1e-4, "beta": 0.75, "k": 1.0})
+_added("matmul", "matmul mm __matmul__", {"other": None})
+_added("stack", "stack", {"tensors": None, "dim": 0}, takes_list=True, copies=True)
+_added("select", "select", {"dim": None, "index": None}, **_PART)
+_added("narrow", "narrow", {"dim": None, "start": None, "length": None}, **_PART)
+_added("unbind", "unbind", {"dim": 0}, **_PART)
+_added("index_select", "index_select", {"dim": None, "index": None}, copies=True)
+_added("flip", "flip", {"rest": None}, copies=True)
+_added("roll", "roll", {"shifts": None, "dims": None}, copies=True)
+_added("repeat", "repeat tile", copies=True)
+_added("repeat_interleave", "repeat_interleave", {"repeats": None, "dim": None}, copies=True)
+_added("resample", parameters={"matrices": None})
+_enter(resample, OPS["resample"])
+for _name in ("clip", "gate", "scalar_gate", "larger", "max_along", "stacked_total"):
+    _added(_name)
+for _name in ("pick", "rearrange", "broadcast"):
+    _added(_name, **_PART)
 
 _op("other")  # every call that is not in the table
 

@@ -12,10 +12,16 @@ def join_patterns(graph: Graph) -> None:
     for node in graph.nodes:
         for pattern in (_padded_convolution, _picked_channels, _expanded_gate, _transposed_softmax):
             bypassed.update(pattern(node))
+    drop_unread(graph, bypassed)
+
+
+def drop_unread(graph: Graph, nodes: set[Node]) -> None:
+    """Remove those of these nodes whose results nothing reads any more."""
     kept = []
     for node in reversed(graph.nodes):
-        if node in bypassed and not any(value.consumers or value.escapes for value in node.outputs):
-            node.inputs[0].consumers.remove(node)
+        if node in nodes and not any(value.consumers or value.escapes for value in node.outputs):
+            for value in node.inputs:
+                value.consumers.remove(node)
         else:
             kept.append(node)
     graph.nodes = kept[::-1]
@@ -31,18 +37,18 @@ def permutation(node: Node) -> tuple[int, ...]:
     return tuple(order)
 
 
-def _made_by(value: Value, kind: str) -> list[Node]:
+def made_by(value: Value, kind: str) -> list[Node]:
     """Return the call of this kind that made `value` and any identities between, if nothing else reads them."""
     node = value.producer
     if node is None or value.sole_consumer is None or node.kind not in (kind, "identity"):
         return []
     if node.kind == kind:
         return [node]
-    rest = _made_by(node.inputs[0], kind)
+    rest = made_by(node.inputs[0], kind)
     return rest and [node, *rest]
 
 
-def _bypass(node: Node, index: int, run: list[Node]) -> list[Node]:
+def bypass(node: Node, index: int, run: list[Node]) -> list[Node]:
     """Make `node` read what the earliest call of the run read."""
     old, source = node.inputs[index], run[-1].inputs[0]
     old.consumers.remove(node)
@@ -54,22 +60,22 @@ def _bypass(node: Node, index: int, run: list[Node]) -> list[Node]:
 
 def _padded_convolution(node: Node) -> list[Node]:
     """Join zero padding with the convolution after it, as in TensorFlow's "same" padding."""
-    if node.kind != "conv" or not (run := _made_by(node.inputs[0], "pad")):
+    if node.kind != "conv" or not (run := made_by(node.inputs[0], "pad")):
         return []
     pad = run[-1].arguments
     sides = [int(side) for side in pad["pad"]]
     if pad["mode"] != "constant" or pad["value"] or len(sides) < 4 or any(sides[4:]) or min(sides) < 0:
         return []
     node.arguments["padded_by"] = (tuple(sides[2:4]), tuple(sides[:2]))
-    return _bypass(node, 0, run)
+    return bypass(node, 0, run)
 
 
 def _expanded_gate(node: Node) -> list[Node]:
     """Join `x * gate.expand_as(x)` into one broadcasting product."""
     if node.kind != "mul":
         return []
-    runs = [(index, _made_by(value, "expand")) for index, value in enumerate(node.inputs)]
-    return [each for index, run in runs if run for each in _bypass(node, index, run)]
+    runs = [(index, made_by(value, "expand")) for index, value in enumerate(node.inputs)]
+    return [each for index, run in runs if run for each in bypass(node, index, run)]
 
 
 def _picked_channels(node: Node) -> list[Node]:
@@ -106,14 +112,14 @@ def _picked_channels(node: Node) -> list[Node]:
         None,
     )
     node.arguments, node.keeps_view = {"channels": channels.tolist()}, run[-1].keeps_view
-    return _bypass(node, 0, run[1:])
+    return bypass(node, 0, run[1:])
 
 
 def _transposed_softmax(node: Node) -> list[Node]:
     """Join a softmax with the transpose and its inverse around it, which is how older ONNX files pick an axis."""
-    if node.kind != "permute" or not (middle := _made_by(node.inputs[0], "softmax")):
+    if node.kind != "permute" or not (middle := made_by(node.inputs[0], "softmax")):
         return []
-    if not (first := _made_by(middle[-1].inputs[0], "permute")) or middle[-1].arguments["dim"] is None:
+    if not (first := made_by(middle[-1].inputs[0], "permute")) or middle[-1].arguments["dim"] is None:
         return []
     there = permutation(first[-1])
     if [there[axis] for axis in permutation(node)] != sorted(there):
@@ -121,4 +127,4 @@ def _transposed_softmax(node: Node) -> list[Node]:
     node.kind = node.name = "softmax"
     node.call, node.move = middle[-1].call, None
     node.arguments = {"dim": there[middle[-1].arguments["dim"]]}
-    return _bypass(node, 0, middle + first)
+    return bypass(node, 0, middle + first)

@@ -2,7 +2,7 @@
 
 import gc
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from numbers import Number
@@ -15,13 +15,15 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import ArgumentError, BitwrightError
-from ..torch_internals import own_tensor, tree_leaves, tree_map_only, version, view_base
-from .constants import Recipes, is_vector
-from .inputs import Inputs, call_model, readings, tensors_in
+from ..torch_internals import own_tensor, tree_flatten, tree_leaves, tree_map_only, version, view_base
+from .constants import Recipes, is_vector, unexpanded
+from .inputs import Inputs, call_model, keywords_of, readings, tensors_in
 from .intercept import Forward, Interceptor, attached
 from .nodes import VIEW_WRITE, CallKey, Graph, Node, Value
 from .ops import METADATA, OPS, OPS_BY_FUNCTION, Call
 from .patterns import join_patterns
+from .replay import LoggedCall
+from .signature import Signature, signature_of
 
 # What a model raises on inputs that it does not take.
 MODEL_ERRORS = (RuntimeError, TypeError, ValueError, AssertionError, LookupError, AttributeError)
@@ -80,6 +82,8 @@ def trace(model: nn.Module, example_inputs: Any, keep_values: bool = False) -> G
     recorder.mark_escapes()  # with `arguments` alive, since the caller sees what was written into those
     graph = recorder.graph
     join_patterns(graph)
+    if (signature := signature_of(model)) is not None:
+        graph.named = _named_values(graph, signature, keywords_of(arguments))
     graph.unused_weights = _unused_weights(graph, recorder.modules)
     if not keep_values:
         for node in graph.nodes:
@@ -87,10 +91,23 @@ def trace(model: nn.Module, example_inputs: Any, keep_values: bool = False) -> G
     return graph
 
 
+def _named_values(graph: Graph, signature: Signature, keywords: Iterable[str]) -> dict[str, Value]:
+    named = dict(zip(keywords or [port.name for port in signature.inputs], graph.inputs, strict=False))
+    for path, names in signature.results.items():
+        if len(values := graph.results.get(path, [])) == len(names):
+            named |= {name: value for name, value in zip(names, values, strict=True) if name}
+    return named | dict(zip(signature.outputs, graph.outputs, strict=False) if not graph.constant_outputs else ())
+
+
 def _stand_in(constant: Tensor) -> Tensor:
-    """Copy a scalar or a vector, whose values can decide how an op is lowered. Of the rest, keep only the shape."""
+    """Copy a scalar, a vector or zeros, whose values can decide how an op is lowered. Of the rest, keep only the shape."""
     if is_vector(constant) and not constant.is_meta:
         return constant.detach().to("cpu", copy=True)
+    if not constant.is_meta and type(constant) is Tensor and constant.layout == torch.strided:
+        if is_vector(compact := unexpanded(constant.detach())):
+            return compact.to("cpu", copy=True).expand(constant.shape)
+        if not constant.requires_grad and not constant.any():
+            return torch.zeros((), dtype=constant.dtype, device="cpu").expand(constant.shape)
     return torch.empty(constant.shape, dtype=constant.dtype, device="meta")
 
 
@@ -145,6 +162,8 @@ class _Recorder(Interceptor):
 
     def note_outputs(self, result: Any) -> None:
         self.graph.outputs = self.values_in(result)
+        if self.keep_values:
+            self.graph.returned = [(self._value(x), x.detach().to("cpu", copy=True)) for x in tensors_in(result)]
         self.graph.constant_outputs = len(tensors_in(result)) - len(self.graph.outputs)
         left_torch = any(node.name in ("numpy", "array", "tolist", "item", "float", "int") for node in self.graph.nodes)
         numbers = [each for each in tree_leaves(result) if left_torch and isinstance(each, Number | numpy.ndarray)]
@@ -169,7 +188,11 @@ class _Recorder(Interceptor):
             return None
         for node in memory.views:
             node.keeps_view = True
-        return self.track(x, self._add(self._other(VIEW_WRITE, list(filter(None, sources)))))
+        node = self._add(self._other(VIEW_WRITE, list(filter(None, sources))))
+        renewed = self.track(x, node)
+        if self.keep_values:
+            self.graph.log.append(LoggedCall(node, None, [value or x, *node.inputs], None, [renewed], [0]))
+        return renewed
 
     def _memory(self, x: Tensor) -> _Memory:
         has_storage = x.layout == torch.strided and not x.is_nested
@@ -197,6 +220,7 @@ class _Recorder(Interceptor):
         # Of the others only activations count, and not, say, statistics that the op updates.
         targets += [x for x in tensors_in((args, kwargs)) if x in self.tracked and not any(x is y for y in targets)]
         before = [version(x) for x in targets]
+        logged = self._logged(node, function, args, kwargs) if self.keep_values and node.inputs else None
         with torch.no_grad():
             result = function(*args, **kwargs)
         if not node.inputs:
@@ -215,7 +239,23 @@ class _Recorder(Interceptor):
             self.track(x, node)
             if first is not None and self._memory(x) is self._memory(first):
                 self._memory(x).views.append(node)
+        if logged is not None:
+            leaves = tree_leaves((args, kwargs))
+            logged.written = [next(place for place, each in enumerate(leaves) if each is x) for x in written]
+            logged.outputs = list(node.outputs)
+            self.graph.log.append(logged)
         return result
+
+    def _logged(self, node: Node, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> LoggedCall:
+        """Constants are held as they are now, if this call may write into them."""
+        leaves, structure = tree_flatten((args, kwargs))
+        name = getattr(function, "__name__", "")
+        may_write = name.endswith("_") or "out" in kwargs
+
+        def held(x: Tensor) -> Value | Tensor:
+            return self._value(x) or (x.detach().clone() if may_write else x)
+
+        return LoggedCall(node, function, [held(x) if isinstance(x, Tensor) else x for x in leaves], structure)
 
     def _describe(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Node:
         op = OPS_BY_FUNCTION.get(function)
@@ -287,7 +327,7 @@ def _mover(node: Node, function: Callable[..., Any], args: Any, kwargs: Any) -> 
     """Return a function that repeats the call on another tensor, if the call only moves elements."""
     if node.kind in ("identity", "reshape"):
         return lambda x: x  # the order of the elements stays
-    if node.kind in ("permute", "slice") or node.name == "getitem":
+    if node.kind in ("permute", "slice", "pick") or node.name == "getitem":
         rest, named = tree_map_only(Tensor, Tensor.cpu, (args[1:], kwargs))
         return lambda x: function(x, *rest, **named)
     return None

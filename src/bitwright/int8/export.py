@@ -10,8 +10,10 @@ from torch import Tensor, nn
 
 from ..errors import ArgumentError, BitwrightWarning, ExportError, PlanError, require
 from ..formats import Affine
-from ..graph.inputs import Inputs, call_on_copy, tensors_in
+from ..graph.inputs import Inputs, call_on_copy, keywords_of, tensors_in
+from ..graph.signature import keeps_names, signature_of
 from ..graph.trace import as_arguments, evaluating, trace
+from ..io.onnx_export import numbered, rename_ports
 from ..io.staging import staged
 from ..plan.annotation import annotate, modules_by_path
 from ..plan.export_warnings import hidden_outputs, unlike_ranges
@@ -21,7 +23,7 @@ from ..runtime.executors import NO_CALLBACKS, Callbacks
 from ..runtime.observers import StepQParams
 from ..runtime.prepared import Runtime, require_plain, runtime_of
 from ..torch_internals import tree_map_only
-from .marks import BatchError, IntegerLayers, Marking, traced, with_batch
+from .marks import BatchError, IntegerLayers, Marking, input_names, traced, with_batch
 
 # One code that rounds the other way changes later roundings, so a right file can differ by as much as rounding does.
 _MAX_ERROR, _MAX_ERROR_RATIO = 0.02, 2.0
@@ -41,11 +43,12 @@ class Export:
 
 
 @torch.no_grad()
-def write_onnx(model: nn.Module, example_inputs: Any, path: Path, dynamic_batch: bool) -> Export:
+def write_onnx(model: nn.Module, example_inputs: Any, path: Path, dynamic_batch: bool, keep_names: bool) -> Export:
     """Do the work of `export_onnx`. PyTorch's exporter runs the model under its plan, so another path raises."""
     runtime = runtime_of(model)
     arguments = as_arguments(model, example_inputs)
     _check(runtime, model, arguments, path)
+    keep_names = keeps_names(model, keep_names)
     import onnx
 
     from .qdq import ActivationQParams, marked_rows, write_qdq
@@ -59,7 +62,11 @@ def write_onnx(model: nn.Module, example_inputs: Any, path: Path, dynamic_batch:
         expected, exact = _rounded_and_exact(model, arguments, qparams, Callbacks(after=layers.collect))
         _check_ranges(runtime.plan, qparams)
         with runtime.using(Marking(layers)):
-            proto = traced(model, arguments, len(expected), dynamic_batch)
+            proto = traced(model, arguments, dynamic_batch)
+    names = input_names(arguments), numbered("output", len(expected))
+    if (signature := signature_of(model)) is not None and keep_names:
+        names = list(keywords_of(arguments)) or [port.name for port in signature.inputs], list(signature.outputs)
+    rename_ports(proto, *names)
     _check_marks(runtime.plan, marked_rows(proto))
     activations = []
     for quantizer in runtime.plan.quantizers:
@@ -70,6 +77,7 @@ def write_onnx(model: nn.Module, example_inputs: Any, path: Path, dynamic_batch:
         qmin, qmax = (zero + round(float(level) / scale) for level in fmt.limits(own))
         activations.append(ActivationQParams(quantizer.name, scale, zero, qmin, qmax))
     write_qdq(proto, activations, list(layers.values()))
+    onnx.helper.set_model_props(proto, {} if signature is None else dict(signature.metadata))
     with staged(path.parent) as scratch:
         onnx.save(proto, scratch / path.name, "protobuf")
         try:

@@ -48,9 +48,6 @@ def write_qdq(model: ModelProto, activations: Sequence[ActivationQParams], layer
         ir.convenience.replace_nodes_and_values(graph, mark, [mark], nodes, mark.outputs, nodes[-1].outputs)
     passes.RemoveUnusedNodesPass()(edited)
     passes.RemoveUnusedOpsetsPass()(edited)
-    passes.ClearMetadataAndDocStringPass()(edited)  # the exporter's stack traces hold this machine's paths
-    for value in (*graph.inputs, *graph.outputs):  # which that pass leaves out
-        value.metadata_props.clear()
     model.CopyFrom(ir.to_proto(edited))
     model.graph.ClearField("value_info")
 

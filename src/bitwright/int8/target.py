@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,15 @@ from torch import Tensor, nn
 from ..errors import ArgumentError, require
 from ..formats import Affine
 from ..formats.base import Granularity
-from ..graph.inputs import Inputs
+from ..graph.heads import deployed
+from ..graph.inputs import Inputs, tensors_in
 from ..graph.nodes import Node
+from ..graph.signature import signature_of
 from ..io.files import MIB, PathLike, read_bytes
 from ..io.ownership import file_claim, is_ours, typed_path
 from ..io.staging import claimed
 from ..plan.target import QuantSpec, Rewrite, Target
+from ..runtime.batches import split_batch
 from ..runtime.prepared import runtime_of, unwrapped
 from .export import Export, write_onnx
 from .marks import BatchError
@@ -41,6 +45,7 @@ class Int8(Target):
     reduce_range: bool = False
 
     name = "int8"
+    export_options = ("keep_names",)
 
     def __post_init__(self) -> None:
         Affine(per=self.per)  # refuses other words
@@ -57,7 +62,7 @@ class Int8(Target):
 
     def annotate(self, node: Node, sole_reader: bool) -> QuantSpec:
         op = node.op
-        if node.name in ("div", "pad"):
+        if node.name in ("div", "pad") or op.is_added:
             return _FLOAT
         if node.name == "dropout":  # in training it scales the levels
             return QuantSpec("pass")
@@ -74,15 +79,26 @@ class Int8(Target):
         return QuantSpec("own") if op.reduces or op.pointwise or node.kind in _OTHER_INTEGER_OPS else _FLOAT
 
     def export(
-        self, model: nn.Module, example: Tensor, folder: Path, name: str, calibration: list[Inputs], any_batch: bool
+        self,
+        model: nn.Module,
+        example: Any,
+        folder: Path,
+        name: str,
+        calibration: list[Inputs],
+        any_batch: bool,
+        keep_names: bool = False,
     ) -> Export:
-        images = calibration[0][0].to(example.device) if calibration else example
+        inputs = [x.to(tensors_in(example)[0].device) for x in tensors_in(calibration[0] if calibration else example)]
+        if (signature := signature_of(model)) is not None:  # the file takes what its source took
+            pairs = zip(inputs, signature.inputs, strict=True)
+            inputs = [x.permute(0, 2, 3, 1) if port.is_planar(x) else x for x, port in pairs]
+        write = partial(export_onnx, model, path=folder / f"{name}.onnx", keep_names=keep_names)
         if any_batch:
             try:
-                return export_onnx(model, images[:_VERIFIED_IMAGES], folder / f"{name}.onnx")
+                return write(split_batch(tuple(inputs), _VERIFIED_IMAGES)[0])
             except BatchError:  # if the batch was not the cause after all, it is raised again
                 pass
-        return export_onnx(model, images[:1], folder / f"{name}.onnx", dynamic_batch=False)
+        return write(split_batch(tuple(inputs), 1)[0], dynamic_batch=False)
 
     def describe_export(self, export: Export, device: torch.device) -> str:
         lines = [
@@ -108,7 +124,9 @@ def _is_export(path: Path) -> bool:
     return model.producer_name == "pytorch" and any(_SCALE_NAME.fullmatch(x.name) for x in model.graph.initializer)
 
 
-def export_onnx(model: nn.Module, example_inputs: Any, path: PathLike, *, dynamic_batch: bool = True) -> Export:
+def export_onnx(
+    model: nn.Module, example_inputs: Any, path: PathLike, *, dynamic_batch: bool = True, keep_names: bool = False
+) -> Export:
     """Write a model that was prepared for `Int8`, with int8 weights and the very scales that it trained with.
 
     The file is first run in onnxruntime against the model. On any error, `path` stays as it was.
@@ -117,11 +135,12 @@ def export_onnx(model: nn.Module, example_inputs: Any, path: PathLike, *, dynami
     Args:
         example_inputs: A tensor, or a tuple of arguments. The file's inputs are the tensors among them.
         dynamic_batch: False keeps the example's batch size, for a model that can take no other.
+        keep_names: For a model from `load`, names the inputs and outputs as its file does. A Caffe model's always are.
     """
     if not isinstance(target := runtime_of(model).settings.target, Int8):
         raise ArgumentError(
             f"The model was prepared for {target!r}. Use its exporter (export_nnie for NNIE), or prepare it for Int8()."
         )
     path = typed_path(path)
-    with claimed(file_claim(path, _is_export, "an export", "another file name")):
-        return write_onnx(unwrapped(model), example_inputs, path, dynamic_batch)
+    with claimed(file_claim(path, _is_export, "an export", "another file name")), deployed(model):
+        return write_onnx(unwrapped(model), example_inputs, path, dynamic_batch, keep_names)

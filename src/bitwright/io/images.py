@@ -4,7 +4,7 @@ import math
 import os
 import random
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -90,6 +90,9 @@ class Crop:
         return [max(round(side / ratio), 1) for side in size]
 
 
+LETTERBOX = Crop(1.0, "bilinear", "border", (114,))  # the whole image, centred on the grey that YOLO trains with
+
+
 @dataclass(frozen=True)
 class Framing:
     """How an image of any size becomes one of the network's size. Only a `Crop` changes one that has that size."""
@@ -98,6 +101,9 @@ class Framing:
     height: int
     width: int
     crop: float | Crop | None = None  # a float is the share of the shorter side that is kept; None stretches
+
+    def described(self) -> str:
+        return ", letterboxed on grey 114" if self.crop == LETTERBOX else ""
 
     def load(self, path: Path) -> Tensor:
         """Return uint8 (C, H, W), RGB or grey."""
@@ -131,11 +137,15 @@ class ImageBatches:
     preprocess: Preprocess
     size: int
     labels: Mapping[Path, int] | None = None
+    complete: Callable[[Tensor, Sequence[Path]], Any] = lambda x, paths: x  # adds the model's other inputs
+
+    def load(self, paths: Sequence[Path]) -> Any:
+        return self.complete(self.preprocess(self.framing.load_all(paths)), paths)
 
     def __iter__(self) -> Iterator[Any]:
         order = random.Random(0).sample(self.paths, len(self.paths))  # fixed, but not the folder's, often by class
         for start in range(0, len(order), self.size):
-            x = self.preprocess(self.framing.load_all(paths := order[start : start + self.size]))
+            x = self.load(paths := order[start : start + self.size])
             yield x if self.labels is None else (x, torch.tensor([self.labels[path] for path in paths]))
 
 

@@ -8,7 +8,7 @@ from enum import Enum
 from pathlib import Path
 
 from ..errors import ArgumentError
-from .files import TooLargeError
+from .files import PathLike, TooLargeError
 
 _AGAIN = "Download or copy it again."
 _SAVE = "Name the model as module:factory, and give --weights a file from torch.save(model.state_dict(), path)."
@@ -21,9 +21,9 @@ class Kind(Enum):
 
     WEIGHTS = "weights for PyTorch", "It belongs in --weights."
     ONNX = "an ONNX model", "Name it FILE.onnx, and give it to convert as the model."
-    CAFFEMODEL = "a caffemodel", "It belongs in a cfg's [caffemodel_file]."
-    PROTOTXT = "a prototxt", "It belongs in a cfg's [prototxt_file]."
-    CFG = "a mapper's cfg", "It is what simulate and compare take."
+    CAFFEMODEL = "a caffemodel", "It belongs in --weights after its prototxt, or in a cfg's [caffemodel_file]."
+    PROTOTXT = "a prototxt", "Name it FILE.prototxt and give it to convert, or to a cfg's [prototxt_file]."
+    CFG = "a mapper's cfg", "Name it FILE.cfg. It is what convert, simulate and compare take."
     WK = "a compiled .wk file", "It is what inspect reads, and goes after the cfg in compare."
     IMAGE = "an image", "Check the path."
     FOLDER = "a folder", "Give the file in it."
@@ -96,6 +96,11 @@ def expecting(path: Path, wanted: Kind | str) -> Iterator[None]:
         name = wanted if isinstance(wanted, str) else wanted.value[0]
         message = f"Cannot read {path} as {name}: it is {kind.value[0]}. {kind.value[1]}"
         raise ArgumentError(f"{error}\n{message}" if isinstance(error, TooLargeError) else message) from error
+
+
+def holds_weights(path: PathLike) -> bool:
+    """Return whether a file is a torch checkpoint or safetensors."""
+    return _kind(Path(path)) is Kind.WEIGHTS
 
 
 def _kind(path: Path) -> Kind | None:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -18,12 +19,12 @@ from .checkpoints import Checkpoint, read_checkpoint
 from .factories import from_factory
 from .files import PathLike
 from .images import Crop
-from .kinds import Kind, expecting
+from .kinds import expecting, holds_weights
 from .libraries import from_timm, from_torchvision
-from .onnx_input import from_onnx
 from .weights import load_weights, observer_state
 
 _NOTES = "_bitwright_source"  # the attribute in which `load` leaves the rest of a `Source` for `convert`
+_CAFFE = (".prototxt", ".cfg")  # sources whose weights may be a caffemodel
 
 
 @dataclass
@@ -44,6 +45,9 @@ class Source:
     crop: float | Crop | None = None
     any_batch: bool = True
     observers: dict[str, Tensor] = field(default_factory=dict)  # from a prepared model's checkpoint
+    check: str = ""  # how the model was checked against its file
+    options: dict[str, Any] = field(default_factory=dict)  # `convert`'s defaults for it: bits, yuv and wide modules
+    files: list[Path] = field(default_factory=list)  # those that it was read from, beside the one that was named
 
     def __post_init__(self) -> None:
         if self.size is not None and not (isinstance(self.size, tuple | list) and len(self.size) == 2):
@@ -58,6 +62,7 @@ class Request:
         name: What follows the prefix, or the whole path.
         pretrained: False if the user's own weights will be loaded afterwards.
         classes: With `size`, what the user gave, or None.
+        must_check: Whether a model that cannot be checked against its file is an error.
     """
 
     name: str
@@ -65,6 +70,8 @@ class Request:
     classes: int | None
     size: tuple[int, int] | None
     _weights: Checkpoint | None = field(default=None, repr=False, compare=False)  # their keys show the architecture
+    caffemodel: Path | None = None
+    must_check: bool = False
 
 
 Loader = Callable[[Request], Source]
@@ -87,11 +94,12 @@ def load(source: PathLike, *, weights: PathLike | None = None, classes: int | No
     """Return the float model that a source names, in eval mode. `convert` finds its size and preprocessing on it.
 
     Args:
-        source: `timm:NAME`, `torchvision:NAME`, `module:factory`, `FILE.py:factory` or `FILE.onnx`.
-        weights: A safetensors file or a torch checkpoint, of a float or a prepared model. No pickled code is run.
+        source: `timm:NAME`, `torchvision:NAME`, `module:factory`, `FILE.py:factory`, `FILE.onnx`, `FILE.prototxt`,
+            a mapper's `FILE.cfg`, or `ultralytics:FILE.pt`. Only the last runs pickled code.
+        weights: A safetensors file or a torch checkpoint, of a float or a prepared model; or a prototxt's caffemodel.
         classes: How many classes those weights have, for timm's and torchvision's models.
     """
-    found = _from_name(source, weights, classes, None)
+    found = _from_name(source, weights, classes, None, False)
     vars(found.model)[_NOTES] = (
         {name: each for name, each in vars(found).items() if name != "model"},
         _checksum(found.model),
@@ -104,11 +112,11 @@ def open_source(
 ) -> Source:
     """Return a float model that the caller may change: a new one, or a copy of the user's own."""
     if not isinstance(source, nn.Module):
-        found = _from_name(source, weights, classes, size)
+        found = _from_name(source, weights, classes, size, True)
         if weights is None and _loader_for(str(source)) is None:
             remark(f"There is no --weights, so the weights are those that {str(source).rpartition(':')[2]} gives.")
         return found
-    _refuse_classes(classes)
+    refuse_classes(classes)
     module = unwrapped(source)
     if isinstance(module, torch.jit.ScriptModule):
         raise ArgumentError("A scripted model hides its calls. Give the torch.nn.Module that it was made from.")
@@ -145,7 +153,9 @@ def _checksum(model: nn.Module) -> int:
     return sum(int(x.detach().float().reshape(-1).view(torch.int32).sum()) for x in model.parameters())
 
 
-def _from_name(source: PathLike, weights: PathLike | None, classes: int | None, size: tuple[int, int] | None) -> Source:
+def _from_name(
+    source: PathLike, weights: PathLike | None, classes: int | None, size: tuple[int, int] | None, must_check: bool
+) -> Source:
     if not isinstance(source, str | os.PathLike):
         raise ArgumentError(
             f"A source is a name or a path, not a {type(source).__name__}. convert also takes a module, so call a "
@@ -155,8 +165,9 @@ def _from_name(source: PathLike, weights: PathLike | None, classes: int | None, 
         raise ArgumentError("--classes describes your own weights. Give them with --weights.")
     text = os.fspath(source)
     loader, name = _loader_for(text) or (_from_factory, text)
-    checkpoint = _read(weights)
-    found = loader(Request(name, weights is None, classes, size, checkpoint))
+    is_caffe = name.lower().endswith(_CAFFE) and isinstance(weights, str | os.PathLike) and not holds_weights(weights)
+    checkpoint, caffemodel = (None, Path(weights)) if is_caffe and weights else (_read(weights), None)
+    found = loader(Request(name, weights is None, classes, size, checkpoint, caffemodel, must_check))
     if not isinstance(found, Source):
         raise ArgumentError(f"The loader of {text!r} returned a {type(found).__name__}. Return extend.Source(model).")
     return _with_weights(found, checkpoint)
@@ -184,17 +195,9 @@ def _with_weights(source: Source, weights: PathLike | Checkpoint | None) -> Sour
     return source
 
 
-def _refuse_classes(classes: int | None) -> None:
+def refuse_classes(classes: int | None) -> None:
     if classes is not None:
         raise ArgumentError("--classes only applies to timm: and torchvision: models. Leave it out.")
-
-
-@model_source(".onnx")
-def _from_onnx(request: Request) -> Source:
-    _refuse_classes(request.classes)
-    with expecting(Path(request.name), Kind.ONNX):
-        model, size, channels, any_batch = from_onnx(Path(request.name), request.size)
-    return Source(model, size, channels, any_batch=any_batch)
 
 
 @model_source("timm:")
@@ -214,5 +217,5 @@ def _from_factory(request: Request) -> Source:
         forms += ", module:factory or FILE.py:factory"
         with expecting(Path(request.name), f"a model ({forms})"):
             raise ArgumentError(f"{request.name!r} names no model. Use {forms}. A checkpoint goes in --weights.")
-    _refuse_classes(request.classes)
+    refuse_classes(request.classes)
     return Source(from_factory(module, name))

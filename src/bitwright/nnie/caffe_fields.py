@@ -29,7 +29,24 @@ PARAMETERS: dict[str, tuple[str, dict[str, Any]]] = {
     "Normalize": ("norm_param", {"across_spatial": True, "channel_shared": True, "eps": 1e-10}),
     "Dropout": ("dropout_param", {}),
     "Upsample": ("upsample_param", {"scale": 0.0}),
+    "LRN": ("lrn_param", {"local_size": 5, "alpha": 1.0, "beta": 0.75, "k": 1.0, "norm_region": "ACROSS_CHANNELS"}),
+    "Reduction": ("reduction_param", {"operation": "SUM", "axis": 0, "coeff": 1.0}),
+    "Threshold": ("threshold_param", {"threshold": 0.0}),
+    "ELU": ("elu_param", {"alpha": 1.0}),
+    "Exp": ("exp_param", {"base": -1.0, "scale": 1.0, "shift": 0.0}),
+    "Log": ("log_param", {"base": -1.0, "scale": 1.0, "shift": 0.0}),
+    "MVN": ("mvn_param", {"normalize_variance": True, "across_channels": False, "eps": 1e-9}),
+    "Clip": ("clip_param", {"min": None, "max": None}),
+    "Swish": ("swish_param", {"beta": 1.0}),
+    "Crop": ("crop_param", {"axis": 2, "offset": []}),
+    "Tile": ("tile_param", {"axis": 1, "tiles": 0}),
+    "ShuffleChannel": ("shuffle_channel_param", {"group": 1}),
+    "Reorg": ("reorg_param", {"stride": 2}),
+    "Interp": ("interp_param", {"height": 0, "width": 0, "zoom_factor": 1, "shrink_factor": 1}),
+    "PassThrough": ("pass_through_param", {"num_output": 0, "block_height": 0, "block_width": 0}),
 }
+# What forks of Caffe call a DepthwiseConv.
+OTHER_NAMES = ("ConvolutionDepthwise", "DepthwiseConvolution")
 # Parameters with a height and a width: the field that gives both at once, and the default.
 SIDED = {"kernel": ("kernel_size", 0), "stride": ("stride", 1), "pad": ("pad", 0)}
 SPATIAL = {"dilation", "kernel_size", "stride", "pad", *(f"{name}_{side}" for name in SIDED for side in "hw")}
@@ -44,9 +61,13 @@ RESTRICTED = {
     ("convolution_param", "axis"): (1, -3),
     ("pooling_param", "pool"): ("MAX", "AVE"),
     ("batch_norm_param", "use_global_stats"): (True,),
+    ("interp_param", "pad_beg"): (0,),
+    ("interp_param", "pad_end"): (0,),
+    ("reorg_param", "reverse"): (False,),
 }
 _MANY = 1 << 30
 _BOTTOMS = {"Eltwise": (2, _MANY), "Concat": (1, _MANY), "Scale": (1, 2), "Bias": (1, 2)}  # the others take one
+_BOTTOMS |= {"Crop": (2, 2), "Interp": (1, 2), "Axpy": (3, 3)}
 _TRAIN, _TEST = 0, 1
 
 
@@ -67,7 +88,9 @@ def is_included(entry: Any, state: Any) -> bool:
 
 def to_layer(entry: Any) -> Layer:
     """Raise ValueError, with what follows the layer's name, for what Caffe or the chip would not take."""
-    kind = entry.type
+    kind, params = entry.type, entry.convolution_param
+    if kind in OTHER_NAMES:
+        kind = "DepthwiseConv" if params.group in (0, 1, params.num_output) else "Convolution"
     layer = Layer(kind, name=entry.name, bottoms=list(entry.bottom), tops=list(entry.top), lowered_from=entry.name)
     fewest, most = _BOTTOMS.get(kind, (1, 1))
     if not fewest <= len(entry.bottom) <= most:
@@ -92,6 +115,8 @@ def to_layer(entry: Any) -> Layer:
         if not (1 <= params.scale <= _MANY and params.scale % 1 == 0):
             raise ValueError("needs a scale that is a whole number from 1 up. Give it one")
         layer.params["scale"] = int(params.scale)
+    elif kind == "LRN" and layer.params["local_size"] % 2 == 0:
+        raise ValueError("has an even local_size, which Caffe refuses. Make it odd")
     elif kind == "Slice":
         layer.params["pieces"] = len(entry.top)
     elif kind == "Eltwise" and params.coeff:

@@ -34,6 +34,10 @@ class InputConfig:
     data_scale: float = 1 / 256
     order: str = "BGR"
 
+    @property
+    def has_mean(self) -> bool:
+        return self.image_type != TENSOR and self.norm_type in (1, 2, 4, 5)
+
 
 @dataclass(frozen=True)
 class Config:

@@ -1,16 +1,17 @@
 """Turn an annotated graph into a Caffe network."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..graph.nodes import VIEW_WRITE, Node, Value
-from ..plan.annotation import Annotation
+from ..graph.signature import Signature
+from ..plan.annotation import BLOCKED, Annotation
 from ..plan.folding import Channels, fold_weights
 from .layers import Layer
-from .lowering import lower, placeholder
+from .lowering import lower, lowering_of, placeholder
 from .lowering.builder import Unsupported
 from .lowering.moving import kept_ranges
 from .lowering.recorder import Recorder
@@ -46,16 +47,17 @@ class Emitter(Recorder):
     Tensors here are shapes only. A view makes no layer, so a tensor can differ in shape from its value.
     """
 
-    def __init__(self, annotation: Annotation, name: str) -> None:
+    def __init__(self, annotation: Annotation, name: str, signature: Signature | None = None) -> None:
         super().__init__(name)
-        self.annotation = annotation
-        self.problems: list[str] = []
+        self.annotation, self.joined = annotation, set(signature.joined.values() if signature else ())
+        self.problems: dict[Node, str] = {}
         self.widths: dict[Layer, int] = {}  # bits, of each layer that can round
         self.tensors: dict[Value, Tensor] = {}
         self.naming, self.vectors = Names(), vectors(annotation)
         self.stem, self.label = "data", "(model)"
         self.shared: Sequence[Tensor] = ()
         self.needed: set[Node] = set()
+        self.final: Mapping[str, str] = {}  # the names that changed when the network was finished
         self.pieces: dict[Node, Tensor] = {}  # of a Slice, for the ops that take them
 
     def emit(self, inputs: list[Value], outputs: list[Value]) -> list[str]:
@@ -71,10 +73,23 @@ class Emitter(Recorder):
             if node in self.needed and node in self.annotation.network:
                 self._emit_node(node)
         self.stem, self.label = "output", "(model)"
-        names = [self.names[self.reshape(self.tensors[value], *value.shape[1:])] for value in outputs]
-        changes = self.naming.finish(self.network, names)
+        names = [self.names[self.reshape(self.tensors[value], *placeholder(value).shape[1:])] for value in outputs]
+        changes = self.final = self.naming.finish(self.network, names)
         self.shapes = {changes.get(name, name): shape for name, shape in self.shapes.items()}
         return [changes.get(name, name) for name in names]
+
+    def take_names(self, ports: Mapping[str, Value], as_they_are: bool) -> Mapping[str, str]:
+        """Rename the finished network's tensors as the model's file names them. Return the changes."""
+        named = self.annotation.graph.named
+        wanted = {  # of the values that share a tensor in place, the last names it
+            self.final.get(self.names[x], self.names[x]): name
+            for name, value in named.items()
+            if (x := self.tensors.get(value)) is not None and x.shape[1:] == value.shape[1:]
+        }
+        wanted |= {own: name for own, port in ports.items() for name, value in named.items() if value is port}
+        changes = self.naming.adopt(self.network, wanted, as_they_are)
+        self.shapes = {changes.get(name, name): shape for name, shape in self.shapes.items()}
+        return changes
 
     def new_name(self) -> str:
         return self.naming.unique(self.stem)
@@ -115,15 +130,18 @@ class Emitter(Recorder):
             results = [self._as_vector(x, value) for x, value in zip(results, node.outputs, strict=True)]
         except Unsupported as reason:
             # Go on from a stand-in, so that every problem is found in one run. Only the first of a run is news.
-            if not node.op.view or all(self.names[self.tensors[value]] != "?" for value in node.inputs):
-                self.problems.append(f"{node}: {reason}")
+            is_news = not node.op.view or all(self.names[self.tensors[value]] != "?" for value in node.inputs)
+            if is_news and str(reason) != BLOCKED:
+                self.problems[node] = str(reason)
             results = [placeholder(value) for value in node.outputs]
             self.names.update(dict.fromkeys(results, "?"))
             self.shapes["?"] = (1, 1, 1, 1)
         self.tensors.update(zip(node.outputs, results, strict=True))
 
     def _lowered(self, node: Node, inputs: list[Tensor]) -> list[Tensor]:
-        reserved = [self.new_name() for _ in range(names_taken(node))]
+        reserved = [
+            self.new_name() for _ in range(names_taken(node) or (node.kind == "silu" and node.module in self.joined))
+        ]
         if reserved:
             self.stem += "_part"
         results = lower(self, node, inputs, **self._changes(node, inputs[0]))
@@ -143,14 +161,15 @@ class Emitter(Recorder):
         return y
 
     def _operand(self, node: Node, value: Value) -> Tensor:
-        x, shape = self.tensors[value], value.shape[1:]
-        any_shape = node.op.pointwise or node.kind in ("identity", "reshape", "linear")
+        x, shape, lowering = self.tensors[value], placeholder(value).shape[1:], lowering_of(node)
+        any_shape = node.op.pointwise or node.kind == "linear" or (lowering is not None and lowering.any_shape)
         by_channel = node.kind in ("batch_norm", "prelu") and x.shape[1] == shape[0]
         return x if any_shape or by_channel or self.annotation.is_folded(node) else self.reshape(x, *shape)
 
     def _changes(self, node: Node, x: Tensor) -> dict[str, Any]:
         if node.kind == "slice":
             if node not in self.pieces and node in (starts := _partition(node.inputs[0], self.needed)):
+                x = self.reshape(x, *node.inputs[0].shape[1:])
                 self.pieces.update(zip(starts, self.slice(x, 1, list(starts.values())[1:]), strict=True))
             return {"piece": self.pieces[node]} if node in self.pieces else {}
         if not node.op.weighted:

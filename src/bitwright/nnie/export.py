@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..errors import ArgumentError, BitwrightWarning, ExportError
 from ..graph.inputs import CallForm, tensors_in
 from ..graph.nodes import Graph, Value
+from ..graph.signature import keeps_names, signature_of
 from ..graph.trace import as_arguments, trace
 from ..io.staging import staged
 from ..plan.annotation import annotate, modules_by_path
@@ -26,12 +27,14 @@ from .config import YUV420SP, Config
 from .cost import Cost, cost_of
 from .emit import Emitter, boundary
 from .hardware import Hardware
-from .notices import host_work, lost_numbers, missing_outputs, some, too_deep, unlike_training
+from .host import NoHostFile, host_part
+from .notices import host_work, lost_numbers, missing_outputs, some, stand_ins, too_deep, unlike_training
 from .precedents import Form, forms_in
+from .refusal import advice, by_cause
 from .simulator import Simulator
 from .stock import stock_network
 from .verification import sample_of, verify_network, verify_preprocessing
-from .written import HEADER, MANIFEST
+from .written import HEADER, HOST, MANIFEST
 
 # The levels stay when z moves, so a small gap only changes which extremes are clipped or flushed.
 _MAX_GAP = 8
@@ -51,6 +54,9 @@ class Export:
     header: Path  # and for C
     cost: Cost = field(repr=False)
     forms: list[Form] = field(repr=False)  # of its layers, each with the evidence that the mapper accepts it
+    host: Path | None = None  # the ONNX file from the chip's outputs to the model's, if the host has work to do
+    host_error: float | None = None  # of that file against the model, relative
+    stand_in_error: float | None = None  # if GELU or Mish were replaced, by how much that alone moves the outputs
 
 
 @torch.no_grad()
@@ -61,7 +67,9 @@ def write_mapper_files(
     name: str,
     settings: Settings,
     calibration: Calibration | None,
-    yuv: bool,
+    yuv: bool = False,
+    keep_names: bool = False,
+    writes_host: bool = True,
 ) -> Export:
     """Do the work of `export_nnie`.
 
@@ -72,6 +80,7 @@ def write_mapper_files(
         raise ArgumentError(f"The name {name!r} cannot go in a cfg. Use letters, digits, '_', '-' and '.'.")
     require_plain(model, "export_nnie")
     example_inputs = as_arguments(model, example_inputs)
+    signature, keep_names = signature_of(model), keeps_names(model, keep_names)
     graph, runtime, notices = trace(model, example_inputs, keep_values=True), find_runtime(model), []
     annotation = annotate(graph, modules_by_path(model), settings)
     if runtime is not None:
@@ -83,14 +92,24 @@ def write_mapper_files(
         notices += hidden_outputs(graph)
     steps = steps_by_input(settings.preprocess, [value.shape for value in graph.inputs])
     sources, results = boundary(annotation)
-    emitter = Emitter(annotation, name)
+    emitter = Emitter(annotation, name, signature)
     names = emitter.emit(sources, results)
     step_of = dict(zip(graph.inputs, steps, strict=True))
     _check(emitter, sources, results, step_of, settings)
+    if keep_names and signature is not None:
+        ports = dict(zip([*emitter.network.inputs, *names], sources + results, strict=True))
+        changes = emitter.take_names(ports, signature.is_caffe)
+        names = [changes.get(each, each) for each in names]
     in_yuv = _yuv_inputs(dict(zip(emitter.network.inputs, sources, strict=True)), step_of) if yuv else []
-    notices += host_work(annotation, sources, results) + unlike_ranges(annotation)
     made = {name: value for name, value in zip(names, results, strict=True) if name not in emitter.network.inputs}
-    notices += missing_outputs(graph, results, names, made)
+    host, rest = None, f"It is in {name}.{HOST}."
+    try:
+        host = host_part(model, example_inputs, graph, made) if writes_host else None
+    except NoHostFile as cause:
+        rest = f"report() lists it. {name}.{HOST} was not written, since {cause}."
+        notices += [f"{name}.{HOST} was not written, since {cause}."] * bool(settings.outputs)
+    notices += host_work(annotation, sources, results, rest) + unlike_ranges(annotation)
+    notices += missing_outputs(graph, results, names, made, host is not None)
 
     samples: list[list[Tensor]] = []
     gaps: dict[str, int] = {}
@@ -110,6 +129,10 @@ def write_mapper_files(
     cost, meanings = cost_of(hardware), _meanings(graph, by_name | made, bool(settings.outputs))
     steps_by_name = {each: step_of.get(value) for each, value in by_name.items()}
     handover = manifest.manifest(network, emitter.shapes, meanings, steps_by_name, in_yuv)
+    file_names = {value: each for each, value in graph.named.items()}
+    manifest.add_source_names(handover, {each: file_names.get(value) for each, value in (by_name | made).items()})
+    if host is not None:
+        handover["host"] = {"file": f"{name}.{HOST}", "inputs": host.inputs, "outputs": host.outputs}
     with staged(folder) as scratch:
         configs = []
         for index, (each, value) in enumerate(by_name.items()):
@@ -127,8 +150,11 @@ def write_mapper_files(
         for suffix, text in texts.items():
             (scratch / f"{name}.{suffix}").write_text(text, newline="\n")
         (scratch / f"{name}.caffemodel").write_bytes(caffe.caffemodel(network))
+        if host is not None:
+            (scratch / f"{name}.{HOST}").write_bytes(host.file)
         simulator = Simulator(scratch / f"{name}.cfg")
-        error = verify_network(simulator, annotation, sources, made)
+        error, stand_in_error = verify_network(simulator, annotation, sources, made)
+        notices += stand_ins(annotation, stand_in_error)
         verify_preprocessing(simulator, annotation, sources, step_of)
         if samples:
             notices += lost_numbers(simulator, {layer.name: layer.lowered_from for layer in network.layers})
@@ -136,7 +162,11 @@ def write_mapper_files(
             warnings.warn(notice, BitwrightWarning, stacklevel=4)
     shapes = {each: emitter.shapes[each] for each in (*made, *network.outputs())}
     paths = folder / f"{name}.{MANIFEST}", folder / f"{name}.{HEADER}"
-    return Export(folder / f"{name}.cfg", network.inputs, shapes, error, gaps, *paths, cost, forms_in(hardware, in_yuv))
+    export = Export(
+        folder / f"{name}.cfg", network.inputs, shapes, error, gaps, *paths, cost, forms_in(hardware, in_yuv)
+    )
+    export = export if host is None else replace(export, host=folder / f"{name}.{HOST}", host_error=host.error)
+    return replace(export, stand_in_error=stand_in_error)
 
 
 def _yuv_inputs(inputs: dict[str, Value], steps: dict[Value, Preprocess | None]) -> list[str]:
@@ -180,7 +210,7 @@ def _check(
     steps: dict[Value, Preprocess | None],
     settings: Settings,
 ) -> None:
-    annotation, problems = emitter.annotation, list(emitter.problems)
+    annotation, problems = emitter.annotation, by_cause(emitter.problems)
     if not results or not (emitter.network.layers or problems):
         problems.append("(model): no convolution or Linear lies between its inputs and its outputs")
     if settings.outputs:  # the caller chose the outputs, so nothing before them may be left to the host
@@ -190,7 +220,8 @@ def _check(
     for value, step in steps.items():
         if step is not None and value not in sources and value.consumers:
             problems.append(
-                f"{value.consumers[0]}: the host must run this first, so the chip cannot preprocess. Drop preprocess="
+                f"{value.consumers[0]}: the host must run this first, so the chip cannot preprocess. Take it out of the model, "
+                "or call export_nnie without preprocess="
             )
         elif step is not None and not all(side in limits.IMAGE_SIDES for side in value.shape[2:]):
             problems.append(
@@ -199,7 +230,9 @@ def _check(
     problems += limits.problems(emitter.network, emitter.shapes)
     if problems:
         listed = "".join(f"\n  {problem}." for problem in dict.fromkeys(problems))
-        raise ExportError(f"NNIE cannot run this model, and nothing was written:{listed}")
+        raise ExportError(
+            f"NNIE cannot run this model, and nothing was written:{listed}{advice(annotation.graph, emitter.problems)}"
+        )
 
 
 _HOST_ONLY = "it leads to an op that NNIE cannot run. Name earlier modules in outputs="

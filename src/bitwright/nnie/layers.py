@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import ArgumentError
+from . import rare_layers
 
 Pair = tuple[int, int]
 
@@ -20,8 +21,8 @@ WEIGHTED = frozenset({"Convolution", "DepthwiseConv", "Deconvolution", "InnerPro
 STOCK_TYPES = {"DepthwiseConv": "Convolution"}  # what other runtimes call them
 # Written in place, these can be part of the layer before them.
 ACTIVATIONS = frozenset({"ReLU", "PReLU", "Sigmoid", "TanH"})
-# The others read linear values. No compiled file shows Upsample, Power, or a Sigmoid or TanH that is not in place.
-_READ_CODES = WEIGHTED | {"Pooling", "Eltwise", "Slice", "Upsample", "Power", "Sigmoid", "TanH"}
+# The others read linear values. No compiled file shows Upsample, Power, the rare layers, or a lone Sigmoid or TanH.
+_READ_CODES = WEIGHTED | {"Pooling", "Eltwise", "Slice", "Upsample", "Power", "Sigmoid", "TanH", *rare_layers.RUN}
 _MAX_POOLING = 4096
 
 
@@ -254,5 +255,6 @@ _RUN: dict[str, Callable[..., Any]] = {
     "Power": _power,
     "Normalize": _normalize,
     "Dropout": lambda p, blobs, x: x,
+    **rare_layers.RUN,
 }
 TYPES = frozenset({*_RUN, "Split"})

@@ -46,6 +46,13 @@ def manifest(
     }
 
 
+def add_source_names(content: dict[str, Any], names: Mapping[str, str | None]) -> None:
+    """Say what the model's file calls each input and output, if it was read from one."""
+    for entry in (*content["inputs"], *content["outputs"]):
+        if (name := names.get(entry["name"])) is not None:
+            entry["source_name"] = name
+
+
 def _blob(kind: str, order: str, values: str, sides: Shape, element: int, rows: int) -> dict[str, Any]:
     stride = row_stride(sides[2], element)
     found = {"type": kind, "order": order, "values": values} | dict(

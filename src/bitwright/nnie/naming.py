@@ -54,6 +54,20 @@ class Names:
             layer.bottoms, layer.tops = ([tensors.get(n, n) for n in names] for names in (layer.bottoms, layer.tops))
         return tensors
 
+    def adopt(self, network: Network, wanted: Mapping[str, str], as_they_are: bool) -> Mapping[str, str]:
+        """Rename tensors. Unless names are to stay as they are, those that the mapper may not take are respelled."""
+        changes = {}
+        for new, old in {new: old for old, new in wanted.items()}.items():  # if two have one name, the last keeps it
+            if not as_they_are and not re.fullmatch(rf"(?!.*_(hp|report|cpu)$)\w{{1,{MAX_NAME}}}", new, re.ASCII):
+                new = self.unique(re.sub(r"[^A-Za-z0-9]+", "_", new).strip("_") or "tensor")
+            changes[old] = new + "_report" * (old.endswith("_report") and not new.endswith("_report"))
+        self.taken |= dict.fromkeys(set(changes.values()) - self.taken.keys(), 0)
+        changes |= {name: self.unique(name) for name in sorted(set(changes.values()) - changes.keys())}
+        network.inputs = {changes.get(name, name): shape for name, shape in network.inputs.items()}
+        for layer in network.layers:
+            layer.bottoms, layer.tops = ([changes.get(n, n) for n in names] for names in (layer.bottoms, layer.tops))
+        return changes
+
 
 def stem_of(node: Node, annotation: Annotation) -> str:
     """Return the module's path, and the op's name if the module does more than that op."""

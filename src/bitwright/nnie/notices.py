@@ -12,6 +12,7 @@ from ..plan.plan import Plan
 from .cost import Cost
 from .layers import WEIGHTED
 from .limits import MAX_SEEN_LAYERS
+from .lowering.stand_ins import STAND_INS
 from .parameters import bias_steps
 from .simulator import Simulator
 
@@ -48,7 +49,8 @@ def unlike_training(annotation: Annotation, plan: Plan) -> list[str]:
     return notices
 
 
-def host_work(annotation: Annotation, sources: list[Value], results: list[Value]) -> list[str]:
+def host_work(annotation: Annotation, sources: list[Value], results: list[Value], rest: str) -> list[str]:
+    """`rest` says where what follows the network can be found."""
     notices = []
     readers = [node for value in sources if value.producer is not None for node in value.consumers]
     if starts := list(dict.fromkeys(str(node) for node in readers if node in annotation.network)):
@@ -56,12 +58,16 @@ def host_work(annotation: Annotation, sources: list[Value], results: list[Value]
     cut = [value for value in results if any(node not in annotation.network for node in value.consumers)]
     if cut and any(value not in results for value in annotation.graph.outputs):
         ends = some([str(value.producer) for value in cut])
-        notices.append(f"The network ends after {ends}. The host must run what follows; report() lists it.")
+        notices.append(f"The network ends after {ends}. The host must run what follows. {rest}")
     return notices
 
 
-def missing_outputs(graph: Graph, results: list[Value], names: list[str], made: dict[str, Value]) -> list[str]:
+def missing_outputs(
+    graph: Graph, results: list[Value], names: list[str], made: dict[str, Value], has_host: bool
+) -> list[str]:
     """Describe the model's outputs that have no tensor of their own in the files, and do not follow from one."""
+    if has_host:  # whose file has them all
+        return []
     name_of, seen, missing = dict(zip(results, names, strict=True)), set(), []
     later = graph.descendants(node for value in made.values() for node in value.consumers)
     for index, value in enumerate(graph.outputs):
@@ -74,6 +80,16 @@ def missing_outputs(graph: Graph, results: list[Value], names: list[str], made: 
     if graph.constant_outputs:
         missing.append(f"{graph.constant_outputs} that do not depend on the inputs")
     return [f"Of the model's outputs, the files lack {some(missing)}."] if missing else []
+
+
+def stand_ins(annotation: Annotation, error: float | None) -> list[str]:
+    if error is None:
+        return []
+    notes = dict.fromkeys(spec.note for node, spec in annotation.specs.items() if node.kind in STAND_INS)
+    return [
+        f"The chip runs {some(list(notes))}. In float, that moves the outputs by {error:.1%} on the example. "
+        "Training and fine-tuning compute the same, and so make up for it."
+    ]
 
 
 def some(items: list[str]) -> str:

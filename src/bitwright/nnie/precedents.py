@@ -53,6 +53,8 @@ GRADES = {
     "Reshape to three axes": "none",
     "Flatten": "B",
     "Softmax": "B",
+    "Normalize": "A",
+    "LRN": "B",
     "A 16-bit layer among 8-bit ones": "none",
     "YUV420SP input": "D",
 }

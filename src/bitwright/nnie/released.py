@@ -63,8 +63,8 @@ def spec_for(node: Node, sole_reader: bool) -> QuantSpec:
         node = copy(node)
         node.arguments = {**node.arguments, "norm_type": 2}
     spec = replace(lowering.spec_for(node, sole_reader, 8), input_factors=())
-    if spec.unsupported:
-        return spec
+    if spec.unsupported or spec.fallback is not None:
+        return spec.fallback or spec
     steps = {"relu6": 4 - sole_reader, "hardsigmoid": 4, "hardswish": 5}.get(node.kind) or bilinear_steps(node)
     if steps:
         build = lowering.LOWERINGS[node.kind].build

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..console import table, track
 from ..errors import ArgumentError, BitwrightWarning
 from ..io.files import MIB, PathLike, check_name, read_text
-from ..io.images import Framing, find_images
+from ..io.images import LETTERBOX, Framing, find_images
 from ..io.kinds import expecting
 from ..io.staging import staged
 from ..preprocess import IMAGE_CHANNELS
@@ -90,8 +90,8 @@ class Simulator:
         """Return an image as a batch of one, stretched to input `index` and preprocessed as the cfg says."""
         return self.from_pixels(self.pixels_of(image, index), index, quantized=quantized)
 
-    def pixels_of(self, image: PathLike, index: int = 0) -> Tensor:
-        return Framing(*self._image_shape(index)[1:]).load(Path(image))[None]
+    def pixels_of(self, image: PathLike, index: int = 0, letterbox: bool = False) -> Tensor:
+        return Framing(*self._image_shape(index)[1:], LETTERBOX if letterbox else None).load(Path(image))[None]
 
     def from_pixels(self, pixels: Tensor, index: int = 0, *, quantized: bool = True) -> Tensor:
         """Apply the cfg's step to (N, C, H, W) RGB pixels from 0 to 255. The network may apply a part of the scale.
@@ -113,8 +113,8 @@ class Simulator:
         if (spec := self._config.inputs[index]).image_type == TENSOR:
             return entry
         x = (entry.flip(1) if spec.order == "BGR" else entry).float()
-        if spec.norm_type in (1, 2, 4, 5):
-            x = x - self._mean(spec, self._image_shape(index)).to(x.device)
+        if spec.has_mean:
+            x = x - read_mean(self._locate(spec.mean_file), spec, self._image_shape(index)).to(x.device)
         scale = round(spec.data_scale * ONE) / ONE if quantized else spec.data_scale
         return x * scale if spec.norm_type >= 3 else x
 
@@ -151,19 +151,20 @@ class Simulator:
                 )
         return self.pixels_of(image, index)
 
-    def _mean(self, spec: InputConfig, shape: tuple[int, ...]) -> Tensor:
-        path = self._locate(spec.mean_file)
-        if spec.norm_type in (2, 5):
-            with expecting(path, "a list of means"):
-                return _numbers(path, read_text(path, MIB), shape[1], "for the channels, one a line").reshape(-1, 1, 1)
-        if (mean := read_blob(path)).numel() != math.prod(shape):
-            raise ArgumentError(f"The mean image {path} has shape {list(mean.shape)}, and the input {list(shape)}.")
-        return mean.reshape(shape)
-
     def _locate(self, written: str) -> Path:
         if written not in self._paths:
             self._paths[written] = locate_from_cfg(written, self._folder)
         return self._paths[written]
+
+
+def read_mean(path: Path, spec: InputConfig, shape: tuple[int, ...]) -> Tensor:
+    """Read the mean of each channel, or the mean image, of an input of this shape."""
+    if spec.norm_type in (2, 5):
+        with expecting(path, "a list of means"):
+            return _numbers(path, read_text(path, MIB), shape[1], "for the channels, one a line").reshape(-1, 1, 1)
+    if (mean := read_blob(path)).numel() != math.prod(shape):
+        raise ArgumentError(f"The mean image {path} has shape {list(mean.shape)}, and the input {list(shape)}.")
+    return mean.reshape(shape)
 
 
 def _check_input(cfg: Path, spec: InputConfig, shape: tuple[int, ...]) -> None:
@@ -197,12 +198,13 @@ def compare_with_float(
     device: torch.device,
     in_float: bool = False,
     keep: bool = False,
+    letterbox: bool = False,
 ) -> tuple[str, dict[str, Tensor]]:
     """Run list entries or image files. Return a table with a row for each output, and with `keep` the outputs."""
     figures: dict[str, list[tuple[float, ...]]] = {}
     kept: dict[str, list[Tensor]] = {}
     for sample in track(samples, "Simulating"):
-        entries = [simulator.pixels_of(sample)] if isinstance(sample, Path) else sample
+        entries = [simulator.pixels_of(sample, letterbox=letterbox)] if isinstance(sample, Path) else sample
         exact = results = _run_entries(simulator, entries, device, False)
         if not in_float:
             results = _run_entries(simulator, entries, device, True)
@@ -230,7 +232,13 @@ def _run_entries(
 
 
 def simulate_files(
-    cfg: Path, images: Path | None, out: Path | None, in_float: bool, device: torch.device, ranges: Path | None
+    cfg: Path,
+    images: Path | None,
+    out: Path | None,
+    in_float: bool,
+    device: torch.device,
+    ranges: Path | None,
+    letterbox: bool = False,
 ) -> str:
     """Run a cfg on an image, a folder or its own list. Save the outputs in `out`, and return a table of them."""
     simulator = Simulator(cfg, ranges=ranges)
@@ -240,7 +248,7 @@ def simulate_files(
     if out is not None and out.is_dir():
         raise ArgumentError(f"--out {out} is a folder. Give a file name, such as outputs.safetensors.")
     samples: Sequence[Sequence[Tensor] | Path] = paths or list(simulator.listed())
-    text, outputs = compare_with_float(simulator, samples, device, in_float, keep=out is not None)
+    text, outputs = compare_with_float(simulator, samples, device, in_float, out is not None, letterbox)
     if out is not None:
         with staged(out.parent) as folder:
             save_file(outputs, folder / out.name, {"images": "\n".join(map(str, paths))})

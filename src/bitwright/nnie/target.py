@@ -7,25 +7,27 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..errors import ArgumentError
 from ..formats import GFPQ
+from ..graph.heads import deployed
 from ..graph.inputs import Inputs
-from ..graph.nodes import Node
+from ..graph.nodes import Graph, Node
 from ..io.files import PathLike
 from ..io.ownership import Claim, typed_path
 from ..io.staging import claimed
 from ..plan.settings import Settings
 from ..plan.target import TARGETS, QuantSpec, Target
 from ..preprocess import Preprocess, PreprocessArgument, as_steps
-from ..runtime.prepared import find_runtime, unwrapped
+from ..runtime.prepared import find_runtime, runtime_of, unwrapped
 from . import released
 from .calibration import Calibration, pick_examples
 from .export import Export, write_mapper_files
 from .limits import IMAGE_SIDES
 from .lowering import spec_for
 from .lowering.convolution import is_depthwise
+from .patterns import join_for_nnie
 from .preprocess import split_scale
 from .simulator import Simulator, compare_with_float
 from .written import export_names, exported_files, record_export
@@ -43,7 +45,8 @@ class NNIE(Target):
     exports_ranges = False
     preprocesses = True
     cuts_network = True
-    export_options = ("yuv",)
+    merges_branches = True
+    export_options = ("yuv", "keep_names")
 
     def __post_init__(self) -> None:
         GFPQ(self.bits)  # refuses other widths
@@ -65,6 +68,9 @@ class NNIE(Target):
     def annotate(self, node: Node, sole_reader: bool) -> QuantSpec:
         return spec_for(node, sole_reader, self.bits)
 
+    def join(self, graph: Graph, nodes: set[Node]) -> None:
+        join_for_nnie(graph, nodes)
+
     def input_scales(self, preprocess: Preprocess) -> tuple[float, ...] | None:
         return split_scale(preprocess)[1]
 
@@ -80,26 +86,35 @@ class NNIE(Target):
     def export(
         self,
         model: nn.Module,
-        example: Tensor,
+        example: Any,
         folder: Path,
         name: str,
         calibration: list[Inputs],
         any_batch: bool,
         yuv: bool = False,
+        keep_names: bool = False,
     ) -> Export:
-        return export_nnie(model, example, folder, name=name, calibration=calibration or None, yuv=yuv)
+        if not calibration:  # a dry run, which a host's part could not stop
+            settings = runtime_of(model).settings
+            return write_mapper_files(model, example, folder, name, settings, None, yuv, keep_names, writes_host=False)
+        return export_nnie(model, example, folder, name=name, calibration=calibration, yuv=yuv, keep_names=keep_names)
 
     def describe_export(self, export: Export, device: torch.device) -> str:
         simulator = Simulator(export.cfg)
         listed = list(simulator.listed())
         gaps = ", ".join(f"{name} by {gap:+} steps" for name, gap in export.range_gaps.items())
+        stand_ins = "" if export.stand_in_error is None else ", with the stand-ins for its activations,"
         lines = [
-            f"In float, the files match the model to a relative {export.float_error:.1e}.",
+            f"In float, the files match the model{stand_ins} to a relative {export.float_error:.1e}.",
             f"The {len(listed)} listed images give the ranges of training" + (f", except {gaps}." if gaps else "."),
             compare_with_float(simulator, listed[:_SIMULATED_IMAGES], device)[0],
             f"\nWrote {export.cfg}. Run the mapper in that folder: nnie_mapper {export.cfg.name}",
             f"{export.manifest.name} and {export.header.name} say what the board is fed, and how to read its outputs.",
         ]
+        if export.host is not None:
+            lines.append(
+                f"{export.host.name} takes those outputs to the model's. It matches the model to {export.host_error:.1e}."
+            )
         return "\n".join(lines)
 
     def report_fields(self, export: Export) -> dict[str, Any]:
@@ -120,6 +135,11 @@ class NNIE(Target):
 
 
 class _ReleasedNNIE(NNIE):
+    merges_branches = False
+
+    def join(self, graph: Graph, nodes: set[Node]) -> None:
+        pass
+
     def annotate(self, node: Node, sole_reader: bool) -> QuantSpec:
         return released.spec_for(node, sole_reader)
 
@@ -140,6 +160,7 @@ def export_nnie(
     calibration: Calibration | None = None,
     outputs: Sequence[str] | str | None = None,
     yuv: bool = False,
+    keep_names: bool = False,
 ) -> Export:
     """Write `<name>.prototxt`, `.caffemodel`, `.cfg` and the board's files for a prepared or a float model.
 
@@ -152,9 +173,11 @@ def export_nnie(
             takes the model's own input tensor.
         calibration: For the mapper: batches as for `calibrate`, image paths, or a folder of images. From more than
             50, those are picked that best reproduce the model's ranges.
-        outputs: Paths of the modules whose results are the outputs. By default the network ends where `convert` was
+        outputs: Paths of the modules whose results are the outputs, or names of tensors in the model's file.
+            By default the network ends where `convert` was
             told to end it, where the model does, or before post-processing that the chip cannot run.
         yuv: Makes the chip take colour images as YUV420SP, as cameras give them, and not as B, G, R planes.
+        keep_names: For a model from `load`, names the tensors as its file does. A Caffe model's always are.
     """
     runtime = find_runtime(model)
     settings = Settings(NNIE()) if runtime is None else runtime.settings
@@ -172,5 +195,7 @@ def export_nnie(
     folder = typed_path(folder)
     names = export_names(name, bool(as_steps(settings.preprocess)), calibration is not None)
     earlier, seal = partial(exported_files, folder, name), partial(record_export, name=name)
-    with claimed(Claim(folder, names, earlier, "another folder or name", seal=seal)):
-        return write_mapper_files(unwrapped(model), example_inputs, folder, name, settings, calibration, yuv)
+    with claimed(Claim(folder, names, earlier, "another folder or name", seal=seal)), deployed(model):
+        return write_mapper_files(
+            unwrapped(model), example_inputs, folder, name, settings, calibration, yuv, keep_names
+        )

@@ -5,8 +5,10 @@ from torch import Tensor
 
 from ..errors import ExportError
 from ..graph.nodes import Value
+from ..graph.replay import calls_for, replay
 from ..plan.annotation import Annotation
 from ..preprocess import Preprocess
+from .lowering.stand_ins import STAND_INS
 from .simulator import Simulator
 
 # Room for TF32 and half precision in the model. A wrong layer is off by far more.
@@ -30,13 +32,16 @@ def _chip_inputs(annotation: Annotation, sources: list[Value]) -> list[Tensor]:
 
 def verify_network(
     simulator: Simulator, annotation: Annotation, sources: list[Value], results: dict[str, Value]
-) -> float:
+) -> tuple[float, float | None]:
+    """Return the files' largest relative error, and that which the stand-ins for GELU and Mish add, if there are any."""
     made, worst = simulator.run(*_chip_inputs(annotation, sources), quantized=False), 0.0
+    near, gaps = _with_stand_ins(annotation, sources, list(results.values())), []
     for name, value in results.items():
-        expected = sample_of(value).double()
+        expected = near.get(value, sample_of(value)).double()
         # A result that cancels to nothing is all float noise, so what it came from sets the scale.
         scale = max(float(expected.norm()), 1e-4 * _peak_since_layer(value) * expected.numel() ** 0.5, 1e-20)
-        error = float((made[name] - expected).norm()) / scale
+        error = float((made[name].reshape(expected.shape) - expected).norm()) / scale
+        gaps += [float((expected - sample_of(value)).norm()) / scale] * bool(near)
         if not error <= _MAX_ERROR.get(value.dtype, _MAX_FLOAT_ERROR):
             raise ExportError(
                 f"On the example, the exported network differs from the model by {error:.1%} at {value.producer}, "
@@ -44,7 +49,15 @@ def verify_network(
                 "code outside torch."
             )
         worst = max(worst, error)
-    return worst
+    return worst, max(gaps, default=None)
+
+
+def _with_stand_ins(annotation: Annotation, sources: list[Value], results: list[Value]) -> dict[Value, Tensor]:
+    """Return what the model gives with the functions that the chip has in place of its own, if it has any."""
+    replaced = {node: STAND_INS[node.kind] for node in annotation.specs if node.kind in STAND_INS}
+    if not replaced:
+        return {}
+    return replay(calls_for(annotation.graph.log, results, sources), {x: sample_of(x) for x in sources}, replaced)
 
 
 def _peak_since_layer(value: Value) -> float:

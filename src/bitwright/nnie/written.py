@@ -14,7 +14,7 @@ from ..io.ownership import Claim, append_record, file_claim, files_in, is_ours, 
 from . import caffe, manifest
 from .calibration import COUNTS
 
-MANIFEST, HEADER = "manifest.json", "io.h"
+MANIFEST, HEADER, HOST = "manifest.json", "io.h", "host.onnx"
 # The first release wrote this too, so it can only be widened. The docs ask users to change the log level.
 _CFG = (
     r"\[prototxt_file] \./{0}\.prototxt\n\[caffemodel_file] \./{0}\.caffemodel\n\[instruction_name] \./{0}\n"

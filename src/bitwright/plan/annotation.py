@@ -13,11 +13,14 @@ from ..errors import ArgumentError
 from ..formats import Format
 from ..graph.nodes import Graph, Node, Value
 from ..preprocess import steps_by_input
+from .branches import merge_branches
 from .folding import Fold, FoldStep, find_folds
 from .settings import Settings, override_for
 from .target import QuantSpec, Target
 
 _MAX_DECODING_WEIGHTS = 64
+BLOCKED = "it comes after an op that the chip cannot run"
+_NO_BATCH = "its first axis is not the batch. Keep the batch there"
 Join = Literal["own", "joint", "float"]
 
 
@@ -99,7 +102,9 @@ def modules_by_path(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def annotate(graph: Graph, modules: dict[str, nn.Module], settings: Settings) -> Annotation:
+    """The target's patterns are joined in the graph itself."""
     by_path = targets_by_path(modules, settings)
+    _join(graph, modules, settings, by_path)
     targets = {node: by_path[node.module] for node in graph.nodes}
 
     def may_fold(node: Node, step: FoldStep) -> bool:
@@ -109,17 +114,24 @@ def annotate(graph: Graph, modules: dict[str, nn.Module], settings: Settings) ->
     folds, unfolded = find_folds(graph, modules, may_fold)
     folded_into = {node: layer for layer, chain in folds.items() for node in chain}
     # What folds needs no layer of its own, so it does not matter if the chip has none.
-    network = network_nodes(graph, lambda node: not settings.target.annotate(node, False).unsupported)
+    network = network_nodes(graph, lambda node: settings.target.annotate(node, False))
     network.update(node for node, layer in folded_into.items() if layer in network)
     found = Annotation(
         graph, modules, network, targets, folds, unfolded, _input_scales(graph, settings), {}, folded_into
     )
     for layer in folds.keys() - network:
         found.unfold(layer, "the layer before it is outside the network")
+    blocked: set[Node] = set()  # the ops that the chip cannot run, and all after them
     for node in graph.nodes:
+        if not blocked.isdisjoint(node.producers):
+            blocked.add(node)
         if node in network and (target := targets[node]) is not None:
             is_folded = found.is_folded(node)
             spec = found.specs[node] = QuantSpec() if is_folded else target.annotate(node, found.is_sole_reader(node))
+            if spec.fallback is not None and (node in blocked or not _has_batch(node.inputs[0], graph)):
+                spec = found.specs[node] = replace(spec.fallback, unsupported=BLOCKED if node in blocked else _NO_BATCH)
+            if spec.unsupported:
+                blocked.add(node)
             _check_spec(spec, node, target)
             if spec.inputs != "own":
                 found.unfold(node, "the layer before it runs in float")
@@ -129,6 +141,23 @@ def annotate(graph: Graph, modules: dict[str, nn.Module], settings: Settings) ->
         if len(set(factors)) == 1:
             found.unscaled |= dict.fromkeys(_before_convolutions(found, value), factors[0])
     return found
+
+
+def _join(graph: Graph, modules: dict[str, nn.Module], settings: Settings, targets: dict[str, Target | None]) -> None:
+    ends = {value.producer for value in graph.results_of(settings.outputs)}
+
+    def may_merge(nodes: list[Node]) -> bool:
+        inside = {node for node in nodes if set(node.consumers) & set(nodes)}
+        return {targets[node.module] for node in nodes} == {targets[nodes[0].module]} - {None} and not inside & ends
+
+    if settings.target.merges_branches and settings.folds_constants:
+        merge_branches(graph, modules, may_merge)
+    before = graph.ancestors(weighted_nodes(graph))
+    settings.target.join(graph, {node for node in before if targets[node.module] is not None})
+
+
+def _has_batch(value: Value, graph: Graph) -> bool:
+    return any(value.shape[:1] == each.shape[:1] for each in graph.inputs)
 
 
 def _before_convolutions(annotation: Annotation, source: Value) -> set[Value]:
@@ -258,8 +287,8 @@ def weighted_nodes(graph: Graph) -> list[Node]:
     return [node for node in weighted if not decodes(node)] or weighted
 
 
-def network_nodes(graph: Graph, runs: Callable[[Node], bool]) -> set[Node]:
-    """Return the weighted layers and all between them, and the ops before and after that the chip `runs`."""
+def network_nodes(graph: Graph, spec_of: Callable[[Node], QuantSpec]) -> set[Node]:
+    """Return the weighted layers and all between them, and the ops before and after that the chip runs."""
     weighted = weighted_nodes(graph)
     before, after = graph.ancestors(weighted), graph.descendants(weighted)
     body = before & after
@@ -267,8 +296,10 @@ def network_nodes(graph: Graph, runs: Callable[[Node], bool]) -> set[Node]:
     # Ops ahead of the first weights count only if the chip can run everything back to the model's input.
     reachable = set(body)
     for node in graph.nodes:
-        if node not in body and all(each in reachable for each in node.producers) and runs(node):
-            reachable.add(node)
+        if node not in body and all(each in reachable for each in node.producers):
+            spec = spec_of(node)
+            if not spec.unsupported and (spec.fallback is None or node in before):
+                reachable.add(node)
 
     # Trailing ops count only if the chip can run everything on to the outputs. Half a decoder only loses precision.
     needed = graph.needed_for(graph.outputs)

@@ -21,6 +21,7 @@ def build_plan(
     graph: Graph, modules: dict[str, nn.Module], settings: Settings, rounds_scaled_inputs: bool = False
 ) -> Plan:
     """Plan a model from its graph and its modules by path, without running it. Neither is changed."""
+    traced, graph = graph, graph.copy()  # the plan keeps the trace as it was, to plan from again
     outputs = graph.results_of(settings.outputs) if settings.outputs else graph.outputs
     annotation = annotate(graph, modules, settings)
     builder = _Builder(annotation)
@@ -36,7 +37,7 @@ def build_plan(
         builder.quantizers,
         graph.calls,
         [path for path, module in annotation.modules.items() if _makes_known_call(module)],
-        graph=graph,
+        graph=traced,
         formats=tuple(formats),
         scaled_inputs=scaled_inputs,
         ends=_ends(graph, outputs, builder.by_call),

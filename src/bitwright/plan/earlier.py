@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..graph.nodes import Graph, Value
 from .builder import build_plan
+from .folding import BRANCHES
 from .plan import Plan
 from .settings import Settings
 
@@ -16,7 +17,10 @@ def earlier_plans(graph: Graph, modules: dict[str, nn.Module], settings: Setting
     """Yield each plan that may have been stored for this graph, with the settings that continue it."""
     overrides = {glob: each and each.released() for glob, each in settings.overrides.items()}
     has_changed = settings.target.released() is not settings.target
-    for each in [settings] + [replace(settings, folds_constants=False)] * settings.folds_constants:
+    choices = [settings] + [replace(settings, folds_constants=False)] * settings.folds_constants
+    weights = [site.weights for site in build_plan(graph, modules, settings).sites if site.weights is not None]
+    is_merged = any(step.op == BRANCHES for each in weights for step in each.fold.steps)
+    for each in choices[is_merged:]:  # branches that were trained apart stay apart
         if each is not settings:
             yield each, build_plan(graph, modules, each)
         if has_changed:

@@ -1,9 +1,8 @@
 """Folding BatchNorm, or any constant scale and shift of each channel, into the layer before it."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -18,8 +17,9 @@ from ..kernels.weights import fold_vectors
 from ..torch_internals import BatchNormBase
 
 Modules = Mapping[str, Any]  # by path
-# From a layer's bias to the factor on each output channel's weights, and the folded bias.
-Vectors = Callable[[Tensor | None], tuple[Tensor, Tensor | None]]
+BRANCHES = (
+    "branches"  # the op of a step that adds other layers' results. Its constants are those, and the weight's shape
+)
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,8 @@ class FoldStep:
     @staticmethod
     def of(node: Node, module: nn.Module) -> "FoldStep | None":
         """Return None unless the call scales or shifts each channel by a constant."""
+        if isinstance(node.constant, FoldStep):
+            return node.constant
         if node.kind == "batch_norm" and isinstance(module, BatchNormBase) and "running_var" in node.own_tensors:
             return FoldStep(node.call, node.kind)
         if node.constant is None or not node.has_gradient or _depends_on_mode(module):
@@ -65,6 +67,10 @@ class FoldStep:
                 else norm_vectors(modules[self.call.module], bias)
             )
             return own if scale is None else (scale * own[0], own[1])
+        if self.op == BRANCHES:
+            biases = [bias, *(each.folded(modules, device, self.constants[1])[1] for each in self.constants[0])]
+            zeros = torch.zeros(self.constants[1][0], device=device)
+            return zeros + 1 if scale is None else scale, sum((each for each in biases if each is not None), zeros)
         (constant,), scale = self.values(modules, device), 1.0 if scale is None else scale
         if self.op in ("mul", "div"):
             factor = constant if self.op == "mul" else 1 / constant
@@ -105,8 +111,8 @@ class Fold:
     def modules(self) -> list[str]:
         return list(dict.fromkeys(step.call.module or "(model)" for step in self.steps))
 
-    def bound(self, modules: Modules, device: torch.device) -> Vectors | None:
-        return partial(self.vectors, modules, device) if self.steps else None
+    def bound(self, modules: Modules, device: torch.device) -> "Vectors | None":
+        return Vectors(self, modules, device) if self.steps else None
 
     def vectors(self, modules: Modules, device: torch.device, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
         scale, bias = None, None if bias is None else widened(bias)
@@ -114,6 +120,48 @@ class Fold:
             scale, bias = step.apply(modules, device, scale, bias)
         assert scale is not None
         return scale, bias
+
+
+@dataclass(frozen=True)
+class Vectors:
+    """A fold on a model. Called with the layer's bias, it gives the factor on each output channel, and the new bias."""
+
+    fold: Fold
+    modules: Modules
+    device: torch.device
+
+    def __call__(self, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        return self.fold.vectors(self.modules, self.device, bias)
+
+    def added_weights(self) -> Iterator[Tensor]:
+        """Yield what each merged branch adds to the folded weight."""
+        for index, step in enumerate(self.fold.steps):
+            for branch in step.constants[0] if step.op == BRANCHES else ():
+                weight, later = (
+                    branch.folded(self.modules, self.device, step.constants[1])[0],
+                    self.fold.steps[index + 1 :],
+                )
+                vectors = Fold(tuple(each for each in later if each.op != BRANCHES)).bound(self.modules, self.device)
+                yield fold_weights(weight, None, Channels(False, 1), vectors)[0]
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A convolution beside a layer, or the identity, and what follows it up to their sum."""
+
+    module: str | None
+    fold: Fold
+
+    def folded(self, modules: Modules, device: torch.device, shape: tuple[int, ...]) -> tuple[Tensor, Tensor | None]:
+        """Return its weight, in the middle of a kernel of the layer's shape, and its bias."""
+        if self.module is None:
+            identity = torch.eye(shape[1], device=device).repeat(shape[0] // shape[1], 1)
+            weight, bias = identity.reshape(*shape[:2], *[1] * len(shape[2:])), None
+        else:
+            weight, bias = modules[self.module].weight, getattr(modules[self.module], "bias", None)
+        weight, bias = fold_weights(weight, bias, Channels(False, 1), self.fold.bound(modules, device))
+        margins = [(big - small) // 2 for big, small in zip(shape[2:], weight.shape[2:], strict=True)]
+        return F.pad(weight, [each for each in reversed(margins) for _ in "ab"]), bias
 
 
 def find_folds(
@@ -138,14 +186,29 @@ def _chain(layer: Node, modules: Modules, allows: Callable[[Node, FoldStep], boo
             break
         if not step.constants and has_norm:
             break
-        if step.constants and not (node in inner or _is_norm_module(step, layer)):
+        if (
+            step.constants
+            and step.op != BRANCHES
+            and not (node in inner or _is_merged(node) or _is_norm_module(step, layer))
+        ):
             break  # it may be decoding, which only eval mode runs
         chain.append(node)
         value, has_norm = node.outputs[0], has_norm or not step.constants
         constant = node.arguments["input" if step.position else "other"] if node.kind in ("mul", "add") else None
-        if node.kind == "batch_norm" or (isinstance(constant, Tensor) and constant.numel() == value.shape[1]):
+        if (
+            node.kind == "batch_norm"
+            or step.op == BRANCHES
+            or (isinstance(constant, Tensor) and constant.numel() == value.shape[1])
+        ):
             length = len(chain)  # a last factor for all channels gains nothing, and often follows a schedule
     return chain[:length]
+
+
+def _is_merged(step: Node) -> bool:
+    """Return whether a step leads on to a sum of branches, which its layer must take in."""
+    node = step.outputs[0].sole_consumer
+    is_step = node is not None and (node.constant is not None or node.kind == "batch_norm")
+    return is_step and node is not None and (isinstance(node.constant, FoldStep) or _is_merged(node))
 
 
 def _is_norm_module(step: FoldStep, layer: Node) -> bool:
@@ -236,9 +299,12 @@ def fold_weights(
 ) -> tuple[Tensor, Tensor | None]:
     """Return the float weight and bias of the chip's layer. `input_scales` has a factor for each input channel."""
     weight, bias = widened(weight), None if bias is None else widened(bias)
-    if input_scales is not None:
-        weight = weight * channels.per_input(input_scales.to(weight), weight)
+    factors = None if input_scales is None else channels.per_input(input_scales.to(weight), weight)
+    weight = weight if factors is None else weight * factors
     if vectors is None:
         return weight, bias
     scale, bias = vectors(bias)
-    return weight * channels.per_output(scale, weight), bias
+    weight = weight * channels.per_output(scale, weight)
+    for added in vectors.added_weights():
+        weight = weight + (added if factors is None else added * factors)
+    return weight, bias

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..errors import ArgumentError, ExportError
 from ..formats import Format
 from ..graph.inputs import Inputs
-from ..graph.nodes import Node
+from ..graph.nodes import Graph, Node
 from ..graph.ops import Arguments, OpSpec, PointwiseFunction
 from ..preprocess import Preprocess
 
@@ -59,6 +59,8 @@ class QuantSpec:
         unsupported: Why the op cannot be exported, and the cure.
         input_factors: What each input is multiplied by before it is rounded, if not all by 1.
         unshared: With "joined", the inputs that reach the op through a layer of their own, whoever else reads them.
+        fallback: Set for a form that the chip runs only where it must: ahead of a layer, and with nothing before it
+            that it cannot run. After the last layer the op is left to the host, and elsewhere this spec applies.
     """
 
     inputs: Literal["own", "if_read", "joined", "float", "pass"] = "float"
@@ -68,6 +70,7 @@ class QuantSpec:
     unsupported: str = ""
     input_factors: tuple[float, ...] = ()
     unshared: tuple[int, ...] = ()
+    fallback: "QuantSpec | None" = None
 
     def __post_init__(self) -> None:
         if self.inputs not in ("own", "if_read", "joined", "float", "pass"):
@@ -91,6 +94,7 @@ class Target(ABC):
         exports_ranges: False if the chip's tools discard the model's ranges, and measure a few examples themselves.
         preprocesses: Whether the chip turns pixels into the model's input.
         cuts_network: Whether `export` ends the network at the modules that `convert(output=)` names.
+        merges_branches: Whether parallel convolutions whose results are added become one layer.
         export_options: The keywords of `convert` that `export` takes too, if the user gives them.
     """
 
@@ -98,6 +102,7 @@ class Target(ABC):
     exports_ranges: ClassVar[bool] = True
     preprocesses: ClassVar[bool] = False
     cuts_network: ClassVar[bool] = False
+    merges_branches: ClassVar[bool] = False
     export_options: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -128,6 +133,9 @@ class Target(ABC):
         `sole_reader` says that the op's input comes from a layer on the chip, and that nothing else reads it.
         """
 
+    def join(self, graph: Graph, nodes: set[Node]) -> None:  # noqa: B027 (most targets have no patterns)
+        """Join, in place, the runs of calls that the chip has one form for, where they end in one of these nodes."""
+
     def input_scales(self, preprocess: Preprocess) -> tuple[float, ...] | None:
         """Return the factors, one or one a channel, that the chip's preprocessing leaves for the network to apply."""
         return None
@@ -145,11 +153,11 @@ class Target(ABC):
         return list(examples)
 
     def export(
-        self, model: nn.Module, example: Tensor, folder: Path, name: str, calibration: list[Inputs], any_batch: bool
+        self, model: nn.Module, example: Any, folder: Path, name: str, calibration: list[Inputs], any_batch: bool
     ) -> Any:
         """Write a prepared model into an empty folder, verify the files, and return a dataclass that describes them.
 
-        `calibration` holds the batches that gave the ranges, and is empty in a dry run. `any_batch` is False if the
+        `example` is a tensor, or a tuple if the model has several inputs. `calibration` holds the batches that gave the ranges, and is empty in a dry run. `any_batch` is False if the
         model is known to take only one image at a time.
         """
         raise ExportError(f"{self!r} has no exporter. Give its class an export method.")

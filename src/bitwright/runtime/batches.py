@@ -57,6 +57,14 @@ def moved(inputs: Inputs, device: torch.device | str) -> Inputs:
     return tree_map_only(Tensor, lambda x: x.to(device), inputs)
 
 
+def varied(x: Tensor) -> Tensor:
+    """Return an image that is like x, with other values everywhere. Other inputs may be settings, and stay."""
+    if x.dim() != 4 or not x.is_floating_point():
+        return x
+    noise = torch.rand(x.shape, generator=torch.Generator().manual_seed(0), device="cpu").to(x)
+    return x.flip(2) * 0.9 + noise * (0.1 * x.abs().max() + 0.01)
+
+
 def batch_size(inputs: Inputs) -> int | None:
     """Return None if there is no common batch axis, as in a list of (C, H, W) images. That counts as one example."""
     arguments = keywords_of(inputs).values() or inputs

@@ -13,7 +13,7 @@ from ..formats import straight_through
 from ..graph.inputs import tensors_in
 from ..graph.ops import Call, as_rectifier
 from ..kernels.weights import round_bias
-from ..plan.folding import FoldStep, fold_weights, widened
+from ..plan.folding import BRANCHES, FoldStep, fold_weights, widened
 from ..plan.plan import Plan, Quantizer, Site, Weights
 from ..saved_tensors import Coded
 from ..torch_internals import version, view_base
@@ -353,9 +353,12 @@ class Reference(Executor):
             # The statistics decide how weights round, so a batch must not count twice.
             x, mean, variance = call.positional()[:3]
             return call.run_on([x, mean.clone(), variance.clone()])
-        if step.constants and not self.compiling:
+        if step.constants and step.op != BRANCHES and not self.compiling:
             _check_constants(site, step, call, self.modules)
         x, owner = call.operands()[step.position], self.outer or self
+        if call.in_place and step.position:  # the branch that is written into is not this one
+            owner.guard.allow(x)
+            x = call.operands()[0].copy_(x)
         if step is not spec.fold.steps[-1]:
             return x
         view, y = owner.awaiting_norm.pop(layer.index, (None, None))

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ..errors import ArgumentError, BitwrightWarning
+from ..graph.heads import deployed
 from ..graph.inputs import CallForm, Inputs, tensors_in
 from ..graph.intercept import attach, detach, is_root, our_forward, owner_of
 from ..graph.nodes import Graph
@@ -37,7 +38,8 @@ def install(model: nn.Module, example_inputs: Any, settings: Settings, graph: Gr
     with _set_aside(former):
         arguments = as_arguments(model, example_inputs)
         with unshared(model, _modules_to_copy(model, arguments, former, known, settings.batchnorm == "live")):
-            graph = graph or trace(model, arguments)
+            with deployed(model):
+                graph = graph or trace(model, arguments)
             modules = {path: each for path, each in modules_by_path(model).items() if not isinstance(each, Observers)}
             plan = build_plan(graph, modules, settings)
             device = next(model.parameters(), tensors_in(arguments)[0]).device

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from ..errors import ArgumentError, BitwrightError, BitwrightWarning, PlanError
+from ..graph.heads import is_from_ultralytics
 from ..graph.inputs import CallForm, Inputs
 from ..graph.intercept import Forward, attach, detach, our_forward, owner_of
 from ..graph.nodes import Graph, graph_as_data, graph_from_data
@@ -392,7 +393,7 @@ def _check_all_models() -> None:
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """Return the model inside DistributedDataParallel, DataParallel or `torch.compile`."""
+    """Return the model inside DistributedDataParallel, DataParallel, `torch.compile` or Ultralytics' `YOLO`."""
     while True:
         if isinstance(model, nn.DataParallel) and len(model.device_ids) > 1:
             raise ArgumentError(DATA_PARALLEL)
@@ -400,6 +401,8 @@ def unwrapped(model: nn.Module) -> nn.Module:
             model = model.module
         elif (original := compiled_original(model)) is not None:
             model = original
+        elif is_from_ultralytics(model, "Model"):  # whose own call is a whole prediction
+            model = model.get_submodule("model")
         else:
             return model
 

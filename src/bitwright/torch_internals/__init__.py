@@ -58,7 +58,7 @@ from .modules import (
     remove_load_hook,
     shallow_copy,
 )
-from .trees import tree_flatten, tree_leaves, tree_map, tree_map_only
+from .trees import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 __all__ = [
     "BatchNormBase",
@@ -108,6 +108,7 @@ __all__ = [
     "tree_leaves",
     "tree_map",
     "tree_map_only",
+    "tree_unflatten",
     "triton_launcher",
     "unintercepted",
     "use_expandable_segments",

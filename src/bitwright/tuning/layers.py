@@ -28,7 +28,8 @@ class TunableLayer:
     @torch.no_grad()
     def set_folded(self, folded: Tensor) -> None:
         """Write the weight that folds to this. A channel whose BatchNorm factor is zero keeps its weights."""
-        unfolded = folded / self._fold(torch.ones_like(self.weight))
+        merged = self._fold(torch.zeros_like(self.weight))  # what other branches add
+        unfolded = (folded - merged) / (self._fold(torch.ones_like(self.weight)) - merged)
         self.weight.copy_(unfolded.where(unfolded.to(self.weight.dtype).isfinite(), self.weight))
 
     def anchors(self) -> Tensor:

@@ -10,11 +10,11 @@ from torch.overrides import TorchFunctionMode
 _VECTOR = 16  # floats in an AVX-512 register; AVX2 has 8
 
 
-def choose_layout(model: nn.Module, batch: Tensor) -> None:
+def choose_layout(model: nn.Module, inputs: Sequence[Tensor]) -> None:
     network: Any = model
     try:
         with torch.no_grad(), _Convolutions() as seen:
-            network.to(memory_format=torch.channels_last)(batch)
+            network.to(memory_format=torch.channels_last)(*inputs)
     except (RuntimeError, TypeError, ValueError, AssertionError, IndexError):  # as with x.view(len(x), -1)
         works = False
     else:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -56,7 +57,17 @@ def _padded(net: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, sides:
 
 
 def convolution(net: Builder, op: Arguments, x: Tensor) -> Tensor:
-    require_image(x)
+    shape = op["input_shapes"][0]
+    if len(shape) == 3 == op["weight"].dim() and "padded_by" not in op:  # as a map of one row
+        net.added = True
+        rows = {
+            name: (own, pair(op[name])[0])
+            for name, own in (("stride", 1), ("dilation", 1), ("padding", 0))
+            if not isinstance(op[name], str)
+        }
+        op, shape = {**op, **rows, "weight": op["weight"][:, :, None]}, (1, shape[1], 1, shape[2])
+    require_image(torch.empty(shape, device="meta"))
+    x = net.reshape(x, *shape[1:])
     weight, dilation = op["weight"], pair(op["dilation"])
     if op["padding"] == "same":
         totals = [d * (k - 1) for d, k in zip(dilation, weight.shape[2:], strict=True)]
@@ -88,3 +99,15 @@ def linear(net: Builder, op: Arguments, x: Tensor) -> Tensor:
         return net.add("InnerProduct", x, blobs=blobs, num_output=weight.shape[0])
     x = x if x.dim() == 4 else net.reshape(x, weight.shape[1], 1, 1)
     return weighted(net, "Convolution", x, weight.reshape(-1, *x.shape[1:]), bias)
+
+
+def matrix_product(net: Builder, op: Arguments, x: Tensor) -> Tensor:
+    """Lower `x @ weight`, as a layer whose weights are rounded but take nothing in."""
+    if x.dim() != 2 or op["other"].dim() != 2:
+        raise Unsupported("NNIE multiplies only one vector an image by a constant matrix. Use a 1x1 convolution")
+    return weighted(
+        net,
+        "Convolution",
+        net.reshape(x, x.shape[1], 1, 1),
+        op["other"].detach().float().T[..., None, None].contiguous(),
+    )

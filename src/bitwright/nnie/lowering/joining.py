@@ -1,5 +1,6 @@
 """Concatenation, splitting and views."""
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -8,18 +9,19 @@ from torch import Tensor
 from ...graph.ops import Arguments
 from ..limits import MAX_CONCAT_INPUTS
 from .builder import Builder, Unsupported
-
-
-def _axis(op: Arguments, x: Tensor) -> int:
-    if op["dim"] % x.dim() == 0:
-        raise Unsupported("nothing on NNIE may touch the batch axis. Use another axis")
-    return int(op["dim"] % x.dim())
+from .shapes import as_map, axis_of
 
 
 def concatenate(net: Builder, op: Arguments, *inputs: Tensor) -> Tensor:
-    if len(inputs) != len(op["tensors"]):
-        raise Unsupported("NNIE has no constant tensors. Give this one as an input")
-    return join(net, inputs, _axis(op, inputs[0]))
+    """Lower cat and stack."""
+    shapes, (result,) = op["input_shapes"], op["output_shapes"]
+    axis = axis_of(op["dim"], len(result))
+    if len(result) == len(shapes[0]) <= 4:
+        return join(net, [net.reshape(x, *shape[1:]) for x, shape in zip(inputs, shapes, strict=True)], axis)
+    if math.prod(result[1:axis]) > 1:
+        raise Unsupported("NNIE stacks only on the axis after the batch. Pass dim=1")
+    net.added = True
+    return join(net, [as_map(net, x, shape) for x, shape in zip(inputs, shapes, strict=True)], 1)
 
 
 def join(net: Builder, inputs: Sequence[Tensor], axis: int) -> Tensor:
@@ -30,7 +32,7 @@ def join(net: Builder, inputs: Sequence[Tensor], axis: int) -> Tensor:
 
 
 def split(net: Builder, op: Arguments, x: Tensor) -> list[Tensor]:
-    axis = _axis(op, x)
+    axis = axis_of(op["dim"], x.dim())
     sizes = [shape[axis] for shape in op["output_shapes"]]
     if not all(sizes):
         raise Unsupported("a piece is empty. Leave it out")
@@ -39,9 +41,6 @@ def split(net: Builder, op: Arguments, x: Tensor) -> list[Tensor]:
 
 def view(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     """Write no layer. A Reshape is added later, where a reader needs one."""
-    (shape,) = op["output_shapes"]
-    if len(shape) > 4:
-        raise Unsupported(f"NNIE's tensors have at most 4 dimensions, not {len(shape)}. Reshape to fewer")
     return x
 
 

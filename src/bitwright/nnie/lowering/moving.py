@@ -54,19 +54,17 @@ def crop(net: Builder, x: Tensor, rows: range, columns: range) -> Tensor:
 
 
 def pad(net: Builder, op: Arguments, x: Tensor) -> Tensor:
-    require_image(x)
+    """Add zeros around a map."""
     sides = [int(side) for side in op["pad"]] + [0, 0]
     if not any(sides):
         return x
-    if op["mode"] != "constant" or op["value"] or any(sides[4:]) or min(sides) < 0:
-        raise Unsupported("NNIE only adds zeros around a map. Use zero padding on height and width")
     rows, columns = range(-sides[2], x.shape[2] + sides[3]), range(-sides[0], x.shape[3] + sides[1])
     net.explain("a convolution that copies")
     return net.best_of(x, partial(F.pad, pad=sides[:4]), *_window_variants(x, rows, columns))
 
 
 def _by_convolution(channels: Sequence[int], net: Builder, x: Tensor) -> Tensor:
-    weight = F.one_hot(torch.tensor(channels), x.shape[1]).float()
+    weight = (torch.tensor(channels)[:, None] == torch.arange(x.shape[1])).float()
     return weighted(net, "Convolution", x, weight[..., None, None])
 
 
@@ -76,7 +74,8 @@ def _by_slices(runs: Sequence[range], net: Builder, x: Tensor) -> Tensor:
     return join(net, [pieces[run.start] for run in runs], 1)
 
 
-def _pick(net: Builder, x: Tensor, channels: Sequence[int]) -> Tensor:
+def pick(net: Builder, x: Tensor, channels: Sequence[int]) -> Tensor:
+    """Keep these channels. A negative number is a channel of zeros."""
     if list(channels) == list(range(x.shape[1])):
         return x
     variants: list[Variant] = [partial(_by_convolution, channels)]
@@ -84,16 +83,22 @@ def _pick(net: Builder, x: Tensor, channels: Sequence[int]) -> Tensor:
         cuts = [0, *(index + 1 for index, (a, b) in enumerate(pairwise(channels)) if b != a + 1), len(channels)]
         variants.append(partial(_by_slices, [range(channels[a], channels[b - 1] + 1) for a, b in pairwise(cuts)]))
     net.explain("a 1x1 convolution that copies channels, or Slice and Concat where those cost less")
-    return net.best_of(x, lambda x: x[:, list(channels)], *variants)
+    return net.best_of(x, lambda x: F.pad(x, (0, 0, 0, 0, 0, 1))[:, list(channels)], *variants)
 
 
 def pick_channels(net: Builder, op: Arguments, x: Tensor) -> Tensor:
-    return _pick(net, x, op["channels"])
+    return pick(net, x, op["channels"])
 
 
 def channel_shuffle(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     require_image(x)
-    return _pick(net, x, torch.arange(x.shape[1], device="cpu").reshape(op["groups"], -1).T.flatten().tolist())
+    return pick(net, x, torch.arange(x.shape[1], device="cpu").reshape(op["groups"], -1).T.flatten().tolist())
+
+
+def require_whole_batch(part: object) -> None:
+    is_whole = isinstance(part, slice) and not part.start and part.step in (None, 1)
+    if not (is_whole and isinstance(part, slice) and (part.stop is None or part.stop >= 2**31 - 1)):
+        raise Unsupported("nothing on NNIE may touch the batch axis. Slice other axes only")
 
 
 def kept_ranges(index: object, shape: Sequence[int]) -> list[range]:
@@ -102,8 +107,7 @@ def kept_ranges(index: object, shape: Sequence[int]) -> list[range]:
     at = parts.index(...) if ... in parts else len(parts)
     rest = parts[at + 1 :]
     parts = parts[:at] + [_WHOLE] * (4 - at - len(rest)) + rest
-    if parts[0].start or parts[0].step not in (None, 1) or (parts[0].stop is not None and parts[0].stop < 2**31 - 1):
-        raise Unsupported("nothing on NNIE may touch the batch axis. Slice other axes only")
+    require_whole_batch(parts[0])
     return [range(size)[part] for size, part in zip(shape[1:], parts[1:], strict=True)]
 
 
@@ -113,7 +117,7 @@ def index(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     channels, rows, columns = kept_ranges(op["index"], x.shape)
     if not (channels and rows and columns):
         raise Unsupported("the slice is empty. Remove it")
-    y = crop(net, op["piece"] if "piece" in op else _pick(net, x, channels), rows, columns)
+    y = crop(net, op["piece"] if "piece" in op else pick(net, x, channels), rows, columns)
     if y is not x:
         net.explain("a Slice if the other channels are taken too, and else a convolution that copies")
     return y

@@ -1,11 +1,13 @@
 """Activations and arithmetic."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...graph.constants import unexpanded
 from ...graph.nodes import Value
 from ...graph.ops import Arguments, relu6_ceiling
 from ...kernels.gfpq import GFPQ_SPECS
@@ -14,7 +16,9 @@ from ..fixed_point import ONE
 from ..limits import MAX_WIDTH
 from .builder import Builder, Unsupported
 from .convolution import weighted
+from .picking import spread
 from .resizing import repeat
+from .shapes import channel_axes
 
 
 def relu(net: Builder, op: Arguments, x: Tensor) -> Tensor:
@@ -34,16 +38,10 @@ def sigmoid(net: Builder, op: Arguments, x: Tensor) -> Tensor:
 
 
 def tanh(net: Builder, op: Arguments, x: Tensor) -> Tensor:
-    return net.activate("TanH", x)
+    return x if op.get("ends_gate") else net.activate("TanH", x)
 
 
-def softmax(net: Builder, op: Arguments, x: Tensor) -> Tensor:
-    if op["dim"] is None or op["dim"] % x.dim() != 1:
-        raise Unsupported("NNIE's Softmax runs over channels. Pass dim=1, or leave it to the host")
-    return net.add("Softmax", x, axis=1)
-
-
-def _rectified(net: Builder, x: Tensor, scale: float, shift: float) -> Tensor:
+def _rectified(net: Builder, x: Tensor, scale: float, shift: Any) -> Tensor:
     return net.activate("ReLU", net.affine(x, scale, shift))
 
 
@@ -73,23 +71,56 @@ def hardswish(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     if "input_scale" in op:  # it is a bias, beside a weight of magnitude 1
         spec = GFPQ_SPECS[net.bits]
         three = round_bias(x.new_full((), 3.0), op["input_scale"].to(x.dtype) * 2 ** (-spec.top / spec.steps))
-    below_three = net.activate("ReLU", net.best_of(x, lambda x: three - x, partial(_subtracted_from, 3.0)))
+    below_three = net.activate(
+        "ReLU", net.best_of(x, lambda x: three - x, partial(by_depthwise, factor=-1.0, shift=3.0))
+    )
     gate = _rectified(net, below_three, -1 / 6, 1.0)
     net.explain("a DepthwiseConv, BatchNorm, Scale and ReLU for the gate, and Eltwise PROD of rounded values")
     return net.add("Eltwise", x, gate, operation="PROD")
 
 
-def _subtracted_from(number: float, net: Builder, x: Tensor) -> Tensor:
-    """Give number - x by a 3x3 DepthwiseConv. A vector or a thin map goes through a convolution as one channel."""
+def by_depthwise(net: Builder, x: Tensor, factor: float, shift: float) -> Tensor:
+    """Give x * factor + shift by a 3x3 DepthwiseConv. A vector or a thin map goes through a convolution as one channel."""
     shape = x.shape[1:]
     if x.dim() != 4 or 1 in x.shape[2:]:
         width = max(each for each in range(1, MAX_WIDTH + 1) if shape.numel() % each == 0)
         x = net.reshape(x, 1, shape.numel() // width, width)
     count, rows = x.shape[1], 1 if x.shape[1] == 1 else 3
     weight = torch.zeros(count, 1, rows, 3)  # not 1x1: beside weights that are all equal, a bias has coarse steps
-    weight[..., rows // 2, 1] = -1
-    y = weighted(net, "Convolution", x, weight, torch.full((count,), number), pad=(rows // 2, 1), group=count)
+    weight[..., rows // 2, 1] = factor
+    y = weighted(
+        net, "Convolution", x, weight, torch.full((count,), shift) if shift else None, pad=(rows // 2, 1), group=count
+    )
     return net.reshape(y, *shape)
+
+
+def clip(net: Builder, op: Arguments, x: Tensor) -> Tensor:
+    """Lower a clamp to any bounds, which are numbers or one a channel."""
+    low, high = (op.get(f"{name}_val", op.get(name)) for name in ("min", "max"))
+    net.explain("BatchNorm, Scale and ReLU layers, which round nothing")
+    if _is_bound(low):
+        is_zero = not isinstance(low, Tensor) and low == 0
+        x = net.activate("ReLU", x) if is_zero else net.affine(_rectified(net, x, 1.0, -low), 1.0, low)
+    return net.affine(_rectified(net, x, -1.0, high), -1.0, high) if _is_bound(high) else x
+
+
+def _is_bound(bound: Any) -> bool:
+    """Return whether there is one that the chip can hold."""
+    return bound is not None and float(torch.as_tensor(bound).abs().min()) * ONE < 2**31
+
+
+def absolute(net: Builder, op: Arguments, x: Tensor) -> Tensor:
+    net.explain("a DepthwiseConv that negates, and Eltwise MAX")
+    return net.best_of(
+        x, torch.abs, lambda net, x: net.add("Eltwise", x, by_depthwise(net, x, -1.0, 0.0), operation="MAX")
+    )
+
+
+def power(net: Builder, op: Arguments, x: Tensor) -> Tensor:
+    exponent = op.get("exponent", 2)
+    if torch.as_tensor(exponent).flatten().tolist() != [2]:
+        raise Unsupported("of powers, NNIE keeps only a square accurate. Leave this to the host")
+    return net.add("Eltwise", x, x, operation="PROD")
 
 
 def batch_norm(net: Builder, op: Arguments, x: Tensor) -> Tensor:
@@ -114,17 +145,21 @@ def arithmetic(name: str, net: Builder, op: Arguments, *inputs: Tensor) -> Tenso
     if name == "div" and (len(inputs) == 2 or position or op["rounding_mode"]):
         raise Unsupported("NNIE can only divide by a constant. Leave this to the host")
     if len(inputs) == 2:
+        if name == "minimum":
+            negated = _same_shape(net, op, *(net.affine(x, -1.0) for x in inputs))
+            return net.affine(net.add("Eltwise", *negated, operation="MAX"), -1.0)
         if signs is None:
-            return net.add("Eltwise", *_same_shape(net, *inputs), operation="PROD" if name == "mul" else "MAX")
+            return net.add("Eltwise", *_same_shape(net, op, *inputs), operation="PROD" if name == "mul" else "MAX")
         if abs(alpha) != 1:  # a layer of its own for that factor could round the input a second time
-            return net.add("Eltwise", *_same_shape(net, *inputs), operation="SUM", coeff=list(signs))
+            return net.add("Eltwise", *_same_shape(net, op, *inputs), operation="SUM", coeff=list(signs))
         # No compiled file has an Eltwise with coefficients.
         signed = (x if sign == 1 else net.affine(x, sign) for x, sign in zip(inputs, signs, strict=True))
-        return net.add("Eltwise", *_same_shape(net, *signed), operation="SUM")
-    if name == "maximum":
-        raise Unsupported("NNIE takes no maximum with a constant. Use ReLU on a shifted input")
+        return net.add("Eltwise", *_same_shape(net, op, *signed), operation="SUM")
     (x,) = inputs
-    constant = _per_channel(op["input" if position else "other"], x)
+    constant = _per_channel(net, op["input" if position else "other"], x, op["input_shapes"][0])
+    if name in ("maximum", "minimum"):
+        net.added = True
+        return clip(net, {"min" if name == "maximum" else "max": constant}, x)
     if signs is None:
         scale, shift = 1 / constant if name == "div" else constant, torch.zeros_like(constant)
     else:
@@ -132,25 +167,30 @@ def arithmetic(name: str, net: Builder, op: Arguments, *inputs: Tensor) -> Tenso
     return net.affine(x, scale, shift)
 
 
-def _per_channel(constant: Any, x: Tensor) -> Tensor:
-    values = torch.as_tensor(constant).detach()
-    channel = values.dim() - x.dim() + 1
-    if values.numel() != 1 and (channel < 0 or not values.numel() == values.shape[channel] == x.shape[1]):
+def _per_channel(net: Builder, constant: Any, x: Tensor, shape: Sequence[int]) -> Tensor:
+    """Return one number, or one for each channel of x, which holds a tensor of this shape."""
+    given = torch.as_tensor(constant).detach()
+    values = unexpanded(given)[(None,) * (len(shape) - given.dim())]
+    mixed, net.added = channel_axes(len(shape)).stop, net.added or values.numel() != given.numel()
+    fits = values.dim() == len(shape) and all(n in (1, m) for n, m in zip(given.shape[::-1], shape[::-1], strict=False))
+    if values.numel() != 1 and not (fits and not values.is_meta and values.numel() == values.shape[1:mixed].numel()):
         raise Unsupported(
             "NNIE's constants have one value a channel. Give this one as an input, or leave it to the host"
         )
+    values = values if values.numel() == 1 else values.expand(1, *shape[1:mixed], *values.shape[mixed:])
     return values.to("cpu", torch.float32).flatten()
 
 
-def _same_shape(net: Builder, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+def _same_shape(net: Builder, op: Arguments, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """Broadcast by layers of their own, since Eltwise does not."""
-    if a.shape == b.shape:
+    (first, second), (result,) = op["input_shapes"], op["output_shapes"]
+    if first == second:
         return a, b
-    if a.dim() != 4 or b.dim() != 4 or a.shape[1] != b.shape[1]:
-        raise Unsupported(
-            f"Eltwise cannot broadcast {list(a.shape[1:])} with {list(b.shape[1:])}. Give them equal shapes"
-        )
-    size = [max(m, n) for m, n in zip(a.shape[2:], b.shape[2:], strict=True)]
-    a, b = (repeat(net, x, (size[0] // x.shape[2], size[1] // x.shape[3])) for x in (a, b))
-    net.explain("Upsample and max pooling to broadcast, and Eltwise")
+    if len(first) != len(second):
+        raise Unsupported(f"Eltwise cannot broadcast {list(first[1:])} with {list(second[1:])}. Give them equal shapes")
+    if len(result) == 4 and first[1] == second[1]:
+        a, b = (repeat(net, x, (result[2] // x.shape[2], result[3] // x.shape[3])) for x in (a, b))
+    else:
+        a, b = spread(net, a, first, result), spread(net, b, second, result)
+    net.explain("layers that copy to broadcast, and Eltwise")
     return a, b

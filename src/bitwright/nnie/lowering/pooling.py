@@ -58,7 +58,24 @@ def max_pool(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     require_image(x)
     if pair(op["dilation"]) != (1, 1):
         raise Unsupported("NNIE's pooling has no dilation. Use dilation=1")
-    return _pool(net, x, "MAX", op)
+    return _padded_max_pool(net, op, x) if "padded_by" in op else _pool(net, x, "MAX", op)
+
+
+def _padded_max_pool(net: Builder, op: Arguments, x: Tensor) -> Tensor:
+    """Pad both ends alike, by whole strides more than the near one needs, and drop the windows that this adds."""
+    (kernel, stride, pad), wanted, net.added = window(op), op["output_shapes"][0][2:], True
+    sides, kept = [], []
+    for n, k, s, p, (before, _), count in zip(x.shape[2:], kernel, stride, pad, op["padded_by"], wanted, strict=True):
+        fitting = [
+            side
+            for side in range(p + before, k, s)
+            if pooled_length(n, k, s, side, True) >= count + (side - p - before) // s
+        ]
+        if not fitting:
+            raise Unsupported("its padding is too uneven for NNIE's pooling. Pad both ends alike")
+        sides.append(fitting[0])
+        kept.append(range(first := (fitting[0] - p - before) // s, first + count))
+    return crop(net, _pool(net, x, "MAX", {**op, "padding": sides, "ceil_mode": True}), *kept)
 
 
 def avg_pool(net: Builder, op: Arguments, x: Tensor) -> Tensor:
@@ -120,12 +137,3 @@ def adaptive(method: str, net: Builder, op: Arguments, x: Tensor) -> Tensor:
             f"windows of unequal size cannot take a maximum on NNIE. Make {size} divide {tuple(x.shape[2:])}"
         )
     return separable(net, x, partial(F.adaptive_avg_pool2d, output_size=size))
-
-
-def reduction(method: str, net: Builder, op: Arguments, x: Tensor) -> Tensor:
-    """Lower x.mean or x.amax over height, width or both."""
-    require_image(x)
-    axes = {axis % 4 for axis in (op["dim"] if isinstance(op["dim"], tuple | list) else [op["dim"] or 0])}
-    if not axes or not axes <= {2, 3}:
-        raise Unsupported("NNIE pools over height and width only. Use a 1x1 convolution to combine channels")
-    return adaptive(method, net, {"output_size": [1 if axis in axes else None for axis in (2, 3)]}, x)

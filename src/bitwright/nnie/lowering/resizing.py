@@ -71,6 +71,11 @@ def separable(net: Builder, x: Tensor, function: Callable[[Tensor], Tensor]) -> 
     """Lower a function that takes weighted means along height and width, as a 1x1 convolution for each."""
     rows = function(torch.eye(x.shape[2], device="cpu")[:, None, :, None].repeat(1, 1, 1, x.shape[3]))[:, 0, :, 0]
     columns = function(torch.eye(x.shape[3], device="cpu")[:, None, None].repeat(1, 1, x.shape[2], 1))[:, 0, 0]
+    return by_matrices(net, x, rows, columns)
+
+
+def by_matrices(net: Builder, x: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    """Each matrix is (inputs, outputs)."""
     net.explain("two 1x1 convolutions between Permute layers, which stock Caffe lacks; their weights are rounded")
     for matrix in (rows, columns):
         x = net.add("Permute", net.add("Concat", x, x, axis=2), order=[0, 2, 3, 1])

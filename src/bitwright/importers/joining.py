@@ -1,0 +1,106 @@
+"""Join the operations that exporters spell out, so that they train and run as one."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .operators import OPERATORS, RefusedError
+from .program import Operation, Program
+
+_GRID = torch.cat([torch.linspace(-9, 9, 145), torch.tensor([-1e4, -50, 50, 1e4, -1])]).double()
+_MAX_PARTS = 16
+
+
+def join_operations(program: Program) -> None:
+    _join_biases(program)
+    _join_activations(program)
+    program.prune()
+
+
+def _join_biases(program: Program) -> None:
+    """Make an Add of one number a channel the bias of the layer before it."""
+    readers = program.readers()
+    for layer in filter(program.has_weights, program.operations):
+        add, *others = readers[layer.outputs[0]] or [layer]
+        if others or add.op != "Add" or any(layer.inputs[2:]) or layer.outputs[0] in program.outputs:
+            continue
+        bias, weight = (
+            program.constants.get(name) for name in (add.inputs[add.inputs[0] == layer.outputs[0]], layer.inputs[1])
+        )
+        if bias is None or weight is None or add.when != layer.when or bias.dtype.kind != "f":
+            continue
+        axis = {"ConvTranspose": 1, "Conv": 0}.get(layer.op, 1 - layer.attributes.get("transB", 0))
+        count = weight.shape[axis] * (layer.attributes.get("group", 1) if layer.op == "ConvTranspose" else 1)
+        wanted = (count, *[1] * (weight.ndim - 2))
+        fits = bias.ndim <= program.ranks.get(layer.outputs[0], weight.ndim) and bias.size == count
+        if fits and bias.shape[-len(wanted) :] == wanted and (layer.op != "Gemm" or "beta" not in layer.attributes):
+            add.op, add.attributes = "Gemm" if layer.op == "MatMul" else layer.op, layer.attributes
+            add.inputs = [*layer.inputs[:2], program.add_constant(bias.reshape(-1))]
+            add.label, program.joined[layer.module] = f"{layer.label} with {add.label}", add.module
+
+
+def _candidates(slope: float) -> Iterator[tuple[str, dict[str, Any]]]:
+    yield from ((op, {}) for op in ("Swish", "HardSwish", "Mish", "Gelu"))
+    yield "Gelu", {"approximate": "tanh"}
+    yield "HardSigmoid", {"alpha": 1 / 6, "beta": 0.5}
+    yield "Clip", {"min": 0.0, "max": 6.0}
+    yield "LeakyRelu", {"alpha": slope}
+
+
+def _join_activations(program: Program) -> None:
+    """Know an activation by its values, since there are many ways to write each.
+
+    After the last layer nothing is joined, since that would change where the chip's part ends.
+    """
+    readers, inner = program.readers(), program.before_layers() - set(program.outputs)
+    places = {each: place for place, each in enumerate(program.operations)}
+    for source in [name for each in program.operations for name in each.outputs if name in inner]:
+        for last, parts, y in reversed(list(_functions_of(source, program, readers, places))):
+            is_closed = all(set(readers[each.outputs[0]]) <= parts for each in parts - {last})
+            if len(parts) < 2 or not is_closed or not inner.issuperset(each.outputs[0] for each in parts):
+                continue
+            known = ((op, each) for op, each in _candidates(-float(y[-1])) if _agrees(y, op, each))
+            if (found := next(known, None)) is not None:
+                program.joined |= {each.module: last.module for each in parts - {last}}
+                last.inputs, (last.op, last.attributes) = [source], found
+                inner -= {each.outputs[0] for each in parts - {last}}
+                break
+
+
+def _agrees(y: Tensor, op: str, attributes: dict[str, Any]) -> bool:
+    expected = OPERATORS[op].function(_GRID, **attributes)
+    is_near = ((y - expected).abs() <= 3e-5 * (1 + expected.abs())) | (y.isnan() & (_GRID.abs() > 50))
+    return bool(is_near.all())
+
+
+def _functions_of(
+    source: str, program: Program, readers: dict[str, list[Operation]], places: dict[Operation, int]
+) -> Iterator[tuple[Operation, set[Operation], Tensor]]:
+    """Yield each operation that is a pointwise function of one tensor, with its parts and its values on the grid."""
+    values, parts = {source: _GRID}, {source: set[Operation]()}
+    waiting = set(readers[source])
+    while waiting and len(values) <= _MAX_PARTS:
+        waiting.remove(each := min(waiting, key=places.__getitem__))
+        definition = OPERATORS.get(each.op)
+        if definition is None or not definition.pointwise or each.when or each.op in ("Dropout", "PRelu"):
+            continue
+        given = [_operand(name, values, program.constants, program.ranks.get(source, 1)) for name in each.inputs]
+        if any(x is None for x, name in zip(given, each.inputs, strict=True) if name):
+            continue
+        try:
+            values[each.outputs[0]] = definition.function(*given, **each.attributes)
+        except (RefusedError, RuntimeError, TypeError):  # building the model reports these
+            continue
+        parts[each.outputs[0]] = {each}.union(*(parts.get(name, ()) for name in each.inputs))
+        waiting.update(readers[each.outputs[0]])
+        yield each, parts[each.outputs[0]], values[each.outputs[0]].double()
+
+
+def _operand(name: str, values: dict[str, Tensor], constants: dict[str, np.ndarray], rank: int) -> Tensor | None:
+    if (constant := constants.get(name)) is None:
+        return values.get(name)
+    is_number = constant.size == 1 and constant.ndim <= rank and constant.dtype.kind == "f"
+    return torch.tensor(constant.item(), dtype=torch.float64) if is_number else None
