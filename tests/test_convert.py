@@ -151,7 +151,10 @@ def test_bad_arguments(folder, tmp_path, options, named):
 def test_mixed_precision_and_outputs_use_the_plans_graph(folder):
     with mock.patch.object(trace, "join_patterns", wraps=trace.join_patterns) as traces:
         done = convert(TinyResNet(), folder, size=16, high_precision=2, output="blocks")
-    assert (list(done.export.outputs.values()), traces.call_count) == ([(1, 16, 4, 4)], 3)  # the plan and two exports
+    assert (list(done.export.outputs.values()), traces.call_count) == (
+        [(1, 16, 4, 4)],
+        4,
+    )  # the plan, two exports, the host
 
 
 def test_an_export_that_leaves_the_plan_is_refused(tmp_path):

@@ -12,6 +12,7 @@ from bitwright import extend
 from bitwright.graph import ops
 from bitwright.io import sources
 from bitwright.nnie.lowering import LOWERINGS, Lowering
+from bitwright.nnie.lowering.stand_ins import STAND_INS
 from bitwright.tuning import finetune
 from tests.models import assert_same_state, calibrated, conv, images, photos, unit
 from tests.nnie.agreement import check_export
@@ -20,7 +21,7 @@ from tests.qat.test_fused import step_both
 
 @pytest.fixture
 def with_mish():
-    """The three edits that a pointwise op takes."""
+    """The three edits that a pointwise op takes, for an exact Mish in place of the built-in one."""
 
     def mish(net, op, x):  # x * (2 / (1 + sigmoid(-x)^2) - 1)
         square = net.add("Power", net.add("Sigmoid", net.add("Power", x, scale=-1.0)), power=2.0)
@@ -32,7 +33,9 @@ def with_mish():
         patch.dict(ops.OPS_BY_FUNCTION),
         patch.dict(ops.OPS_BY_FUNCTION_NAME),
         patch.dict(LOWERINGS),
+        patch.dict(STAND_INS),
     ):
+        del STAND_INS["mish"]
         ops._smooth("mish", hidden_layer=True)
         LOWERINGS["mish"] = Lowering(mish, stepwise=True)
         yield

@@ -266,7 +266,7 @@ def _check_network_fits(network: nn.Module, count: int) -> None:
 def _prepared(source: Source, settings: Settings, example: Any, batch: Any) -> nn.Module:
     """Move the model to the example's device, in the best layout for the batch, and prepare it."""
     network = source.model.to(tensors_in(example)[0].device)
-    choose_layout(network, tensors_in(batch))
+    choose_layout(network, *tensors_in(batch))
     try:
         install(network, example, settings)
     except ArgumentError as error:
@@ -278,7 +278,7 @@ def _prepared(source: Source, settings: Settings, example: Any, batch: Any) -> n
 
 
 def _exporter(target: Target, flags: dict[str, Any]) -> Callable[..., Any]:
-    options = {key: True for key, is_set in flags.items() if is_set}
+    options: dict[str, Any] = {key: True for key, is_set in flags.items() if is_set}
     for key in options.keys() - set(target.export_options):
         raise ArgumentError(f"--{key.replace('_', '-')} does not apply to {target!r}. Leave it out.")
     return partial(target.export, **options)

@@ -1,7 +1,8 @@
 """Every name that a pickled model refers to, and the migration of pickles of version 1.
 
 Version 2 holds the model, its settings, its ranges, and its trace as plain data. Beside the targets and `Preprocess`,
-it names only the functions in `__all__`, which must stay importable from here.
+it names only the functions in `__all__`, which must stay importable from here. A model that was read from a file also
+names the classes in `importers/modules.py`, `importers/ultralytics/classic.py` and `graph/signature.py`.
 
 Version 1 holds the plan itself, under the names of the classes of that release. Those modules are made here, of
 stand-ins that keep the pickled fields. The plan is translated, since there is no trace to make it from. These pickles
@@ -20,6 +21,7 @@ from .folded_copy import forward_without_norm
 from .graph.intercept import InterceptedForward, intercepted_forward
 from .graph.nodes import CallKey
 from .graph.ops import OPS
+from .importers.ultralytics.training import unfused
 from .int8 import target as int8_target
 from .nnie import released as nnie_release
 from .plan.folding import Channels, Fold, FoldStep
@@ -43,6 +45,7 @@ __all__ = [
     "new_runtime",
     "old_function",
     "reduce_graph_module",
+    "unfused",
 ]
 
 

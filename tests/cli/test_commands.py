@@ -159,7 +159,7 @@ def test_convert_tells_the_cost_and_the_doubtful_forms_and_takes_yuv(run, photos
 
 
 def test_onnx_input_against_onnxruntime(run, tmp_path, outside_data):
-    pytest.importorskip("onnx2torch")
+    pytest.importorskip("onnxruntime")
     runtime = pytest.importorskip("onnxruntime")
     path, folder = outside_data("weights/FastestDet.onnx"), tmp_path / "photos"
     folder.mkdir()
@@ -208,7 +208,7 @@ def test_compare_names_the_first_wrong_layer(run, tmp_path, outside_data):
 )
 def test_bad_input_is_named_and_writes_nothing(run, tmp_path, photos, arguments, message):
     if arguments[0].endswith(".onnx"):
-        pytest.importorskip("onnx2torch")
+        pytest.importorskip("onnxruntime")
     code, text = run("convert", *arguments, "--images", photos, "--out", tmp_path / "out")
     assert (code, message in text, (tmp_path / "out").exists()) == (2, True, False), text
 
@@ -295,7 +295,7 @@ def test_int8_keeps_the_ranges_that_the_weights_trained_with(run, tmp_path, phot
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_an_onnx_file_of_any_size_keeps_its_batch_and_is_not_replaced(run, tmp_path, photos):
-    pytest.importorskip("onnx2torch")
+    pytest.importorskip("onnxruntime")
     path, axes = tmp_path / "model.onnx", {"x": {0: "batch", 2: "height", 3: "width"}}
     torch.onnx.export(small(), (images(1),), path, dynamo=False, opset_version=13, input_names=["x"], dynamic_axes=axes)
     command = ["convert", path, "--images", photos, "--out", tmp_path, "--size", 16, "--target", "int8", "--steps", 0]

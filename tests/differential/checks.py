@@ -125,7 +125,7 @@ def _require_backward(case):
 
 def _true_causes(error, case, check):
     """Return the causes that the refusal names. Each must be one that the network's steps have declared."""
-    heading, *problems = str(error).split("\n  ")
+    heading, *problems = str(error).partition("\nWhat you can do:")[0].split("\n  ")
     if heading.startswith("Nothing to quantize") and check.target == "int8" and case.options.override:
         layers = re.findall(r"self\.(\w+) = .*nn\.(?:Conv|Linear)", case.source)
         if layers == [case.options.override]:

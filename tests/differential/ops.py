@@ -61,7 +61,6 @@ def odd_conv(d):
         "bias": d.pick(None, False),
         "padding_mode": d.pick(*[None] * 20, "reflect", "replicate"),
     }
-    d.nnie_lacks("pad.*only adds zeros", options["padding_mode"])
     outputs = groups * d.between(1, max(2, 8 // groups))
     return d.layer("conv", _call("nn.Conv2d", d.c, outputs, d.pair(1, 2, 3, 4, 5), **options))
 
@@ -106,7 +105,6 @@ def linear_on_last_axis(d):
 
 @op(1, (3,))
 def conv1d(d):
-    d.nnie_lacks("conv.*this input is 1-D")
     return d.layer("conv", _call("nn.Conv1d", d.c, 4, d.pick(1, 3), padding=1))
 
 
@@ -152,14 +150,13 @@ def prelu(d):
 @op(0.7, ANY)
 def softmax(d):
     axis = d.pick(1, 1, 1, len(d.shape))
-    d.nnie_lacks("softmax.*runs over channels", axis != 1)
     return f"{d.x}.softmax({axis})"
 
 
 @op(0.6, ANY)
 def foreign_function(d):
-    name, source = d.pick(("gelu", "F.gelu({})"), ("abs", "{}.abs()"), ("clamp", "{}.clamp(-1, 1)"))
-    d.nnie_lacks(f"{name}.*no layer for it")
+    name, source = d.pick(("elu", "F.elu({})"), ("abs", "{}.abs()"), ("clamp", "{}.clamp(-1, 1)"))
+    d.nnie_lacks("elu.*no layer for it", name == "elu")
     return source.format(d.x)
 
 
@@ -209,7 +206,6 @@ def adaptive_pool(d):
 @op(1.5)
 def reduction(d):
     axes = d.pick((2, 3), (2, 3), (-1, -2), 2, 3, -1, 1)
-    d.nnie_lacks("(mean|amax).*height and width only", axes == 1)
     return _call(f"{d.x}.{d.pick('mean', 'mean', 'amax')}", axes, keepdim=d.pick(None, True, True))
 
 
@@ -225,7 +221,7 @@ def resize(d):
 def pad(d):
     sides = tuple(d.between(0, 2) for _ in range(d.pick(4, 4, 2)))
     foreign = d.pick(*[{}] * 10, {"value": 1.0}, {"mode": "replicate"})
-    d.nnie_lacks("pad.*only adds zeros", foreign)
+    d.nnie_lacks("pad.*cannot pad with", "value" in foreign)
     return _call("F.pad", d.x, sides, **foreign)
 
 
@@ -265,7 +261,6 @@ def broadcast(d):
 @op(1)
 def gate(d):
     channels = d.pick(d.c, d.c, d.c, 1)
-    d.nnie_lacks("mul.*cannot broadcast", channels != d.c)
     source = f"F.adaptive_avg_pool2d({d.x}, 1)" if channels == d.c else d.x
     return f"{d.x} * {d.member('gate', f'nn.Conv2d({d.c}, {channels}, 1)')}({source}).sigmoid()"
 
@@ -323,7 +318,7 @@ def reshape(d):
 @op(1)
 def permute(d):
     form = d.pick("permute(0, 2, 3, 1)", "permute(0, 3, 1, 2)", "flatten(2).transpose(1, 2)", "transpose(2, 3)")
-    d.nnie_lacks("transpose.*NNIE permutes by", form == "transpose(2, 3)")
+    d.nnie_lacks("transpose.*reorders over", form == "transpose(2, 3)")
     return f"{d.x}.{form}"
 
 

@@ -133,7 +133,7 @@ def shuffled(m, x):
 @pytest.mark.parametrize("opset", [11, 17])
 @pytest.mark.parametrize("axes", [None, {"x": {0: "batch"}}], ids=["fixed", "dynamic"])
 def test_a_model_that_came_from_onnx_keeps_all_its_rounding(tmp_path, opset, axes):
-    pytest.importorskip("onnx2torch")
+    pytest.importorskip("onnxruntime")
     parts = {"stem": unit(3), "branch": conv(4, 4), "slope": nn.PReLU(4), "last": conv(6), "gate": conv(8, 8, 1)}
     original, x = Net(shuffled, **parts, fc=nn.Linear(8, 3)).eval(), photos(6, 16)
     options = {"dynamo": False, "opset_version": opset, "input_names": ["x"], "dynamic_axes": axes}

@@ -33,15 +33,19 @@ class Rounding(NamedTuple):
         return float((ours == theirs).double().mean())
 
     def fitted_to(self, x):
-        """Each way to read these levels as x. Training rounds a padded map where the chip's layer does the padding."""
+        """Each way to read these levels as x. Training rounds a padded map where the chip's layer does the
+        padding, and an expanded gate where it broadcasts.
+        """
         levels = self.levels
         if levels.numel() == x.numel():
             yield self
         elif levels.dim() == x.dim() == 4 and levels.shape[:2] == x.shape[:2]:
             height, width = x.shape[2:]
+            if torch.equal(levels, (gate := levels[..., :1, :1]).expand_as(levels)) and height == width == 1:
+                yield self._replace(levels=gate)
             for top, left in product(range(levels.shape[2] - height + 1), range(levels.shape[3] - width + 1)):
                 inner = levels[..., top : top + height, left : left + width]
-                if inner.count_nonzero() == levels.count_nonzero():
+                if any((inner != each).sum() == (levels != each).sum() for each in (0, levels.min())):
                     yield self._replace(levels=inner)
 
 

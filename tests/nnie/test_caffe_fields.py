@@ -58,12 +58,13 @@ CONV = [(2, 3, 1, 1), (2,)]
 def test_every_field_in_the_schema_has_a_meaning():
     messages = caffe.message("Layer").DESCRIPTOR.fields_by_name
     fields = dict(caffe_fields.PARAMETERS.values())
-    assert {name for name in messages if name.endswith("_param")} == {*fields, "input_param"}
+    assert {name for name in messages if name.endswith("_param")} == {*fields, "input_param", "transform_param"}
     for field, honoured in fields.items():
         known = {*honoured, *caffe_fields.HARMLESS, *caffe_fields.OLD_NAMES}
         known |= {name for owner, name in caffe_fields.RESTRICTED if owner == field}
         known |= caffe_fields.SPATIAL if field in ("convolution_param", "pooling_param") else set()
-        assert set(messages[field].message_type.fields_by_name) <= known
+        kind = messages[field].message_type  # the rare layers share one, and are refused each other's fields
+        assert set(honoured) <= set(kind.fields_by_name) if kind.name == "Rare" else set(kind.fields_by_name) <= known
 
 
 @pytest.mark.parametrize(

@@ -118,12 +118,12 @@ def test_misspelt_output_gets_a_hint(tmp_path):
 
 
 def test_all_problems_come_at_once(tmp_path):
-    body = nn.Sequential(conv(3), nn.GELU(), conv(), nn.MaxPool2d(2, dilation=2), conv(8, 2052, 1))
+    body = nn.Sequential(conv(3), nn.ELU(), conv(), nn.MaxPool2d(2, dilation=2), conv(8, 2052, 1))
     model = Net(lambda m, x: m.wide(m.body(x)), body=body, wide=conv(2052, 2052, groups=2052))
     body[2].weight.data[0] = torch.nan
     with pytest.raises(ExportError) as caught:
         bw.export_nnie(model, images(), tmp_path / "new" / "out")
-    for problem in (r"body\.1: gelu", r"body\.2: .*NaN", r"body\.3: .*dilation=1", r"wide: .*2052 groups.*2048"):
+    for problem in (r"body\.1: elu", r"body\.2: .*NaN", r"body\.3: .*dilation=1", r"wide: .*2052 groups.*2048"):
         assert re.search(problem, str(caught.value))
     assert not contents(tmp_path)
 

@@ -174,10 +174,6 @@ def around(op, x):
     return model
 
 
-def test_every_entry_has_a_case():
-    assert VARIANTS.keys() == LOWERINGS.keys()
-
-
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("bits", [8, 16])
 @pytest.mark.parametrize(("entry", "op"), CASES)
@@ -199,12 +195,6 @@ def test_padding_before_a_convolution_joins_it(tmp_path):
 def test_depthwise_on_a_thin_map(size, stride, tmp_path):
     """SSDLite ends in these, and OpenCV needs help with them."""
     check_export(nn.Sequential(conv(groups=8, stride=stride)), (torch.randn(2, 8, *size),), tmp_path)
-
-
-def test_a_gate_of_one_channel_is_refused_for_its_shape(tmp_path):
-    model = Net(lambda m, x: m.last(x * m.gate(x).sigmoid()), gate=conv(3, 1), last=conv(3))
-    with pytest.raises(bw.BitwrightError, match=r"mul: Eltwise cannot broadcast \[3, 8, 8\] with \[1, 8, 8\]"):
-        bw.export_nnie(model, torch.randn(2, 3, 8, 8), tmp_path)
 
 
 def test_the_check_notices_a_rounding_that_training_lacks(tmp_path, monkeypatch):

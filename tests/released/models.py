@@ -84,3 +84,20 @@ def training_step(model, x):
     y = model(x)
     y.square().sum().backward()
     return y.detach(), next(model.parameters()).grad.clone()
+
+
+class _Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.act = nn.Conv2d(3, 8, 2, padding="valid"), nn.SiLU()
+        self.scores, self.boxes, self.gate = nn.Conv2d(8, 4, 1), nn.Conv2d(8, 4, 3), nn.Conv2d(8, 2, 1)
+
+    def forward(self, x):
+        x = self.act(self.stem(x))
+        return self.scores(x).softmax(1), self.boxes(x).flatten(1), nn.functional.hardsigmoid(self.gate(x))
+
+
+def imported():
+    """What `imported.onnx` was made from."""
+    torch.manual_seed(0)
+    return _Heads().eval()

@@ -4,7 +4,9 @@
 that changes a format records a new folder beside it.
 """
 
+import contextlib
 import copy
+import json
 import sys
 import tempfile
 from pathlib import Path
@@ -19,7 +21,7 @@ import bitwright as bw
 import nnieqat
 from bitwright.cli import main
 
-from .models import CASES, PREPROCESS, NormAndReLU, OtherLayers, frozen_norms, plain, training_step
+from .models import CASES, PREPROCESS, NormAndReLU, OtherLayers, frozen_norms, imported, plain, training_step
 
 
 def record_prepared(folder, name, x):
@@ -90,6 +92,24 @@ def record_others(folder, x):
     return {name: {"train": training_step(model, x[:8])[0]} for name, model in models.items()}
 
 
+def record_imported(folder):
+    """An ONNX file, the `.resume` files of its interrupted `convert`s, and its export's names. Needs onnx2torch."""
+    path, names = folder / "imported.onnx", {}
+    torch.onnx.export(imported(), (torch.rand(1, 3, 8, 8),), path, dynamo=False, opset_version=11)
+    for target in ("nnie", "int8"):
+        command = ["convert", path, "--images", folder / "images", "--name", f"imported_{target}", "--target", target]
+        stopped = mock.patch.object(bw.reporting.Report, "save", side_effect=KeyboardInterrupt)
+        with stopped, contextlib.suppress(SystemExit):
+            main([*map(str, command), "--out", str(folder), "--steps", "3"])
+    for flags in ((), ("--output", "act/Mul")):
+        with tempfile.TemporaryDirectory() as out:
+            with contextlib.suppress(SystemExit):
+                main(["convert", str(path), "--images", str(folder / "images"), "--out", out, "--steps", "0", *flags])
+            simulator = bw.nnie.Simulator(f"{out}/model.cfg")
+            names[" ".join(flags)] = [*simulator.input_shapes, *simulator.run(torch.zeros(1, 3, 8, 8))]
+    (folder / "imported.json").write_text(json.dumps(names) + "\n")
+
+
 def record_convert(folder, pixels):
     """The `.resume` files that an interrupted `convert` leaves."""
     torch.save(plain().state_dict(), folder / "convert.pth")
@@ -113,6 +133,7 @@ if __name__ == "__main__":
     expected = {name: record_prepared(out, name, PREPROCESS(pixels)) for name in CASES}
     torch.save({"pixels": pixels, **expected, **record_others(out, PREPROCESS(pixels))}, out / "expected.pth")
     record_convert(out, pixels)
+    record_imported(out)
     record_frozen_norms(out, PREPROCESS(pixels))
     record_frozen_norms_resume(out, PREPROCESS(pixels))
     record_other_layers(out, PREPROCESS(pixels))

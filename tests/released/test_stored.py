@@ -2,8 +2,10 @@
 
 import copy
 import io
+import json
 import pkgutil
 import shutil
+import warnings
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -181,3 +183,31 @@ def test_convert_goes_on_from_a_resume_file(target, flags, tmp_path, capsys):
 @pytest.mark.parametrize("name", ["pooling.adaptive", "pooling.reduction"])
 def test_the_lowerings_that_no_fixture_names_stay_too(name):
     assert callable(pkgutil.resolve_name(f"bitwright.nnie.lowering.{name}"))
+
+
+@pytest.mark.parametrize("target", ["nnie", "int8"])
+def test_an_onnx_models_resume_file_goes_on(target, tmp_path):
+    pytest.importorskip("onnxscript")
+    shutil.copy(FOLDER / f"imported_{target}.resume", tmp_path / "model.resume")
+    with warnings.catch_warnings(action="ignore", category=bw.BitwrightWarning):  # of the softmax, which the host runs
+        done = bw.convert(FOLDER / "imported.onnx", FOLDER / "images", tmp_path, target=target, steps=1, progress=False)
+    assert "3 steps took" in str(done)
+
+
+def test_an_onnx_model_refuses_another_models_resume_file(tmp_path):
+    pytest.importorskip("onnxscript")
+    shutil.copy(FOLDER / "imported_nnie.resume", tmp_path / "model.resume")
+    model = bw.load(FOLDER / "imported.onnx")
+    model.get_submodule("boxes/Conv").reset_parameters()
+    with pytest.raises(bw.BitwrightError, match="other weights or settings"):
+        bw.convert(model, FOLDER / "images", tmp_path, steps=1, progress=False)
+
+
+@pytest.mark.parametrize("flags", ["", "--output act/Mul"])
+def test_an_onnx_models_export_has_the_names_that_it_had(flags, tmp_path, run):
+    pytest.importorskip("onnxscript")
+    command = ["convert", FOLDER / "imported.onnx", "--images", FOLDER / "images", "--out", tmp_path, "--steps", 0]
+    assert run(*command, *flags.split())[0] == 0
+    simulator = bw.nnie.Simulator(tmp_path / "model.cfg")
+    names = [*simulator.input_shapes, *simulator.run(torch.zeros(1, 3, 8, 8))]
+    assert names == json.loads((FOLDER / "imported.json").read_text())[flags]

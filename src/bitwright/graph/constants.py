@@ -30,9 +30,13 @@ def is_vector(x: Tensor) -> bool:
     return x.numel() <= max(x.shape, default=1)
 
 
-def unexpanded(x: Tensor) -> Tensor:
-    """Undo `expand`."""
-    return x[tuple(slice(1) if stride == 0 else slice(None) for stride in x.stride())]
+def compacted(x: Tensor) -> Tensor:
+    """Shorten each axis along which a fixed tensor repeats itself to one, as if to undo `expand`."""
+    for axis in reversed(range(x.dim())) if not (is_vector(x) or x.is_meta) else ():
+        is_expanded = x.stride(axis) == 0
+        if is_expanded or (not x.requires_grad and x.shape[axis] and bool((x == x.narrow(axis, 0, 1)).all())):
+            x = x.narrow(axis, 0, 1)
+    return x
 
 
 class Recipes:

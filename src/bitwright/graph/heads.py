@@ -10,7 +10,7 @@ _FOR_EXPORT = {"export": True, "format": "onnx", "dynamic": True}  # the last ke
 
 
 def is_from_ultralytics(module: object, name: str = "") -> bool:
-    """Return whether an object is of any class of that library, or of the one with this name. It need not be installed."""
+    """Return whether an object is of a class of that library, which need not be installed, or of the one named."""
     return any(
         each.__module__.startswith("ultralytics.") and name in ("", each.__name__) for each in type(module).__mro__
     )

@@ -64,7 +64,7 @@ class Call:
 
     @property
     def kind(self) -> str:
-        if "out" in self.kwargs:  # it writes elsewhere than the plan could say
+        if self.kwargs.get("out") is not None:  # it writes elsewhere than the plan could say
             return "other"
         return self.op.kind if isinstance(self.op.kind, str) else self.op.kind(self)
 
@@ -150,7 +150,7 @@ def _arithmetic(kind: str) -> Callable[[Call], str]:
             return "affine"
         channel = b.dim() - a.dim() + 1
         if not b.is_floating_point() or channel < 0:
-            return "other"
+            return "pixel_gain" if (kind, a.dim(), b.dim(), b.is_floating_point()) == ("mul", 4, 2, True) else "other"
         if a.shape[1] == b.shape[channel]:
             return kind
         if a.dim() != b.dim():
@@ -315,6 +315,8 @@ _op(
 _op("mean", "mean", {"dim": None, "keepdim": False}, reduces=True)
 _op("amax", "amax", {"dim": None, "keepdim": False}, reduces=True, copies=True)
 _op("resize")
+_op("resample", parameters={"matrices": None})
+_enter(resample, OPS["resample"])
 _op(
     "interpolate",
     "interpolate",
@@ -406,9 +408,7 @@ _added("flip", "flip", {"rest": None}, copies=True)
 _added("roll", "roll", {"shifts": None, "dims": None}, copies=True)
 _added("repeat", "repeat tile", copies=True)
 _added("repeat_interleave", "repeat_interleave", {"repeats": None, "dim": None}, copies=True)
-_added("resample", parameters={"matrices": None})
-_enter(resample, OPS["resample"])
-for _name in ("clip", "gate", "scalar_gate", "larger", "max_along", "stacked_total"):
+for _name in ("clip", "gate", "scalar_gate", "pixel_gain", "larger", "max_along", "stacked_total"):
     _added(_name)
 for _name in ("pick", "rearrange", "broadcast"):
     _added(_name, **_PART)

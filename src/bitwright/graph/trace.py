@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import ArgumentError, BitwrightError
 from ..torch_internals import own_tensor, tree_flatten, tree_leaves, tree_map_only, version, view_base
-from .constants import Recipes, is_vector, unexpanded
+from .constants import Recipes, compacted, is_vector
 from .inputs import Inputs, call_model, keywords_of, readings, tensors_in
 from .intercept import Forward, Interceptor, attached
 from .nodes import VIEW_WRITE, CallKey, Graph, Node, Value
@@ -100,14 +100,12 @@ def _named_values(graph: Graph, signature: Signature, keywords: Iterable[str]) -
 
 
 def _stand_in(constant: Tensor) -> Tensor:
-    """Copy a scalar, a vector or zeros, whose values can decide how an op is lowered. Of the rest, keep only the shape."""
+    """Copy a scalar or a vector, even if expanded, since its values can decide a lowering. Else keep the shape."""
     if is_vector(constant) and not constant.is_meta:
         return constant.detach().to("cpu", copy=True)
-    if not constant.is_meta and type(constant) is Tensor and constant.layout == torch.strided:
-        if is_vector(compact := unexpanded(constant.detach())):
-            return compact.to("cpu", copy=True).expand(constant.shape)
-        if not constant.requires_grad and not constant.any():
-            return torch.zeros((), dtype=constant.dtype, device="cpu").expand(constant.shape)
+    is_plain = not constant.is_meta and type(constant) is Tensor and constant.layout == torch.strided
+    if is_plain and is_vector(compact := compacted(constant)):
+        return compact.detach().to("cpu", copy=True).expand(constant.shape)
     return torch.empty(constant.shape, dtype=constant.dtype, device="meta")
 
 
@@ -250,7 +248,7 @@ class _Recorder(Interceptor):
         """Constants are held as they are now, if this call may write into them."""
         leaves, structure = tree_flatten((args, kwargs))
         name = getattr(function, "__name__", "")
-        may_write = name.endswith("_") or "out" in kwargs
+        may_write = name.endswith("_") or kwargs.get("out") is not None
 
         def held(x: Tensor) -> Value | Tensor:
             return self._value(x) or (x.detach().clone() if may_write else x)

@@ -1,5 +1,6 @@
 """Read a Caffe model, or a mapper's cfg, as a torch model, and check that by running the files."""
 
+import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +17,7 @@ from ..io.sources import Request, Source, model_source, refuse_classes
 from ..nnie import caffe
 from ..nnie.chip import Chip
 from ..nnie.config import TENSOR, YUV420SP, InputConfig, locate_from_cfg, read_config
-from ..nnie.layers import Network, blob_shapes, checked_run
+from ..nnie.layers import Layer, Network, blob_shapes, checked_run
 from ..nnie.simulator import read_mean
 from ..preprocess import Preprocess
 from .building import build_model
@@ -108,7 +109,7 @@ def _fill(network: Network) -> None:
     for layer in network.layers:
         inputs = [tensors.get(name, torch.empty(0)) for name in layer.bottoms]
         shapes = (blob_shapes(layer, inputs) * 2)[: caffe.blobs_needed(layer)]
-        layer.blobs = [(torch.rand(shape, generator=generator) + 0.5) / np.prod(shape[1:]) for shape in shapes]
+        layer.blobs = [(torch.rand(shape, generator=generator) + 0.5) / math.prod(shape[1:]) for shape in shapes]
         tensors.update(zip(layer.tops, checked_run(layer, inputs), strict=True))
 
 
@@ -150,13 +151,14 @@ def _run_in_opencv(network: Network, prototxt: Path, caffemodel: Path, feed: Ten
     return {top: x.reshape(y.shape) if x.size == y.numel() else x for (top, (_, y)), x in pairs}
 
 
-def _misleads_opencv(layer: Any, x: torch.Tensor) -> bool:
+def _misleads_opencv(layer: Layer, x: torch.Tensor) -> bool:
+    """Return whether OpenCV passes over one of a layer's fields, has another default, or reads past a thin map."""
     p = layer.params
+    if layer.type == "LRN":
+        return bool(p["k"] != 1 or p["alpha"] == 1)
     is_thin = p.get("group", 1) > 1 and p.get("kernel") == (3, 3) and 1 in x.shape[2:]
-    is_ignored = (
-        p.get("k", 1) != 1 or p.get("round_mode") == "FLOOR" or p.get("transpose") or any(p.get("shared_as", ()))
-    )
-    return bool(is_thin or is_ignored or layer.name.endswith("_hp") or layer.type in ("Swish", "MVN", "Reduction"))
+    is_passed_over = p.get("round_mode") == "FLOOR" or p.get("transpose") or any(p.get("shared_as", ()))
+    return bool(is_thin or is_passed_over or layer.name.endswith("_hp") or layer.type in ("Swish", "MVN", "Reduction"))
 
 
 @contextmanager

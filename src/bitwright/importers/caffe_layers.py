@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..graph.signature import Port
 from ..nnie.chip import Chip
+from ..nnie.layers import Network, blob_shapes
 from ..nnie.rare_layers import crop_offsets, interpolated_size, log_of_base
-from ..nnie.layers import Layer, Network, blob_shapes
 from .program import HIDDEN, Operation, Program
 
 _SAME = {
@@ -55,7 +55,7 @@ class Translator:
         return new
 
     def op(self, op: str, *inputs: Any, count: int = 0, **attributes: Any) -> Any:
-        """Add an operation, and return its result's name, or `count` of them. An input that is no name is a constant."""
+        """Add an operation, and return its result's name, or `count` of them. Inputs are names or constants."""
         names = [each if isinstance(each, str) else self.program.add_constant(np.asarray(each, "f")) for each in inputs]
         place, layer = len(self.program.operations), self.layer
         outputs = [f"{layer.name}{HIDDEN}{place}.{index}" for index in range(count or 1)]
@@ -112,7 +112,7 @@ def _pooling(t: Translator, x: str) -> str:
     is_max = t.p["pool"] == "MAX"
     if t.p["global_pooling"]:
         return t.op("GlobalMaxPool" if is_max else "GlobalAveragePool", x)
-    window = _window(t.p) | {"kernel_shape": list(t.p["kernel"])}
+    window: dict[str, Any] = _window(t.p) | {"kernel_shape": list(t.p["kernel"])}
     window["ceil_mode"] = int(t.p["ceil_mode"] and t.p["round_mode"] != "FLOOR")
     return t.op("MaxPool", x, **window) if is_max else t.op("AveragePool", x, count_include_pad=1, **window)
 
@@ -135,7 +135,7 @@ def _aligned(t: Translator, operand: Tensor | str) -> Any:
 
 
 def _scale(t: Translator, x: str, *others: str) -> str:
-    factors, *bias = (_aligned(t, each) for each in (*others, *t.blobs))
+    factors, *bias = [_aligned(t, each) for each in others] + [_aligned(t, each) for each in t.blobs]
     y = t.op("Add" if t.layer.type == "Bias" else "Mul", x, factors)
     return t.op("Add", y, *bias) if bias else y
 

@@ -84,12 +84,12 @@ def check_model(
                 values[name] = theirs.to(ours.dtype)
 
     try:
-        model.run(*_as_inputs(feed), _after=after)
-        outputs = model.run(*_as_inputs(feed))
+        model.run(_as_inputs(feed), {}, after)
+        outputs = model.run(_as_inputs(feed), {})
     except BitwrightError:
         raise
     except (*MODEL_ERRORS, ArithmeticError) as error:
-        steps = model._wiring.steps
+        steps = model.steps
         failed = next((each for each in steps[steps.index(last[0]) + 1 if last else 0 :] if not each.when), steps[-1])
         raise ArgumentError(
             f"{path} runs in {runtime}, and its node {failed.label} fails here: {str(error).splitlines()[0][:300]}. "
@@ -137,10 +137,10 @@ def free_batch(model: ImportedModel, feed: Tensors) -> bool:
     adaptable = [each for each in operators if "any_batch" in OPERATORS[each.op].parameters]
     is_fixed = any(port.shape and port.shape[0] is not None for port in signature.inputs)
     try:
-        expected = [torch.cat(each) for each in zip(*(model.run(*batch) for batch in batches), strict=True)]
+        expected = [torch.cat(each) for each in zip(*(model.run(batch, {}) for batch in batches), strict=True)]
         for each in adaptable:
             each.arguments["any_batch"] = is_fixed
-        got = model.run(*map(torch.cat, zip(*batches, strict=True)))
+        got = model.run(list(map(torch.cat, zip(*batches, strict=True))), {})
         if all(_relative(a, b.numpy(), 1e-6) < TOLERANCE for a, b in zip(got, expected, strict=True)):
             return True
     except (*MODEL_ERRORS, ArithmeticError):

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..plan.annotation import MAX_DECODING_WEIGHTS
 from .operators import OPERATORS, RefusedError
 from .program import Operation, Program
 
@@ -15,9 +16,28 @@ _MAX_PARTS = 16
 
 
 def join_operations(program: Program) -> None:
+    _simplify(program)
     _join_biases(program)
     _join_activations(program)
     program.prune()
+
+
+def _simplify(program: Program) -> None:
+    """Choose simpler forms of single operations. After the last layer, the form decides where the chip's part ends."""
+    inner, after = program.before_layers(), program.after_layers()
+    for each in (each for each in program.operations if each.inputs):
+        constant, rank = program.constants.get(each.inputs[-1]), program.ranks.get(each.inputs[0])
+        is_inner = each.outputs[0] in inner
+        if each.op == "HardSigmoid":
+            each.attributes["in_one_call"] = is_inner
+        elif is_inner and each.attributes.get("flattens") and each.attributes["axis"] in (-1, (rank or 0) - 1):
+            del each.attributes["flattens"]
+        elif each.op == "PRelu" and constant is not None and constant.ndim >= 3:
+            if (constant == constant[..., :1, :1]).all():  # it was expanded to the whole map
+                each.inputs[-1] = program.add_constant(constant[..., :1, :1])
+        elif each.op == "MatMul" and constant is not None and constant.size <= MAX_DECODING_WEIGHTS:
+            decodes = not is_inner and each.inputs[0] in after and rank != 2
+            each.op = "Product" if decodes else each.op  # which is no layer
 
 
 def _join_biases(program: Program) -> None:
@@ -45,7 +65,7 @@ def _join_biases(program: Program) -> None:
 def _candidates(slope: float) -> Iterator[tuple[str, dict[str, Any]]]:
     yield from ((op, {}) for op in ("Swish", "HardSwish", "Mish", "Gelu"))
     yield "Gelu", {"approximate": "tanh"}
-    yield "HardSigmoid", {"alpha": 1 / 6, "beta": 0.5}
+    yield "HardSigmoid", {"alpha": 1 / 6, "in_one_call": True}
     yield "Clip", {"min": 0.0, "max": 6.0}
     yield "LeakyRelu", {"alpha": slope}
 

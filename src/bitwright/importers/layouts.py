@@ -14,7 +14,7 @@ _BY_AXIS = ("Concat", "Split", "LpNormalization")
 
 def make_channels_first(program: Program) -> None:
     """Give each tensor that is a transpose of a map a twin that is that map, and compute from the twins."""
-    twins, operations, wanted = {}, [], _leading_to_maps(program)
+    twins, operations, wanted = dict[str, str](), list[Operation](), _leading_to_maps(program)
 
     def transpose(source: str, result: str, order: list[int], module: str) -> str:
         operations.append(Operation("Transpose", module, [source], [result], {"perm": order}, repr(module)))

@@ -16,6 +16,8 @@ from ..torch_internals import children_of
 from .operators import OPERATORS, RefusedError
 from .sizes import SIZE_OPERATORS, SOURCES, as_sizes
 
+Values = dict[str, Any]  # tensors and sizes, by name
+
 
 class Step(NamedTuple):
     """One call of a module, on tensors by name."""
@@ -112,15 +114,15 @@ class ImportedModel(nn.Module):
         self._wiring = _Wiring(tuple(steps), planar, output_types)
 
     def forward(self, *inputs: Tensor, **by_name: Tensor) -> Any:
-        outputs = self.run(*inputs, **by_name)
+        outputs = self.run(inputs, by_name)
         return outputs[0] if len(outputs) == 1 else outputs
 
     def run(
-        self, *inputs: Tensor, _after: Callable[[Step, dict[str, Any]], None] | None = None, **by_name: Tensor
+        self, inputs: Sequence[Tensor], by_name: dict[str, Tensor], after: Callable[[Step, Values], None] | None = None
     ) -> tuple[Tensor, ...]:
-        """Return all outputs. `_after` sees the tensors after each step, and may replace them."""
+        """Return all outputs. `after` sees the tensors after each step, and may replace them."""
         signature: Signature = vars(self)[SIGNATURE]
-        values: dict[str, Any] = self._named(signature.inputs, inputs, by_name)
+        values: Values = self._named(signature.inputs, inputs, by_name)
         device, modules = next(iter(values.values())).device, children_of(self)
         for step in self._wiring.steps:
             if all(bool(values[name]) == wanted for name, wanted in step.when):
@@ -129,12 +131,16 @@ class ImportedModel(nn.Module):
                 except RefusedError as error:
                     raise ArgumentError(f"The node {step.label} {error}.") from error
                 values.update(zip(step.outputs, result if isinstance(result, list) else [result], strict=False))
-                if _after is not None:
-                    _after(step, values)
+                if after is not None:
+                    after(step, values)
             for name in step.frees:
                 values.pop(name, None)
         types = self._wiring.output_types
         return tuple(as_tensor(values[name], device, types.get(name)) for name in signature.outputs)
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return self._wiring.steps
 
     def end_at(self, names: Sequence[str]) -> None:
         """Make these tensors, or these modules' results, the outputs. What they do not need is removed."""

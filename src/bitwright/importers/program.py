@@ -63,6 +63,14 @@ class Program:
                 found.update(each.inputs)
         return found - {""}
 
+    def after_layers(self) -> set[str]:
+        """Return the tensors that depend on a layer."""
+        found: set[str] = set()
+        for each in self.operations:
+            if self.has_weights(each) or not found.isdisjoint(each.reads):
+                found.update(each.outputs)
+        return found - {""}
+
     def add_constant(self, value: Any) -> str:
         name = f"{HIDDEN}{len(self.constants)}"
         self.constants[name] = np.asarray(value)

@@ -59,9 +59,13 @@ def _split(x: Sizes, split: Any = None, axis: int = 0, num_outputs: int = 0, *, 
     return np.array_split(x, outputs if split is None else np.cumsum(_integers(split))[:-1], axis)
 
 
+def _shape(x: torch.Tensor, start: int = 0, end: int | None = None) -> list[int]:
+    return list(x.shape[start:end])
+
+
 # These take a tensor, and are where sizes come from.
 SOURCES: dict[str, Callable[..., Any]] = {
-    "Shape": lambda x, start=0, end=None: list(x.shape[start:end]),
+    "Shape": _shape,
     "Size": lambda x: math.prod(x.shape),
 }
 SIZE_OPERATORS: dict[str, Callable[..., Any]] = {

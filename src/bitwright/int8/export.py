@@ -1,7 +1,7 @@
 """Write a model as standard ONNX with QuantizeLinear and DequantizeLinear, and verify it in onnxruntime."""
 
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from ..formats import Affine
 from ..graph.inputs import Inputs, call_on_copy, keywords_of, tensors_in
 from ..graph.signature import keeps_names, signature_of
 from ..graph.trace import as_arguments, evaluating, trace
+from ..io.embedded import is_embedded
 from ..io.onnx_export import numbered, rename_ports
 from ..io.staging import staged
 from ..plan.annotation import annotate, modules_by_path
@@ -56,7 +57,10 @@ def write_onnx(model: nn.Module, example_inputs: Any, path: Path, dynamic_batch:
 
     qparams, layers = runtime.eval_qparams(), IntegerLayers()
     graph = trace(model, arguments, keep_values=True)
-    notices = hidden_outputs(graph) + unlike_ranges(annotate(graph, modules_by_path(model), runtime.settings))
+    settings = replace(runtime.settings, preprocess=None)  # which is no part of the file
+    notices = hidden_outputs(graph) + unlike_ranges(annotate(graph, modules_by_path(model), settings))
+    # Post-processing such as a decoder's loop can turn one code's difference into another result.
+    chaotic = {n for n, (value, _) in enumerate(graph.returned) if value and is_embedded(value.producer)}
     del graph
     with evaluating(model), torch.autocast(runtime.device.type, enabled=False):
         expected, exact = _rounded_and_exact(model, arguments, qparams, Callbacks(after=layers.collect))
@@ -89,9 +93,9 @@ def write_onnx(model: nn.Module, example_inputs: Any, path: Path, dynamic_batch:
                 session(with_batch(tensors_in(arguments), len(tensors_in(arguments)[0]) + 1))
         except Exception as error:  # onnxruntime's errors have no common base
             raise BatchError(f"onnxruntime cannot run the exported model, so nothing was written: {error}") from error
-        error_found = _compared(got, expected, exact)
+        error_found = _compared(got, expected, exact, chaotic)
         if dynamic_batch:
-            _check_batch_size(model, arguments, session, 3 if len(tensors_in(arguments)[0]) == 1 else 1)
+            _check_batch_size(model, arguments, session, 3 if len(tensors_in(arguments)[0]) == 1 else 1, chaotic)
         _check_saturation(by_default, got)
         integers, floats = session.layer_counts()
         if integers < len(layers):
@@ -135,7 +139,7 @@ def _rounded_and_exact(
             return rounded, tensors_in(call_on_copy(model, arguments))
 
 
-def _check_batch_size(model: nn.Module, arguments: Inputs, session: Any, count: int) -> None:
+def _check_batch_size(model: nn.Module, arguments: Inputs, session: Any, count: int, chaotic: set[int]) -> None:
     """Refuse a file that follows the model at only some batch sizes, since the tracer takes one branch."""
     runtime, tensors = runtime_of(model), with_batch(tensors_in(arguments), count)
     remaining = iter(tensors)
@@ -148,7 +152,7 @@ def _check_batch_size(model: nn.Module, arguments: Inputs, session: Any, count: 
     except PlanError:
         expected = [], []
     try:
-        _errors(session(tensors), *expected)
+        _errors(session(tensors), *expected, chaotic)
     except Exception as error:  # onnxruntime's errors have no common base
         raise BatchError(
             f"At batch size {count} the file does not follow the model, so nothing was written. "
@@ -191,14 +195,14 @@ def _check_saturation(by_default: list[Tensor], precise: list[Tensor]) -> None:
             return
 
 
-def _errors(got: list[Tensor], expected: list[Tensor], exact: list[Tensor]) -> list[float]:
+def _errors(got: list[Tensor], expected: list[Tensor], exact: list[Tensor], chaotic: set[int]) -> list[float]:
     """Return each output's relative error. Outputs that are selected by score, such as boxes, cannot be compared."""
     errors = []
     for index, (a, b, c) in enumerate(zip(got, expected, exact, strict=True)):
         if b.is_floating_point() and a.shape == b.shape == c.shape:
             b = b.cpu().double()
             error, rounding = (float((each.cpu() - b).norm() / b.norm().clamp(min=1e-20)) for each in (a, c))
-            if not error <= max(_MAX_ERROR, _MAX_ERROR_RATIO * rounding):
+            if not error <= max(_MAX_ERROR, _MAX_ERROR_RATIO * rounding) and index not in chaotic:
                 raise ExportError(
                     f"On the example, output {index} in onnxruntime differs from the model's by {error:.1%}, so "
                     "nothing was written. Check that the eval forward is finite and repeatable, stays in torch, and "
@@ -208,9 +212,9 @@ def _errors(got: list[Tensor], expected: list[Tensor], exact: list[Tensor]) -> l
     return errors
 
 
-def _compared(got: list[Tensor], expected: list[Tensor], exact: list[Tensor]) -> float | None:
+def _compared(got: list[Tensor], expected: list[Tensor], exact: list[Tensor], chaotic: set[int]) -> float | None:
     """Return the largest relative error, and warn if it tells little."""
-    errors = _errors(got, expected, exact)
+    errors = _errors(got, expected, exact, chaotic)
     if len(errors) < len(got):
         message = f"{len(got) - len(errors)} of the outputs are integers or vary in shape, and were not verified."
         warnings.warn(message, BitwrightWarning, stacklevel=5)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
+from ..graph.nodes import Node
+
 _DOMAIN, _MARK = "bitwright.embedded", "Part"
 
 
@@ -28,8 +30,8 @@ _kept_session = lru_cache(4)(session_of)
 def run_in_onnxruntime(part: bytes, types: tuple[torch.dtype, ...], *inputs: Tensor) -> list[Tensor]:
     """Run a serialized model, whose outputs have these types. To a trace this is one call, and it has no gradient."""
     if torch.compiler.is_exporting():
-        mark, shapes = {"part": base64.b64encode(part).decode()}, [[1]] * len(types)
-        name = f"{_DOMAIN}::{_MARK}"
+        mark: dict[str, Any] = {"part": base64.b64encode(part).decode()}
+        name, shapes = f"{_DOMAIN}::{_MARK}", [[1]] * len(types)
         return list(torch.onnx.ops.symbolic_multi_out(name, inputs, mark, dtypes=types, shapes=shapes, version=1))
     if has_torch_function(inputs):
         return handle_torch_function(run_in_onnxruntime, inputs, part, types, *inputs)
@@ -39,6 +41,10 @@ def run_in_onnxruntime(part: bytes, types: tuple[torch.dtype, ...], *inputs: Ten
         return [torch.from_numpy(y).to(inputs[0].device) for y in session.run(None, feed)]
     except Exception as error:  # onnxruntime's errors have no common base
         raise RuntimeError(str(error)) from error
+
+
+def is_embedded(node: Node | None) -> bool:
+    return node is not None and node.name == run_in_onnxruntime.__name__
 
 
 def restore_parts(model: Any) -> None:

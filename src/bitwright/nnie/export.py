@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..errors import ArgumentError, BitwrightWarning, ExportError
+from ..console import remark
+from ..errors import ArgumentError, BitwrightWarning
 from ..graph.inputs import CallForm, tensors_in
 from ..graph.nodes import Graph, Value
 from ..graph.signature import keeps_names, signature_of
@@ -21,7 +22,7 @@ from ..plan.settings import Settings
 from ..preprocess import Preprocess, steps_by_input
 from ..runtime.prepared import find_runtime, require_plain
 from ..torch_internals import tree_map_only
-from . import caffe, limits, manifest
+from . import caffe, manifest
 from .calibration import COUNTS, Calibration, calibration_samples, write_input
 from .config import YUV420SP, Config
 from .cost import Cost, cost_of
@@ -30,7 +31,7 @@ from .hardware import Hardware
 from .host import NoHostFile, host_part
 from .notices import host_work, lost_numbers, missing_outputs, some, stand_ins, too_deep, unlike_training
 from .precedents import Form, forms_in
-from .refusal import advice, by_cause
+from .refusal import check_network
 from .simulator import Simulator
 from .stock import stock_network
 from .verification import sample_of, verify_network, verify_preprocessing
@@ -95,21 +96,22 @@ def write_mapper_files(
     emitter = Emitter(annotation, name, signature)
     names = emitter.emit(sources, results)
     step_of = dict(zip(graph.inputs, steps, strict=True))
-    _check(emitter, sources, results, step_of, settings)
+    check_network(emitter, sources, results, step_of, settings)
     if keep_names and signature is not None:
         ports = dict(zip([*emitter.network.inputs, *names], sources + results, strict=True))
         changes = emitter.take_names(ports, signature.is_caffe)
         names = [changes.get(each, each) for each in names]
     in_yuv = _yuv_inputs(dict(zip(emitter.network.inputs, sources, strict=True)), step_of) if yuv else []
     made = {name: value for name, value in zip(names, results, strict=True) if name not in emitter.network.inputs}
-    host, rest = None, f"It is in {name}.{HOST}."
+    host, rest = None, f"{name}.{HOST} computes all the model's outputs."
     try:
         host = host_part(model, example_inputs, graph, made) if writes_host else None
     except NoHostFile as cause:
         rest = f"report() lists it. {name}.{HOST} was not written, since {cause}."
-        notices += [f"{name}.{HOST} was not written, since {cause}."] * bool(settings.outputs)
+        if settings.outputs:  # the user has asked for no more than those
+            remark(f"{name}.{HOST} was not written, since {cause}.")
     notices += host_work(annotation, sources, results, rest) + unlike_ranges(annotation)
-    notices += missing_outputs(graph, results, names, made, host is not None)
+    notices += missing_outputs(graph, results, names, made, rest if host else None)
 
     samples: list[list[Tensor]] = []
     gaps: dict[str, int] = {}
@@ -201,41 +203,6 @@ def _end_at(graph: Graph, paths: tuple[str, ...]) -> None:
     for value in graph.inputs + [value for node in graph.nodes for value in node.outputs]:
         value.consumers = [node for node in value.consumers if node in needed]
         value.escapes = value in graph.outputs
-
-
-def _check(
-    emitter: Emitter,
-    sources: list[Value],
-    results: list[Value],
-    steps: dict[Value, Preprocess | None],
-    settings: Settings,
-) -> None:
-    annotation, problems = emitter.annotation, by_cause(emitter.problems)
-    if not results or not (emitter.network.layers or problems):
-        problems.append("(model): no convolution or Linear lies between its inputs and its outputs")
-    if settings.outputs:  # the caller chose the outputs, so nothing before them may be left to the host
-        for node in annotation.graph.nodes:
-            if node not in annotation.network and any(value in results for value in node.inputs):
-                problems.append(f"{node}: {settings.target.annotate(node, False).unsupported or _HOST_ONLY}")
-    for value, step in steps.items():
-        if step is not None and value not in sources and value.consumers:
-            problems.append(
-                f"{value.consumers[0]}: the host must run this first, so the chip cannot preprocess. Take it out of the model, "
-                "or call export_nnie without preprocess="
-            )
-        elif step is not None and not all(side in limits.IMAGE_SIDES for side in value.shape[2:]):
-            problems.append(
-                f"(model): the image is {value.shape[2]} x {value.shape[3]}, and sides must be 8 to 4096. Resize it"
-            )
-    problems += limits.problems(emitter.network, emitter.shapes)
-    if problems:
-        listed = "".join(f"\n  {problem}." for problem in dict.fromkeys(problems))
-        raise ExportError(
-            f"NNIE cannot run this model, and nothing was written:{listed}{advice(annotation.graph, emitter.problems)}"
-        )
-
-
-_HOST_ONLY = "it leads to an op that NNIE cannot run. Name earlier modules in outputs="
 
 
 def _network_inputs(

@@ -56,6 +56,7 @@ def host_part(model: nn.Module, example: Inputs, graph: Graph, made: Mapping[str
         for module in ("onnx", "onnx_ir", "onnxscript", "onnxruntime"):
             require(module, "onnx")
         places = {name: _made(graph).index(value) for name, value in made.items()}
+        _check_calls(graph, list(made.values()))
         first = split_batch(example, 1)[0]
         graph = graph if tensors_in(first)[0].shape == tensors_in(example)[0].shape else _like(graph, model, first)
         return _written(model, first, graph, places)
@@ -75,16 +76,20 @@ def _like(graph: Graph, model: nn.Module, inputs: Inputs) -> Graph:
     return other
 
 
-def _written(model: nn.Module, example: Inputs, graph: Graph, places: dict[str, int]) -> HostPart:
-    chip = [_made(graph)[place] for place in places.values()]
-    calls = calls_for(graph.log, filter(None, (value for value, _ in graph.returned)), chip)
+def _check_calls(graph: Graph, chip: list[Value]) -> None:
     on_chip = set(calls_for(graph.log, chip, ()))
+    calls = calls_for(graph.log, filter(None, (value for value, _ in graph.returned)), chip)
     if again := [call.node for call in calls if call in on_chip and call.node.op.weighted]:
         raise NoHostFile(f"it also needs the result of {again[-1]}, which the chip keeps to itself")
     for call in (each for each in graph.log if each not in on_chip):
         by_mask = call.node.name == "getitem" and any(each.dtype == torch.bool for each in call.inputs)
         if by_mask or (call.node.kind == "other" and call.node.name in _BRANCHING):
             raise NoHostFile(f"from {call.node} on, the calls depend on the data")
+
+
+def _written(model: nn.Module, example: Inputs, graph: Graph, places: dict[str, int]) -> HostPart:
+    chip = [_made(graph)[place] for place in places.values()]
+    calls = calls_for(graph.log, filter(None, (value for value, _ in graph.returned)), chip)
     read = {value for call in calls for value in call.inputs} | {value for value, _ in graph.returned}
     own = [index for index, value in enumerate(graph.inputs) if value in read]
 
@@ -126,8 +131,8 @@ def _unused(name: str, taken: Mapping[str, Value], value: Value | None) -> str:
 def _error(file: bytes, feed: dict[str, Tensor], graph: Graph) -> float:
     try:
         results = session_of(file).run(None, {name: x.numpy() for name, x in feed.items()})
-    except Exception as error:  # onnxruntime's errors have no common base
-        raise NoHostFile(f"onnxruntime cannot run it: {str(error)[:200].rstrip('.')}") from error
+    except Exception as cause:  # onnxruntime's errors have no common base
+        raise NoHostFile(f"onnxruntime cannot run it: {str(cause)[:200].rstrip('.')}") from cause
     worst = 0.0
     for index, (result, (_, expected)) in enumerate(zip(results, graph.returned, strict=True)):
         a, b = torch.as_tensor(result).double(), expected.double()

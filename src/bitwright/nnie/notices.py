@@ -63,11 +63,9 @@ def host_work(annotation: Annotation, sources: list[Value], results: list[Value]
 
 
 def missing_outputs(
-    graph: Graph, results: list[Value], names: list[str], made: dict[str, Value], has_host: bool
+    graph: Graph, results: list[Value], names: list[str], made: dict[str, Value], rest: str | None
 ) -> list[str]:
     """Describe the model's outputs that have no tensor of their own in the files, and do not follow from one."""
-    if has_host:  # whose file has them all
-        return []
     name_of, seen, missing = dict(zip(results, names, strict=True)), set(), []
     later = graph.descendants(node for value in made.values() for node in value.consumers)
     for index, value in enumerate(graph.outputs):
@@ -79,7 +77,7 @@ def missing_outputs(
             missing.append(f"output {index}, which the host must make from the inputs")
     if graph.constant_outputs:
         missing.append(f"{graph.constant_outputs} that do not depend on the inputs")
-    return [f"Of the model's outputs, the files lack {some(missing)}."] if missing else []
+    return [f"Of the model's outputs, the files lack {some(missing)}. {rest or ''}".strip()] if missing else []
 
 
 def stand_ins(annotation: Annotation, error: float | None) -> list[str]:

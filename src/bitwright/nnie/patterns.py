@@ -124,7 +124,8 @@ def _norm_of(run: list[Node], x: Value) -> tuple[float, float] | None:
     return (power, eps) if is_summed and shape in (x.shape, (x.shape[0], 1, *x.shape[2:])) else None
 
 
-_L2 = {"sum": [(2.0, None)], "norm": [(1.0, 2), (1.0, "fro"), (1.0, None)]}
+# For each op that sums, the powers of its input and its own order that make it the L2 norm's sum.
+_L2: dict[str, list[tuple[float, object]]] = {"sum": [(2.0, None)], "norm": [(1.0, 2), (1.0, "fro"), (1.0, None)]}
 
 
 def _number(value: object) -> float | None:

@@ -4,13 +4,61 @@ import shlex
 from collections import defaultdict
 from collections.abc import Mapping
 
+from ..errors import ExportError
 from ..graph.nodes import Graph, Node, Value
+from ..plan.settings import Settings
+from ..preprocess import Preprocess
+from . import limits
+from .emit import Emitter
 from .lowering import family_of
 
 _MAX_PLACES, _MAX_ENDS = 3, 6
+_HOST_ONLY = "it leads to an op that NNIE cannot run. Name earlier modules in outputs="
 
 
-def by_cause(problems: Mapping[Node, str]) -> list[str]:
+def check_network(
+    emitter: Emitter,
+    sources: list[Value],
+    results: list[Value],
+    steps: dict[Value, Preprocess | None],
+    settings: Settings,
+) -> None:
+    """Raise an error that lists every problem."""
+    annotation, problems = emitter.annotation, _by_cause(emitter.problems)
+    if not results or not (emitter.network.layers or problems):
+        problems.append("(model): no convolution or Linear lies between its inputs and its outputs")
+    if settings.outputs:  # the caller chose the outputs, so nothing before them may be left to the host
+        for node in annotation.graph.nodes:
+            if node not in annotation.network and any(value in results for value in node.inputs):
+                problems.append(f"{node}: {settings.target.annotate(node, False).unsupported or _HOST_ONLY}")
+    for value, step in steps.items():
+        if step is not None and value not in sources and value.consumers:
+            early = annotation.graph.needed_for(sources) & annotation.graph.descendants(value.consumers)
+            causes = (
+                (node, settings.target.annotate(node, False).unsupported)
+                for node in annotation.graph.nodes
+                if node in early
+            )
+            node, cause = next(
+                (each for each in causes if each[1]), (value.consumers[0], "it is not a part of the network")
+            )
+            problems.append(
+                f"{node}: {cause}. The host must run this first, so the chip cannot preprocess. Take it out of the "
+                "model, or call export_nnie without preprocess="
+            )
+        elif step is not None and not all(side in limits.IMAGE_SIDES for side in value.shape[2:]):
+            problems.append(
+                f"(model): the image is {value.shape[2]} x {value.shape[3]}, and sides must be 8 to 4096. Resize it"
+            )
+    problems += limits.problems(emitter.network, emitter.shapes)
+    if problems:
+        listed = "".join(f"\n  {problem}." for problem in dict.fromkeys(problems))
+        raise ExportError(
+            f"NNIE cannot run this model, and nothing was written:{listed}{_advice(annotation.graph, emitter.problems)}"
+        )
+
+
+def _by_cause(problems: Mapping[Node, str]) -> list[str]:
     """Return a line for each problem. Of many with one cause, only the first few are named."""
     nodes = defaultdict(list)
     for node, cause in problems.items():
@@ -22,7 +70,7 @@ def by_cause(problems: Mapping[Node, str]) -> list[str]:
     return lines
 
 
-def advice(graph: Graph, problems: Mapping[Node, str]) -> str:
+def _advice(graph: Graph, problems: Mapping[Node, str]) -> str:
     """Return the ways on, if ops lie between the layers."""
     blocked = graph.descendants(problems)
     layers = [node for node in graph.nodes if node.op.weighted]

@@ -113,7 +113,7 @@ class NNIE(Target):
         ]
         if export.host is not None:
             lines.append(
-                f"{export.host.name} takes those outputs to the model's. It matches the model to {export.host_error:.1e}."
+                f"{export.host.name} takes those to the model's outputs, which it matches to {export.host_error:.1e}."
             )
         return "\n".join(lines)
 

@@ -33,7 +33,7 @@ def _chip_inputs(annotation: Annotation, sources: list[Value]) -> list[Tensor]:
 def verify_network(
     simulator: Simulator, annotation: Annotation, sources: list[Value], results: dict[str, Value]
 ) -> tuple[float, float | None]:
-    """Return the files' largest relative error, and that which the stand-ins for GELU and Mish add, if there are any."""
+    """Return the files' largest relative error, and that which any stand-ins for GELU and Mish add."""
     made, worst = simulator.run(*_chip_inputs(annotation, sources), quantized=False), 0.0
     near, gaps = _with_stand_ins(annotation, sources, list(results.values())), []
     for name, value in results.items():

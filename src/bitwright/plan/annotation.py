@@ -18,7 +18,7 @@ from .folding import Fold, FoldStep, find_folds
 from .settings import Settings, override_for
 from .target import QuantSpec, Target
 
-_MAX_DECODING_WEIGHTS = 64
+MAX_DECODING_WEIGHTS = 64
 BLOCKED = "it comes after an op that the chip cannot run"
 _NO_BATCH = "its first axis is not the batch. Keep the batch there"
 Join = Literal["own", "joint", "float"]
@@ -282,7 +282,7 @@ def weighted_nodes(graph: Graph) -> list[Node]:
     def decodes(node: Node) -> bool:
         weight = node.arguments["weight"]
         follows_softmax = any(producer.kind == "softmax" for producer in node.producers)
-        return node not in feeding and follows_softmax and weight.numel() <= _MAX_DECODING_WEIGHTS
+        return node not in feeding and follows_softmax and weight.numel() <= MAX_DECODING_WEIGHTS
 
     return [node for node in weighted if not decodes(node)] or weighted
 

@@ -26,7 +26,8 @@ def merge_branches(graph: Graph, modules: Modules, may_merge: Callable[[list[Nod
     for top in reversed(graph.nodes):
         if top in seen or not _is_sum(top):
             continue
-        leaves = list(_leaves(top, sums := []))
+        sums: list[Node] = []
+        leaves = list(_leaves(top, sums))
         terms = {value: _term(value, modules) for value in leaves}
         layers = [each for each in terms.values() if each.layer is not None]
         main = max(layers, key=lambda each: each.layer.arguments["weight"].numel() if each.layer else 0, default=None)
@@ -109,7 +110,7 @@ def _take_in(value: Value, top: Node, terms: dict[Value, _Term], modules: Module
         for other in node.inputs[:index] + node.inputs[index + 1 :]:
             is_leaf = other in terms or other.producer is None
             for term in map(terms.__getitem__, [other] if is_leaf else _leaves(other.producer, [])):  # type: ignore[arg-type]
-                branches.append(Branch(term.layer and term.layer.module, Fold.of(term.steps, modules)))
+                branches.append(Branch(term.layer.module if term.layer else None, Fold.of(term.steps, modules)))
             other.consumers.remove(node)
         node.constant = FoldStep(node.call, BRANCHES, (tuple(branches), shape), node.positions[index])
         node.inputs, node.positions, value = [value], [node.positions[index]], node.outputs[0]

@@ -17,6 +17,8 @@ from ..kernels.weights import fold_vectors
 from ..torch_internals import BatchNormBase
 
 Modules = Mapping[str, Any]  # by path
+# From a layer's bias to the factor on each output channel's weights, and the folded bias.
+Vectors = Callable[[Tensor | None], tuple[Tensor, Tensor | None]]
 BRANCHES = (
     "branches"  # the op of a step that adds other layers' results. Its constants are those, and the weight's shape
 )
@@ -111,8 +113,8 @@ class Fold:
     def modules(self) -> list[str]:
         return list(dict.fromkeys(step.call.module or "(model)" for step in self.steps))
 
-    def bound(self, modules: Modules, device: torch.device) -> "Vectors | None":
-        return Vectors(self, modules, device) if self.steps else None
+    def bound(self, modules: Modules, device: torch.device) -> Vectors | None:
+        return BoundFold(self, modules, device) if self.steps else None
 
     def vectors(self, modules: Modules, device: torch.device, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
         scale, bias = None, None if bias is None else widened(bias)
@@ -123,8 +125,8 @@ class Fold:
 
 
 @dataclass(frozen=True)
-class Vectors:
-    """A fold on a model. Called with the layer's bias, it gives the factor on each output channel, and the new bias."""
+class BoundFold:
+    """A fold on a model, as `Vectors`."""
 
     fold: Fold
     modules: Modules
@@ -305,6 +307,6 @@ def fold_weights(
         return weight, bias
     scale, bias = vectors(bias)
     weight = weight * channels.per_output(scale, weight)
-    for added in vectors.added_weights():
+    for added in vectors.added_weights() if isinstance(vectors, BoundFold) else ():
         weight = weight + (added if factors is None else added * factors)
     return weight, bias

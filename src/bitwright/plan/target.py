@@ -157,8 +157,8 @@ class Target(ABC):
     ) -> Any:
         """Write a prepared model into an empty folder, verify the files, and return a dataclass that describes them.
 
-        `example` is a tensor, or a tuple if the model has several inputs. `calibration` holds the batches that gave the ranges, and is empty in a dry run. `any_batch` is False if the
-        model is known to take only one image at a time.
+        `example` is a tensor, or a tuple if the model has several inputs. `calibration` holds the batches that gave the
+        ranges, and is empty in a dry run. `any_batch` is False if the model is known to take only one image at a time.
         """
         raise ExportError(f"{self!r} has no exporter. Give its class an export method.")
 

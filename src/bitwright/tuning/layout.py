@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 _VECTOR = 16  # floats in an AVX-512 register; AVX2 has 8
 
 
-def choose_layout(model: nn.Module, inputs: Sequence[Tensor]) -> None:
+def choose_layout(model: nn.Module, *inputs: Tensor) -> None:
     network: Any = model
     try:
         with torch.no_grad(), _Convolutions() as seen:

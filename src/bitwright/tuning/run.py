@@ -29,9 +29,10 @@ from ..runtime.prepared import runtime_of
 from .data import TuningData
 from .loss import ValidationLoss
 from .ranges import MIN_CALIBRATION_EXAMPLES, RemeasuredRanges, SearchedRanges
+from .released import from_released_import
 from .teacher import State, Teacher, digest, keep_teacher, kept_teacher, restore, snapshot, swapped_in
 
-VERSION = 1
+VERSION = 2  # as 1, but a model from an ONNX file has other modules
 
 DEFAULT_STEPS = 400
 CPU_SECONDS = 330.0  # leaves `convert` time to export and report within ten minutes
@@ -46,6 +47,7 @@ class Progress:
     rounded: bool = False  # whether GPTQ is over
     steps: int = 0
     done: float = 0.0  # the share of the schedule
+    version: int = VERSION
 
 
 def resume_claim(path: Path, other: str = "another checkpoint=") -> Claim:
@@ -57,7 +59,7 @@ def resume_claim(path: Path, other: str = "another checkpoint=") -> Claim:
 def save_resume_file(path: Path, progress: Progress, groups: dict[str, State]) -> None:
     tensors = {f"{group}/{name}": x.cpu().contiguous() for group, state in groups.items() for name, x in state.items()}
     with claimed(resume_claim(path)), staged(path.parent) as scratch:
-        save_file(tensors, scratch / path.name, {"bitwright": json.dumps({"version": VERSION, **asdict(progress)})})
+        save_file(tensors, scratch / path.name, {"bitwright": json.dumps(asdict(progress) | {"version": VERSION})})
 
 
 def load_resume_file(path: Path) -> tuple[Progress, dict[str, State]]:
@@ -65,7 +67,7 @@ def load_resume_file(path: Path) -> tuple[Progress, dict[str, State]]:
     try:
         with safe_open(path, "pt") as file:
             notes = json.loads(file.metadata()["bitwright"])
-            if (version := notes.pop("version")) > VERSION:
+            if (version := notes["version"]) > VERSION:
                 raise ArgumentError(f"{path} is a resume file of version {version}. Upgrade bitwright, or delete it.")
             progress = Progress(**notes)
             for key in file.keys():  # noqa: SIM118 (it is no dict)
@@ -144,7 +146,7 @@ class TuningRun:
             self.calibrated_loss = self.ranges.calibrate(self.validation_loss)
         self.best, self.best_loss, self.validations = self.teacher.state, self.calibrated_loss, 0
         for state in filter(None, earlier):
-            restore(model, state)
+            restore(model, self.teacher.state | state)
             self.validate()
         # Unless it resumes, it starts from the float weights, even if an earlier call has tuned them.
         restore(model, self.best if self.progress.rounded else self.teacher.state)
@@ -188,6 +190,9 @@ class TuningRun:
                 progress.identity = identity(self.runtime.plan)
                 for name in saved["best"].keys() - dict(self.model.named_parameters()).keys():
                     saved["best"][name] = carried_ranges(old, self.runtime.plan, saved["best"][name])
+        is_unknown = progress.identity != identity(self.runtime.plan)
+        if is_unknown and progress.version == 1 and (carried := from_released_import(self.model, saved)):
+            progress.identity, saved = identity(self.runtime.plan), carried
         # A teacher that is kept from an earlier call has the ranges of one plan.
         if progress.identity != identity(self.runtime.plan) or (original and self.runtime.plan is not plan):
             raise ArgumentError(

@@ -71,9 +71,22 @@ def _reads(node: onnx.NodeProto) -> Iterator[str]:
     """Yield a node's inputs, and the names that its subgraphs use."""
     yield from filter(None, node.input)
     for graph in _subgraphs(node):
-        own = {each.name for each in (*graph.input, *graph.initializer)} | {n for e in graph.node for n in e.output}
+        own = _given(graph) | {name for each in graph.node for name in each.output}
         inner = [*(name for each in graph.node for name in _reads(each)), *(each.name for each in graph.output)]
         yield from (name for name in inner if name not in own)
+
+
+def _given(graph: onnx.GraphProto) -> set[str]:
+    return {each.name for each in graph.input} | {each.name for each in graph.initializer}
+
+
+def _is_sorted(graph: onnx.GraphProto) -> bool:
+    made = _given(graph)
+    for node in graph.node:
+        if not made.issuperset(_reads(node)):
+            return False
+        made.update(node.output)
+    return True
 
 
 def _version(file: onnx.ModelProto) -> int:
@@ -86,8 +99,7 @@ def _normalized(file: onnx.ModelProto) -> onnx.ModelProto:
         file = onnx.version_converter.convert_version(file, MIN_OPSET + 2)
     if file.functions:
         file = onnx.inliner.inline_local_functions(file)
-    made = {each.name for each in (*file.graph.input, *file.graph.initializer)}
-    if not all(made.issuperset(_reads(node)) and not made.update(node.output) for node in file.graph.node):
+    if not _is_sorted(file.graph):
         file = ir.to_proto(passes.TopologicalSortPass()(ir.from_proto(file)).model)
     file = _inferred(file)
     if unknown := {("", node.op_type) for node in file.graph.node if _is_standard(node) and not _is_known(node)}:
@@ -182,7 +194,7 @@ class Reader:
                 self.program.operations.append(each)
 
     def _module_name(self, node: onnx.NodeProto) -> str:
-        """Version 0.1 named modules in this way. `--output` takes these names, and an export's tensors derive from them."""
+        """Name a module as version 0.1 did. `--output` takes these names, and an export's derive from them."""
         name = f"{node.domain}/{node.name.replace('.', '/') or node.op_type}".lstrip("/")
         self.counts[name] += 1
         return name if self.counts[name] == 1 else f"{name}_{self.counts[name] - 1}"
@@ -200,9 +212,11 @@ class Reader:
         if np.prod(sizes, dtype=float) > _MAX_FOLDED:
             raise ArgumentError(f"The node {each.label} makes over {_MAX_FOLDED:,} values. Export a smaller model.")
         feed = {own: constants[name] for own, name in zip(node.input, each.inputs, strict=True) if name}
-        ports = [[onnx.ValueInfoProto(name=name) for name in names] for names in (feed, node.output)]
+        given, made = [[onnx.ValueInfoProto(name=name) for name in names] for names in (feed, node.output)]
         try:
-            runtime = ReferenceEvaluator(onnx.helper.make_graph([node], "folded", *ports), opsets={"": self.version})
+            runtime = ReferenceEvaluator(
+                onnx.helper.make_graph([node], "folded", given, made), opsets={"": self.version}
+            )
             with np.errstate(all="ignore"):
                 results = runtime.run(None, feed)
         except (*_ERRORS, AssertionError, AttributeError):  # then the table runs it
@@ -251,10 +265,8 @@ class Reader:
         program = self.program
         if not (unknown := [each for each in program.operations if each.op == EMBEDDED]):
             return
-        inner, after_layers, part = program.before_layers(), set[str](), set[str]()
+        inner, after_layers, part = program.before_layers(), program.after_layers(), set[str]()
         for each in program.operations:
-            if program.has_weights(each) or not after_layers.isdisjoint(each.reads):
-                after_layers.update(each.outputs)
             if each.op == EMBEDDED or not part.isdisjoint(each.reads):
                 part.update(filter(None, each.outputs))
         tail = [each for each in program.operations if not part.isdisjoint(each.outputs)]
@@ -275,9 +287,9 @@ class Reader:
                 "model without them, cut it with onnx.utils.extract_model, or give it as module:factory."
             )
         weights = [onnx.numpy_helper.from_array(program.constants[name], name) for name in read if name not in inputs]
-        ports = [[self.values[name] for name in names] for names in (inputs, outputs)]
+        given, made = [[self.values[name] for name in names] for names in (inputs, outputs)]
         model = onnx.helper.make_model(
-            onnx.helper.make_graph(nodes, "post-processing", *ports, weights),
+            onnx.helper.make_graph(nodes, "post-processing", given, made, weights),
             opset_imports=[onnx.helper.make_opsetid("", self.version)],
             ir_version=max(self.file.ir_version, 4),
         )

@@ -1,6 +1,5 @@
 """Convolutions, products and norms."""
 
-import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -102,7 +101,7 @@ def gemm(
     return y if c is None else y + c * beta
 
 
-@operator("MatMul")
+@operator("MatMul", "Product")
 def matrix_product(a: Tensor, b: Tensor) -> Tensor:
     return torch.matmul(a, b)
 
@@ -197,7 +196,7 @@ def _across(name: str, function: Callable[[Tensor, int], Tensor]) -> None:
     @operator(name)
     def run(x: Tensor, axis: int = -1, flattens: bool = False) -> Tensor:
         """Before opset 13, it works across all the axes from `axis` on."""
-        if flattens and math.prod(x.shape[axis:][1:]) > 1:
+        if flattens:
             return function(x.flatten(axis), -1).reshape(x.shape)
         return function(x, axis)
 

@@ -106,7 +106,8 @@ def _from_start(indices: Tensor, length: int) -> Tensor:
 def gather(x: Tensor, indices: Tensor | float, axis: int = 0) -> Tensor:
     axis %= x.dim()
     if not isinstance(indices, Tensor):
-        return x[(*[slice(None)] * axis, int(indices))]
+        index: Any = (*[slice(None)] * axis, int(indices))
+        return x[index]
     picked = x.index_select(axis, _from_start(indices.flatten(), x.shape[axis]))
     return picked if indices.dim() == 1 else picked.reshape((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 

@@ -48,7 +48,7 @@ for _name, _function in {
     "Sum": "add",
     "Sub": "sub",
     "Mul": "mul",
-    "Max": "maximum",
+    "Max": "max",
     "Min": "minimum",
     "Equal": "eq",
     "Greater": "gt",
@@ -122,8 +122,8 @@ def is_infinite(x: Tensor, detect_negative: int = 1, detect_positive: int = 1) -
 @operator("Clip", pointwise=True)
 def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None) -> Tensor:
     if isinstance(min, Tensor) or isinstance(max, Tensor):
-        x = x if min is None else x.clamp(min=min)  # type: ignore[arg-type]
-        return x if max is None else x.clamp(max=max)  # type: ignore[arg-type]
+        x = x if min is None else x.clamp(min=min)
+        return x if max is None else x.clamp(max=max)
     largest = torch.finfo(torch.float32).max  # which older files write for no bound
     low, high = (None if each is None or abs(each) >= largest else each for each in (min, max))
     return x if low is None and high is None else x.clamp(low, high)
@@ -143,8 +143,12 @@ def prelu(x: Tensor, slope: Tensor) -> Tensor:
 
 
 @operator("HardSigmoid", pointwise=True)
-def hard_sigmoid(x: Tensor, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
-    return F.hardsigmoid(x) if abs(6 * alpha - 1) < 1e-5 and beta == 0.5 else (x * alpha + beta).clamp(0, 1)
+def hard_sigmoid(x: Tensor, alpha: float = 0.2, beta: float = 0.5, in_one_call: bool = False) -> Tensor:
+    return (
+        F.hardsigmoid(x)
+        if in_one_call and abs(6 * alpha - 1) < 1e-5 and beta == 0.5
+        else (x * alpha + beta).clamp(0, 1)
+    )
 
 
 @operator("Swish", pointwise=True)

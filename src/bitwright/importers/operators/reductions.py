@@ -24,6 +24,13 @@ def _extreme(function: Callable[..., Tensor], of_nothing: float) -> Callable[[Te
     return lambda x, *rest: x.sum(*rest) + of_nothing if 0 in x.shape[1:] else function(x, *rest)
 
 
+def _largest(x: Tensor, axes: Ints, keepdims: bool) -> Tensor:
+    """Not `amax`, which NNIE would take after the last layer too. Version 0.1 left that to the host."""
+    for axis in sorted((each % x.dim() for each in axes), reverse=True):
+        x = x.max(axis, keepdims).values
+    return x
+
+
 def _real(x: Tensor) -> Tensor:
     return x if x.is_floating_point() else x.double()
 
@@ -36,7 +43,7 @@ def _product(x: Tensor, axes: Ints, keepdims: bool) -> Tensor:
 
 _reduction("ReduceMean", lambda x, *rest: _real(x).mean(*rest))
 _reduction("ReduceSum", torch.sum)
-_reduction("ReduceMax", _extreme(torch.amax, -math.inf))
+_reduction("ReduceMax", _extreme(_largest, -math.inf))
 _reduction("ReduceMin", _extreme(torch.amin, math.inf))
 _reduction("ReduceProd", _product)
 _reduction("ReduceL1", lambda x, *rest: x.abs().sum(*rest))

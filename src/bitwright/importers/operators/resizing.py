@@ -1,6 +1,7 @@
 """Resize in all its modes, and sampling on a grid."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -29,7 +30,7 @@ _IN_TORCH: dict[_Method, dict[str, Any]] = {
     _Method("cubic", "half_pixel"): {"mode": "bicubic", "align_corners": False},
     _Method("cubic", "align_corners"): {"mode": "bicubic", "align_corners": True},
 }
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[..., np.ndarray]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),

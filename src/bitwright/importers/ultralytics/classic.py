@@ -1,4 +1,4 @@
-"""Checkpoints of the YOLOv5 repository, without that repository. Ultralytics' package has all its blocks but the head."""
+"""Open the YOLOv5 repository's checkpoints without its code. Ultralytics' package has all blocks but the head."""
 
 import importlib
 import pickle

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...errors import ArgumentError
 from ...graph.heads import is_from_ultralytics
 from ...io.weights import observer_state
 from ...runtime.install import install
@@ -69,14 +68,6 @@ def _preparing(base: Any, runtime: Runtime) -> type:
     settings, ranges = runtime.settings, observer_state(runtime.modules[""].state_dict())
 
     class Trainer(base):  # type: ignore[misc]
-        def train(self) -> None:
-            if getattr(self, "ddp", False):
-                raise ArgumentError(
-                    "Ultralytics would start other processes, which train in float. Run this script with torchrun, "
-                    "or on one device."
-                )
-            super().train()
-
         def set_model_attributes(self) -> None:
             """This is the last step before the model is wrapped, and copied for its average."""
             super().set_model_attributes()

@@ -63,6 +63,10 @@ LOWERINGS: dict[str, Lowering] = {
     "amax": Lowering(reducing.amax, any_shape=True),
     "max_along": Lowering(reducing.maximum_and_place, any_shape=True),
     "stacked_total": Lowering(reducing.stacked_total, any_shape=True),
+    **{
+        f"{name}_by_pixel": Lowering(partial(picking.pixel_gain, name == "div"), stepwise=True)
+        for name in ("mul", "div")
+    },
     "normalize": Lowering(reducing.normalize, any_shape=True),
     "local_response_norm": Lowering(reducing.local_response_norm),
     "resample": Lowering(picking.resample, stepwise=True),
@@ -71,7 +75,9 @@ LOWERINGS: dict[str, Lowering] = {
     "abs": Lowering(pointwise.absolute),
     "expit": Lowering(pointwise.sigmoid),
     "larger": Lowering(partial(pointwise.arithmetic, "maximum")),
-    **dict.fromkeys(["pow", "square"], Lowering(pointwise.power)),
+    "pow": Lowering(pointwise.power, stepwise=True),
+    "square": Lowering(partial(pointwise.power, exponent=2)),
+    "sqrt": Lowering(partial(pointwise.power, exponent=0.5)),
     **{name: Lowering(getattr(stand_ins, name), approximates=True) for name in stand_ins.STAND_INS},
     "resize": Lowering(resizing.interpolate, stepwise=True),
     **dict.fromkeys(["cat", "stack"], Lowering(joining.concatenate, always_rounds=True, any_shape=True)),
@@ -92,7 +98,7 @@ LOWERINGS: dict[str, Lowering] = {
 
 
 _WITH_ZEROS = Lowering(picking.padded_with_zeros, always_rounds=True, any_shape=True)
-_OF_ANY_RANK = (*_ARITHMETIC, "neg", "clip", "abs", "expit", "larger", "pow", "square", "erf", "softplus")
+_OF_ANY_RANK = (*_ARITHMETIC, "neg", "clip", "abs", "expit", "larger", "pow", "square", "sqrt", "erf", "softplus")
 ATTENTION, NORM = "attention, or a product of two activations", "a norm that takes its statistics from the image"
 _FAMILIES = {
     ATTENTION: ("matmul", "bmm", "baddbmm", "einsum", "attention"),
@@ -102,6 +108,8 @@ _FAMILIES = {
 
 
 def _name(node: Node) -> str:
+    if node.kind == "pixel_gain":
+        return f"{node.name}_by_pixel"
     return node.name if node.kind in ("add", "mul", "affine", "gate", "scalar_gate") else node.kind
 
 
@@ -147,7 +155,7 @@ def lower(net: Builder, node: Node, inputs: Sequence[Tensor], **changes: Any) ->
     if not all(value.dtype.is_floating_point for value in read):
         raise Unsupported("NNIE has no integer or boolean tensors. Leave this to the host")
     shapes = {"input_shapes": [each.shape for each in node.inputs], "output_shapes": [v.shape for v in node.outputs]}
-    arguments = {**node.arguments, **shapes, "ends_gate": stand_ins.ends_gate(node), **changes}
+    arguments = {**node.arguments, **shapes, "in_mish": stand_ins.is_in_mish(node), **changes}
     if node.kind == "permute":
         arguments["order"] = permutation(node)
     if node.kind == "max_along":
@@ -198,7 +206,13 @@ def _held_shape(value: Value) -> tuple[int, ...]:
     node = value.producer
     if node is not None and (node.op.pointwise or node.kind in ("identity", "reshape", "batch_norm", "prelu")):
         return _held_shape(node.inputs[0])
-    is_a_map = node is not None and node.kind in ("linear", "mean", "amax", "permute")  # also where the op drops axes
+    is_a_map = node is not None and node.kind in (
+        "linear",
+        "mean",
+        "amax",
+        "permute",
+        "sum",
+    )  # also where the op drops axes
     return value.shape + (1,) * (4 - len(value.shape)) * is_a_map
 
 

@@ -28,7 +28,7 @@ def take(net: Builder, x: Tensor, shape: Sequence[int], places: dict[int, Sequen
     numbers = torch.arange(x.shape[1], device="cpu").reshape([shape[axis] for axis in mixed])
     for axis in sorted(places.keys() & set(mixed)):
         padded = torch.cat([numbers, torch.full_like(numbers.narrow(axis - 1, 0, 1), ZERO)], axis - 1)
-        numbers = padded[(*[slice(None)] * (axis - 1), list(places[axis]))]
+        numbers = padded.movedim(axis - 1, 0)[list(places[axis])].movedim(0, axis - 1)
     x = picked(net, x, numbers.flatten().tolist())
     sides = [list(places.get(mixed.stop + index, range(n))) for index, n in enumerate(x.shape[2:])]
     factors = [len(kept) // n for kept, n in zip(sides, x.shape[2:], strict=True)]
@@ -173,7 +173,7 @@ def pad(net: Builder, op: Arguments, x: Tensor) -> Tensor:
 
 def padded_with_zeros(net: Builder, op: Arguments, *inputs: Tensor) -> Tensor:
     """Lower a concatenation of activations with constant zeros."""
-    shapes, places, start = iter(op["input_shapes"]), [], 0
+    shapes, places, start = iter(op["input_shapes"]), list[int](), 0
     for part in op["tensors"]:
         if not isinstance(part, Tensor):
             places += range(start, start := start + next(shapes)[1])
@@ -219,8 +219,18 @@ def resample(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     matrices = [None, None, *op["matrices"]]
     if x.dim() != 4 or any(each is not None for each in matrices[:-2]):
         raise Unsupported("NNIE resizes the height and width of a map only. Resize those alone")
-    net.added = True
     return by_matrices(net, x, *(_readable(each, n).T for each, n in zip(matrices[-2:], x.shape[2:], strict=True)))
+
+
+def pixel_gain(divides: bool, net: Builder, op: Arguments, x: Tensor) -> Tensor:
+    """Lower a product with a fixed (H, W) map, such as the correction of TensorFlow's "same" average pooling."""
+    if not isinstance(op["other"], Tensor) or op.get("rounding_mode") or x.dim() != 4:
+        raise Unsupported("Eltwise cannot broadcast those shapes. Give them equally many axes")
+    gains = _readable(op["other"], 0).expand(x.shape[2:]) ** (-1 if divides else 1)
+    rows, columns = gains[:, 0], gains[0] / gains[0, 0]
+    if not torch.allclose(torch.outer(rows, columns), gains, 1e-4, 0):
+        raise Unsupported("NNIE's constants have one value a channel, a row or a column. Give this one as an input")
+    return by_matrices(net, x, rows.diag(), columns.diag())
 
 
 def _readable(matrix: Tensor | None, length: int) -> Tensor:

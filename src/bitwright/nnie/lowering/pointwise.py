@@ -1,5 +1,6 @@
 """Activations and arithmetic."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -7,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...graph.constants import unexpanded
+from ...graph.constants import compacted
 from ...graph.nodes import Value
 from ...graph.ops import Arguments, relu6_ceiling
 from ...kernels.gfpq import GFPQ_SPECS
 from ...kernels.weights import fold_vectors, round_bias
 from ..fixed_point import ONE
-from ..limits import MAX_WIDTH
+from ..limits import EXPONENTS, MAX_WIDTH
 from .builder import Builder, Unsupported
 from .convolution import weighted
 from .picking import spread
@@ -38,7 +39,7 @@ def sigmoid(net: Builder, op: Arguments, x: Tensor) -> Tensor:
 
 
 def tanh(net: Builder, op: Arguments, x: Tensor) -> Tensor:
-    return x if op.get("ends_gate") else net.activate("TanH", x)
+    return x if op.get("in_mish") else net.activate("TanH", x)
 
 
 def _rectified(net: Builder, x: Tensor, scale: float, shift: Any) -> Tensor:
@@ -80,7 +81,7 @@ def hardswish(net: Builder, op: Arguments, x: Tensor) -> Tensor:
 
 
 def by_depthwise(net: Builder, x: Tensor, factor: float, shift: float) -> Tensor:
-    """Give x * factor + shift by a 3x3 DepthwiseConv. A vector or a thin map goes through a convolution as one channel."""
+    """Give x * factor + shift by a 3x3 DepthwiseConv. A vector or a thin map is convolved as one channel."""
     shape = x.shape[1:]
     if x.dim() != 4 or 1 in x.shape[2:]:
         width = max(each for each in range(1, MAX_WIDTH + 1) if shape.numel() % each == 0)
@@ -116,11 +117,19 @@ def absolute(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     )
 
 
-def power(net: Builder, op: Arguments, x: Tensor) -> Tensor:
-    exponent = op.get("exponent", 2)
-    if torch.as_tensor(exponent).flatten().tolist() != [2]:
-        raise Unsupported("of powers, NNIE keeps only a square accurate. Leave this to the host")
-    return net.add("Eltwise", x, x, operation="PROD")
+def power(net: Builder, op: Arguments, x: Tensor, exponent: Any = None) -> Tensor:
+    """A quarter takes two Powers, and three quarters their product with a third."""
+    given = torch.as_tensor(op.get("exponent", exponent))
+    if (exponent := None if given.is_meta or given.numel() != 1 else float(given)) == 2:
+        return net.add("Eltwise", x, x, operation="PROD")
+    if exponent is None or abs(exponent) not in (*EXPONENTS, 0.25, 0.75):
+        raise Unsupported("NNIE has only the exponents 1/4, 1/2, 3/4, 1, 2, 3 and their negatives. Use one of those")
+    net.explain("Power, of rounded values")
+    if abs(exponent) in EXPONENTS:
+        return net.add("Power", x, power=exponent)
+    half = net.add("Power", x, power=math.copysign(0.5, exponent))
+    quarter = net.add("Power", half, power=0.5)
+    return quarter if abs(exponent) == 0.25 else net.add("Eltwise", half, quarter, operation="PROD")
 
 
 def batch_norm(net: Builder, op: Arguments, x: Tensor) -> Tensor:
@@ -169,8 +178,8 @@ def arithmetic(name: str, net: Builder, op: Arguments, *inputs: Tensor) -> Tenso
 
 def _per_channel(net: Builder, constant: Any, x: Tensor, shape: Sequence[int]) -> Tensor:
     """Return one number, or one for each channel of x, which holds a tensor of this shape."""
-    given = torch.as_tensor(constant).detach()
-    values = unexpanded(given)[(None,) * (len(shape) - given.dim())]
+    given = torch.as_tensor(constant)
+    values = compacted(given).detach()[(None,) * (len(shape) - given.dim())]
     mixed, net.added = channel_axes(len(shape)).stop, net.added or values.numel() != given.numel()
     fits = values.dim() == len(shape) and all(n in (1, m) for n, m in zip(given.shape[::-1], shape[::-1], strict=False))
     if values.numel() != 1 and not (fits and not values.is_meta and values.numel() == values.shape[1:mixed].numel()):

@@ -137,3 +137,9 @@ def adaptive(method: str, net: Builder, op: Arguments, x: Tensor) -> Tensor:
             f"windows of unequal size cannot take a maximum on NNIE. Make {size} divide {tuple(x.shape[2:])}"
         )
     return separable(net, x, partial(F.adaptive_avg_pool2d, output_size=size))
+
+
+def reduction(method: str, net: Builder, op: Arguments, x: Tensor) -> Tensor:
+    """Pool over the height, the width or both, which `op["dim"]` has."""
+    axes = {axis % 4 for axis in (op["dim"] if isinstance(op["dim"], tuple | list) else [op["dim"]])}
+    return adaptive(method, net, {"output_size": [1 if axis in axes else None for axis in (2, 3)]}, x)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,8 +30,8 @@ def reduction(name: str, net: Builder, op: Arguments, x: Tensor) -> Tensor:
     factor = 1.0
     if any(sides):
         factor *= math.prod(n for n, gone in zip(x.shape[2:], sides, strict=True) if gone and name == "sum")
-        size = {"output_size": [1 if gone else None for gone in sides]}
-        x = pooling.adaptive("MAX" if name == "amax" else "AVE", net, size, x)
+        dims = [axis for axis, gone in enumerate(sides, 2) if gone]
+        x = pooling.reduction("MAX" if name == "amax" else "AVE", net, {"dim": dims}, x)
     if gone := [axis - 1 for axis in mixed if axis in axes and shape[axis] > 1]:
         numbers = torch.arange(x.shape[1], device="cpu").reshape([shape[axis] for axis in mixed])
         terms = numbers.movedim(gone, list(range(len(gone)))).reshape(math.prod(shape[each + 1] for each in gone), -1)
@@ -61,7 +62,7 @@ def _total(net: Builder, x: Tensor, terms: Tensor) -> Tensor:
 
 def _largest(net: Builder, x: Tensor, terms: Tensor) -> Tensor:
     def by_halving(net: Builder, x: Tensor) -> Tensor:
-        x, (count, width), left = picked(net, x, terms.flatten().tolist()), terms.shape, []
+        x, (count, width), left = picked(net, x, terms.flatten().tolist()), terms.shape, list[Tensor]()
         while count > 1:
             half = count // 2 * width
             a, b, *odd = net.slice(x, 1, [half, 2 * half][: 1 + count % 2])
@@ -109,7 +110,7 @@ def normalize(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     return net.add("Normalize", as_map(net, x, shape), blobs=[torch.ones(shape[1])], **flags)
 
 
-def is_channels(dim: int | Sequence[int] | None, shape: Sequence[int]) -> bool:
+def is_channels(dim: Any, shape: Sequence[int]) -> bool:
     dims = dim if isinstance(dim, tuple | list) else [dim]
     return len(shape) <= 4 and [each and each % len(shape) for each in dims] == [1]
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...graph.nodes import Node, Value
+from ...graph.nodes import Node
 from ...graph.ops import Arguments
 from .builder import Builder, Unsupported
 from .pointwise import by_depthwise
@@ -54,27 +54,25 @@ def erf(net: Builder, op: Arguments, x: Tensor) -> Tensor:
 
 def softplus(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     """With the tanh after it, this is the gate of a Mish that is spelled out. The layers are those of both."""
-    source = op["input"]
-    readers = (
-        [each for node in source.consumers for each in node.consumers if node.kind == "softplus"]
-        if isinstance(source, Value)
-        else []
-    )
-    if isinstance(source, Value) and not (readers and all(map(ends_gate, readers)) and op["beta"] == 1):
+    is_training = "in_mish" not in op
+    if not (is_training or op["in_mish"]):
         raise Unsupported("NNIE has softplus only inside Mish. Use ReLU")
     net.explain(f"with its tanh a sigmoid, which makes {_MISH_NOTE}")
     gate = MISH.layers(net, x)
-    return gate if isinstance(source, Value) else _before_tanh(gate)  # in training, the model's own tanh follows
+    return _before_tanh(gate) if is_training else gate  # where the model's own tanh follows
 
 
 def _before_tanh(gate: Tensor) -> Tensor:
     return gate.clamp(max=1 - 2.0**-23).atanh()
 
 
-def ends_gate(node: Node) -> bool:
-    source = node.inputs[0]
-    is_after = source.producer is not None and source.producer.kind == "softplus"
-    return node.kind == "tanh" and is_after and source.sole_consumer is node
+def is_in_mish(node: Node) -> bool:
+    """Return whether a node is the softplus or the tanh of tanh(softplus(x))."""
+    first = node if node.kind == "softplus" else node.inputs[0].producer
+    if first is None or first.kind != "softplus" or first.arguments["beta"] != 1:
+        return False
+    second = first.outputs[0].sole_consumer
+    return second is not None and second.kind == "tanh"
 
 
 # By kind, what the layers compute in float.
