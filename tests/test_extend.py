@@ -12,7 +12,6 @@ from bitwright import extend
 from bitwright.graph import ops
 from bitwright.io import sources
 from bitwright.nnie.lowering import LOWERINGS, Lowering
-from bitwright.nnie.lowering.stand_ins import STAND_INS
 from bitwright.tuning import finetune
 from tests.models import assert_same_state, calibrated, conv, images, photos, unit
 from tests.nnie.agreement import check_export
@@ -33,9 +32,7 @@ def with_mish():
         patch.dict(ops.OPS_BY_FUNCTION),
         patch.dict(ops.OPS_BY_FUNCTION_NAME),
         patch.dict(LOWERINGS),
-        patch.dict(STAND_INS),
     ):
-        del STAND_INS["mish"]
         ops._smooth("mish", hidden_layer=True)
         LOWERINGS["mish"] = Lowering(mish, stepwise=True)
         yield

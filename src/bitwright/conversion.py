@@ -20,6 +20,7 @@ from .conversion_inputs import Given, chosen_inputs
 from .conversion_options import Numbers, Size, chosen_framing, chosen_settings, parse_size
 from .errors import ArgumentError, BitwrightWarning
 from .graph.inputs import call_on_copy, tensors_in
+from .importers.modules import ImportedModel
 from .io.files import PathLike
 from .io.images import Framing, ImageBatches, find_images
 from .io.labels import read_labels
@@ -135,15 +136,19 @@ def convert(
     ):
         paths, sides = find_images(images), None if size is None else parse_size(size)
         answers = None if labels is None else read_labels(typed_path(labels), images)
-        source = open_source(model, weights, classes, sides)
+        outputs = (output,) if isinstance(output, str) else tuple(output or ())
+        source = open_source(model, weights, classes, sides, outputs)
         saved = saved_settings(source.observers)
         options = {"bits": bits, "per": per, "reduce_range": reduce_range or None}
         inputs = {"mean": mean, "std": std, "scale": scale, "order": "BGR" if bgr else None}
-        settings = chosen_settings(source, saved, target, options, inputs, output, high_precision)
+        settings = chosen_settings(source, saved, target, options, inputs, outputs, high_precision)
+        if settings.outputs and not settings.target.cuts_network and isinstance(source.model, ImportedModel):
+            source.model.end_at(settings.outputs)
+            settings = replace(settings, outputs=())
         framing, preprocess = chosen_framing(source, saved, sides, grey, letterbox), settings.preprocess
         assert isinstance(preprocess, Preprocess)
         settings.target.check_image_size(framing.height, framing.width)
-        yuv = source.options.get("yuv") and "yuv" in settings.target.export_options if yuv is None else yuv
+        yuv = source.yuv and "yuv" in settings.target.export_options if yuv is None else yuv
         export_files = _exporter(settings.target, {"yuv": yuv, "keep_names": keep_names})
         resume, claim = folder / f"{name}.resume", export_claim(settings.target, folder, name, _OTHER)
         read = [Path(each) for each in (model, weights, labels) if isinstance(each, str | os.PathLike)]

@@ -100,6 +100,8 @@ def _ports(model: nn.Module, named: Mapping[str, Any]) -> list[Port]:
     parameters = inspect.signature(model.forward).parameters.values()
     plain = [each for each in parameters if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
     count = max((n for n, each in enumerate(plain, 1) if each.default is each.empty or each.name in named), default=1)
+    for each in (each for each in plain[1:count] if each.default is not each.empty and each.name not in named):
+        raise ArgumentError(f"--input skips {each.name!r}, and inputs are given in order. Give that one too.")
     return [Port(name, None, torch.float32) for name in [each.name for each in plain[:count]] or ["input"]]
 
 
@@ -127,7 +129,7 @@ def _feed(port: Port, value: Any, paths: list[Path], framing: Framing, preproces
     try:
         numbers = np.array(numbers_in("input", str(value) if is_path else value))
         shape = [len(numbers)] if port.shape is None else [n or -1 for n in port.shape[1:] or port.shape]
-        row = np.broadcast_to(numbers, np.abs(shape)) if len(numbers) == 1 else numbers.reshape(shape)
+        row = np.full(list(map(abs, shape)), numbers[0]) if len(numbers) == 1 else numbers.reshape(shape)
     except ValueError as error:
         raise ArgumentError(
             f"--input gives {value!r:.80} for {port.name!r}, of shape {list(port.shape or ())}. Give numbers that "
@@ -161,9 +163,8 @@ def _rows(port: Port, array: np.ndarray, count: int, source: str, files: list[Pa
         array = array[None]
     sides = zip((port.shape or ())[1:], array.shape[1:], strict=False)
     fits = port.shape is None or (array.ndim == len(port.shape) and all(n in (None, m) for n, m in sides))
-    is_whole = (
-        port.shape is not None and len(port.shape) < 2 and (not array.ndim or len(array) != count)
-    )  # no batch axis
+    # An input without a batch axis takes the array as it is.
+    is_whole = port.shape is not None and len(port.shape) < 2 and (not array.ndim or len(array) != count)
     if array.dtype.kind not in "biuf" or not fits or not (is_whole or (array.ndim and len(array) in (1, count))):
         raise ArgumentError(
             f"{source} gives {array.dtype} {list(array.shape)}, and the input {port.name!r} takes numbers of shape "

@@ -56,7 +56,7 @@ def chosen_settings(
     target: Target | str | None,
     target_options: dict[str, Any],
     input_options: dict[str, Any],
-    output: Sequence[str] | str | None,
+    outputs: tuple[str, ...],
     high_precision: int,
 ) -> Settings:
     """Return the settings to prepare with. An option of None was not given."""
@@ -68,20 +68,17 @@ def chosen_settings(
         and target_options["bits"] is None
         and not isinstance(target, Target)
     ):
-        chosen = replace(chosen, bits=source.options.get("bits") or chosen.bits)
-        overrides = {glob.escape(path): NNIE(16) for path in source.options.get("wide", ())}
+        chosen = replace(chosen, bits=source.bits or chosen.bits)
+        overrides = {glob.escape(path): NNIE(16) for path in source.wide}
     if high_precision and chosen.high_precision() is None:
         raise ArgumentError(f"--high-precision needs wider activations, which {chosen!r} lacks. Leave it out.")
     if high_precision and chosen.high_precision() == chosen:
         raise ArgumentError("With --bits 16 every layer has high precision. Leave out --high-precision.")
-    outputs = [output] if isinstance(output, str) else output or (saved.outputs if saved else [])
-    if outputs and not chosen.cuts_network and isinstance(source.model, ImportedModel):
-        source.model.end_at(outputs)
-        outputs = []
-    if outputs and not chosen.cuts_network:
+    outputs = outputs or tuple(saved.outputs if saved else ())
+    if outputs and not (chosen.cuts_network or isinstance(source.model, ImportedModel)):
         raise ArgumentError(f"--output cannot cut a network for {chosen!r}. Leave it out.")
     given = {key: each for key, each in input_options.items() if each is not None}
-    return Settings(chosen, overrides, _preprocess(source, saved, given), tuple(outputs))
+    return Settings(chosen, overrides, _preprocess(source, saved, given), outputs)
 
 
 def _target(target: Target | str | None, options: dict[str, Any], trained: Target | None) -> Target:

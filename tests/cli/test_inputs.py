@@ -87,3 +87,24 @@ def test_letterbox_keeps_the_shape_on_grey(tmp_path, recwarn):
     bw.convert(conv(3), folder, tmp_path / "out", size=16, letterbox=True, steps=0, progress=False)
     column = np.asarray(Image.open(tmp_path / "out/model.calibration/00.png"))[:, 0].tolist()
     assert column == [[114] * 3] * 4 + [[255, 0, 0]] * 8 + [[114] * 3] * 4
+
+
+def test_an_optional_argument_gets_nothing_unasked(tmp_path):
+    class Masked(Pair):
+        def forward(self, x, mask=None, gain=None):
+            return self.tower(x)
+
+    with pytest.raises(ArgumentError, match="skips 'mask'"):
+        bw.convert(Masked(), photos(tmp_path / "photos"), tmp_path / "out", size=16, input="gain=2")
+
+
+def test_a_scalar_input(target, tmp_path, recwarn):
+    body = "a = Conv(x, w) y = Max(a, floor)"
+    path = written(tmp_path, "float[1, 3, 16, 16] x, float floor", "y", body, 13, w=(4, 3, 3, 3))
+    export = bw.convert(
+        path, photos(tmp_path / "photos"), tmp_path / "out", input="floor=9", steps=2, target=target
+    ).export
+    file, x = (
+        (export.path, torch.rand(1, 3, 16, 16)) if hasattr(export, "path") else (export.host, torch.rand(1, 4, 14, 14))
+    )
+    assert in_onnxruntime(file, x, torch.tensor(7.0))[0].unique().tolist() == [7]

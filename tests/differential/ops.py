@@ -322,6 +322,25 @@ def permute(d):
     return f"{d.x}.{form}"
 
 
+@op(2)
+def reordering(d):
+    forms = ("{}.flip(1)", "{}.flip(3)", "{}.roll(1, 2)", "{}.repeat(1, 2, 1, 1)", "{}.repeat_interleave(2, 3)")
+    return d.pick(*forms, "{}[:, [0, 0, -1]]", "F.pad({}, (0, 0, 0, 0, 1, 2))").format(d.x)
+
+
+@op(1.5)
+def across_channels(d):
+    forms = ("{0}.sum(1, keepdim=True)", "F.normalize({0}.sigmoid())", "{0}.square()", "torch.minimum({0}, {1})")
+    return d.pick(*forms, "torch.stack([{0}, {1}]).sum(0)").format(d.x, d.other())
+
+
+@op(1.5)
+def branches(d):
+    terms = [f"nn.Sequential(nn.Conv2d({d.c}, {d.c}, {k}, padding={k // 2}), nn.BatchNorm2d({d.c}))" for k in (3, 1)]
+    terms = [*terms[:: d.pick(1, -1)], *[f"nn.BatchNorm2d({d.c})"] * d.pick(0, 1)]
+    return " + ".join(d.layer("branch", each) for each in terms)
+
+
 # Writes.
 
 _IN_PLACE = ("{}.relu_()", "F.relu({}, inplace=True)", "F.silu({}, inplace=True)", "F.relu6({}, inplace=True)")

@@ -1,5 +1,6 @@
 """Caffe models and mapper cfgs as sources, against OpenCV."""
 
+import re
 import shutil
 from dataclasses import replace
 
@@ -10,6 +11,7 @@ import bitwright as bw
 from bitwright.errors import ArgumentError, BitwrightWarning
 from bitwright.importers.caffe import _fill
 from bitwright.importers.operators import OPERATORS
+from bitwright.importers.prototxt import read_prototxt
 from bitwright.io.sources import open_source
 from bitwright.nnie import caffe
 from tests.importers.files import on_chip_and_host, photos
@@ -27,7 +29,7 @@ def conv(name, bottom, count=8, fields="kernel_size: 3 pad: 1", kind="Convolutio
 
 def model_files(folder, layers):
     (prototxt := folder / "net.prototxt").write_text('input: "data" input_shape { dim: [1, 3, 16, 16] }\n' + layers)
-    _fill(network := caffe.read_prototxt(prototxt, to_convert=True))
+    _fill(network := read_prototxt(prototxt))
     for each in (each for each in network.layers if "Conv" in each.type):
         each.blobs = [torch.randn_like(blob) * blob.mean() * 4 for blob in each.blobs]
     for each in network.layers:
@@ -205,3 +207,15 @@ def test_public_models_match_their_files_in_opencv(name, tmp_path, outside_data,
     assert export.host is not None or list(export.outputs) == network.outputs()
     for ours, theirs in zip(on_chip_and_host(export, pixels), expected, strict=True):
         assert (ours - theirs).abs().max() < 1e-4 * max(theirs.abs().max(), 1)
+
+
+def test_the_old_syntax(tmp_path):
+    new = conv("layers", "data") + layer("ReLU", "r", "layers") + layer("Dropout", "d", "r")
+    prototxt, weights = model_files(
+        tmp_path, new + layer("InnerProduct", "out", "d", "inner_product_param { num_output: 2 }")
+    )
+    expected = bw.load(prototxt, weights=weights)(x := torch.randn(1, 3, 16, 16))
+    old = re.sub(r'type: "(\w+)"', lambda kind: f"type: {kind[1].upper()} blobs_lr: 1e-1", prototxt.read_text())
+    prototxt.write_text(old.replace("layer {", "layers {").replace("INNERP", "INNER_P"))
+    model = bw.load(prototxt, weights=weights)
+    assert (torch.equal(model(x), expected), type(model.r)) == (True, torch.nn.ReLU)

@@ -41,8 +41,8 @@ def verdict(path, model, inputs, outputs, kept):
     onnx.save(file, path)
     try:
         got = bw.load(path)(*(torch.from_numpy(x.copy()) for x in inputs[:kept]))
-    except bw.BitwrightError:
-        return "refused"
+    except bw.BitwrightError as error:
+        return "wrong" if "not read right" in str(error) else "refused"
     for y, expected in zip(got if isinstance(got, tuple) else [got], outputs, strict=True):
         y = y.detach().numpy()
         if (y.shape, y.dtype) != (expected.shape, expected.dtype) or not np.allclose(y, expected, 1e-3, 1e-5, True):
@@ -55,6 +55,6 @@ def test_none_is_wrong_and_few_are_refused(tmp_path):
     assert len(cases) > 500
     for kept in (1, 99):
         verdicts = {name: verdict(tmp_path / "case.onnx", *rest, kept) for name, *rest in cases}
-        print(Counter(verdicts.values()), [name for name, each in verdicts.items() if each == "refused"])
+        print(Counter(verdicts.values()))  # for the docs, with -s
         assert [name for name, each in verdicts.items() if each == "wrong"] == []
         assert Counter(verdicts.values())["right"] >= 0.9 * len(cases)

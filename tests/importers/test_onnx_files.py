@@ -356,3 +356,28 @@ def test_public_models_match_their_files_with_the_hosts_part(name, tmp_path, out
     expected = in_onnxruntime(path, (preprocess or bw.nnie.Preprocess())(pixels))
     for ours, theirs in zip(on_chip_and_host(export, pixels), expected, strict=True):
         assert (ours - theirs).abs().max() < 1e-4 * max(theirs.abs().max(), 1)
+
+
+def test_a_logarithm_of_the_image_does_not_blind_the_check(tmp_path, monkeypatch):
+    path = written(tmp_path, "float[1, 3, 8, 8] x", "y", "a = Log(x) b = Conv(a, w) y = Sigmoid(b)", 13, w=(4, 3, 5, 5))
+    monkeypatch.setitem(OPERATORS, "Sigmoid", OPERATORS["Tanh"])
+    with pytest.raises(ArgumentError, match=r"not read right: the node 'y' \(Sigmoid\)"):
+        bw.load(path)
+
+
+def test_an_identity_is_no_activation(tmp_path):
+    body = "a = Conv(x, w) b = Identity(a) c = Identity(b) d = Relu(c) e = Identity(d) y = Conv(e, v)"
+    model = bw.load(written(tmp_path, "float[1, 3, 8, 8] x", "y", body, 13, w=(4, 3, 1, 1), v=(4, 4, 1, 1)))
+    assert [name for name, each in model.named_children() if "ReLU" in type(each).__name__] == ["Relu"]
+
+
+@pytest.mark.parametrize(
+    ("output", "shape"), [("Conv", (4, 8, 6)), ("gate", (4, 8, 6)), ("moved", (8, 6, 4)), ("active", (8, 6, 4))]
+)
+def test_output_keeps_apart_what_would_be_joined(output, shape, tmp_path, recwarn):
+    body = """a = Conv(x, w) b = Add(a, bias) gate = Sigmoid(b) c = Mul(b, gate)
+        moved = Transpose<perm = [0, 2, 3, 1]>(c) active = Relu(moved)
+        d = Transpose<perm = [0, 3, 1, 2]>(active) y = Conv(d, v)"""
+    path = written(tmp_path, "float[1, 3, 8, 8] x", "y", body, 13, w=(4, 3, 1, 3), bias=(4, 1, 1), v=(4, 4, 1, 1))
+    export = bw.convert(path, photos(tmp_path / "photos"), tmp_path / "out", steps=0, output=output).export
+    assert list(export.outputs.values()) == [(1, *shape)]

@@ -370,3 +370,39 @@ def test_the_error_says_where_to_end_and_that_works(middle, cause, tmp_path):
     with pytest.raises(ExportError, match=rf"(?s)it is {cause}.*--output 3 .*2 of the 3 layers.*--target int8"):
         bw.export_nnie(model, images(), tmp_path)
     assert bw.export_nnie(model, images(), tmp_path, outputs="3").host_error < 1e-5
+
+
+def test_branches_at_the_end(tmp_path):
+    """They stay apart, and the output keeps its name, unless the network is only cut there."""
+    model = Net(lambda m, x: m.a(y := m.first(x)) + m.b(y), first=conv(3), a=conv(), b=conv(8, 8, 1))
+    assert list(check_export(model, (images(),), tmp_path).outputs) == ["add"]
+    model = bw.prepare(randomize_norms(nn.Sequential(conv(3), BRANCHES["repvgg"](), conv())).eval(), x := images())
+    assert layer_types(bw.export_nnie(model, x, tmp_path / "cut", outputs="1")) == ["Convolution"] * 2 + ["ReLU"]
+
+
+@pytest.mark.parametrize(
+    ("function", "constant"),
+    [
+        (lambda x, p: x * p, PIXELS),
+        (lambda x, p: x * p.sigmoid(), torch.zeros(12, 10)),
+        (lambda x, p: x * (PIXELS + 1) + p, torch.zeros(())),
+        (lambda x, p: (x.relu() + 1) ** p, torch.tensor([0.75])),
+    ],
+    ids=["map", "computed map", "fixed map of full rank", "exponent"],
+)
+def test_a_constant_that_layers_cannot_follow_stays_float_and_learns(function, constant):
+    parts = {"first": conv(3), "last": conv(), "p": nn.Parameter(constant.clone())}
+    model, x = Net(lambda m, x: m.last(function(m.first(x), m.p)), **parts), torch.randn(2, 3, 12, 10)
+    bw.calibrate(bw.prepare(model, x), [x])
+    model.p.data += torch.rand_like(constant) / 10
+    model(x).square().sum().backward()
+    assert model.p.grad.any()
+    assert "constant" in str(bw.report(model).floats)
+
+
+def test_ahead_of_the_first_layer_they_stay_on_the_host_unless_the_chip_preprocesses(tmp_path):
+    model, x = nn.Sequential(nn.Conv2d(3, 4, 3, padding=1, padding_mode="reflect")), torch.rand(1, 3, 8, 8)
+    with pytest.warns(bw.BitwrightWarning, match="The host must run what comes before"):
+        export = bw.export_nnie(model, x, tmp_path / "tensor")
+    assert (export.inputs, list(export.outputs)) == ({"data": (1, 3, 10, 10)}, ["0"])
+    assert bw.export_nnie(model, x, tmp_path, preprocess=bw.nnie.Preprocess()).inputs == {"data": (1, 3, 8, 8)}

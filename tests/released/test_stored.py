@@ -194,6 +194,15 @@ def test_an_onnx_models_resume_file_goes_on(target, tmp_path):
     assert "3 steps took" in str(done)
 
 
+def test_a_retrained_onnx_model_inherits_no_progress(tmp_path, recwarn):
+    pytest.importorskip("onnxscript")
+    shutil.copy(FOLDER / "imported_int8.resume", tmp_path / "model.resume")
+    model = bw.load(FOLDER / "imported.onnx")
+    for x in model.parameters():
+        x.data *= 1 + torch.randn_like(x) / 8
+    assert "1 steps took" in str(bw.convert(model, FOLDER / "images", tmp_path, steps=1, progress=False))
+
+
 def test_an_onnx_model_refuses_another_models_resume_file(tmp_path):
     pytest.importorskip("onnxscript")
     shutil.copy(FOLDER / "imported_nnie.resume", tmp_path / "model.resume")

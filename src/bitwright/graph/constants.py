@@ -39,6 +39,11 @@ def compacted(x: Tensor) -> Tensor:
     return x
 
 
+def is_outer_product(x: Tensor) -> bool:
+    """Return whether a matrix is its first column times a row."""
+    return not x.is_meta and x.numel() > 0 and torch.allclose(torch.outer(x[:, 0], x[0] / x[0, 0]), x, 1e-4, 0)
+
+
 class Recipes:
     """Notes how each vector of one traced forward came about."""
 

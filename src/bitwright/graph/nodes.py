@@ -141,7 +141,9 @@ class Graph:
 def unknown_output(name: str, known: Iterable[str]) -> ArgumentError:
     near = get_close_matches(str(name), known)
     hint = f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
-    return ArgumentError(f"outputs= names {name!r}, which is no module that returned a tensor, and no tensor.{hint}")
+    return ArgumentError(
+        f"outputs= names {name!r}, which is no module that returned a tensor, and no tensor that the model makes.{hint}"
+    )
 
 
 def graph_as_data(graph: Graph) -> list[tuple[str, dict[str, Any]]]:

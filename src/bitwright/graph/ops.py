@@ -45,9 +45,9 @@ class OpSpec:
     in_epilogue: bool = False  # the fused kernel has code for it: BatchNorm, and ReLU with a slope or a ceiling
     saves_input: bool = False  # its backward needs its input
     takes_list: bool = False  # its operands come as one list
-    # Version 0.1 did not know it, and its checkpoints and boards expect that: int8 leaves it float, and so does NNIE
-    # after the last layer. For the same reason it has a kind of its own, which shifts no other call's number.
-    is_added: bool = False
+    # NNIE runs it only where a layer needs it, and int8 never: version 0.1 left it float, and its checkpoints and its
+    # users' board programs expect that. For the same reason it has a kind of its own, which shifts no call's number.
+    only_if_needed: bool = False
     # With these two, a pointwise op can run as a look-up table over its input's codes.
     function: PointwiseFunction | None = None
     derivative: PointwiseFunction | None = None
@@ -156,9 +156,8 @@ def _arithmetic(kind: str) -> Callable[[Call], str]:
         if a.dim() != b.dim():
             return "scalar_gate" if b.numel() == 1 else "other"
         gate = a if a.shape[1] == 1 else b
-        return (
-            "scalar_gate" if all(side == 1 for side in gate.shape[1:]) else "gate"
-        )  # the first may be a drop-path mask
+        # One number an image may be a drop-path mask.
+        return "scalar_gate" if all(side == 1 for side in gate.shape[1:]) else "gate"
 
     return classify
 
@@ -207,7 +206,7 @@ def _op(name: str, spellings: str = "", parameters: Arguments | None = None, kin
     op = OPS[name] = OpSpec(name, kind or name, parameters, **traits)
     for spelling in spellings.split():
         in_place = f"__i{spelling[2:]}" if spelling.startswith("__") else f"{spelling}_"
-        for owner in (torch, Tensor, F, *[torch.linalg, torch.special] * op.is_added):
+        for owner in (torch, Tensor, F, *[torch.linalg, torch.special] * op.only_if_needed):
             function = getattr(owner, spelling, None)
             if callable(function):
                 _enter(function, op)
@@ -372,10 +371,10 @@ _op(
     "dropout", f"dropout {_in_all_ranks('dropout')} alpha_dropout", {"p": 0.5, "training": True, **_INPLACE}, "identity"
 )
 
-# Ops with `is_added`. Those without spellings are kinds that the functions above, or a target's patterns, give.
-_added = partial(_op, is_added=True)
-_smooth("mish", is_added=True)
-_added(
+# Ops with `only_if_needed`. Those without spellings are kinds that the functions above, or a target's patterns, give.
+_if_needed = partial(_op, only_if_needed=True)
+_smooth("mish", only_if_needed=True)
+_if_needed(
     "gelu",
     "gelu",
     {"approximate": "none"},
@@ -385,33 +384,33 @@ _added(
         torch.ones_like(x), x, approximate=arguments["approximate"]
     ),
 )
-_added("softplus", "softplus", {"beta": 1.0, "threshold": 20.0})
-_added("clamp_min", "clamp_min", {"min": None}, "clip")
-_added("clamp_max", "clamp_max", {"max": None}, "clip")
-_added("pow", "pow __pow__", {"exponent": None})
+_if_needed("softplus", "softplus", {"beta": 1.0, "threshold": 20.0})
+_if_needed("clamp_min", "clamp_min", {"min": None}, "clip")
+_if_needed("clamp_max", "clamp_max", {"max": None}, "clip")
+_if_needed("pow", "pow __pow__", {"exponent": None})
 for _name in ("abs", "erf", "expit", "reciprocal", "rsqrt", "sqrt", "square"):
-    _added(_name, _name)
-_added("minimum", "minimum", {"other": None}, operands=2)
-_added("max", "max", {"other": None, "keepdim": False}, _extreme_kind("larger", "max_along"), operands=2)
-_added("min", "min", {"other": None, "keepdim": False}, _extreme_kind("minimum", "other"), operands=2)
-_added("sum", "sum", {"dim": None, "keepdim": False})
-_added("norm", "norm vector_norm", {"p": None, "dim": None, "keepdim": False})
-_added("normalize", "normalize", {"p": 2.0, "dim": 1, "eps": 1e-12})
-_added("local_response_norm", "local_response_norm", {"size": None, "alpha": 1e-4, "beta": 0.75, "k": 1.0})
-_added("matmul", "matmul mm __matmul__", {"other": None})
-_added("stack", "stack", {"tensors": None, "dim": 0}, takes_list=True, copies=True)
-_added("select", "select", {"dim": None, "index": None}, **_PART)
-_added("narrow", "narrow", {"dim": None, "start": None, "length": None}, **_PART)
-_added("unbind", "unbind", {"dim": 0}, **_PART)
-_added("index_select", "index_select", {"dim": None, "index": None}, copies=True)
-_added("flip", "flip", {"rest": None}, copies=True)
-_added("roll", "roll", {"shifts": None, "dims": None}, copies=True)
-_added("repeat", "repeat tile", copies=True)
-_added("repeat_interleave", "repeat_interleave", {"repeats": None, "dim": None}, copies=True)
+    _if_needed(_name, _name)
+_if_needed("minimum", "minimum", {"other": None}, operands=2)
+_if_needed("max", "max", {"other": None, "keepdim": False}, _extreme_kind("larger", "max_along"), operands=2)
+_if_needed("min", "min", {"other": None, "keepdim": False}, _extreme_kind("minimum", "other"), operands=2)
+_if_needed("sum", "sum", {"dim": None, "keepdim": False})
+_if_needed("norm", "norm vector_norm", {"p": None, "dim": None, "keepdim": False})
+_if_needed("normalize", "normalize", {"p": 2.0, "dim": 1, "eps": 1e-12})
+_if_needed("local_response_norm", "local_response_norm", {"size": None, "alpha": 1e-4, "beta": 0.75, "k": 1.0})
+_if_needed("matmul", "matmul mm __matmul__", {"other": None})
+_if_needed("stack", "stack", {"tensors": None, "dim": 0}, takes_list=True, copies=True)
+_if_needed("select", "select", {"dim": None, "index": None}, **_PART)
+_if_needed("narrow", "narrow", {"dim": None, "start": None, "length": None}, **_PART)
+_if_needed("unbind", "unbind", {"dim": 0}, **_PART)
+_if_needed("index_select", "index_select", {"dim": None, "index": None}, copies=True)
+_if_needed("flip", "flip", {"rest": None}, copies=True)
+_if_needed("roll", "roll", {"shifts": None, "dims": None}, copies=True)
+_if_needed("repeat", "repeat tile", copies=True)
+_if_needed("repeat_interleave", "repeat_interleave", {"repeats": None, "dim": None}, copies=True)
 for _name in ("clip", "gate", "scalar_gate", "pixel_gain", "larger", "max_along", "stacked_total"):
-    _added(_name)
+    _if_needed(_name)
 for _name in ("pick", "rearrange", "broadcast"):
-    _added(_name, **_PART)
+    _if_needed(_name, **_PART)
 
 _op("other")  # every call that is not in the table
 

@@ -23,7 +23,7 @@ class Port:
     @property
     def channels_last(self) -> bool:
         shape = self.shape or ()
-        return len(shape) == 4 and shape[3] in IMAGE_CHANNELS and shape[1] not in IMAGE_CHANNELS
+        return len(shape) == 4 and shape[3] in IMAGE_CHANNELS and shape[1] not in IMAGE_CHANNELS and shape[2] != 1
 
     def is_planar(self, x: torch.Tensor) -> bool:
         """Return whether x is (N, C, H, W), though the file has this image channels-last."""

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import ArgumentError, BitwrightError
 from ..torch_internals import own_tensor, tree_flatten, tree_leaves, tree_map_only, version, view_base
-from .constants import Recipes, compacted, is_vector
+from .constants import Recipes, compacted, is_outer_product, is_vector
 from .inputs import Inputs, call_model, keywords_of, readings, tensors_in
 from .intercept import Forward, Interceptor, attached
 from .nodes import VIEW_WRITE, CallKey, Graph, Node, Value
@@ -134,6 +134,7 @@ class _Recorder(Interceptor):
         self.tracked = WeakIdKeyDictionary()  # tensor: (value, how often it had been written then)
         self.memories: dict[StorageWeakRef, _Memory] = defaultdict(_Memory)
         self.recipes = Recipes(self.modules)
+        self.learned = WeakIdKeyDictionary()  # the constants that are computed from parameters
         self.paused = False
 
     def run_outermost(self, module: nn.Module, path: str, forward: Forward, args: Any, kwargs: Any) -> Any:
@@ -223,6 +224,8 @@ class _Recorder(Interceptor):
             result = function(*args, **kwargs)
         if not node.inputs:
             self.recipes.note(function, args, kwargs, result)
+            if self._is_learned((args, kwargs)):
+                self.learned.update((x, None) for x in tensors_in(result))
             return result
         self._add(node)
         if isinstance(result, Tensor) and len(node.inputs) == 1 and first is not None:
@@ -276,6 +279,11 @@ class _Recorder(Interceptor):
             named = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Value)]
             if len(named) > len(inputs):  # such as a convolution with weights made from the input
                 return self._other(f"{call.op.name} with computed arguments", named)
+        if call.kind in ("pow", "pixel_gain"):  # whose layers depend on the constant's values
+            if self._is_learned(arguments):
+                return self._other(f"{call.op.name} with a learned constant", inputs)
+            if call.kind == "pixel_gain" and not all(map(is_outer_product, tensors_in(arguments))):
+                return self._other(f"{call.op.name} with a constant for each pixel", inputs)
         positions = [index for index, value in enumerate(values) if value is not None]
         module = self.modules[self.path]
         return Node(
@@ -292,6 +300,9 @@ class _Recorder(Interceptor):
             if call.kind == "batch_norm"
             else self._channel_constant(operands, positions),
         )
+
+    def _is_learned(self, structure: Any) -> bool:
+        return any(isinstance(x, nn.Parameter) or x in self.learned for x in tensors_in(structure))
 
     def _statistics(self, call: Call) -> list[Any] | None:
         """Return the recipes of a batch_norm's mean, variance, weight, bias and eps, if it has them all."""

@@ -4,6 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 
 from ..errors import ArgumentError, BitwrightWarning
-from ..graph.signature import Signature
+from ..graph.signature import Signature, signature_of
 from ..io.files import read_bytes, read_text
 from ..io.sources import Request, Source, model_source, refuse_classes
 from ..nnie import caffe
@@ -22,8 +23,9 @@ from ..nnie.simulator import read_mean
 from ..preprocess import Preprocess
 from .building import build_model
 from .caffe_layers import Translator
-from .checking import Tensors, check_model, free_batch, probes
+from .checking import Tensors, check_model, free_batch, has_nan, probes
 from .joining import join_operations
+from .prototxt import read_prototxt
 
 
 @model_source(".prototxt")
@@ -48,12 +50,12 @@ def from_cfg(request: Request) -> Source:
             f"{path} preprocesses its images in several ways. Give the prototxt, and --mean and --scale."
         )
     source.preprocess = next(iter(steps), None)
-    is_wide = [layer.name.replace(".", "/") for layer in network.layers if layer.name.endswith("_hp")]
-    source.options = {
-        "bits": 16 if config.compile_mode == 1 else None,
-        "yuv": any(spec.image_type == YUV420SP for spec in config.inputs),
-        "wide": [name for name in is_wide if config.compile_mode == 2 and hasattr(source.model, name)],
-    }
+    source.bits = 16 if config.compile_mode == 1 else None
+    source.yuv = any(spec.image_type == YUV420SP for spec in config.inputs)
+    if config.compile_mode == 2 and (signature := signature_of(source.model)) is not None:
+        marked = [layer.name.replace(".", "/") for layer in network.layers if layer.name.endswith("_hp")]
+        # A Scale that is now a part of its BatchNorm has no module, and rounds nothing.
+        source.wide = [name for each in marked if hasattr(source.model, name := signature.joined.get(each, each))]
     source.files += [locate_from_cfg(spec.mean_file, folder) for spec in config.inputs if spec.has_mean]
     return source
 
@@ -71,7 +73,7 @@ def _preprocess(spec: InputConfig, shape: tuple[int, ...], folder: Path) -> Prep
 def _source(request: Request, prototxt: Path, caffemodel: Path | None) -> tuple[Source, Network]:
     """Without a caffemodel the weights are random, until the user's checkpoint replaces them."""
     refuse_classes(request.classes)
-    network = caffe.read_prototxt(prototxt, to_convert=True)
+    network = read_prototxt(prototxt)
     images = [name for name, shape in network.inputs.items() if len(shape) == 4 and shape[1] in (1, 3)]
     if request.size is not None:
         network.inputs |= {name: (*network.inputs[name][:2], *request.size) for name in images[:1]}
@@ -83,21 +85,24 @@ def _source(request: Request, prototxt: Path, caffemodel: Path | None) -> tuple[
         message = f"{guessed[0]!r} is a PassThrough, whose order of channels is known only from one porter's converter."
         warnings.warn(f"{message} Check the outputs on real images.", BitwrightWarning, stacklevel=1)
     program = Translator(network).program
+    program.keep(request.outputs)
     join_operations(program)
     model = build_model(program, Signature(is_caffe=True))
     source = Source(model, files=[prototxt, *filter(None, [caffemodel])])
     if images:
         source.channels, height, width = network.inputs[images[0]][1:]
         source.size = height, width
-    feed = next(probes(program.inputs, None), None)
-    if feed is None:
+    feeds = list(islice(probes(program.inputs, None), 2))
+    if not feeds:
         raise ArgumentError(f"An input of {prototxt} is too large. Check its shape.")
-    own, by_opencv = (
-        _run(network, feed),
-        None if caffemodel is None else _run_in_opencv(network, prototxt, caffemodel, feed),
-    )
-    source.check = check_model(model, prototxt, "the simulator, since OpenCV 4 cannot run it here", feed, own)
-    if by_opencv is not None:
+    for feed in feeds:
+        if not has_nan(own := _run(network, feed)):
+            break
+    by_opencv = None if caffemodel is None else _run_in_opencv(network, prototxt, caffemodel, feed)
+    source.check = check_model(model, prototxt, "our Caffe simulator", feed, own)
+    if by_opencv is None:
+        source.check += " OpenCV 4 is missing, or cannot run this network."
+    else:
         source.check = check_model(model, prototxt, "OpenCV", feed, by_opencv)
     source.any_batch = free_batch(model, feed)
     return source, network
@@ -108,7 +113,7 @@ def _fill(network: Network) -> None:
     generator = torch.Generator().manual_seed(0)
     for layer in network.layers:
         inputs = [tensors.get(name, torch.empty(0)) for name in layer.bottoms]
-        shapes = (blob_shapes(layer, inputs) * 2)[: caffe.blobs_needed(layer)]
+        shapes = islice(cycle(blob_shapes(layer, inputs)), caffe.blobs_needed(layer))  # a bias is shaped as its scale
         layer.blobs = [(torch.rand(shape, generator=generator) + 0.5) / math.prod(shape[1:]) for shape in shapes]
         tensors.update(zip(layer.tops, checked_run(layer, inputs), strict=True))
 

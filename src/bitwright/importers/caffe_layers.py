@@ -34,7 +34,8 @@ class Translator:
         writes = Counter(top for layer in network.layers for top in layer.tops)
         chip, shapes = Chip(network, check=True), [torch.empty(each, device="meta") for each in network.inputs.values()]
         chip.network = network  # with each Eltwise whole
-        for self.layer, self.inputs, self.outputs in chip.trace(shapes):
+        for step in chip.trace(shapes):
+            self.layer, self.inputs, self.outputs = step  # which the functions below read
             given, first = [self.current[name] for name in self.layer.bottoms], len(self.program.operations)
             self.program.ranks |= {name: x.dim() for name, x in zip(given, self.inputs, strict=True)}
             pairs = zip(self.layer.blobs, blob_shapes(self.layer, self.inputs), strict=False)

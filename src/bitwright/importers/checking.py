@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..console import remark
 from ..errors import ArgumentError, BitwrightError
 from ..graph.signature import Port, signature_of
 from ..graph.trace import MODEL_ERRORS
@@ -28,7 +29,9 @@ def probes(ports: Sequence[Port], size: tuple[int, int] | None) -> Iterator[dict
         shapes = [_filled(port, sides or ()) for port in ports]
         if shapes not in tried and max(map(math.prod, shapes)) <= _MAX_VALUES:
             tried.append(shapes)
-            yield _random(ports, shapes, 0)
+            yield (feed := _random(ports, shapes, 0))
+            # A logarithm or a root needs positive ones.
+            yield {name: np.abs(x) if x.dtype.kind == "f" else x for name, x in feed.items()}
             if min(map(len, shapes)) < 3:
                 yield _random(ports, shapes, 0, 0.1)
 
@@ -53,6 +56,10 @@ def _random(
     return found
 
 
+def has_nan(tensors: Tensors) -> bool:
+    return any(x.dtype.kind == "f" and np.isnan(x).any() for x in tensors.values())
+
+
 def _as_inputs(feed: Tensors) -> list[Tensor]:
     return [torch.from_numpy(x.copy()) for x in feed.values()]
 
@@ -71,15 +78,15 @@ def check_model(
     def after(step: Step, values: dict[str, Any]) -> None:
         last[:] = [step]
         given = [x for x in map(values.get, step.inputs) if isinstance(x, Tensor) and x.is_floating_point()]
-        peak = max((float(x.abs().max()) for x in given if x.numel()), default=0.0)
+        peak = max((float(x.abs().nan_to_num().max()) for x in given if x.numel()), default=0.0)
         for name in (each for each in step.outputs if each in expected):
             ours, theirs = as_tensor(values[name], torch.device("cpu")), torch.from_numpy(expected[name].copy())
-            if not math.isnan(peak) and (fault := _difference(ours, theirs, tolerance, peak)):
+            if fault := _difference(ours, theirs, tolerance, peak):
                 raise ArgumentError(
                     f"{path} was not read right: the node {step.label} {fault} in {runtime}. Nothing can be made of "
                     "this import. Export that part in another form or opset, or give the model as module:factory."
                 )
-            compared.add(name)
+            compared.update([name] if not theirs.numel() or theirs.double().isfinite().any() else [])
             if isinstance(values[name], Tensor):
                 values[name] = theirs.to(ours.dtype)
 
@@ -97,6 +104,8 @@ def check_model(
         ) from error
     signature = signature_of(model)
     assert signature is not None
+    if blind := [name for name in signature.outputs if name in expected and has_nan({name: expected[name]})]:
+        remark(f"On made-up inputs, {path} gives NaN in {blind[0]!r}. Those values could not be checked.")
     errors = [
         _relative(y, expected[name]) for name, y in zip(signature.outputs, outputs, strict=True) if name in expected
     ]

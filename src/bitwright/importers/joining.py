@@ -45,7 +45,7 @@ def _join_biases(program: Program) -> None:
     readers = program.readers()
     for layer in filter(program.has_weights, program.operations):
         add, *others = readers[layer.outputs[0]] or [layer]
-        if others or add.op != "Add" or any(layer.inputs[2:]) or layer.outputs[0] in program.outputs:
+        if others or add.op != "Add" or any(layer.inputs[2:]) or layer.outputs[0] in program.visible:
             continue
         bias, weight = (
             program.constants.get(name) for name in (add.inputs[add.inputs[0] == layer.outputs[0]], layer.inputs[1])
@@ -67,7 +67,8 @@ def _candidates(slope: float) -> Iterator[tuple[str, dict[str, Any]]]:
     yield "Gelu", {"approximate": "tanh"}
     yield "HardSigmoid", {"alpha": 1 / 6, "in_one_call": True}
     yield "Clip", {"min": 0.0, "max": 6.0}
-    yield "LeakyRelu", {"alpha": slope}
+    if slope not in (0, 1):
+        yield "LeakyRelu", {"alpha": slope}
 
 
 def _join_activations(program: Program) -> None:
@@ -80,13 +81,16 @@ def _join_activations(program: Program) -> None:
     for source in [name for each in program.operations for name in each.outputs if name in inner]:
         for last, parts, y in reversed(list(_functions_of(source, program, readers, places))):
             is_closed = all(set(readers[each.outputs[0]]) <= parts for each in parts - {last})
-            if len(parts) < 2 or not is_closed or not inner.issuperset(each.outputs[0] for each in parts):
+            if last.op == "Identity" or sum(each.op != "Identity" for each in parts) < 2 or not is_closed:
+                continue
+            hidden = {each.outputs[0] for each in parts - {last}}
+            if not inner.issuperset({*hidden, last.outputs[0]}) or hidden & program.kept:
                 continue
             known = ((op, each) for op, each in _candidates(-float(y[-1])) if _agrees(y, op, each))
             if (found := next(known, None)) is not None:
                 program.joined |= {each.module: last.module for each in parts - {last}}
                 last.inputs, (last.op, last.attributes) = [source], found
-                inner -= {each.outputs[0] for each in parts - {last}}
+                inner -= hidden
                 break
 
 

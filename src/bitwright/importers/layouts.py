@@ -35,7 +35,7 @@ def make_channels_first(program: Program) -> None:
         each.inputs = [same.get(name, name) for name in each.inputs]
         order = each.attributes.get("perm") if each.op == "Transpose" and not each.when else None
         count = _map_inputs(each, program) if each in wanted else 0
-        if order == _TO_FIRST and each.inputs[0] in twins and each.outputs[0] not in program.outputs:
+        if order == _TO_FIRST and each.inputs[0] in twins and each.outputs[0] not in program.visible:
             same[each.outputs[0]] = twins[each.inputs[0]]
         elif any(name in twins for name in each.inputs[:count]):
             inputs = [*map(twin_of, each.inputs[:count]), *each.inputs[count:]]

@@ -1,6 +1,7 @@
 """A file's network as a list of operators, which readers write and passes rewrite."""
 
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -40,6 +41,17 @@ class Program:
     types: dict[str, torch.dtype] = field(default_factory=dict)  # likewise
     planar: dict[str, str] = field(default_factory=dict)  # for each channels-last input, its channels-first twin
     joined: dict[str, str] = field(default_factory=dict)  # as in `Signature`
+    kept: set[str] = field(default_factory=set)  # inner tensors that the user has named, which must stay
+
+    @property
+    def visible(self) -> set[str]:
+        """The tensors that no pass may remove."""
+        return self.kept.union(self.outputs)
+
+    def keep(self, names: Collection[str]) -> None:
+        """Keep these tensors, and the results of the modules of these names."""
+        for each in self.operations:
+            self.kept.update(name for name in each.outputs if name and (name in names or each.module in names))
 
     def readers(self) -> dict[str, list[Operation]]:
         found = defaultdict(list)
@@ -78,7 +90,7 @@ class Program:
 
     def prune(self) -> None:
         """Drop the operations and results that no output needs."""
-        needed, kept = set(self.outputs), []
+        needed, kept = self.visible, []
         for each in reversed(self.operations):
             if not needed.isdisjoint(each.outputs):
                 while each.op not in ("Split", EMBEDDED) and each.outputs[-1] not in needed:

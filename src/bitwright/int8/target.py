@@ -12,10 +12,10 @@ from torch import nn
 from ..errors import ArgumentError, require
 from ..formats import Affine
 from ..formats.base import Granularity
-from ..graph.heads import deployed
 from ..graph.inputs import Inputs, tensors_in
 from ..graph.nodes import Node
 from ..graph.signature import signature_of
+from ..graph.ultralytics_models import deployed
 from ..io.files import MIB, PathLike, read_bytes
 from ..io.ownership import file_claim, is_ours, typed_path
 from ..io.staging import claimed
@@ -62,7 +62,7 @@ class Int8(Target):
 
     def annotate(self, node: Node, sole_reader: bool) -> QuantSpec:
         op = node.op
-        if node.name in ("div", "pad") or op.is_added:
+        if node.name in ("div", "pad") or op.only_if_needed:
             return _FLOAT
         if node.name == "dropout":  # in training it scales the levels
             return QuantSpec("pass")

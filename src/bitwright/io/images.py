@@ -149,9 +149,16 @@ class ImageBatches:
             yield x if self.labels is None else (x, torch.tensor([self.labels[path] for path in paths]))
 
 
+def open_image(path: Path, formats: Sequence[str]) -> Image.Image:
+    try:
+        return Image.open(path, formats=list(formats))
+    except ImportError as error:  # Ultralytics patches Pillow to try a HEIF plugin on each file that it refuses
+        raise OSError("it is damaged, or no image") from error
+
+
 def _open(path: Path, mode: str) -> Image.Image:
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_FORMATS) as file:
+        with warnings.catch_warnings(action="ignore"), open_image(path, _FORMATS) as file:
             if file.width * file.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             image = ImageOps.exif_transpose(file)

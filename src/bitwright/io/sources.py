@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -46,7 +45,9 @@ class Source:
     any_batch: bool = True
     observers: dict[str, Tensor] = field(default_factory=dict)  # from a prepared model's checkpoint
     check: str = ""  # how the model was checked against its file
-    options: dict[str, Any] = field(default_factory=dict)  # `convert`'s defaults for it: bits, yuv and wide modules
+    bits: int | None = None  # this and the next two are `convert`'s defaults for NNIE, from a mapper's cfg
+    yuv: bool = False
+    wide: list[str] = field(default_factory=list)  # the modules with 16 bits among those with 8
     files: list[Path] = field(default_factory=list)  # those that it was read from, beside the one that was named
 
     def __post_init__(self) -> None:
@@ -63,6 +64,7 @@ class Request:
         pretrained: False if the user's own weights will be loaded afterwards.
         classes: With `size`, what the user gave, or None.
         must_check: Whether a model that cannot be checked against its file is an error.
+        outputs: The modules or tensors at which the user ends the network, which the model must keep apart.
     """
 
     name: str
@@ -72,6 +74,7 @@ class Request:
     _weights: Checkpoint | None = field(default=None, repr=False, compare=False)  # their keys show the architecture
     caffemodel: Path | None = None
     must_check: bool = False
+    outputs: tuple[str, ...] = ()
 
 
 Loader = Callable[[Request], Source]
@@ -99,7 +102,7 @@ def load(source: PathLike, *, weights: PathLike | None = None, classes: int | No
         weights: A safetensors file or a torch checkpoint, of a float or a prepared model; or a prototxt's caffemodel.
         classes: How many classes those weights have, for timm's and torchvision's models.
     """
-    found = _from_name(source, weights, classes, None, False)
+    found = _from_name(source, weights, classes)
     vars(found.model)[_NOTES] = (
         {name: each for name, each in vars(found).items() if name != "model"},
         _checksum(found.model),
@@ -108,11 +111,15 @@ def load(source: PathLike, *, weights: PathLike | None = None, classes: int | No
 
 
 def open_source(
-    source: nn.Module | PathLike, weights: PathLike | None, classes: int | None, size: tuple[int, int] | None
+    source: nn.Module | PathLike,
+    weights: PathLike | None,
+    classes: int | None,
+    size: tuple[int, int] | None,
+    outputs: tuple[str, ...] = (),
 ) -> Source:
     """Return a float model that the caller may change: a new one, or a copy of the user's own."""
     if not isinstance(source, nn.Module):
-        found = _from_name(source, weights, classes, size, True)
+        found = _from_name(source, weights, classes, size, True, outputs)
         if weights is None and _loader_for(str(source)) is None:
             remark(f"There is no --weights, so the weights are those that {str(source).rpartition(':')[2]} gives.")
         return found
@@ -154,7 +161,12 @@ def _checksum(model: nn.Module) -> int:
 
 
 def _from_name(
-    source: PathLike, weights: PathLike | None, classes: int | None, size: tuple[int, int] | None, must_check: bool
+    source: PathLike,
+    weights: PathLike | None,
+    classes: int | None,
+    size: tuple[int, int] | None = None,
+    must_check: bool = False,
+    outputs: tuple[str, ...] = (),
 ) -> Source:
     if not isinstance(source, str | os.PathLike):
         raise ArgumentError(
@@ -167,7 +179,7 @@ def _from_name(
     loader, name = _loader_for(text) or (_from_factory, text)
     is_caffe = name.lower().endswith(_CAFFE) and isinstance(weights, str | os.PathLike) and not holds_weights(weights)
     checkpoint, caffemodel = (None, Path(weights)) if is_caffe and weights else (_read(weights), None)
-    found = loader(Request(name, weights is None, classes, size, checkpoint, caffemodel, must_check))
+    found = loader(Request(name, weights is None, classes, size, checkpoint, caffemodel, must_check, outputs))
     if not isinstance(found, Source):
         raise ArgumentError(f"The loader of {text!r} returned a {type(found).__name__}. Return extend.Source(model).")
     return _with_weights(found, checkpoint)

@@ -1,10 +1,8 @@
 """Read and write the two files of a Caffe model: the prototxt and the caffemodel."""
 
 import math
-import re
-import warnings
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cache
 from importlib.resources import files
@@ -17,7 +15,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, te
 from google.protobuf.message import DecodeError
 from torch import Tensor
 
-from ..errors import ArgumentError, BitwrightWarning
+from ..errors import ArgumentError
 from ..io.files import MIB, decode, read_bytes, read_text
 from ..io.kinds import Kind, expecting
 from .caffe_fields import OTHER_NAMES, PARAMETERS, SIDED, is_included, to_layer
@@ -26,7 +24,7 @@ from .rare_layers import FOREIGN
 
 MAX_TEXT = 4 * MIB
 MAX_WEIGHTS = 2048 * MIB  # protobuf's own limit
-_KNOWN = {*TYPES, *OTHER_NAMES, "Input", ""}
+KNOWN_TYPES = {*TYPES, *OTHER_NAMES, "Input", ""}
 
 
 def message(name: str) -> Any:
@@ -41,17 +39,11 @@ def _message_classes() -> Mapping[str, Any]:
     return message_factory.GetMessages(schema.file, descriptor_pool.DescriptorPool())
 
 
-def read_prototxt(path: Path, to_convert: bool = False) -> Network:
-    """Read a network's inputs and layers, without their blobs. The schema is not recursive, which limits nesting.
-
-    A network `to_convert` may have layers that the mapper lacks, and post-processing of any type, which is left out.
-    """
+def read_prototxt(path: Path) -> Network:
+    """Read a network's inputs and layers, without their blobs. The schema is not recursive, which limits nesting."""
     with expecting(path, Kind.PROTOTXT):
-        text = read_text(path, MAX_TEXT)
-        network = _to_network(path, _without_post_processing(path, text) if to_convert else text)
-    if not to_convert and (
-        foreign := [f"{each.name} ({each.type})" for each in network.layers if each.type in FOREIGN]
-    ):
+        network = to_network(path, read_text(path, MAX_TEXT))
+    if foreign := [f"{each.name} ({each.type})" for each in network.layers if each.type in FOREIGN]:
         raise ArgumentError(
             f"{path} has layers that cannot be simulated: {', '.join(foreign[:10])}. Cut the network before them, or "
             "give it to convert, which writes other layers for them."
@@ -59,44 +51,12 @@ def read_prototxt(path: Path, to_convert: bool = False) -> Network:
     return network
 
 
-def _without_post_processing(path: Path, text: str) -> str:
-    """Blank out the layers of unknown types, such as DetectionOutput, and all after them, unless one has weights."""
-    net, lost, dropped = _parse_known_fields(text), set[str](), {}
-    for index, entry in enumerate(net.layer):
-        if is_included(entry, net.state) and (entry.type not in _KNOWN or not lost.isdisjoint(entry.bottom)):
-            lost.update(entry.top)
-            dropped[index] = entry
-    spans = list(_layer_spans(text))
-    has_weights = any(each.type in (*WEIGHTED, *OTHER_NAMES) for each in dropped.values())
-    if not dropped or has_weights or len(spans) != len(net.layer):
-        return text
-    for start, end in (spans[index] for index in reversed(dropped)):
-        text = text[:start] + "\n" * text.count("\n", start, end) + text[end:]
-    kinds = ", ".join(dict.fromkeys(each.type for each in dropped.values() if each.type not in _KNOWN))
-    message = (
-        f"The model ends before the layers of {path} that are of the type {kinds}. Your program must compute those."
-    )
-    warnings.warn(message, BitwrightWarning, stacklevel=1)
-    return text
-
-
-def _layer_spans(text: str) -> Iterator[tuple[int, int]]:
-    depth, start = 0, None
-    for token in re.finditer(r"""#.*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'|\blayer\b|[{}]""", text):
-        depth += {"{": 1, "}": -1}.get(token[0], 0)
-        if not depth and token[0] == "layer":
-            start = token.start()
-        elif not depth and token[0] == "}" and start is not None:
-            yield start, token.end()
-            start = None
-
-
-def _to_network(path: Path, text: str) -> Network:
+def to_network(path: Path, text: str) -> Network:
     try:
         net = text_format.Parse(text, message("Net"))
     except (text_format.ParseError, ValueError) as error:
         # Most often the unknown field belongs to an unknown layer, and that is the more useful thing to say.
-        _check_types(path, _parse_known_fields(text))
+        _check_types(path, parse_known_fields(text))
         raise ArgumentError(
             f"Cannot read {path}, line {str(error)[:200]} Correct or remove that field, or check the braces before it."
         ) from error
@@ -127,7 +87,7 @@ def _to_network(path: Path, text: str) -> Network:
     return network
 
 
-def _parse_known_fields(text: str) -> Any:
+def parse_known_fields(text: str) -> Any:
     """Parse up to the first syntax error, and skip unknown fields."""
     net = message("Net")
     with suppress(text_format.ParseError, ValueError, RecursionError):  # protobuf counts no levels in what it skips
@@ -137,8 +97,10 @@ def _parse_known_fields(text: str) -> Any:
 
 def _check_types(path: Path, net: Any) -> None:
     if net.layers:
-        raise ArgumentError(f"{path} has Caffe's old `layers`. Convert it with Caffe's upgrade_net_proto_text.")
-    unknown = [entry for entry in net.layer if entry.type not in _KNOWN and is_included(entry, net.state)]
+        raise ArgumentError(
+            f"{path} has Caffe's old `layers`. Give it to convert, or to Caffe's upgrade_net_proto_text."
+        )
+    unknown = [entry for entry in net.layer if entry.type not in KNOWN_TYPES and is_included(entry, net.state)]
     if unknown:
         listed = ", ".join(f"{entry.name} ({entry.type})" for entry in unknown[:10])
         raise ArgumentError(f"{path} has layers that cannot be simulated: {listed}. Cut the network before them.")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..graph.nodes import VIEW_WRITE, Node, Value
 from ..graph.signature import Signature
-from ..plan.annotation import BLOCKED, Annotation
+from ..plan.annotation import AFTER_UNSUPPORTED, Annotation
 from ..plan.folding import Channels, fold_weights
 from .layers import Layer
 from .lowering import lower, lowering_of, placeholder
@@ -131,7 +131,7 @@ class Emitter(Recorder):
         except Unsupported as reason:
             # Go on from a stand-in, so that every problem is found in one run. Only the first of a run is news.
             is_news = not node.op.view or all(self.names[self.tensors[value]] != "?" for value in node.inputs)
-            if is_news and str(reason) != BLOCKED:
+            if is_news and str(reason) != AFTER_UNSUPPORTED:
                 self.problems[node] = str(reason)
             results = [placeholder(value) for value in node.outputs]
             self.names.update(dict.fromkeys(results, "?"))
@@ -139,9 +139,9 @@ class Emitter(Recorder):
         self.tensors.update(zip(node.outputs, results, strict=True))
 
     def _lowered(self, node: Node, inputs: list[Tensor]) -> list[Tensor]:
-        reserved = [
-            self.new_name() for _ in range(names_taken(node) or (node.kind == "silu" and node.module in self.joined))
-        ]
+        # Version 0.1 named two layers for a SiLU that a file spells out, and an output may have the second's name.
+        was_spelled_out = node.kind == "silu" and node.module in self.joined
+        reserved = [self.new_name() for _ in range(1 if was_spelled_out else names_taken(node))]
         if reserved:
             self.stem += "_part"
         results = lower(self, node, inputs, **self._changes(node, inputs[0]))

@@ -112,7 +112,7 @@ def was_unfolded(node: Node, annotation: Annotation) -> bool:
     """Return whether a call that is folded now had a layer, and so a name, of its own."""
     layer = annotation.folded_into.get(node)
     return layer is not None and any(
-        each.call == node.call and each.constants for each in annotation.fold_of(layer).steps
+        each.call == node.call and not each.is_norm_module for each in annotation.fold_of(layer).steps
     )
 
 

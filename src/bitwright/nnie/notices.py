@@ -12,7 +12,7 @@ from ..plan.plan import Plan
 from .cost import Cost
 from .layers import WEIGHTED
 from .limits import MAX_SEEN_LAYERS
-from .lowering.stand_ins import STAND_INS
+from .lowering import stand_ins_of
 from .parameters import bias_steps
 from .simulator import Simulator
 
@@ -83,10 +83,10 @@ def missing_outputs(
 def stand_ins(annotation: Annotation, error: float | None) -> list[str]:
     if error is None:
         return []
-    notes = dict.fromkeys(spec.note for node, spec in annotation.specs.items() if node.kind in STAND_INS)
+    notes = dict.fromkeys(annotation.specs[node].note for node in stand_ins_of(annotation.specs))
     return [
         f"The chip runs {some(list(notes))}. In float, that moves the outputs by {error:.1%} on the example. "
-        "Training and fine-tuning compute the same, and so make up for it."
+        "A prepared model computes the same, so training or fine-tuning it can make up for that."
     ]
 
 

@@ -11,9 +11,9 @@ from torch import nn
 
 from ..errors import ArgumentError
 from ..formats import GFPQ
-from ..graph.heads import deployed
 from ..graph.inputs import Inputs
 from ..graph.nodes import Graph, Node
+from ..graph.ultralytics_models import deployed
 from ..io.files import PathLike
 from ..io.ownership import Claim, typed_path
 from ..io.staging import claimed
@@ -94,7 +94,7 @@ class NNIE(Target):
         yuv: bool = False,
         keep_names: bool = False,
     ) -> Export:
-        if not calibration:  # a dry run, which a host's part could not stop
+        if not calibration:  # a dry run. A host's part that cannot be written only gives a warning
             settings = runtime_of(model).settings
             return write_mapper_files(model, example, folder, name, settings, None, yuv, keep_names, writes_host=False)
         return export_nnie(model, example, folder, name=name, calibration=calibration, yuv=yuv, keep_names=keep_names)

@@ -8,7 +8,7 @@ from ..graph.nodes import Value
 from ..graph.replay import calls_for, replay
 from ..plan.annotation import Annotation
 from ..preprocess import Preprocess
-from .lowering.stand_ins import STAND_INS
+from .lowering import stand_ins_of
 from .simulator import Simulator
 
 # Room for TF32 and half precision in the model. A wrong layer is off by far more.
@@ -54,7 +54,7 @@ def verify_network(
 
 def _with_stand_ins(annotation: Annotation, sources: list[Value], results: list[Value]) -> dict[Value, Tensor]:
     """Return what the model gives with the functions that the chip has in place of its own, if it has any."""
-    replaced = {node: STAND_INS[node.kind] for node in annotation.specs if node.kind in STAND_INS}
+    replaced = stand_ins_of(annotation.specs)
     if not replaced:
         return {}
     return replay(calls_for(annotation.graph.log, results, sources), {x: sample_of(x) for x in sources}, replaced)

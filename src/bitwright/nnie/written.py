@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 from google.protobuf import text_format
-from PIL import Image
 
 from ..io.files import MIB, read_bytes
+from ..io.images import open_image
 from ..io.ownership import Claim, append_record, file_claim, files_in, is_ours, recorded_files, tensor_notes
 from . import caffe, manifest
 from .calibration import COUNTS
@@ -27,7 +27,7 @@ _CFG = (
 
 def export_names(name: str, preprocessed: bool, calibrated: bool) -> list[str]:
     """Return the files that an export may have, if its model has one input."""
-    suffixes = ["cfg", "prototxt", "stock.prototxt", "caffemodel", MANIFEST, HEADER]
+    suffixes = ["cfg", "prototxt", "stock.prototxt", "caffemodel", MANIFEST, HEADER, HOST]
     suffixes += ["mean.txt"] * preprocessed + ["calibration.txt"] * calibrated
     suffixes += [f"calibration/{index:02}.png" for index in range(COUNTS[-1]) if preprocessed and calibrated]
     return [f"{name}.{each}" for each in suffixes]
@@ -96,7 +96,7 @@ def _listed_images(folder: Path, stem: str, shape: list[int]) -> Iterator[str]:
         return 0 < len(lines) <= COUNTS[-1] and lines == [f"./{each}" for each in images]
 
     def is_image(path: Path) -> bool:
-        with Image.open(path, formats=["PNG"]) as image:
+        with open_image(path, ["PNG"]) as image:
             return [1, len(image.getbands()), image.height, image.width] == shape and not image.info
 
     if is_ours(folder, listing, is_list) and (found := [each for each in images if is_ours(folder, each, is_image)]):

@@ -19,7 +19,7 @@ from .settings import Settings, override_for
 from .target import QuantSpec, Target
 
 MAX_DECODING_WEIGHTS = 64
-BLOCKED = "it comes after an op that the chip cannot run"
+AFTER_UNSUPPORTED = "it comes after an op that the chip cannot run"
 _NO_BATCH = "its first axis is not the batch. Keep the batch there"
 Join = Literal["own", "joint", "float"]
 
@@ -104,17 +104,24 @@ def modules_by_path(model: nn.Module) -> dict[str, nn.Module]:
 def annotate(graph: Graph, modules: dict[str, nn.Module], settings: Settings) -> Annotation:
     """The target's patterns are joined in the graph itself."""
     by_path = targets_by_path(modules, settings)
-    _join(graph, modules, settings, by_path)
+    on_chip = _cannot_leave_chip(graph, settings)
+    _join(graph, modules, settings, by_path, on_chip)
     targets = {node: by_path[node.module] for node in graph.nodes}
 
     def may_fold(node: Node, step: FoldStep) -> bool:
-        is_allowed = settings.folds_constants or not step.constants
+        is_allowed = settings.folds_constants or step.is_norm_module
         return is_allowed and all(targets[each] is not None for each in (node, *node.producers))
+
+    def runs_on_chip(node: Node) -> bool:
+        if isinstance(node.constant, FoldStep):  # a sum of branches
+            return True
+        spec = settings.target.annotate(node, False)
+        return not spec.unsupported and (spec.fallback is None or node in on_chip)
 
     folds, unfolded = find_folds(graph, modules, may_fold)
     folded_into = {node: layer for layer, chain in folds.items() for node in chain}
     # What folds needs no layer of its own, so it does not matter if the chip has none.
-    network = network_nodes(graph, lambda node: settings.target.annotate(node, False))
+    network = network_nodes(graph, runs_on_chip)
     network.update(node for node, layer in folded_into.items() if layer in network)
     found = Annotation(
         graph, modules, network, targets, folds, unfolded, _input_scales(graph, settings), {}, folded_into
@@ -129,7 +136,9 @@ def annotate(graph: Graph, modules: dict[str, nn.Module], settings: Settings) ->
             is_folded = found.is_folded(node)
             spec = found.specs[node] = QuantSpec() if is_folded else target.annotate(node, found.is_sole_reader(node))
             if spec.fallback is not None and (node in blocked or not _has_batch(node.inputs[0], graph)):
-                spec = found.specs[node] = replace(spec.fallback, unsupported=BLOCKED if node in blocked else _NO_BATCH)
+                spec = found.specs[node] = replace(
+                    spec.fallback, unsupported=AFTER_UNSUPPORTED if node in blocked else _NO_BATCH
+                )
             if spec.unsupported:
                 blocked.add(node)
             _check_spec(spec, node, target)
@@ -143,17 +152,27 @@ def annotate(graph: Graph, modules: dict[str, nn.Module], settings: Settings) ->
     return found
 
 
-def _join(graph: Graph, modules: dict[str, nn.Module], settings: Settings, targets: dict[str, Target | None]) -> None:
+def _cannot_leave_chip(graph: Graph, settings: Settings) -> set[Node]:
+    """Return the layers and the ops between them, and those between them and an image that the chip preprocesses."""
+    layers = weighted_nodes(graph)
+    steps = steps_by_input(settings.preprocess, [value.shape for value in graph.inputs])
+    first = [node for value, step in zip(graph.inputs, steps, strict=True) if step for node in value.consumers]
+    return graph.ancestors(layers) & graph.descendants(layers + first)
+
+
+def _join(
+    graph: Graph, modules: dict[str, nn.Module], settings: Settings, targets: dict[str, Target | None], inner: set[Node]
+) -> None:
     ends = {value.producer for value in graph.results_of(settings.outputs)}
 
     def may_merge(nodes: list[Node]) -> bool:
         inside = {node for node in nodes if set(node.consumers) & set(nodes)}
-        return {targets[node.module] for node in nodes} == {targets[nodes[0].module]} - {None} and not inside & ends
+        is_alike = {targets[node.module] for node in nodes} == {targets[nodes[0].module]} - {None}
+        return is_alike and any(node in inner for node in nodes if node.name == "add") and not inside & ends
 
     if settings.target.merges_branches and settings.folds_constants:
         merge_branches(graph, modules, may_merge)
-    before = graph.ancestors(weighted_nodes(graph))
-    settings.target.join(graph, {node for node in before if targets[node.module] is not None})
+    settings.target.join(graph, {node for node in inner if targets[node.module] is not None})
 
 
 def _has_batch(value: Value, graph: Graph) -> bool:
@@ -287,7 +306,7 @@ def weighted_nodes(graph: Graph) -> list[Node]:
     return [node for node in weighted if not decodes(node)] or weighted
 
 
-def network_nodes(graph: Graph, spec_of: Callable[[Node], QuantSpec]) -> set[Node]:
+def network_nodes(graph: Graph, runs_on_chip: Callable[[Node], bool]) -> set[Node]:
     """Return the weighted layers and all between them, and the ops before and after that the chip runs."""
     weighted = weighted_nodes(graph)
     before, after = graph.ancestors(weighted), graph.descendants(weighted)
@@ -296,10 +315,8 @@ def network_nodes(graph: Graph, spec_of: Callable[[Node], QuantSpec]) -> set[Nod
     # Ops ahead of the first weights count only if the chip can run everything back to the model's input.
     reachable = set(body)
     for node in graph.nodes:
-        if node not in body and all(each in reachable for each in node.producers):
-            spec = spec_of(node)
-            if not spec.unsupported and (spec.fallback is None or node in before):
-                reachable.add(node)
+        if node not in body and all(each in reachable for each in node.producers) and runs_on_chip(node):
+            reachable.add(node)
 
     # Trailing ops count only if the chip can run everything on to the outputs. Half a decoder only loses precision.
     needed = graph.needed_for(graph.outputs)

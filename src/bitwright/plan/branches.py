@@ -33,7 +33,7 @@ def merge_branches(graph: Graph, modules: Modules, may_merge: Callable[[list[Nod
         main = max(layers, key=lambda each: each.layer.arguments["weight"].numel() if each.layer else 0, default=None)
         if main is None or main.layer is None or len(terms) != len(leaves):
             continue
-        if sum(not step.constants for step in Fold.of(main.steps, modules).steps) > 1:
+        if sum(step.is_norm_module for step in Fold.of(main.steps, modules).steps) > 1:
             continue  # a layer takes in one BatchNorm
         if not all(each.source is main.source and _fits(each.layer, main.layer) for each in terms.values()):
             continue
@@ -112,5 +112,5 @@ def _take_in(value: Value, top: Node, terms: dict[Value, _Term], modules: Module
             for term in map(terms.__getitem__, [other] if is_leaf else _leaves(other.producer, [])):  # type: ignore[arg-type]
                 branches.append(Branch(term.layer.module if term.layer else None, Fold.of(term.steps, modules)))
             other.consumers.remove(node)
-        node.constant = FoldStep(node.call, BRANCHES, (tuple(branches), shape), node.positions[index])
+        node.constant = FoldStep(node.call, BRANCHES, (), node.positions[index], tuple(branches), shape)
         node.inputs, node.positions, value = [value], [node.positions[index]], node.outputs[0]

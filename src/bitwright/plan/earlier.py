@@ -17,10 +17,12 @@ def earlier_plans(graph: Graph, modules: dict[str, nn.Module], settings: Setting
     """Yield each plan that may have been stored for this graph, with the settings that continue it."""
     overrides = {glob: each and each.released() for glob, each in settings.overrides.items()}
     has_changed = settings.target.released() is not settings.target
-    choices = [settings] + [replace(settings, folds_constants=False)] * settings.folds_constants
     weights = [site.weights for site in build_plan(graph, modules, settings).sites if site.weights is not None]
     is_merged = any(step.op == BRANCHES for each in weights for step in each.fold.steps)
-    for each in choices[is_merged:]:  # branches that were trained apart stay apart
+    choices = [] if is_merged else [settings]  # branches that were trained apart stay apart
+    if settings.folds_constants:
+        choices.append(replace(settings, folds_constants=False))
+    for each in choices:
         if each is not settings:
             yield each, build_plan(graph, modules, each)
         if has_changed:

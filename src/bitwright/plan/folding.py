@@ -19,9 +19,7 @@ from ..torch_internals import BatchNormBase
 Modules = Mapping[str, Any]  # by path
 # From a layer's bias to the factor on each output channel's weights, and the folded bias.
 Vectors = Callable[[Tensor | None], tuple[Tensor, Tensor | None]]
-BRANCHES = (
-    "branches"  # the op of a step that adds other layers' results. Its constants are those, and the weight's shape
-)
+BRANCHES = "branches"  # the op of a step that adds the results of other layers
 
 
 @dataclass(frozen=True)
@@ -32,6 +30,12 @@ class FoldStep:
     op: str  # "batch_norm", or "mul", "div", "add", "sub" or "rsub" with the layer's result as the first operand
     constants: tuple[Recipe, ...] = ()  # its other arguments; none for a BatchNorm module, which has them itself
     position: int = 0  # where the call really has the layer's result
+    branches: tuple["Branch", ...] = ()  # for BRANCHES, as is the next
+    shape: tuple[int, ...] = ()  # of the layer's weight
+
+    @property
+    def is_norm_module(self) -> bool:
+        return self.op == "batch_norm" and not self.constants
 
     @staticmethod
     def of(node: Node, module: nn.Module) -> "FoldStep | None":
@@ -70,8 +74,8 @@ class FoldStep:
             )
             return own if scale is None else (scale * own[0], own[1])
         if self.op == BRANCHES:
-            biases = [bias, *(each.folded(modules, device, self.constants[1])[1] for each in self.constants[0])]
-            zeros = torch.zeros(self.constants[1][0], device=device)
+            biases = [bias, *(each.folded(modules, device, self.shape)[1] for each in self.branches)]
+            zeros = torch.zeros(self.shape[0], device=device)
             return zeros + 1 if scale is None else scale, sum((each for each in biases if each is not None), zeros)
         (constant,), scale = self.values(modules, device), 1.0 if scale is None else scale
         if self.op in ("mul", "div"):
@@ -103,12 +107,12 @@ class Fold:
     @property
     def norm(self) -> str | None:
         """The path of the BatchNorm module among them."""
-        return next((step.call.module for step in self.steps if not step.constants), None)
+        return next((step.call.module for step in self.steps if step.is_norm_module), None)
 
     @property
     def is_plain(self) -> bool:
         """Whether it is one BatchNorm module or nothing, which is what the fused kernels fold."""
-        return not any(step.constants for step in self.steps)
+        return all(step.is_norm_module for step in self.steps)
 
     def modules(self) -> list[str]:
         return list(dict.fromkeys(step.call.module or "(model)" for step in self.steps))
@@ -138,12 +142,10 @@ class BoundFold:
     def added_weights(self) -> Iterator[Tensor]:
         """Yield what each merged branch adds to the folded weight."""
         for index, step in enumerate(self.fold.steps):
-            for branch in step.constants[0] if step.op == BRANCHES else ():
-                weight, later = (
-                    branch.folded(self.modules, self.device, step.constants[1])[0],
-                    self.fold.steps[index + 1 :],
-                )
-                vectors = Fold(tuple(each for each in later if each.op != BRANCHES)).bound(self.modules, self.device)
+            later = Fold(tuple(each for each in self.fold.steps[index + 1 :] if each.op != BRANCHES))
+            for branch in step.branches:
+                weight = branch.folded(self.modules, self.device, step.shape)[0]
+                vectors = later.bound(self.modules, self.device)
                 yield fold_weights(weight, None, Channels(False, 1), vectors)[0]
 
 
@@ -163,7 +165,7 @@ class Branch:
             weight, bias = modules[self.module].weight, getattr(modules[self.module], "bias", None)
         weight, bias = fold_weights(weight, bias, Channels(False, 1), self.fold.bound(modules, device))
         margins = [(big - small) // 2 for big, small in zip(shape[2:], weight.shape[2:], strict=True)]
-        return F.pad(weight, [each for each in reversed(margins) for _ in "ab"]), bias
+        return F.pad(weight, [side for each in reversed(margins) for side in (each, each)]), bias
 
 
 def find_folds(
@@ -186,16 +188,12 @@ def _chain(layer: Node, modules: Modules, allows: Callable[[Node, FoldStep], boo
         step = FoldStep.of(node, modules[node.module])
         if step is None or node.arguments.get("training") or not allows(node, step):
             break
-        if not step.constants and has_norm:
+        if step.is_norm_module and has_norm:
             break
-        if (
-            step.constants
-            and step.op != BRANCHES
-            and not (node in inner or _is_merged(node) or _is_norm_module(step, layer))
-        ):
+        if step.constants and not (node in inner or _is_merged(node) or _has_own_module(step, layer)):
             break  # it may be decoding, which only eval mode runs
         chain.append(node)
-        value, has_norm = node.outputs[0], has_norm or not step.constants
+        value, has_norm = node.outputs[0], has_norm or step.is_norm_module
         constant = node.arguments["input" if step.position else "other"] if node.kind in ("mul", "add") else None
         if (
             node.kind == "batch_norm"
@@ -213,7 +211,7 @@ def _is_merged(step: Node) -> bool:
     return is_step and node is not None and (isinstance(node.constant, FoldStep) or _is_merged(node))
 
 
-def _is_norm_module(step: FoldStep, layer: Node) -> bool:
+def _has_own_module(step: FoldStep, layer: Node) -> bool:
     """Return whether the step is the work of a module of its own, from that module's tensors."""
     path = step.call.module
     is_around = not path or f"{layer.module}.".startswith(f"{path}.")

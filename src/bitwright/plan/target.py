@@ -59,8 +59,8 @@ class QuantSpec:
         unsupported: Why the op cannot be exported, and the cure.
         input_factors: What each input is multiplied by before it is rounded, if not all by 1.
         unshared: With "joined", the inputs that reach the op through a layer of their own, whoever else reads them.
-        fallback: Set for a form that the chip runs only where it must: ahead of a layer, and with nothing before it
-            that it cannot run. After the last layer the op is left to the host, and elsewhere this spec applies.
+        fallback: Set for a form that the chip runs only where it must: between layers, or between one and an image
+            that it preprocesses. Elsewhere the op is the host's. After an op that the chip lacks, this spec applies.
     """
 
     inputs: Literal["own", "if_read", "joined", "float", "pass"] = "float"

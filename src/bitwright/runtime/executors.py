@@ -13,7 +13,7 @@ from ..formats import straight_through
 from ..graph.inputs import tensors_in
 from ..graph.ops import Call, as_rectifier
 from ..kernels.weights import round_bias
-from ..plan.folding import BRANCHES, FoldStep, fold_weights, widened
+from ..plan.folding import FoldStep, fold_weights, widened
 from ..plan.plan import Plan, Quantizer, Site, Weights
 from ..saved_tensors import Coded
 from ..torch_internals import version, view_base
@@ -347,13 +347,13 @@ class Reference(Executor):
         spec = layer.weights
         assert spec is not None
         step = next(each for each in spec.fold.steps if each.call == site.call)
-        if self.has_live_norm(spec) if step.constants else call.arguments()["training"]:
-            if step.constants or not self.step.recomputing:
+        if call.arguments()["training"] if step.is_norm_module else self.has_live_norm(spec):
+            if not step.is_norm_module or not self.step.recomputing:
                 return call.run()
             # The statistics decide how weights round, so a batch must not count twice.
             x, mean, variance = call.positional()[:3]
             return call.run_on([x, mean.clone(), variance.clone()])
-        if step.constants and step.op != BRANCHES and not self.compiling:
+        if step.constants and not self.compiling:
             _check_constants(site, step, call, self.modules)
         x, owner = call.operands()[step.position], self.outer or self
         if call.in_place and step.position:  # the branch that is written into is not this one

@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from ..errors import ArgumentError, BitwrightWarning
-from ..graph.heads import deployed
 from ..graph.inputs import CallForm, Inputs, tensors_in
 from ..graph.intercept import attach, detach, is_root, our_forward, owner_of
 from ..graph.nodes import Graph
 from ..graph.sharing import called_directly, shared_modules, unshared
 from ..graph.trace import as_arguments, trace
+from ..graph.ultralytics_models import deployed
 from ..plan.annotation import modules_by_path
 from ..plan.builder import build_plan
 from ..plan.matching import matching_rows

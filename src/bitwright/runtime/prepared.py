@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from ..errors import ArgumentError, BitwrightError, BitwrightWarning, PlanError
-from ..graph.heads import is_from_ultralytics
 from ..graph.inputs import CallForm, Inputs
 from ..graph.intercept import Forward, attach, detach, our_forward, owner_of
 from ..graph.nodes import Graph, graph_as_data, graph_from_data
 from ..graph.sharing import is_called_by_another_model, shared_modules, unshared
+from ..graph.ultralytics_models import is_from_ultralytics
 from ..plan.annotation import modules_by_path
 from ..plan.builder import build_plan
 from ..plan.earlier import carried_ranges, earlier_plans
@@ -212,6 +212,7 @@ class Runtime:
         old = self.follow_earlier_plan(lambda plan: names == {each.name for each in plan.quantizers})
         if old is None or [each.name for each in old.quantizers] == self.observers.names:
             return stored
+        _warn_of_new_rounding(old, self.plan)
         ranges = carried_ranges(old, self.plan, torch.stack([stored[each.name] for each in old.quantizers]))
         return {key: x for key, x in stored.items() if key not in names} | dict(
             zip(self.observers.names, ranges, strict=True)
@@ -366,6 +367,16 @@ class Runtime:
                 observers.resize(names)
                 observers.min_max.copy_(ranges)
                 return
+
+
+def _warn_of_new_rounding(old: Plan, new: Plan) -> None:
+    was_float = {label for label, _ in old.floats}
+    if labels := [site.label for site in new.sites if site.label in was_float and (site.inputs or site.inner)]:
+        message = (
+            f"Version 0.1 trained {len(labels)} of the model's ops in float, such as {labels[0]}. They now compute as "
+            "the chip does, so the outputs move. Call bitwright.calibrate(), and fine-tune or train a little more."
+        )
+        warnings.warn(message, BitwrightWarning, stacklevel=1)
 
 
 _PICKLED = ("modules", "observers", "teacher", "pickled_trace", "old_plan")

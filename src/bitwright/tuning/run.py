@@ -126,6 +126,7 @@ class TuningRun:
         self.model, self.augment, self.path = model, augment, path
         distributed.broadcast([*model.parameters(), *model.buffers()])
         original = kept_teacher(model)
+        self._is_unproven = False  # whether a resume file was taken without its identity
         self.progress, self.saved = self._resumed(original)
         self.teacher = Teacher(model, original or snapshot(model))
         self.data = TuningData(batches, self.runtime.form, distributed.rank(), self.progress.boundary)
@@ -148,6 +149,9 @@ class TuningRun:
         for state in filter(None, earlier):
             restore(model, self.teacher.state | state)
             self.validate()
+        if self._is_unproven and self.best is self.teacher.state:
+            remark(f"The weights in {path} do no better than the model's own, so fine-tuning starts anew.")
+            self.progress = Progress(self.progress.identity, boundary=self.progress.boundary)
         # Unless it resumes, it starts from the float weights, even if an earlier call has tuned them.
         restore(model, self.best if self.progress.rounded else self.teacher.state)
 
@@ -192,7 +196,7 @@ class TuningRun:
                     saved["best"][name] = carried_ranges(old, self.runtime.plan, saved["best"][name])
         is_unknown = progress.identity != identity(self.runtime.plan)
         if is_unknown and progress.version == 1 and (carried := from_released_import(self.model, saved)):
-            progress.identity, saved = identity(self.runtime.plan), carried
+            progress.identity, saved, self._is_unproven = identity(self.runtime.plan), carried, True
         # A teacher that is kept from an earlier call has the ranges of one plan.
         if progress.identity != identity(self.runtime.plan) or (original and self.runtime.plan is not plan):
             raise ArgumentError(

@@ -14,7 +14,7 @@ from ...io.kinds import Kind, expecting
 from ...io.sources import Request, Source, model_source, refuse_classes
 from ...preprocess import Preprocess
 from ..building import build_model
-from ..checking import HALF_TOLERANCE, TOLERANCE, Tensors, check_model, free_batch, probes
+from ..checking import HALF_TOLERANCE, TOLERANCE, Tensors, check_model, free_batch, has_nan, probes
 from ..joining import join_operations
 from ..layouts import make_channels_first
 from ..program import Program
@@ -33,6 +33,7 @@ def from_onnx(request: Request) -> Source:
         file = read_file(path)
         reader = Reader(file, path)
     program = reader.program
+    program.keep(request.outputs)
     make_channels_first(program)
     join_operations(program)
     model = build_model(program, Signature(metadata={each.key: each.value for each in file.metadata_props}))
@@ -62,6 +63,7 @@ def _run_original(file: Any, program: Program, size: tuple[int, int] | None) -> 
     made = [name for node in file.graph.node for name in node.output if name in wanted and name not in known]
     types = {each.name: each.type.tensor_type.elem_type for each in file.graph.input}
     runtime, session, causes = _session(file, made)
+    best = None
     for feed in probes(program.inputs, size):
         typed = {name: x.astype(onnx.helper.tensor_dtype_to_np_dtype(types[name])) for name, x in feed.items()}
         try:
@@ -71,8 +73,12 @@ def _run_original(file: Any, program: Program, size: tuple[int, int] | None) -> 
             causes.append(f"{runtime} fails on made-up inputs: {str(error)[:300]}")
             continue
         feed = {name: typed[name].astype(x.dtype) for name, x in feed.items()}
-        return runtime, feed, {name: x.astype("f") if x.dtype.kind == "V" else x for name, x in results.items()}
-    raise ArgumentError([*causes, "its inputs are too large."][0])
+        best = runtime, feed, {name: x.astype("f") if x.dtype.kind == "V" else x for name, x in results.items()}
+        if not has_nan(best[2]):
+            break
+    if best is None:
+        raise ArgumentError([*causes, "its inputs are too large."][0])
+    return best
 
 
 def _session(file: Any, inner: list[str]) -> tuple[str, Any, list[str]]:

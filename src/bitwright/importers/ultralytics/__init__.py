@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from ...errors import ArgumentError, BitwrightError, require
-from ...graph.heads import switch_heads
 from ...graph.signature import SIGNATURE, Port, Signature
+from ...graph.ultralytics_models import switch_heads
 from ...io.checkpoints import MAX_BYTES
 from ...io.files import check_file
 from ...io.images import LETTERBOX, Crop

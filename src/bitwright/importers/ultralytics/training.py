@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...graph.heads import is_from_ultralytics
+from ...graph.ultralytics_models import is_from_ultralytics
 from ...io.weights import observer_state
 from ...runtime.install import install
 from ...runtime.prepared import Runtime, find_runtime

@@ -4,7 +4,7 @@ Export writes those layers and training runs them, so what is simulated is what 
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
@@ -32,7 +32,7 @@ class Lowering:
     stepwise: bool = False
     always_rounds: bool = False  # so that a form which cannot be exported is still simulated
     any_shape: bool = False  # it reshapes its inputs itself, from `input_shapes`
-    approximates: bool = False  # its layers compute a stand-in, so training must run them
+    stand_in: Callable[[Tensor], Tensor] | None = None  # what its layers compute, if not the op. Training runs them
 
 
 _ARITHMETIC = ("add", "sub", "rsub", "mul", "div", "maximum", "minimum")
@@ -78,7 +78,7 @@ LOWERINGS: dict[str, Lowering] = {
     "pow": Lowering(pointwise.power, stepwise=True),
     "square": Lowering(partial(pointwise.power, exponent=2)),
     "sqrt": Lowering(partial(pointwise.power, exponent=0.5)),
-    **{name: Lowering(getattr(stand_ins, name), approximates=True) for name in stand_ins.STAND_INS},
+    **{name: Lowering(getattr(stand_ins, name), stand_in=each) for name, each in stand_ins.STAND_INS.items()},
     "resize": Lowering(resizing.interpolate, stepwise=True),
     **dict.fromkeys(["cat", "stack"], Lowering(joining.concatenate, always_rounds=True, any_shape=True)),
     **dict.fromkeys(["split", "unbind"], Lowering(picking.pieces, any_shape=True)),
@@ -117,6 +117,11 @@ def lowering_of(node: Node) -> Lowering | None:
     if node.kind == "cat" and len(node.inputs) != len(node.arguments["tensors"]):
         return _WITH_ZEROS
     return LOWERINGS.get(_name(node))
+
+
+def stand_ins_of(nodes: Iterable[Node]) -> dict[Node, Callable[[Tensor], Tensor]]:
+    """Return what the chip computes for those of the nodes that it has no exact layers for."""
+    return {node: each.stand_in for node in nodes if (each := lowering_of(node)) and each.stand_in}
 
 
 def family_of(node: Node) -> str | None:
@@ -161,7 +166,7 @@ def lower(net: Builder, node: Node, inputs: Sequence[Tensor], **changes: Any) ->
     if node.kind == "max_along":
         arguments.setdefault("dim", arguments["other"])
     result = lowering.build(net, arguments, *inputs)
-    net.added |= node.op.is_added or any(len(value.shape) > 4 for value in values)
+    net.only_if_needed |= node.op.only_if_needed or any(len(value.shape) > 4 for value in values)
     return [result] if isinstance(result, Tensor) else result
 
 
@@ -169,7 +174,7 @@ def spec_for(node: Node, sole_reader: bool, bits: int) -> QuantSpec:
     """Read the op's quantization spec off a dry run of its lowering."""
     lowering, inputs = lowering_of(node), [placeholder(value) for value in node.inputs]
     dry = Evaluator(inputs, sole_reader, bits, lambda step, x: x)
-    refused = QuantSpec("own" if lowering and lowering.always_rounds and not node.op.is_added else "float")
+    refused = QuantSpec("own" if lowering and lowering.always_rounds and not node.op.only_if_needed else "float")
     try:
         lower(dry, node, inputs)
     except Unsupported as reason:
@@ -177,7 +182,9 @@ def spec_for(node: Node, sole_reader: bool, bits: int) -> QuantSpec:
     assert lowering is not None
     spec = _spec_of(node, lowering, dry)
     return (
-        replace(spec, fallback=replace(refused, unsupported="version 0.1 had no layers for it")) if dry.added else spec
+        replace(spec, fallback=replace(refused, unsupported="version 0.1 had no layers for it"))
+        if dry.only_if_needed
+        else spec
     )
 
 
@@ -185,7 +192,7 @@ def _spec_of(node: Node, lowering: Lowering, dry: Evaluator) -> QuantSpec:
     if not dry.rounds_input:
         return QuantSpec("float" if dry.has_layers or node.kind == "reshape" else "pass", note=dry.note)
     rewrite, is_stepwise = None, dry.steps or any(layer.type in WEIGHTED for layer in dry.layers)
-    if lowering.approximates or (lowering.stepwise and is_stepwise):
+    if lowering.stand_in or (lowering.stepwise and is_stepwise):
         rewrite = Rewrite(partial(_evaluate, lowering.build, dry.bits), dry.steps)
     keeps_max = (
         node.op.keeps_max
@@ -206,13 +213,8 @@ def _held_shape(value: Value) -> tuple[int, ...]:
     node = value.producer
     if node is not None and (node.op.pointwise or node.kind in ("identity", "reshape", "batch_norm", "prelu")):
         return _held_shape(node.inputs[0])
-    is_a_map = node is not None and node.kind in (
-        "linear",
-        "mean",
-        "amax",
-        "permute",
-        "sum",
-    )  # also where the op drops axes
+    # These are maps on the chip, even where the op drops axes.
+    is_a_map = node is not None and node.kind in ("linear", "mean", "amax", "permute", "sum")
     return value.shape + (1,) * (4 - len(value.shape)) * is_a_map
 
 

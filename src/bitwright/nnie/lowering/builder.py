@@ -24,7 +24,7 @@ class Builder:
 
     def __init__(self, bits: int) -> None:
         self.bits, self.note = bits, ""
-        self.added = False  # set by a lowering for a form that version 0.1 lacked, which then has a `fallback`
+        self.only_if_needed = False  # as in `OpSpec`, for a form of an op. Its spec then has a `fallback`
 
     def make(self, layer: Layer, inputs: Sequence[Tensor], in_place: bool) -> list[Tensor]:
         raise NotImplementedError

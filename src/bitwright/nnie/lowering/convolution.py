@@ -59,7 +59,7 @@ def _padded(net: Builder, x: Tensor, weight: Tensor, bias: Tensor | None, sides:
 def convolution(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     shape = op["input_shapes"][0]
     if len(shape) == 3 == op["weight"].dim() and "padded_by" not in op:  # as a map of one row
-        net.added = True
+        net.only_if_needed = True
         rows = {
             name: (own, pair(op[name])[0])
             for name, own in (("stride", 1), ("dilation", 1), ("padding", 0))

@@ -20,7 +20,7 @@ def concatenate(net: Builder, op: Arguments, *inputs: Tensor) -> Tensor:
         return join(net, [net.reshape(x, *shape[1:]) for x, shape in zip(inputs, shapes, strict=True)], axis)
     if math.prod(result[1:axis]) > 1:
         raise Unsupported("NNIE stacks only on the axis after the batch. Pass dim=1")
-    net.added = True
+    net.only_if_needed = True
     return join(net, [as_map(net, x, shape) for x, shape in zip(inputs, shapes, strict=True)], 1)
 
 

@@ -23,7 +23,7 @@ _MAX_CHANNELS = 8192  # that a convolution copies
 
 def take(net: Builder, x: Tensor, shape: Sequence[int], places: dict[int, Sequence[int]]) -> Tensor:
     """Keep these places of each of these axes. The result is a map."""
-    net.added = True
+    net.only_if_needed = True
     x, mixed = as_map(net, x, shape), channel_axes(len(shape))
     numbers = torch.arange(x.shape[1], device="cpu").reshape([shape[axis] for axis in mixed])
     for axis in sorted(places.keys() & set(mixed)):
@@ -109,7 +109,8 @@ def pieces(net: Builder, op: Arguments, x: Tensor) -> list[Tensor]:
     (shape,), found, start = op["input_shapes"], [], 0
     if len(shape) <= 4 and len(op["output_shapes"][0]) == len(shape):
         return split(net, op, net.reshape(x, *shape[1:]))
-    axis, net.added = axis_of(op["dim"], len(shape)), True
+    net.only_if_needed = True
+    axis = axis_of(op["dim"], len(shape))
     x, sizes = as_map(net, x, shape), [each[axis] if len(each) == len(shape) else 1 for each in op["output_shapes"]]
     if axis == 1:
         return net.slice(x, 1, [sum(sizes[:end]) * x.shape[1] // shape[1] for end in range(1, len(sizes))])
@@ -181,14 +182,15 @@ def padded_with_zeros(net: Builder, op: Arguments, *inputs: Tensor) -> Tensor:
             raise Unsupported("NNIE has no constant tensors, but for channels of zeros. Give this one as an input")
         else:
             places += [ZERO] * part.shape[1]
-    net.added = True
+    net.only_if_needed = True
     x = join(net, [as_map(net, x, shape) for x, shape in zip(inputs, op["input_shapes"], strict=True)], 1)
     return picked(net, x, places)
 
 
 def rearrange(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     """Lower a permutation that NNIE's Permute does not have: as a pixel shuffle, its inverse, or a choice of rows."""
-    (shape,), order, net.added = op["input_shapes"], list(op["order"]), True
+    net.only_if_needed = True
+    (shape,), order = op["input_shapes"], list(op["order"])
     rank = len(order)
     if order[0] != 0:
         raise Unsupported("nothing on NNIE may touch the batch axis. Keep it as the first axis")
@@ -223,13 +225,11 @@ def resample(net: Builder, op: Arguments, x: Tensor) -> Tensor:
 
 
 def pixel_gain(divides: bool, net: Builder, op: Arguments, x: Tensor) -> Tensor:
-    """Lower a product with a fixed (H, W) map, such as the correction of TensorFlow's "same" average pooling."""
+    """Lower a product with a fixed map that is a column times a row, as in TensorFlow's "same" average pooling."""
     if not isinstance(op["other"], Tensor) or op.get("rounding_mode") or x.dim() != 4:
         raise Unsupported("Eltwise cannot broadcast those shapes. Give them equally many axes")
     gains = _readable(op["other"], 0).expand(x.shape[2:]) ** (-1 if divides else 1)
     rows, columns = gains[:, 0], gains[0] / gains[0, 0]
-    if not torch.allclose(torch.outer(rows, columns), gains, 1e-4, 0):
-        raise Unsupported("NNIE's constants have one value a channel, a row or a column. Give this one as an input")
     return by_matrices(net, x, rows.diag(), columns.diag())
 
 

@@ -167,7 +167,7 @@ def arithmetic(name: str, net: Builder, op: Arguments, *inputs: Tensor) -> Tenso
     (x,) = inputs
     constant = _per_channel(net, op["input" if position else "other"], x, op["input_shapes"][0])
     if name in ("maximum", "minimum"):
-        net.added = True
+        net.only_if_needed = True
         return clip(net, {"min" if name == "maximum" else "max": constant}, x)
     if signs is None:
         scale, shift = 1 / constant if name == "div" else constant, torch.zeros_like(constant)
@@ -180,7 +180,8 @@ def _per_channel(net: Builder, constant: Any, x: Tensor, shape: Sequence[int]) -
     """Return one number, or one for each channel of x, which holds a tensor of this shape."""
     given = torch.as_tensor(constant)
     values = compacted(given).detach()[(None,) * (len(shape) - given.dim())]
-    mixed, net.added = channel_axes(len(shape)).stop, net.added or values.numel() != given.numel()
+    net.only_if_needed |= values.numel() != given.numel()
+    mixed = channel_axes(len(shape)).stop
     fits = values.dim() == len(shape) and all(n in (1, m) for n, m in zip(given.shape[::-1], shape[::-1], strict=False))
     if values.numel() != 1 and not (fits and not values.is_meta and values.numel() == values.shape[1:mixed].numel()):
         raise Unsupported(

@@ -63,7 +63,8 @@ def max_pool(net: Builder, op: Arguments, x: Tensor) -> Tensor:
 
 def _padded_max_pool(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     """Pad both ends alike, by whole strides more than the near one needs, and drop the windows that this adds."""
-    (kernel, stride, pad), wanted, net.added = window(op), op["output_shapes"][0][2:], True
+    net.only_if_needed = True
+    (kernel, stride, pad), wanted = window(op), op["output_shapes"][0][2:]
     sides, kept = [], []
     for n, k, s, p, (before, _), count in zip(x.shape[2:], kernel, stride, pad, op["padded_by"], wanted, strict=True):
         fitting = [

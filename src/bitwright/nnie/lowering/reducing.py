@@ -21,7 +21,7 @@ def reduction(name: str, net: Builder, op: Arguments, x: Tensor) -> Tensor:
     """Lower mean, sum or amax."""
     shape, dims = input_shape(op, x), op["dim"] if isinstance(op["dim"], tuple | list) else [op["dim"] or 0]
     axes, mixed = {axis_of(dim, len(shape)) for dim in dims or [0]}, channel_axes(len(shape))
-    net.added = len(shape) != 4 or 1 in axes
+    net.only_if_needed |= len(shape) != 4 or 1 in axes
     sides = [axis in axes for axis in range(mixed.stop, len(shape))]
     if sides == [True]:  # it was a map, before it was flattened
         x, sides = net.reshape(x, shape[1], *squarish(shape[2])), [True, True]
@@ -77,7 +77,7 @@ def _largest(net: Builder, x: Tensor, terms: Tensor) -> Tensor:
 
 def stacked_total(net: Builder, op: Arguments, *inputs: Tensor) -> Tensor:
     """Lower the sum of a stack, with a `factor` for its mean."""
-    net.added = True
+    net.only_if_needed = True
     maps = [as_map(net, x, shape) for x, shape in zip(inputs, op["input_shapes"], strict=True)]
     if len(maps) == 2:
         y = net.add("Eltwise", *maps, operation="SUM")
@@ -93,7 +93,8 @@ def softmax(net: Builder, op: Arguments, x: Tensor) -> Tensor:
         raise Unsupported("NNIE's Softmax runs over channels. Pass dim=1, or leave it to the host")
     if (axis := op["dim"] % len(shape)) == 1 and len(shape) <= 4:
         return net.add("Softmax", net.reshape(x, *shape[1:]), axis=1)
-    net.added, before, count, after = True, math.prod(shape[1:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    net.only_if_needed = True
+    before, count, after = math.prod(shape[1:axis]), shape[axis], math.prod(shape[axis + 1 :])
     if before == 1:
         return net.add("Softmax", net.reshape(x, count, *squarish(after)), axis=1)
     net.explain("Softmax between Permutes")

@@ -54,7 +54,7 @@ def erf(net: Builder, op: Arguments, x: Tensor) -> Tensor:
 
 def softplus(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     """With the tanh after it, this is the gate of a Mish that is spelled out. The layers are those of both."""
-    is_training = "in_mish" not in op
+    is_training = "in_mish" not in op  # which only `lower` adds, for planning and export
     if not (is_training or op["in_mish"]):
         raise Unsupported("NNIE has softplus only inside Mish. Use ReLU")
     net.explain(f"with its tanh a sigmoid, which makes {_MISH_NOTE}")

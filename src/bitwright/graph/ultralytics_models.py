@@ -1,4 +1,7 @@
-"""Ultralytics' heads return their feature maps too, for the loss, unless they are told that they are being exported."""
+"""What tracing must know of Ultralytics' models, which need not be installed.
+
+Their heads return their feature maps too, for the loss, unless they are told that they are being exported.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +13,7 @@ _FOR_EXPORT = {"export": True, "format": "onnx", "dynamic": True}  # the last ke
 
 
 def is_from_ultralytics(module: object, name: str = "") -> bool:
-    """Return whether an object is of a class of that library, which need not be installed, or of the one named."""
+    """Return whether an object is of a class of that library, or of the one named."""
     return any(
         each.__module__.startswith("ultralytics.") and name in ("", each.__name__) for each in type(module).__mro__
     )
