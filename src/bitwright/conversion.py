@@ -16,10 +16,11 @@ from torch import Tensor, nn
 
 from . import distributed
 from .console import for_stdout, remark, showing_progress
-from .conversion_inputs import Given, chosen_inputs
+from .conversion_inputs import Given, chosen_inputs, image_port
 from .conversion_options import Numbers, Size, chosen_framing, chosen_settings, parse_size
 from .errors import ArgumentError, BitwrightWarning
 from .graph.inputs import call_on_copy, tensors_in
+from .graph.signature import signature_of
 from .importers.modules import ImportedModel
 from .io.files import PathLike
 from .io.images import Framing, ImageBatches, find_images
@@ -138,6 +139,8 @@ def convert(
         answers = None if labels is None else read_labels(typed_path(labels), images)
         outputs = (output,) if isinstance(output, str) else tuple(output or ())
         source = open_source(model, weights, classes, sides, outputs)
+        if (signature := signature_of(source.model)) is not None:
+            image_port(signature.inputs)  # or it would be asked for a size
         saved = saved_settings(source.observers)
         options = {"bits": bits, "per": per, "reduce_range": reduce_range or None}
         inputs = {"mean": mean, "std": std, "scale": scale, "order": "BGR" if bgr else None}

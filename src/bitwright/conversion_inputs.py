@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -67,13 +67,7 @@ def chosen_inputs(
     names = [port.name for port in ports]
     for name in named.keys() - set(names):
         raise ArgumentError(f"--input names {name!r}, and the model's inputs are {', '.join(names)}.")
-    first = next((port for port in ports if port.image_shape and port.name not in named), None)
-    if first is None:
-        shapes = ", ".join(f"{port.name} {list(port.shape or ())}" for port in ports)
-        raise ArgumentError(
-            f"--images has no input to go to among {shapes}. An image has 1 or 3 channels, and is not named in "
-            "--input. For other models, use load, prepare, finetune and an export function."
-        )
+    first = image_port(ports, named)
     feeds = [None if port is first else _feed(port, named.get(port.name), paths, framing, preprocess) for port in ports]
     own = f"{framing.channels} x {framing.height} x {framing.width}{framing.described()}, {preprocess}"
     if len(ports) == 1:
@@ -82,6 +76,18 @@ def chosen_inputs(
         f"Input {name}: {own if each is None else each.description}" for name, each in zip(names, feeds, strict=True)
     ]
     return Inputs(feeds, lines, [preprocess if each is None else each.preprocess for each in feeds])
+
+
+def image_port(ports: Sequence[Port], named: Collection[str] = ()) -> Port:
+    """Return the input that takes `--images`."""
+    for port in ports:
+        if port.image_shape and port.name not in named:
+            return port
+    shapes = ", ".join(f"{port.name} {list(port.shape or ())}" for port in ports)
+    raise ArgumentError(
+        f"--images has no input to go to among {shapes}. An image has 1 or 3 channels, and is not named in "
+        "--input. For other models, use load, prepare, finetune and an export function."
+    )
 
 
 def _by_name(given: Given) -> dict[str, Any]:

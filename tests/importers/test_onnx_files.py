@@ -381,3 +381,20 @@ def test_output_keeps_apart_what_would_be_joined(output, shape, tmp_path, recwar
     path = written(tmp_path, "float[1, 3, 8, 8] x", "y", body, 13, w=(4, 3, 1, 3), bias=(4, 1, 1), v=(4, 4, 1, 1))
     export = bw.convert(path, photos(tmp_path / "photos"), tmp_path / "out", steps=0, output=output).export
     assert list(export.outputs.values()) == [(1, *shape)]
+
+
+def test_a_batch_norm_with_computed_statistics_trains(tmp_path):
+    """TensorFlow's converter writes LayerNorm so."""
+    body = """a = Conv(x, w) mean = ReduceMean<axes = [0, 2, 3], keepdims = 0>(a) variance = Mul(mean, mean)
+        b = BatchNormalization(a, gamma, beta, mean, variance) y = Conv(b, v)"""
+    weights = {"w": (4, 3, 3, 3), "gamma": (4,), "beta": (4,), "v": (4, 4, 1, 1)}
+    model, x = bw.load(written(tmp_path, "float[1, 3, 8, 8] x", "y", body, 13, **weights)), torch.rand(1, 3, 8, 8)
+    bw.calibrate(bw.prepare(model, x, bw.Int8()), [x])
+    model.train()(x).square().sum().backward()
+    assert model.Conv.weight.grad.any()
+
+
+def test_convert_says_that_a_file_takes_no_image(tmp_path):
+    path = written(tmp_path, "float[1, 8, 4, 4] x", "y", "y = Conv(x, w)", 13, w=(4, 8, 1, 1))
+    with pytest.raises(ArgumentError, match=r"no input to go to among x \[1, 8, 4, 4]"):
+        bw.convert(path, photos(tmp_path / "photos"), tmp_path / "out")

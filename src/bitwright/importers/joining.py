@@ -32,6 +32,8 @@ def _simplify(program: Program) -> None:
             each.attributes["in_one_call"] = is_inner
         elif is_inner and each.attributes.get("flattens") and each.attributes["axis"] in (-1, (rank or 0) - 1):
             del each.attributes["flattens"]
+        elif each.op == "BatchNormalization" and not program.constants.keys() >= set(each.inputs[3:]):
+            each.attributes["is_computed"] = True
         elif each.op == "PRelu" and constant is not None and constant.ndim >= 3:
             if (constant == constant[..., :1, :1]).all():  # it was expanded to the whole map
                 each.inputs[-1] = program.add_constant(constant[..., :1, :1])

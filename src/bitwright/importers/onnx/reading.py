@@ -1,7 +1,7 @@
 """Normalize an ONNX file with ONNX's own tools, and list its nodes as a program.
 
-From opset 7 on, the table takes each op's older forms as they are. The version converter would wrap some in new nodes,
-and it changes what a Resize of opset 10 computes.
+From opset 7 on, the table takes each op's older forms as they are. The version converter would add nodes that the
+user's file does not have, and errors could not name those.
 """
 
 import warnings

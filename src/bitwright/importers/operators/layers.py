@@ -123,9 +123,13 @@ def batch_norm(
     spatial: int = 1,
     training_mode: int = 0,
     outputs: int = 1,
+    is_computed: bool = False,
 ) -> Tensor:
     if training_mode or outputs > 1 or weight.dim() > 1:
         raise RefusedError("is in training mode, or has statistics for each pixel. Export the model in eval mode")
+    if is_computed:  # as in TensorFlow's LayerNorm. Torch's op passes no gradient to its statistics
+        factors, shape = weight * (running_var + epsilon).rsqrt(), (-1, *[1] * (x.dim() - 2))
+        return torch.addcmul((bias - running_mean * factors).reshape(shape), x, factors.reshape(shape))
     return F.batch_norm(x, running_mean, running_var, weight, bias, False, 0.0, positive(epsilon))
 
 

@@ -66,6 +66,11 @@ def _load(path: Path) -> tuple[Any, dict[str, Any]]:
         model, _ = load_checkpoint(str(path.absolute()))
     except BitwrightError:
         raise
+    except ModuleNotFoundError as error:
+        raise ArgumentError(
+            f"{path} was pickled with the module {error.name!r}, which is missing. Install that, or export the model "
+            "to ONNX in the code that trained it."
+        ) from error
     except (
         pickle.UnpicklingError,
         ImportError,
