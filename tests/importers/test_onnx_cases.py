@@ -10,7 +10,7 @@ import torch
 import bitwright as bw
 from bitwright.importers.operators import OPERATORS
 
-onnx = pytest.importorskip("onnx")
+onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
 # What vision models have, whether or not the table does.
 VISION = {*OPERATORS, "Shape", "Size", "NonMaxSuppression", "NonZero", "RoiAlign", "DeformConv", "Col2Im"}
 VISION |= {"CenterCropPad", "Shrink", "RMSNormalization"}
@@ -42,7 +42,12 @@ def verdict(path, model, inputs, outputs, kept):
     try:
         got = bw.load(path)(*(torch.from_numpy(x.copy()) for x in inputs[:kept]))
     except bw.BitwrightError as error:
-        return "wrong" if "not read right" in str(error) else "refused"
+        if "not read right" not in str(error):
+            return "refused"
+        # The check rightly stops a file on which onnxruntime departs from the standard.
+        feed = {port.name: x for port, x in zip(file.graph.input, inputs, strict=False)}
+        theirs = onnxruntime.InferenceSession(path).run(None, feed)
+        return "wrong" if [y.shape for y in theirs] == [y.shape for y in outputs] else "refused"
     for y, expected in zip(got if isinstance(got, tuple) else [got], outputs, strict=True):
         y = y.detach().numpy()
         if (y.shape, y.dtype) != (expected.shape, expected.dtype) or not np.allclose(y, expected, 1e-3, 1e-5, True):
