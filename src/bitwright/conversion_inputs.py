@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .conversion_options import numbers_in
-from .errors import ArgumentError
+from .errors import ArgumentError, BitwrightWarning
 from .graph.signature import Port, signature_of
 from .io.files import MIB, check_file
 from .io.images import Framing, ImageBatches, find_images
@@ -68,6 +69,7 @@ def chosen_inputs(
     for name in named.keys() - set(names):
         raise ArgumentError(f"--input names {name!r}, and the model's inputs are {', '.join(names)}.")
     first = image_port(ports, named)
+    _warn_of_another_size(model, first, framing)
     feeds = [None if port is first else _feed(port, named.get(port.name), paths, framing, preprocess) for port in ports]
     own = f"{framing.channels} x {framing.height} x {framing.width}{framing.described()}, {preprocess}"
     if len(ports) == 1:
@@ -76,6 +78,18 @@ def chosen_inputs(
         f"Input {name}: {own if each is None else each.description}" for name, each in zip(names, feeds, strict=True)
     ]
     return Inputs(feeds, lines, [preprocess if each is None else each.preprocess for each in feeds])
+
+
+def _warn_of_another_size(model: nn.Module, port: Port, framing: Framing) -> None:
+    """An ONNX file may hold its size in constants. Caffe's layers follow their input."""
+    signature, (_, height, width) = signature_of(model), port.image_shape or (None,) * 3
+    if signature and not signature.is_caffe and height and width and (height, width) != (framing.height, framing.width):
+        message = (
+            f"The file is for {height} x {width}, and was checked only at that size. Sizes that it holds, as in "
+            f"Reshape, Resize or a pool, do not follow --size, so it may be another function at "
+            f"{framing.height} x {framing.width}. Check the outputs' shapes, or export it again at this size."
+        )
+        warnings.warn(message, BitwrightWarning, stacklevel=4)
 
 
 def image_port(ports: Sequence[Port], named: Collection[str] = ()) -> Port:
@@ -139,7 +153,7 @@ def _feed(port: Port, value: Any, paths: list[Path], framing: Framing, preproces
     except ValueError as error:
         raise ArgumentError(
             f"--input gives {value!r:.80} for {port.name!r}, of shape {list(port.shape or ())}. Give numbers that "
-            f"fill it, an .npy file{', or a folder of images' * bool(port.image_shape)}."
+            f"fill it, or an .npy file{', or a folder of images that exists' * bool(port.image_shape)}."
         ) from error
     return _rows(port, row if port.shape is not None and len(port.shape) < 2 else row[None], len(paths), str(value), [])
 

@@ -76,7 +76,7 @@ def chosen_settings(
         raise ArgumentError("With --bits 16 every layer has high precision. Leave out --high-precision.")
     outputs = outputs or tuple(saved.outputs if saved else ())
     if outputs and not (chosen.cuts_network or isinstance(source.model, ImportedModel)):
-        raise ArgumentError(f"--output cannot cut a network for {chosen!r}. Leave it out.")
+        raise ArgumentError(f"For {chosen!r}, --output cuts only ONNX and Caffe models. Leave it out.")
     given = {key: each for key, each in input_options.items() if each is not None}
     return Settings(chosen, overrides, _preprocess(source, saved, given), outputs)
 

@@ -34,6 +34,7 @@ CHECKS = {
 
 # Any other warning of the library's is a failure.
 EXPECTED_WARNINGS = (
+    r"The values of .* stay under",  # as after a ReLU that passes nothing
     r"The mapper gets \d+ calibration inputs",
     r"The network starts at",
     r"The network ends after",
@@ -118,7 +119,7 @@ def _require_backward(case):
     try:
         backward(case.model(), case.inputs())
     except RuntimeError as error:
-        if "modified by an inplace operation" not in str(error):
+        if not re.search("modified (by an )?inplace", str(error)):
             raise
         raise NotComparable("the original itself overwrites a tensor that its backward needs") from error
 

@@ -398,3 +398,42 @@ def test_convert_says_that_a_file_takes_no_image(tmp_path):
     path = written(tmp_path, "float[1, 8, 4, 4] x", "y", "y = Conv(x, w)", 13, w=(4, 8, 1, 1))
     with pytest.raises(ArgumentError, match=r"no input to go to among x \[1, 8, 4, 4]"):
         bw.convert(path, photos(tmp_path / "photos"), tmp_path / "out")
+
+
+ROUNDABOUT = {
+    "indexing, by torch's newer exporter": (
+        "t = Transpose<perm = [1, 0, 2, 3]>(a)  g = GatherND(t, places)  b = Transpose<perm = [1, 0, 2, 3]>(g)",
+        "int64[4, 1] places = {3, 0, 2, 1}",
+    ),
+    "a simplified shuffle": (
+        """r = Reshape(a, pairs)  t = Transpose<perm = [1, 0, 2]>(r)  s = Reshape(t, halves)
+        p, q = Split<axis = 0>(s)  n = Relu(q)  b = Concat<axis = 1>(p, n)""",
+        "int64[3] pairs = {2, 2, 64}, int64[4] halves = {2, 2, 8, 8}",
+    ),
+    "Keras' Dense in a gate": (
+        """m = GlobalAveragePool(a)  r = Reshape(m, row)  d = MatMul(r, dense)  s = Reshape(d, last)  e = Add(s, bias)
+        g = Sigmoid(e)  t = Transpose<perm = [0, 2, 3, 1]>(a)  p = Mul(t, g)  b = Transpose<perm = [0, 3, 1, 2]>(p)""",
+        "int64[2] row = {1, 4}, int64[4] last = {1, 1, 1, 4}, float[4] bias = {1, -2, 0.5, 3}",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ROUNDABOUT)
+def test_roundabout_spellings_reach_nnie(name, tmp_path):
+    body, constants = ROUNDABOUT[name]
+    shapes = {"v": (4, 3, 1, 1), "w": (4, 4, 1, 1), "dense": (4, 4)}
+    path = written(
+        tmp_path, "float[1, 3, 8, 8] x", "y", f"a = Conv(x, v)  {body}  y = Conv(b, w)", 13, constants, **shapes
+    )
+    pixels = torch.randint(256, (1, 3, 8, 8))
+    export = bw.export_nnie(bw.load(path), pixels / 255, tmp_path / "out", preprocess=bw.nnie.Preprocess())
+    assert relative_error(on_chip_and_host(export, pixels)[0], in_onnxruntime(path, pixels / 255)[0]) < 1e-4
+
+
+def test_other_shapes_than_the_files_are_pointed_out(tmp_path):
+    body = "a = Conv(x, w)  y = Reshape(a, rows)"
+    path = written(tmp_path, "float[1, 3, 8, 16] x", "y", body, 13, "int64[3] rows = {1, 4, 128}", w=(4, 3, 1, 1))
+    with pytest.raises(ArgumentError, match=r"\(Reshape\) fails.* \[1, 3, 8, 16\], not \[1, 3, 6, 6\]"):
+        bw.load(path)(torch.rand(1, 3, 6, 6))
+    with pytest.warns(BitwrightWarning, match="The file is for 8 x 16"):
+        bw.convert(path, photos(tmp_path / "photos"), tmp_path / "out", size=(16, 8), steps=0)

@@ -53,7 +53,7 @@ def test_to_int8_which_its_own_predictor_runs(name, tmp_path, recwarn):
     export = bw.convert(f"ultralytics:{path}", folder, tmp_path / "out", size=SIZE, steps=0, target="int8").export
     assert export.dynamic_batch
     assert len(in_onnxruntime(export.path, torch.rand(2, 3, SIZE, SIZE))) == 1 + ("seg" in name)
-    (result,) = ultralytics.YOLO(export.path).predict(next(folder.iterdir()), device="cpu")
+    (result,) = ultralytics.YOLO(export.path).predict(Image.new("RGB", (200, 50)), device="cpu")
     assert result.names == ultralytics.YOLO(path).names
 
 

@@ -311,9 +311,12 @@ def test_merged_branches_take_in_the_preprocessing_and_fine_tune(tmp_path):
 
 def test_live_batchnorm_runs_every_branch():
     model, x = randomize_norms(nn.Sequential(conv(3), BRANCHES["repvgg"](), conv())), images(8)
-    exact = copy.deepcopy(model)
+    exact, unfused = copy.deepcopy(model), bw.prepare(copy.deepcopy(model), x, batchnorm="live", fuse=False)
     bw.prepare(model, x, batchnorm="live")
-    assert relative_error(model(x), exact(x)) < 0.1
+    for _ in range(2):  # the first step only finds the ranges
+        y = model(x)
+        assert relative_error(y, exact(x)) < 0.1
+        torch.testing.assert_close(y, unfused(x))
 
 
 def test_a_bare_residual_and_unlike_windows_stay_apart(tmp_path):
@@ -406,3 +409,10 @@ def test_ahead_of_the_first_layer_they_stay_on_the_host_unless_the_chip_preproce
         export = bw.export_nnie(model, x, tmp_path / "tensor")
     assert (export.inputs, list(export.outputs)) == ({"data": (1, 3, 10, 10)}, ["0"])
     assert bw.export_nnie(model, x, tmp_path, preprocess=bw.nnie.Preprocess()).inputs == {"data": (1, 3, 8, 8)}
+
+
+def test_an_output_too_small_for_the_chips_steps_is_reported(tmp_path):
+    model = nn.Sequential(conv(3), nn.ReLU(), conv(bias=False)).eval()
+    model[2].weight.data *= 1e-3
+    with pytest.warns(BitwrightWarning, match="output '2' stay under 0.01"):
+        bw.export_nnie(model, images(1), tmp_path, calibration=[images(20)])

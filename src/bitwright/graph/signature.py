@@ -29,6 +29,12 @@ class Port:
         """Return whether x is (N, C, H, W), though the file has this image channels-last."""
         return self.channels_last and self.shape is not None and x.shape[3] != self.shape[3]
 
+    def fits(self, x: torch.Tensor) -> bool:
+        if self.shape is None or x.dim() != len(self.shape):
+            return self.shape is None
+        sides = x.permute(0, 2, 3, 1).shape if self.is_planar(x) else x.shape
+        return all(n is None or n == m for n, m in zip(self.shape, sides, strict=True))
+
     @property
     def image_shape(self) -> tuple[int | None, ...] | None:
         """Channels, height and width, if it can be an image."""

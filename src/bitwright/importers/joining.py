@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..plan.annotation import MAX_DECODING_WEIGHTS
 from .operators import OPERATORS, RefusedError
-from .program import Operation, Program
+from .program import HIDDEN, Operation, Program
 
 _GRID = torch.cat([torch.linspace(-9, 9, 145), torch.tensor([-1e4, -50, 50, 1e4, -1])]).double()
 _MAX_PARTS = 16
@@ -17,6 +17,7 @@ _MAX_PARTS = 16
 
 def join_operations(program: Program) -> None:
     _simplify(program)
+    _add_before_reshaping(program)
     _join_biases(program)
     _join_activations(program)
     program.prune()
@@ -40,6 +41,24 @@ def _simplify(program: Program) -> None:
         elif each.op == "MatMul" and constant is not None and constant.size <= MAX_DECODING_WEIGHTS:
             decodes = not is_inner and each.inputs[0] in after and rank != 2
             each.op = "Product" if decodes else each.op  # which is no layer
+
+
+def _add_before_reshaping(program: Program) -> None:
+    """Keras' Dense on a map is MatMul, Reshape and Add. Swap the last two, so that the Add can become a bias."""
+    readers = program.readers()
+    for layer in (each for each in program.operations if each.op == "MatMul" and program.has_weights(each)):
+        reshape, *others = readers[layer.outputs[0]] or [layer]
+        add, *more = readers[reshape.outputs[0]] or [layer]
+        if (reshape.op, add.op) != ("Reshape", "Add") or others or more or reshape.when != add.when:
+            continue
+        bias, shape = add.inputs[add.inputs[0] == reshape.outputs[0]], reshape.inputs[-1]
+        if not program.constants.keys() >= {bias, shape} or reshape.outputs[0] in program.visible:
+            continue
+        width = program.constants[layer.inputs[1]].shape[1:]
+        if program.constants[bias].shape == width == tuple(program.constants[shape][-1:]):
+            add.op, add.inputs, add.attributes = "Reshape", [reshape.outputs[0] + HIDDEN, shape], reshape.attributes
+            reshape.op, reshape.inputs, reshape.attributes = "Add", [layer.outputs[0], bias], {}
+            reshape.outputs = add.inputs[:1]
 
 
 def _join_biases(program: Program) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..errors import ArgumentError
+from ..errors import ArgumentError, BitwrightError
 from ..graph.nodes import unknown_output
 from ..graph.signature import SIGNATURE, Port, Signature
 from ..io.embedded import run_in_onnxruntime
@@ -130,6 +130,9 @@ class ImportedModel(nn.Module):
                     result = modules[step.module](*map(values.get, step.inputs))
                 except RefusedError as error:
                     raise ArgumentError(f"The node {step.label} {error}.") from error
+                except RuntimeError as error:
+                    _blame_shapes(error, step, signature.inputs, inputs, by_name)
+                    raise
                 values.update(zip(step.outputs, result if isinstance(result, list) else [result], strict=False))
                 if after is not None:
                     after(step, values)
@@ -171,6 +174,21 @@ class ImportedModel(nn.Module):
                 x = values.pop(port.name)
                 values[self._wiring.planar[port.name]] = x if port.is_planar(x) else x.permute(0, 3, 1, 2)
         return values
+
+
+def _blame_shapes(
+    error: RuntimeError, step: Step, ports: Sequence[Port], inputs: Sequence[Tensor], by_name: dict[str, Tensor]
+) -> None:
+    """Raise a clearer error if an input is not of the shape that the file states."""
+    if isinstance(error, BitwrightError | torch.OutOfMemoryError):
+        return
+    for index, port in enumerate(ports):
+        x = inputs[index] if index < len(inputs) else by_name[port.name]
+        if not port.fits(x):
+            raise ArgumentError(
+                f"The node {step.label} fails: {str(error).splitlines()[0][:200]}. The file's {port.name!r} has the "
+                f"shape {list(port.shape or ())}, not {list(x.shape)}. Give that shape, or export it with free sizes."
+            ) from error
 
 
 def as_tensor(value: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:

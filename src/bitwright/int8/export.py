@@ -14,7 +14,7 @@ from ..graph.inputs import Inputs, call_on_copy, keywords_of, tensors_in
 from ..graph.signature import keeps_names, signature_of
 from ..graph.trace import as_arguments, evaluating, trace
 from ..io.embedded import is_embedded
-from ..io.onnx_export import numbered, rename_ports
+from ..io.onnx_export import numbered, rename_ports, unname_free_axes
 from ..io.staging import staged
 from ..plan.annotation import annotate, modules_by_path
 from ..plan.export_warnings import hidden_outputs, unlike_ranges
@@ -82,6 +82,8 @@ def write_onnx(model: nn.Module, example_inputs: Any, path: Path, dynamic_batch:
         activations.append(ActivationQParams(quantizer.name, scale, zero, qmin, qmax))
     write_qdq(proto, activations, list(layers.values()))
     onnx.helper.set_model_props(proto, {} if signature is None else dict(signature.metadata))
+    if signature is not None and "imgsz" in signature.metadata:
+        unname_free_axes(proto)  # Ultralytics' predictor takes a named batch axis to mean that the sides are free too
     with staged(path.parent) as scratch:
         onnx.save(proto, scratch / path.name, "protobuf")
         try:

@@ -98,3 +98,9 @@ def _quiet() -> Iterator[None]:
     finally:
         for logger, level in loggers.items():
             logger.setLevel(level)
+
+
+def unname_free_axes(proto: Any) -> None:
+    for value in (*proto.graph.input, *proto.graph.value_info, *proto.graph.output):
+        for axis in value.type.tensor_type.shape.dim:
+            axis.ClearField("dim_param")

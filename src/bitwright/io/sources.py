@@ -227,6 +227,12 @@ def _from_factory(request: Request) -> Source:
     if not (module and name) or os.path.isfile(request.name):  # noqa: PTH113 (never raises)
         forms = ", ".join(f"{each}NAME" if each.endswith(":") else f"FILE{each}" for each in _LOADERS)
         forms += ", module:factory or FILE.py:factory"
+        forms = forms.replace("ultralytics:NAME", "ultralytics:FILE.pt")
+        if request.name.lower().endswith(".pt") and holds_weights(request.name):
+            raise ArgumentError(
+                f"{request.name} names no model. If it is Ultralytics', and you trust it to run code, write "
+                f"ultralytics:{request.name}. Other weights belong in --weights, after one of {forms}."
+            )
         with expecting(Path(request.name), f"a model ({forms})"):
             raise ArgumentError(f"{request.name!r} names no model. Use {forms}. A checkpoint goes in --weights.")
     refuse_classes(request.classes)

@@ -41,7 +41,7 @@ class Chip:
                 if _significant(blob.shape) != _significant(wanted):
                     raise ArgumentError(
                         f"Layer {layer.name!r} needs a blob of shape {list(wanted)}, and has {list(blob.shape)}. "
-                        "Check its parameters, and that the caffemodel belongs to this prototxt."
+                        "Check its parameters, the input's size, and that the caffemodel belongs to this prototxt."
                     )
             self.takes_batches &= not touches_batch(layer, inputs[0].dim())
             if max(y.numel() for y in outputs) > MAX_ELEMENTS or not all(y.numel() for y in outputs):

@@ -92,7 +92,7 @@ def checked_run(layer: Layer, inputs: Sequence[Tensor], blobs: Sequence[Tensor] 
         shapes = ", ".join(str(list(x.shape[1:])) for x in inputs)
         raise ArgumentError(
             f"Layer {layer.name!r} ({layer.type}) cannot run on {shapes}: {str(error).splitlines()[0]}. "
-            "Check its parameters, and that the caffemodel belongs to this prototxt."
+            "Check its parameters, the input's size, and that the caffemodel belongs to this prototxt."
         ) from error
     return outputs
 

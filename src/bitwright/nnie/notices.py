@@ -97,7 +97,10 @@ def some(items: list[str]) -> str:
 def lost_numbers(simulator: Simulator, ops: dict[str, str]) -> list[str]:
     """Describe the numbers that the chip cannot hold, on the first listed inputs. `ops` has each layer's op."""
     chip, clipped, coarse = simulator.chip, [], []
-    chip.calibrate(islice(simulator.calibration_inputs(), _EXAMPLES))
+    chip.calibrate(batches := list(islice(simulator.calibration_inputs(), _EXAMPLES)))
+    made = [chip.run(batch, quantized=False) for batch in batches]
+    peaks = {name: max(float(each[name].abs().max()) for each in made) for name in chip.outputs}
+    coarse += [f"the output {name!r}" for name, peak in peaks.items() if 0 < peak < _SMALL]
     for unit in chip.hardware.units:
         layer, fmt = unit.layer, GFPQ(unit.bits)
         if layer.type in WEIGHTED and len(layer.blobs) > 1:
@@ -112,7 +115,7 @@ def lost_numbers(simulator: Simulator, ops: dict[str, str]) -> list[str]:
     if clipped:
         notices.append(
             f"The chip's 32 bits cannot hold the bias of {some(clipped)}, since the weights or the inputs are tiny "
-            "beside it. Prune those channels, or use 8 bits there."
+            "beside it. Prune those channels, and give that layer 8 bits if it has 16."
         )
     if coarse:
         notices.append(

@@ -38,6 +38,11 @@ def verify_network(
     near, gaps = _with_stand_ins(annotation, sources, list(results.values())), []
     for name, value in results.items():
         expected = near.get(value, sample_of(value)).double()
+        if not expected.isfinite().all():
+            raise ExportError(
+                f"On the example, the model itself gives NaN or infinity at {value.producer}, so nothing was written. "
+                "Make its eval forward finite, as with an epsilon under each division, and check the preprocessing."
+            )
         # A result that cancels to nothing is all float noise, so what it came from sets the scale.
         scale = max(float(expected.norm()), 1e-4 * _peak_since_layer(value) * expected.numel() ** 0.5, 1e-20)
         error = float((made[name].reshape(expected.shape) - expected).norm()) / scale

@@ -41,7 +41,7 @@ def build_plan(
         formats=tuple(formats),
         scaled_inputs=scaled_inputs,
         ends=_ends(graph, outputs, builder.by_call),
-        schedule=schedule_fusion(annotation, builder.sites, formats, settings.target.activation_format),
+        schedule=schedule_fusion(annotation, builder.sites, formats, settings),
         floats=(*builder.floats, *_unused_weights(annotation, weighted_modules)),
         notes=tuple(builder.notes),
         weighted_modules=weighted_modules,

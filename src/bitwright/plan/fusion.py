@@ -9,13 +9,15 @@ from ..formats import Format
 from ..graph.nodes import Node, Value
 from .annotation import Annotation
 from .plan import Fusion, Link, Quantizer, Schedule, Site
+from .settings import Settings
 from .target import Rewrite
 
 
 def schedule_fusion(
-    annotation: Annotation, sites: dict[Node, Site], formats: list[Format], preferred: Format
+    annotation: Annotation, sites: dict[Node, Site], formats: list[Format], settings: Settings
 ) -> Schedule | None:
-    """Schedule the sites of one format, `preferred` if it has a fused kernel. Return None if no format has."""
+    """Schedule the sites of one format, the target's if it has a fused kernel. Return None if no format has."""
+    preferred = settings.target.activation_format
     fmt = next((each for each in (preferred, *formats) if each in formats and each.kernel is not None), None)
     if fmt is None:
         return None
@@ -30,6 +32,8 @@ def schedule_fusion(
         if site is None or (link := links[node]) is None:
             continue
         output = site.output or _readers_quantizer(node.outputs[0], sites, last_weighted, fmt)
+        if settings.batchnorm == "live" and site.output is None and _feeds_branches(node.outputs[0], sites):
+            output = None  # the merged branches then run too, on the unrounded value
         next_site = table = weight_index = None
         if following in sites and site.output is None and node.outputs[0].sole_consumer is following:
             next_link = links[following]
@@ -45,6 +49,11 @@ def schedule_fusion(
             batched.append(site)
         fusions[site.index] = Fusion(link, next_site, output, table, weight_index)
     return Schedule(formats.index(fmt), tuple(fusions), tuple(map(tuple, table_groups.values())), tuple(batched))
+
+
+def _feeds_branches(value: Value, sites: dict[Node, Site]) -> bool:
+    layers = (sites[reader].weights for reader in value.consumers if reader in sites)
+    return any(step.branches for each in layers if each is not None for step in each.fold.steps)
 
 
 def _identity(rewrite: Rewrite) -> tuple[Any, ...]:

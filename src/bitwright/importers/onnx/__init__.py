@@ -17,6 +17,7 @@ from ..building import build_model
 from ..checking import HALF_TOLERANCE, TOLERANCE, Tensors, check_model, free_batch, has_nan, probes
 from ..joining import join_operations
 from ..layouts import make_channels_first
+from ..picks import pick_channels
 from ..program import Program
 
 _SETTLED_OPSET = 21  # the newest that every supported onnxruntime takes
@@ -34,6 +35,7 @@ def from_onnx(request: Request) -> Source:
         reader = Reader(file, path)
     program = reader.program
     program.keep(request.outputs)
+    pick_channels(program)
     make_channels_first(program)
     join_operations(program)
     model = build_model(program, Signature(metadata={each.key: each.value for each in file.metadata_props}))

@@ -47,7 +47,9 @@ def read_file(path: Path) -> onnx.ModelProto:
     except DecodeError as error:
         raise ArgumentError(f"{path} is not an ONNX file, or is cut short. Copy it again.") from error
     except _ERRORS as error:
-        raise ArgumentError(f"Cannot read the weights of {path}: {error}. Put its data file beside it.") from error
+        raise ArgumentError(
+            f"Cannot read the weights of {path}: {error}. Put its whole data file beside it."
+        ) from error
     if not file.graph.node or not file.graph.output:
         raise ArgumentError(f"{path} has no nodes or no outputs. Export the model again.")
     if file.ByteSize() >= MAX_BYTES:
@@ -147,6 +149,7 @@ class Reader:
         for name, value in self.values.items():
             kind = value.type.tensor_type
             program.ranks |= {name: len(kind.shape.dim)} if kind.HasField("shape") else {}
+            program.shapes[name] = tuple(axis.dim_value for axis in kind.shape.dim)
             program.types |= {name: DTYPES[self._type(kind.elem_type)]} if kind.elem_type in DTYPES else {}
         self.nodes: dict[Operation, onnx.NodeProto] = {}
         self._add_graph(graph, {}, ())

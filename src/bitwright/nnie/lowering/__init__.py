@@ -137,6 +137,8 @@ def _why_no_layer(node: Node) -> str:
         return f"it is {family}, which NNIE has no layers for"
     if node.name in _ARITHMETIC and len(shapes) == 2 and shapes[0][:1] != shapes[1][:1]:
         return f"Eltwise cannot broadcast {shapes[0]} with {shapes[1]}. Give them equally many axes"
+    if node.name in _ARITHMETIC and len(shapes) == 1:
+        return f"on {shapes[0]}, NNIE takes only a constant with one number a channel. Put the channels first"
     return "NNIE has no layer for it. Replace it with an op from the table of supported ops"
 
 
