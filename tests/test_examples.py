@@ -138,6 +138,7 @@ def test_imagenet_exports_int8_after_mixed_precision(photos, tmp_path):
     assert logits.argmax(1).tolist() == [0, 1]
 
 
+@pytest.mark.thorough
 def test_imagenet_on_two_ranks(photos, tmp_path, capsys):
     save_file(torchvision.models.squeezenet1_1(num_classes=2).state_dict(), weights := tmp_path / "start.safetensors")
     model = "--model", "torchvision:squeezenet1_1", "--weights", weights, "--size", 31

@@ -225,9 +225,8 @@ def test_refusals_leave_nothing_on(device, options, mode, cause):
     assert error(traced(model), model, batch(device)) < 1e-4
 
 
-@pytest.mark.parametrize(
-    "whole", [pytest.param(True, marks=pytest.mark.thorough), False], ids=["whole", "block by block"]
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize("whole", [True, False], ids=["whole", "block by block"])
 def test_inductor_lowers_the_peak(device, whole):
     plain, x, compressor = convnet(depth=8)[:-1].to(device), batch(device, 32), bw.compress_activations(4)
     model = torch.compile(plain) if whole else nn.Sequential(*map(torch.compile, plain))

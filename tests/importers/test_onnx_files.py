@@ -344,7 +344,7 @@ SHARED = {
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(each, marks=[pytest.mark.thorough] * ("_det" in each or "yolox" in each)) for each in SHARED]
+    "name", [pytest.param(each, marks=[pytest.mark.thorough] * (each not in ("ppocr_cls", "yunet"))) for each in SHARED]
 )
 def test_public_models_match_their_files_with_the_hosts_part(name, tmp_path, outside_data, recwarn):
     path, (options, preprocess) = outside_data(f"models/{name}.onnx"), SHARED[name]

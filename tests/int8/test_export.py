@@ -145,6 +145,7 @@ def test_a_model_that_came_from_onnx_keeps_all_its_rounding(tmp_path, opset, axe
     assert relative_error(got, model(x)) < 1e-6 < relative_error(got, original(x)) < 0.02
 
 
+@pytest.mark.thorough
 def test_a_detector_that_came_from_onnx(outside_data, tmp_path):
     path, photos = outside_data("weights/FastestDet.onnx"), find_images(outside_data("coco128"))[:6]
     x = Framing(3, 352, 352, None).load_all(photos).flip(1) / 255  # it takes BGR

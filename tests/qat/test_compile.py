@@ -59,7 +59,16 @@ def test_inductor(device, name, target):
     )
 
 
-@pytest.mark.parametrize("name", ["silu", "relu6", "leaky", "residual_into_input", "dropped_path", "gated", "tokens"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "silu",
+        "residual_into_input",
+        "dropped_path",
+        "tokens",
+        *(pytest.param(each, marks=pytest.mark.thorough) for each in ("relu6", "leaky", "gated")),
+    ],
+)
 def test_one_graph(name):
     model = calibrated(randomize_norms(MODELS[name]()), images()).train()
     assert_trains_like_eager(model, images(), fullgraph=True, backend="aot_eager")

@@ -153,7 +153,15 @@ def test_other_settings(device, target, name, setting, dtype, layout):
 
 
 @pytest.mark.parametrize(
-    "name", ["resnet50", "mobilenet_v2", "mobilenet_v3_small", "shufflenet_v2_x0_5", "yolov5s", "yolov8n"]
+    "name",
+    [
+        pytest.param("resnet50", marks=pytest.mark.thorough),
+        "mobilenet_v2",
+        "mobilenet_v3_small",
+        "shufflenet_v2_x0_5",
+        "yolov5s",
+        "yolov8n",
+    ],
 )
 def test_real_networks(device, name):
     import torchvision
