@@ -2,6 +2,7 @@
 
 import warnings
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import torch
 import bitwright as bw
 from bitwright.importers.operators import OPERATORS
 
-onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+onnx = pytest.importorskip("onnx")
 # What vision models have, whether or not the table does.
 VISION = {*OPERATORS, "Shape", "Size", "NonMaxSuppression", "NonZero", "RoiAlign", "DeformConv", "Col2Im"}
 VISION |= {"CenterCropPad", "Shrink", "RMSNormalization"}
@@ -39,20 +40,26 @@ def verdict(path, model, inputs, outputs, kept):
         file.graph.initializer.append(onnx.numpy_helper.from_array(x, port.name))
         file.graph.input.remove(port)
     onnx.save(file, path)
+
+    def run():
+        return bw.load(path)(*(torch.from_numpy(x.copy()) for x in inputs[:kept]))
+
     try:
-        got = bw.load(path)(*(torch.from_numpy(x.copy()) for x in inputs[:kept]))
+        return "right" if is_right(run(), outputs) else "wrong"
     except bw.BitwrightError as error:
         if "not read right" not in str(error):
             return "refused"
-        # The check rightly stops a file on which onnxruntime departs from the standard.
-        feed = {port.name: x for port, x in zip(file.graph.input, inputs, strict=False)}
-        theirs = onnxruntime.InferenceSession(path).run(None, feed)
-        return "wrong" if [y.shape for y in theirs] == [y.shape for y in outputs] else "refused"
+    # The check also stops a file on which onnxruntime departs from the standard. It must not hide a fault of ours.
+    with mock.patch("bitwright.importers.onnx.check_model", return_value=""):
+        return "refused" if is_right(run(), outputs) else "wrong"
+
+
+def is_right(got, outputs):
     for y, expected in zip(got if isinstance(got, tuple) else [got], outputs, strict=True):
         y = y.detach().numpy()
         if (y.shape, y.dtype) != (expected.shape, expected.dtype) or not np.allclose(y, expected, 1e-3, 1e-5, True):
-            return "wrong"
-    return "right"
+            return False
+    return True
 
 
 def test_none_is_wrong_and_few_are_refused(tmp_path):
