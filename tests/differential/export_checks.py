@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 import bitwright as bw
+from tests.differential.case import BATCH
 from tests.differential.compare import Difference, NotComparable, assert_most_images_equal, distance, size_of
 from tests.differential.runs import prepared, run, target_for
 
@@ -43,16 +44,19 @@ def _is_near(x, y):
     return x.shape == y.shape and distance(x, y) <= MAX_FLOAT_ERROR * size_of(y) + 1e-6 * y.numel() ** 0.5
 
 
-def has_zero_tensor(case):
+def _tensors_of(case):
+    model, inputs = case.model(), case.inputs()  # first, or its weights would be recorded before they have values
     with _Recording() as recording:
-        run(case.model(), case.inputs())
-    return not all(x.any() for x in recording.tensors)
+        run(model, inputs)
+    return recording.tensors
+
+
+def has_zero_tensor(case):
+    return not all(x.any() for x in _tensors_of(case))
 
 
 def has_zero_activation(case):
-    with _Recording() as recording:
-        run(case.model(), inputs := case.inputs())
-    return not all(x.any() for x in recording.tensors if x.dim() > 1 and len(x) == len(inputs[0]))
+    return not all(x.any() for x in _tensors_of(case) if x.dim() > 1 and len(x) == BATCH)
 
 
 def _exported_for_nnie(case, folder, note):

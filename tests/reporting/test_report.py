@@ -60,7 +60,7 @@ def test_histograms_count_what_is_flushed_and_clipped():
 @pytest.fixture
 def hostile():
     model = nn.Sequential(conv(3), nn.SiLU())
-    model.add_module(HOSTILE, nn.Sequential(conv(), nn.GELU(), conv()))
+    model.add_module(HOSTILE, nn.Sequential(conv(), nn.ELU(), conv()))
     bw.finetune(bw.prepare(model, photos(1)), photos(16), steps=1, progress=False)
     return bw.report(model, photos(4))
 
