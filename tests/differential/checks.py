@@ -34,7 +34,6 @@ CHECKS = {
 
 # Any other warning of the library's is a failure.
 EXPECTED_WARNINGS = (
-    r"The values of .* stay under",  # as after a ReLU that passes nothing
     r"The mapper gets \d+ calibration inputs",
     r"The network starts at",
     r"The network ends after",
@@ -97,7 +96,7 @@ def judge(name, case):
             except bw.BitwrightError as error:
                 verdict.outcome = "refused"
                 verdict.notes += [f"refused: {cause}" for cause in _true_causes(error, case, check)]
-            verdict.notes += dict.fromkeys(f"warned: {_expected(each)}" for each in caught)
+            verdict.notes += dict.fromkeys(f"warned: {_expected(each, case)}" for each in caught)
         except Difference as difference:
             is_by_bias = (check.target == "nnie" or name == "finely_rounded/int8") and re.search(
                 AFTER_A_LOST_BIAS, str(difference)
@@ -151,10 +150,12 @@ def _true_causes(error, case, check):
     return list(dict.fromkeys(found))
 
 
-def _expected(warning):
+def _expected(warning, case):
     text = str(warning.message)
     if not issubclass(warning.category, bw.BitwrightWarning):
         return f"{warning.category.__name__}, {_outline(text)}"
+    if re.match("The values of .* stay under 0.01", text) and export_checks.has_activation_under(case, 0.01):
+        return "a tensor is too small for the chip's steps"
     for pattern in EXPECTED_WARNINGS:
         if re.match(pattern, text):
             return pattern.replace(r"\d+", "N")

@@ -55,8 +55,16 @@ def has_zero_tensor(case):
     return not all(x.any() for x in _tensors_of(case))
 
 
+def _activations_of(case):
+    return [x for x in _tensors_of(case) if x.dim() > 1 and len(x) == BATCH]
+
+
 def has_zero_activation(case):
-    return not all(x.any() for x in _tensors_of(case) if x.dim() > 1 and len(x) == BATCH)
+    return not all(x.any() for x in _activations_of(case))
+
+
+def has_activation_under(case, limit):
+    return any(x.is_floating_point() and (x.abs() < limit).all() for x in _activations_of(case))
 
 
 def _exported_for_nnie(case, folder, note):

@@ -8,7 +8,7 @@ from tests.differential.campaign import Checked, Tally, shrunk_failure
 from tests.differential.checks import CHECKS, judge, missing_for
 from tests.differential.generator import generate
 
-NETWORKS, ONNX_NETWORKS = 20, 3  # PyTorch's exporter takes seconds for each
+NETWORKS, ONNX_NETWORKS = 30, 4  # PyTorch's exporter takes seconds for each
 
 
 @cache
