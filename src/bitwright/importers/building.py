@@ -67,7 +67,7 @@ def _module(each: Operation, constants: dict[str, np.ndarray], ranks: dict[str, 
         return SizeOperator(
             each.op, [constants[n].tolist() if n in constants else None for n in each.inputs], arguments
         )
-    operator = _operator(each, constants)
+    operator = operator_for(each, constants)
     is_plain = operator.given == list(OPERATORS[each.op].parameters[:1]) and each.inputs[0] not in sizes
     if is_plain and each.op in _STOCK and len(each.outputs) == 1:
         own = {name: getattr(operator, name).detach() for name in operator.own}
@@ -75,7 +75,7 @@ def _module(each: Operation, constants: dict[str, np.ndarray], ranks: dict[str, 
     return operator
 
 
-def _operator(each: Operation, constants: dict[str, np.ndarray]) -> Operator:
+def operator_for(each: Operation, constants: dict[str, np.ndarray]) -> Operator:
     definition, arguments = OPERATORS[each.op], dict(each.attributes)
     given, own = [], {}
     for position, name in enumerate(each.inputs):

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
-from .operators import OPERATORS, RefusedError
+from .building import operator_for
+from .operators import RefusedError
 from .program import Operation, Program
 
 _MOVES = ("Reshape", "Transpose", "Squeeze", "GatherND", "Split")
@@ -16,7 +16,10 @@ _FREE = (2, 0, 5, 7)  # lengths to try where the file gives none. The channels m
 
 
 def pick_channels(program: Program) -> None:
-    """Know a pick by where it puts each value. A run that ends in a plain Gather is left to the graph's patterns."""
+    """Replace each such run of ops by a Gather on the channel axis. A run is recognized by running it on indices.
+
+    Only runs with a GatherND or a Split are tried. `graph/patterns.py` joins the other channel shuffles.
+    """
     makers = {name: each for each in program.operations for name in each.outputs}
     operations = []
     for each in program.operations:
@@ -51,7 +54,8 @@ def _picks(run: list[Operation], program: Program) -> list[list[int]] | None:
     values = {run[0].inputs[0]: (x := torch.arange(math.prod(shape), dtype=torch.int32).reshape(shape))}
     try:
         for each in run:
-            values.update(zip(each.outputs, _moved(each, values[each.inputs[0]], program), strict=True))
+            moved = operator_for(each, program.constants)(values[each.inputs[0]])
+            values.update(zip(each.outputs, moved if isinstance(moved, list) else [moved], strict=True))
     except (RefusedError, RuntimeError, TypeError, IndexError, ValueError):  # building the model reports these
         return None
     results = [values[name] for name in run[-1].outputs]
@@ -59,11 +63,3 @@ def _picks(run: list[Operation], program: Program) -> list[list[int]] | None:
         return None
     picks = [(y[0, :, 0, 0] // math.prod(shape[2:]) % shape[1]).tolist() for y in results]
     return picks if all(torch.equal(y, x[:, each]) for y, each in zip(results, picks, strict=True)) else None
-
-
-def _moved(each: Operation, x: Tensor, program: Program) -> list[Tensor]:
-    constants = [program.constants[name] for name in each.inputs[1:] if name]
-    given = [torch.tensor(value) if each.op == "GatherND" else value.tolist() for value in constants]
-    if each.op == "Split":
-        return list(OPERATORS[each.op].function(x, *given, **each.attributes, outputs=len(each.outputs)))
-    return [OPERATORS[each.op].function(x, *given, **each.attributes)]

@@ -39,9 +39,7 @@ class Program:
     constants: dict[str, np.ndarray] = field(default_factory=dict)
     ranks: dict[str, int] = field(default_factory=dict)  # of the tensors for which it is known
     types: dict[str, torch.dtype] = field(default_factory=dict)  # likewise
-    shapes: dict[str, tuple[int, ...]] = field(
-        default_factory=dict
-    )  # as the file states them, with 0 for a free length
+    shapes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # from an ONNX file; 0 is a free length
     planar: dict[str, str] = field(default_factory=dict)  # for each channels-last input, its channels-first twin
     joined: dict[str, str] = field(default_factory=dict)  # as in `Signature`
     kept: set[str] = field(default_factory=set)  # inner tensors that the user has named, which must stay

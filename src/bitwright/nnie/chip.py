@@ -49,19 +49,24 @@ class Chip:
                     f"Layer {layer.name!r} makes an empty tensor, or one of over {MAX_ELEMENTS:,} values."
                 )
 
-    def calibrate(self, batches: Iterable[Sequence[Tensor]]) -> None:
-        """Take each z from the largest magnitude that the float network gives."""
+    def calibrate(self, batches: Iterable[Sequence[Tensor]]) -> dict[str, float]:
+        """Take each z from the largest magnitude that the float network gives. Return that of each output."""
         observed: dict[str, Tensor] = {}
+        peaks = dict.fromkeys(self.outputs, 0.0)
         for batch in batches:
-            for layer, inputs, _ in self.trace(batch):
+            made = {}  # a layer may work in place, so the last result of each name counts
+            for layer, inputs, outputs in self.trace(batch):
+                made.update({top: y for top, y in zip(layer.tops, outputs, strict=True) if top in peaks})
                 if layer.name in self.formats:
                     amax = observed.setdefault(layer.name, torch.zeros(len(inputs), 2, device=inputs[0].device))
                     for row, x in enumerate(inputs):
                         observe(amax, row, x.float())
+            peaks |= {name: max(float(y.abs().max()), peaks[name]) for name, y in made.items()}
         self.z = {name: self.formats[name].qparams(*amax.unbind(1)) for name, amax in observed.items()}
         for name, z in self.z.items():
             if (unit := self.units[name]).layer.type == "Concat":  # what is written in place has the result's z
                 z[[index for index in range(len(z)) if not unit.is_copied(index)]] = z.max()
+        return peaks
 
     def run(self, inputs: Sequence[Tensor], quantized: bool) -> dict[str, Tensor]:
         if not self.takes_batches and len(inputs[0]) > 1:  # the chip runs each image by itself

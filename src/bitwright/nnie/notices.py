@@ -97,9 +97,7 @@ def some(items: list[str]) -> str:
 def lost_numbers(simulator: Simulator, ops: dict[str, str]) -> list[str]:
     """Describe the numbers that the chip cannot hold, on the first listed inputs. `ops` has each layer's op."""
     chip, clipped, coarse = simulator.chip, [], []
-    chip.calibrate(batches := list(islice(simulator.calibration_inputs(), _EXAMPLES)))
-    made = [chip.run(batch, quantized=False) for batch in batches]
-    peaks = {name: max(float(each[name].abs().max()) for each in made) for name in chip.outputs}
+    peaks = chip.calibrate(islice(simulator.calibration_inputs(), _EXAMPLES))
     coarse += [f"the output {name!r}" for name, peak in peaks.items() if 0 < peak < _SMALL]
     for unit in chip.hardware.units:
         layer, fmt = unit.layer, GFPQ(unit.bits)

@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from ..graph.nodes import Graph, Value
 from .builder import build_plan
-from .folding import BRANCHES
 from .plan import Plan
 from .settings import Settings
 
@@ -18,7 +17,7 @@ def earlier_plans(graph: Graph, modules: dict[str, nn.Module], settings: Setting
     overrides = {glob: each and each.released() for glob, each in settings.overrides.items()}
     has_changed = settings.target.released() is not settings.target
     weights = [site.weights for site in build_plan(graph, modules, settings).sites if site.weights is not None]
-    is_merged = any(step.op == BRANCHES for each in weights for step in each.fold.steps)
+    is_merged = any(each.fold.has_branches for each in weights)
     choices = [] if is_merged else [settings]  # branches that were trained apart stay apart
     if settings.folds_constants:
         choices.append(replace(settings, folds_constants=False))

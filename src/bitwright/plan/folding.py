@@ -114,6 +114,10 @@ class Fold:
         """Whether it is one BatchNorm module or nothing, which is what the fused kernels fold."""
         return all(step.is_norm_module for step in self.steps)
 
+    @property
+    def has_branches(self) -> bool:
+        return any(step.op == BRANCHES for step in self.steps)
+
     def modules(self) -> list[str]:
         return list(dict.fromkeys(step.call.module or "(model)" for step in self.steps))
 

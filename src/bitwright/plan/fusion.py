@@ -53,7 +53,7 @@ def schedule_fusion(
 
 def _feeds_branches(value: Value, sites: dict[Node, Site]) -> bool:
     layers = (sites[reader].weights for reader in value.consumers if reader in sites)
-    return any(step.branches for each in layers if each is not None for step in each.fold.steps)
+    return any(each is not None and each.fold.has_branches for each in layers)
 
 
 def _identity(rewrite: Rewrite) -> tuple[Any, ...]:
