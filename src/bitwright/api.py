@@ -28,6 +28,7 @@ def prepare(
     ranges: RangeRule = "minmax",
     preprocess: PreprocessArgument = None,
     fuse: bool = True,
+    cuda_graphs: bool = False,
 ) -> Model:
     """Make `model` compute as the chip does, in place, and return it. Its parameters and their names do not change.
 
@@ -43,10 +44,12 @@ def prepare(
         preprocess: How images become the model's input; one for each input. NNIE does that on the chip. For int8 it
             is only recorded in checkpoints, and the ONNX file still takes the model's own input.
         fuse: False runs op by op under plain autograd: the same values, slower, with second derivatives.
+        cuda_graphs: After a few steps, replay the forward and backward without running their Python. What cannot be
+            replayed runs eagerly, and a warning says why.
     """
     if not isinstance(overrides, Mapping | None):
         raise ArgumentError(f"overrides must map globs to targets, as in {{'head.*': None}}, not {overrides!r}.")
-    settings = Settings(target, dict(overrides or {}), preprocess, batchnorm=batchnorm, ranges=ranges, fuse=fuse)
+    settings = Settings(target, dict(overrides or {}), preprocess, (), batchnorm, ranges, fuse, cuda_graphs)
     install(network := unwrapped(model), example_inputs, settings)
     adopt(network)
     return model

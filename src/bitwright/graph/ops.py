@@ -12,6 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function
 
+from ..kernels.constants import on_device
+
 Function = Callable[..., Any]
 Arguments = Mapping[str, Any]
 PointwiseFunction = Callable[[Arguments, Tensor], Tensor]
@@ -130,7 +132,7 @@ def resample(x: Tensor, matrices: Sequence[Tensor | None]) -> Tensor:
         return handle_torch_function(resample, (x,), x, matrices)
     for axis, matrix in enumerate(matrices, x.dim() - len(matrices)):
         if matrix is not None:
-            x = (x.transpose(axis, -1) @ matrix.to(x).T).transpose(axis, -1)
+            x = (x.transpose(axis, -1) @ on_device(matrix, x.device).to(x.dtype).T).transpose(axis, -1)
     return x.contiguous()
 
 

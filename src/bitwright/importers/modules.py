@@ -12,6 +12,7 @@ from ..errors import ArgumentError, BitwrightError
 from ..graph.nodes import unknown_output
 from ..graph.signature import SIGNATURE, Port, Signature
 from ..io.embedded import run_in_onnxruntime
+from ..kernels.constants import on_device
 from ..torch_internals import children_of
 from .operators import OPERATORS, RefusedError
 from .sizes import SIZE_OPERATORS, SOURCES, as_sizes
@@ -195,4 +196,5 @@ def as_tensor(value: Any, device: torch.device, dtype: torch.dtype | None = None
     """Return a tensor as it is, and sizes as a tensor."""
     if not isinstance(value, np.ndarray):
         return value
-    return torch.tensor(value.tolist(), device=device, dtype=dtype or (None if value.size else torch.int64))
+    sizes = torch.tensor(value.tolist(), dtype=dtype or (None if value.size else torch.int64))
+    return on_device(sizes, device).clone()  # the caller may get it as an output

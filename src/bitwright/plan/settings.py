@@ -30,6 +30,7 @@ class Settings:
     batchnorm: Literal["frozen", "live"] = "frozen"
     ranges: RangeRule = "minmax"
     fuse: bool = True
+    cuda_graphs: bool = False
     folds_constants: bool = True  # false for what version 0.1 stored, which folded BatchNorm alone
 
     def __post_init__(self) -> None:

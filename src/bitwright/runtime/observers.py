@@ -62,7 +62,7 @@ class Observers(nn.Module):
         super().__init__()
         self.names, self.rule, self.settings, self.frozen = list(names), rule, settings, False
         self._has_ranges = self._has_all_ranges = False
-        self._forwards, self._lacks_ranges = 0, False
+        self._lacks_ranges = False
         self.register_buffer("min_max", torch.zeros(len(names), 2, dtype=torch.float32, device=device), False)
         # 1 once there are ranges. A weight average takes "no range yet" for zero, and dividing by this undoes that.
         self.register_buffer("filled", self.min_max.new_zeros(()), False)
@@ -156,11 +156,13 @@ class Observers(nn.Module):
             return
         self._store(moved_ranges(self._unbiased(), self._all_reduce(observed, peers, may_defer=True), self.rule))
         self._lacks_ranges = False  # what is still missing belongs to eval mode alone
-        if self.stretch is not None and not torch.compiler.is_compiling():
-            self._forwards += 1
-            if self._forwards == _IDLE_FORWARDS and self.stretch.requires_grad and not self.stretch.any():
-                message = "The learned ranges have not moved. Make the optimizer after prepare(), so that it has them."
-                warnings.warn(message, BitwrightWarning, stacklevel=1)
+
+    def check_learning(self, forwards: int) -> None:
+        """Warn if that many training forwards have left the learned scales where they began."""
+        scales = self.stretch
+        if forwards == _IDLE_FORWARDS and scales is not None and scales.requires_grad and not scales.any():
+            message = "The learned ranges have not moved. Make the optimizer after prepare(), so that it has them."
+            warnings.warn(message, BitwrightWarning, stacklevel=1)
 
     def settle(self) -> None:
         """Make `min_max` hold the ranges as they are, if they come from a weight average."""

@@ -6,15 +6,17 @@ import threading
 import warnings
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import astuple, fields
+from functools import partial
 from itertools import count
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
+from ..cuda_graphs import HostBoundHint, Replayer
 from ..errors import ArgumentError, BitwrightError, BitwrightWarning, PlanError
 from ..graph.inputs import CallForm, Inputs
 from ..graph.intercept import Forward, attach, detach, our_forward, owner_of
@@ -31,13 +33,14 @@ from ..torch_internals import (
     compiled_original,
     in_backward,
     in_function_transform,
+    is_exporting,
     is_jit_tracing,
     outside_tracing,
     pickled_by_name,
     run_while_tracing,
     tree_map_only,
 )
-from ..torch_internals.parallel import sharded_modules
+from ..torch_internals.parallel import Peers, sharded_modules
 from .edits import ADDED, Edits, Snapshot
 from .executors import NO_CALLBACKS, Callbacks, Executor, Reference, Step, channel_factors
 from .forward import ForwardPass, adapt_to_sharding
@@ -50,6 +53,19 @@ PICKLE_VERSION = 2
 _runtimes: "weakref.WeakSet[Runtime]" = weakref.WeakSet()
 _unplanned: "weakref.WeakSet[Runtime]" = weakref.WeakSet()  # unpickled, and not used since
 _planning = threading.RLock()
+
+
+class Mode(NamedTuple):
+    """How one forward runs."""
+
+    enabled: bool
+    executor: Any  # in place of the usual one, or None
+    whole: bool  # whether the model itself was called, and not a part of it
+    live: bool
+    learns: bool  # whether the ranges move
+    recomputes: bool
+    from_batch: bool
+    collects_ends: bool
 
 
 class Runtime:
@@ -74,11 +90,14 @@ class Runtime:
         self.snapshot: Snapshot | None = None  # of the model when the plan was last known to fit it
         self.added: dict[int, str] = {}  # as in `Edits`
         self.fits = True  # what the compiler is told of edits
+        self.replayer: Replayer | None = None
+        self.hint, self.training_steps = HostBoundHint(), 0
         self.retired = False  # set once the model has another runtime, or none
         _runtimes.add(self)
 
     def bind(self, plan: Plan) -> None:
         self.plan, self.fused = plan, None
+        self.replayer = self.replayer and Replayer(self.replayer.model, self.replayer.is_quiet)
         # A learned scale's gradient needs the unrounded values, which the fused executor does not keep.
         if self.settings.fuse and plan.schedule is not None and self.settings.ranges != "learned":
             self.fused = FusedState(plan, plan.schedule, self.modules)
@@ -99,33 +118,66 @@ class Runtime:
             or (not whole and not compiling and is_called_by_another_model(module, self))
         ):
             return forward(module, *args, **kwargs)
-        rounds = self.enabled or self.executor is not None
         self._check_call(module, path, args)
-        observers, qparams = self.observers, None
-        live = self.settings.batchnorm == "live" and not observers.frozen
-        # Checkpointing other than torch's own recomputes a module from inside backward.
-        recomputes = not compiling and in_backward()
-        learns = module.training and not observers.frozen and not recomputes
+        observers = self.observers
         if (peers := adapt_to_sharding(module)) is not None:
             observers.follow_buffer()
             if observers.stretch is not None:
                 raise PlanError('Learned ranges cannot be sharded. Use DDP, or prepare with ranges="average".')
-
-        if self.executor is not None:
-            executor = self.executor
-        elif not self.enabled:
-            executor = Executor(live)
-        elif recomputes and self.last_qparams is not None:
-            executor = Reference(Step(self.plan, self.modules, self.last_qparams, live, whole)).for_recompute()
+        mode = self._mode(module.training, whole)
+        run = partial(self._run_forward, module, path, forward, mode)
+        if not compiling and (replayer := self._replayer_for(mode, peers is not None)) is not None:
+            variant = mode._replace(executor=mode.executor is not None)
+            carried, replays = (observers.min_max, observers.filled), replayer.replays
+            result, ends, observed = replayer.run(run, (args, kwargs), self.device, variant, carried)
+            if observed is not None and replayer.replays > replays:
+                # A forward without gradients may be a checkpoint's, which recomputes with the same qparams.
+                self.last_qparams = None if torch.is_grad_enabled() else self._step_qparams(mode).for_recompute()
         else:
-            qparams = self._step_qparams(learns, whole, module.training)
-            step = Step(self.plan, self.modules, qparams, live, whole)
-            executor = (
-                Reference(step) if self.fused is None else Fused(step, self.fused, observers.constants, module.training)
-            )
+            result, ends, observed = run(args, kwargs)
+        if self.ends is not None:
+            self.ends += ends
+        if observed is not None:
+            if not observers.has_ranges():
+                observed = observed * (observed[0].any() | has_data((args, kwargs), observed.device))
+            if compiling:
+                observers.update(observed, peers)
+            else:
+                self._end_training_step(observed, peers, whole)
+        return result
+
+    def _mode(self, training: bool, whole: bool) -> Mode:
+        observers = self.observers
+        # Checkpointing other than torch's own recomputes a module from inside backward.
+        recomputes = not torch.compiler.is_compiling() and in_backward()
+        learns = training and not observers.frozen and not recomputes
+        from_batch = False
+        if self.enabled and self.executor is None:
+            # A training step stays fused, and never waits for the device, even if some quantizer has no range.
+            stays_fused = whole and training and not observers.lacks_ranges()
+            from_batch = not (observers.has_ranges() and (stays_fused or observers.has_all_ranges()))
+        live = self.settings.batchnorm == "live" and not observers.frozen
+        return Mode(self.enabled, self.executor, whole, live, learns, recomputes, from_batch, self.ends is not None)
+
+    def _run_forward(
+        self, module: nn.Module, path: str, forward: Forward, mode: Mode, args: Any, kwargs: Any
+    ) -> tuple[Any, list[Tensor], Tensor | None]:
+        """Return the model's result, the last layers' if they are collected, and the amax if the ranges learn."""
+        qparams, whole, rounds = None, mode.whole, mode.enabled or mode.executor is not None
+        if mode.executor is not None:
+            executor = mode.executor
+        elif not mode.enabled:
+            executor = Executor(mode.live)
+        elif mode.recomputes and self.last_qparams is not None:
+            executor = Reference(Step(self.plan, self.modules, self.last_qparams, mode.live, whole)).for_recompute()
+        else:
+            qparams = self._step_qparams(mode)
+            step, constants = Step(self.plan, self.modules, qparams, mode.live, whole), self.observers.constants
+            executor = Reference(step) if self.fused is None else Fused(step, self.fused, constants, module.training)
 
         forward_pass = ForwardPass(self, self.plan, executor)
-        forward_pass.expects_all, forward_pass.ends = rounds and whole and not module.training, self.ends
+        forward_pass.expects_all = rounds and whole and not module.training
+        forward_pass.ends = [] if mode.collects_ends else None
         forward_pass.is_strict, forward_pass.added = rounds, self.added
         if rounds and whole and self.plan.scaled_inputs:
             args, kwargs = self._quantize_scaled_inputs(executor, args, kwargs)
@@ -133,12 +185,28 @@ class Runtime:
         executor.finish()
         forward_pass.check_counts(whole)
         executor.guard.check_survivors(result)
+        observed = qparams.observed_without_dropout() if mode.learns and qparams is not None else None
+        return result, forward_pass.ends or [], observed
 
-        if learns and qparams is not None and (observed := qparams.observed_without_dropout()) is not None:
-            if not observers.has_ranges():
-                observed = observed * (observed[0].any() | has_data((args, kwargs), observed.device))
-            observers.update(observed, peers)
-        return result
+    def _replayer_for(self, mode: Mode, is_sharded: bool) -> Replayer | None:
+        """Return what may replay this forward. Callbacks and missing ranges need Python, but only for a while."""
+        if self.replayer is None and self.settings.cuda_graphs and mode.whole:
+            self.replayer = Replayer(self.modules[""])
+        executor = mode.executor
+        is_measured = executor is not None and (type(executor) is not Executor or executor.callbacks != NO_CALLBACKS)
+        if self.replayer is None or is_measured or mode.from_batch or mode.recomputes or is_exporting():
+            return None
+        if is_sharded or not mode.whole:
+            self.replayer.explain("FSDP2 shards it" if is_sharded else "a part of it is called by itself")
+            return None
+        return self.replayer
+
+    def _end_training_step(self, observed: Tensor, peers: Peers | None, whole: bool) -> None:
+        could_replay = observed.is_cuda and whole and peers is None and self.replayer is None
+        with self.hint.after_forward(self.device) if could_replay else nullcontext():
+            self.observers.update(observed, peers)
+        self.training_steps += 1
+        self.observers.check_learning(self.training_steps)
 
     def _check_call(self, module: nn.Module, path: str, args: Inputs) -> None:
         """Make sure that there is a plan, that it fits the model, and that this call can follow it."""
@@ -158,18 +226,14 @@ class Runtime:
         if not torch.compiler.is_exporting():  # which takes back what is set on modules
             self.follow_edits(module, path)
 
-    def _step_qparams(self, learns: bool, whole: bool, training: bool) -> StepQParams:
-        # A training step stays fused, and never waits for the device, even if some quantizer has no range.
-        has_ranges = self.observers.has_ranges()
-        stays_fused = whole and training and not self.observers.lacks_ranges()
-        from_batch = not (has_ranges and (stays_fused or self.observers.has_all_ranges()))
-        qparams = StepQParams(self.plan, self.observers, learns, from_batch, self._dropout_factors())
+    def _step_qparams(self, mode: Mode) -> StepQParams:
+        qparams = StepQParams(self.plan, self.observers, mode.learns, mode.from_batch, self._dropout_factors())
         if not torch.compiler.is_compiling():
-            if learns:
-                if not whole and self.last_qparams is not None:  # one checkpoint can hold calls of several parts
+            if mode.learns:
+                if not mode.whole and self.last_qparams is not None:  # one checkpoint can hold calls of several parts
                     qparams.norm_factors = self.last_qparams.norm_factors
                 self.last_qparams = qparams.for_recompute()
-            elif not has_ranges:
+            elif not self.observers.has_ranges():
                 message = "The model has no ranges yet, so each batch uses its own. Call bitwright.calibrate() first."
                 warnings.warn(message, BitwrightWarning, stacklevel=1)
             elif self.observers.lacks_ranges():
@@ -293,6 +357,10 @@ class Runtime:
             return self.using(Executor(callbacks=callbacks))
         return self.using(Reference(Step(self.plan, self.modules, qparams, live=False, whole=True), callbacks))
 
+    def replaying(self, model: nn.Module) -> Any:
+        """Return a context in which forwards are replayed wherever that is safe, whatever `prepare` was told."""
+        return self._setting("replayer", Replayer(model, is_quiet=True))
+
     def collecting_ends(self) -> Any:
         """Return a context whose list receives the results of the last layers, whatever the model makes of them."""
         return self._setting("ends", [])
@@ -380,7 +448,7 @@ def _warn_of_new_rounding(old: Plan, new: Plan) -> None:
 
 
 _PICKLED = ("modules", "observers", "teacher", "pickled_trace", "old_plan")
-_NOT_COPIED = ("executor", "ends", "last_qparams", "snapshot", "added")
+_NOT_COPIED = ("executor", "ends", "last_qparams", "snapshot", "added", "replayer")
 
 
 @pickled_by_name

@@ -25,6 +25,7 @@ from .autograd import (
     saved_value,
     saver_is_compiled,
 )
+from .capturing import DispatchMode, abandon_capture, clone_all, expandable_segments, has_torch_modes, written_arguments
 from .checkpoints import Checkpoint, enclosing_checkpoints
 from .cuda import (
     cudnn_settings,
@@ -45,29 +46,38 @@ from .dynamo import (
 )
 from .lookup import find, needed, unsupported
 from .modules import (
+    BOOKKEEPING,
+    FORWARD_HOOKS,
     BatchNormBase,
     ConvBase,
     DropoutBase,
     children_of,
     compiled_original,
+    has_global_hooks,
     has_hooks,
     hooks_of,
     is_built,
     own_tensor,
     own_tensors,
+    parameters_of,
     remove_load_hook,
     shallow_copy,
 )
 from .trees import tree_flatten, tree_leaves, tree_map, tree_map_only, tree_unflatten
 
 __all__ = [
+    "BOOKKEEPING",
+    "FORWARD_HOOKS",
     "BatchNormBase",
     "Checkpoint",
     "ConvBase",
+    "DispatchMode",
     "DropoutBase",
+    "abandon_capture",
     "breaks_graph",
     "cause_in_compiler",
     "children_of",
+    "clone_all",
     "compiled_original",
     "convolution_backward",
     "cudnn_settings",
@@ -77,8 +87,11 @@ __all__ = [
     "direct_apply",
     "dynamo_is_watching",
     "enclosing_checkpoints",
+    "expandable_segments",
     "fused_attention",
+    "has_global_hooks",
     "has_hooks",
+    "has_torch_modes",
     "hooks_of",
     "in_backward",
     "in_function_transform",
@@ -93,6 +106,7 @@ __all__ = [
     "own_tensor",
     "own_tensors",
     "packed_in",
+    "parameters_of",
     "pickled_by_name",
     "remove_load_hook",
     "require_slots",
@@ -114,6 +128,7 @@ __all__ = [
     "use_expandable_segments",
     "version",
     "view_base",
+    "written_arguments",
 ]
 
 F = TypeVar("F", bound=Callable[..., Any])

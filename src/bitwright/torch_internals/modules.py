@@ -29,6 +29,11 @@ else:
     DropoutBase = _base_of("Dropout", "Dropout1d", "Dropout2d", "Dropout3d", "AlphaDropout", "FeatureAlphaDropout")
 
 
+# Among a module's attributes: the hooks around its forward and backward, and what else no forward reads.
+FORWARD_HOOKS = frozenset(f"_{way}{when}_hooks" for way in ("forward", "backward") for when in ("", "_pre"))
+BOOKKEEPING = frozenset(name for name in vars(nn.Module()) if "hook" in name or "non_persistent" in name)
+
+
 def own_tensor(module: nn.Module, name: str) -> Tensor | None:
     """Return a parameter or buffer registered on the module itself. Unlike getattr, it never runs a parametrization."""
     try:
@@ -50,6 +55,11 @@ def own_tensors(places: Sequence[tuple[nn.Module, str, bool]]) -> list[Any]:
 def children_of(module: nn.Module) -> dict[str, Any]:
     """Return the module's own table of children. `named_children` leaves repeats out, and is slow."""
     return module._modules
+
+
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    """Return the module's own table of parameters, which also takes plain tensors."""
+    return vars(module).get("_parameters", {})
 
 
 def is_built(module: nn.Module) -> bool:
@@ -80,6 +90,12 @@ def has_hooks(module: nn.Module) -> bool:
         return bool(own or _module._global_forward_hooks or _module._global_forward_pre_hooks)
     except AttributeError:
         return True  # which takes the slower route
+
+
+def has_global_hooks() -> bool:
+    """Return whether a hook is registered for all modules."""
+    kinds = ("forward", "forward_pre", "backward", "backward_pre")
+    return any(getattr(_module, f"_global_{kind}_hooks", True) for kind in kinds)
 
 
 @needed_for("Finding a module's hooks")

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...kernels.constants import on_device
 from .layers import last_first
 from .table import Ints, RefusedError, operator
 
@@ -160,7 +161,7 @@ def pad(x: Tensor, pads: Ints, value: Any = 0, axes: Ints | None = None, mode: s
         if before or after:
             kept = np.arange(max(-before, 0), x.shape[axis] + min(after, 0))
             places = np.pad(kept, (max(before, 0), max(after, 0)), mode)  # type: ignore[call-overload]
-            x = x.index_select(axis, torch.tensor(places, device=x.device))
+            x = x.index_select(axis, on_device(torch.tensor(places), x.device))
     return x
 
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...graph.ops import pooled_length, resample
+from ...kernels.constants import on_device
 from .layers import Sides, last_first, sides_of, spans_of
 from .table import Ints, RefusedError, operator
 
@@ -71,7 +72,7 @@ class _Windows:
 def resampled(x: Tensor, matrices: Sequence[np.ndarray | None]) -> Tensor:
     """Apply an (outputs, inputs) matrix to each of x's last axes."""
     dtype = x.dtype if x.is_floating_point() else torch.float32
-    given = [None if each is None else torch.tensor(each, dtype=dtype, device=x.device) for each in matrices]
+    given = [None if each is None else on_device(torch.tensor(each, dtype=dtype), x.device) for each in matrices]
     return resample(x, given) if dtype == x.dtype else resample(x.to(dtype), given).to(x.dtype)
 
 

@@ -3,7 +3,6 @@
 A length is passed as a count of V-element runs, which tells the compiler that wide loads are safe.
 """
 
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 
 import numpy as np
@@ -13,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .. import gfpq
+from ..constants import on_device
 from ..gfpq import GFPQSpec
 from .common import HAS_PTX, INFINITY, ROUNDER, ROUNDER_BITS, cdiv, narrow, row_block, vector_width
 from .launch import INTERPRETED, Kernel, Launch, launch_cache
@@ -27,9 +27,7 @@ TILES = {2: (4096, 8), 4: (1024, 4), 8: (512, 4)} if not INTERPRETED else dict.f
 def octave_on(device: torch.device, steps: int) -> Tensor:
     """Return `gfpq.octave` on a device, lowered so that entry + exponent * 2^23 / steps holds for any exponent."""
     lowered = gfpq.octave(steps) - np.arange(steps, dtype=np.int32) * ((1 << 23) // steps)
-    # Copied in another thread, so that the cached tensor is outside inference mode and any CUDA graph's memory pool.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(lambda: torch.from_numpy(lowered).to(device)).result()
+    return on_device(torch.from_numpy(lowered), device)
 
 
 @triton.jit

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from ...formats import GFPQ, fake_quantize
+from ...kernels.constants import on_device
 from ...plan.target import InnerRounding
 from ..layers import WEIGHTED, Layer, run_layer
 
@@ -91,8 +92,7 @@ class Evaluator(Builder):
         operands = [self._round(x) for x in inputs] if rounds else inputs
         blobs = None
         if layer.type in WEIGHTED and not inputs[0].is_meta:  # a rewrite's fixed weights, which have no bias
-            weight = layer.blobs[0].to(inputs[0].device, non_blocking=inputs[0].is_cuda)
-            blobs = [fake_quantize(weight, GFPQ(self.bits))]
+            blobs = [fake_quantize(on_device(layer.blobs[0], inputs[0].device), GFPQ(self.bits))]
         outputs = run_layer(layer, operands, blobs)
         return outputs if rounds else [self._unrounded(inputs[0], outputs[0])]
 

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...graph.ops import Arguments, index_parts, per_axis
+from ...kernels.constants import on_device
 from ..limits import MAX_CONCAT_INPUTS
 from . import moving
 from .builder import Builder, Unsupported
@@ -57,7 +58,7 @@ def _along_side(net: Builder, x: Tensor, axis: int, places: list[int]) -> Tensor
     starts = [place for place in places if place in cuts]
 
     def function(y: Tensor) -> Tensor:
-        return y.index_select(axis, torch.tensor(places, device=y.device))
+        return y.index_select(axis, on_device(torch.tensor(places), y.device))
 
     def by_slices(net: Builder, y: Tensor) -> Tensor:
         pieces = dict(zip(cuts, net.slice(y, axis, cuts[1:-1]), strict=False))

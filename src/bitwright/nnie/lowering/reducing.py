@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ...graph.ops import Arguments
+from ...kernels.constants import on_device
 from . import pooling
 from .builder import Builder, Unsupported, Variant
 from .convolution import weighted
@@ -57,7 +58,7 @@ def _total(net: Builder, x: Tensor, terms: Tensor) -> Tensor:
     if len(terms) == 2 and terms.flatten().tolist() == list(range(x.shape[1])):  # more would be rounded in between
         variants.append(lambda net, x: net.add("Eltwise", *net.slice(x, 1, [x.shape[1] // 2]), operation="SUM"))
     net.explain("a 1x1 convolution that adds channels, or Slice and Eltwise")
-    return net.best_of(x, lambda x: x[:, terms.to(x.device)].sum(1), *variants)
+    return net.best_of(x, lambda x: x[:, on_device(terms, x.device)].sum(1), *variants)
 
 
 def _largest(net: Builder, x: Tensor, terms: Tensor) -> Tensor:
@@ -72,7 +73,7 @@ def _largest(net: Builder, x: Tensor, terms: Tensor) -> Tensor:
         return x
 
     net.explain("Slice and Eltwise MAX, halving the channels each time")
-    return net.best_of(x, lambda x: x[:, terms.to(x.device)].amax(1), by_halving)
+    return net.best_of(x, lambda x: x[:, on_device(terms, x.device)].amax(1), by_halving)
 
 
 def stacked_total(net: Builder, op: Arguments, *inputs: Tensor) -> Tensor:

@@ -1,0 +1,105 @@
+"""Capture CUDA graphs into memory that they share. This is the only file here that needs a GPU."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..torch_internals import abandon_capture, expandable_segments
+
+
+class Pool:
+    """The memory of some graphs, of which one runs at a time. It is freed with the last of them."""
+
+    device_type = "cuda"
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.handle = device, torch.cuda.graph_pool_handle()
+        self.stream = torch.cuda.current_stream(device)  # of the last replay
+
+    @staticmethod
+    def is_capturing() -> bool:
+        return torch.cuda.is_current_stream_capturing()
+
+    @contextmanager
+    def capturing(self) -> Iterator[Any]:
+        """Record the block's GPU work in the graph that this yields. None of it runs."""
+        graph, stream, collects = torch.cuda.CUDAGraph(), _capture_stream(self.device), gc.isenabled()
+        torch.cuda.synchronize(self.device)
+        torch.cuda.empty_cache()  # the pool cannot use what eager steps have left cached
+        gc.disable()  # freeing another graph would spoil the capture
+        try:
+            # One growing segment wastes less than a segment for each size.
+            with torch.cuda.device(self.device), torch.cuda.stream(stream), expandable_segments():
+                self._begin(graph, self.handle)
+                try:
+                    yield graph
+                except BaseException:
+                    with suppress(RuntimeError):
+                        self._end(graph)
+                    raise
+                self._end(graph)
+        finally:
+            if collects:
+                gc.enable()
+
+    @staticmethod
+    def _begin(graph: Any, handle: Any) -> None:
+        with torch.inference_mode(False):  # it makes the generator's state, which later graphs write to
+            graph.capture_begin(handle, capture_error_mode="thread_local")  # a DataLoader's thread goes on pinning
+
+    def _end(self, graph: Any) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            abandon_capture(self.device, self.handle)
+            # Only a capture that ends well takes the random generator out of capture mode.
+            self._begin(trivial := torch.cuda.CUDAGraph(), None)
+            torch.zeros(1, device=self.device)
+            trivial.capture_end()
+            raise
+
+    def replay(self, graph: Any) -> None:
+        graph.replay()
+
+    def take_turn(self) -> None:
+        """Make the current stream wait for the pool's last user."""
+        if (stream := torch.cuda.current_stream(self.device)) != self.stream:
+            stream.wait_stream(self.stream)
+            self.stream = stream
+
+    def borrow(self, x: Tensor) -> Callable[[], Tensor]:
+        """Return what makes a view of x that does not own its memory, so that later captures can use that too.
+
+        Call it once the capture is over.
+        """
+        if not x.numel():
+            return partial(torch.empty, x.shape, dtype=x.dtype, device=x.device)
+        span = 1 + sum((length - 1) * stride for length, stride in zip(x.shape, x.stride(), strict=True))
+        memory = {"shape": (span * x.element_size(),), "typestr": "|u1", "data": (x.data_ptr(), False), "version": 2}
+        return partial(_view, SimpleNamespace(__cuda_array_interface__=memory), x.dtype, x.shape, x.stride())
+
+    def random_state(self) -> Tensor:
+        return torch.cuda.get_rng_state(self.device)
+
+    def set_random_state(self, state: Tensor) -> None:
+        torch.cuda.set_rng_state(state, self.device)
+
+
+def _view(memory: Any, dtype: torch.dtype, shape: torch.Size, strides: tuple[int, ...]) -> Tensor:
+    return torch.as_tensor(memory).view(dtype).as_strided(shape, strides)
+
+
+@cache
+def _capture_stream(device: torch.device) -> Any:
+    """cuBLAS keeps a workspace for each stream and thread. Made during a capture, it would hold that pool for good."""
+    stream = torch.cuda.Stream(device)
+    with torch.cuda.stream(stream), torch.inference_mode(False), torch.enable_grad():
+        x = torch.ones(16, 16, device=device, requires_grad=True)
+        torch.nn.functional.linear(x, x, x[0]).sum().backward()
+    return stream

@@ -1,0 +1,195 @@
+"""One forward and its backward, captured for one layout of the inputs."""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch.autograd.graph import get_gradient_edge
+
+from ..torch_internals import clone_all, parameters_of, tree_flatten, tree_unflatten
+from .pool import Pool
+from .python_state import PLAIN, PythonState
+from .watching import Watcher
+
+Function = Callable[[list[Tensor]], Any]  # the forward, given its tensor arguments
+
+
+class Unreplayable(Exception):
+    """The text says why, as a clause about the model."""
+
+
+class Recording:
+    """The graphs, and views of their inputs and outputs.
+
+    It owns none of the pool's memory. So all that a replay makes is copied out at once, and only what backward needs
+    stays in the pool, which no other recording may use until then.
+    """
+
+    def __init__(
+        self,
+        pool: Pool,
+        function: Function,
+        inputs: Sequence[Tensor],
+        state: PythonState,
+        watched: Watcher,
+        used: Mapping[int, Tensor],
+    ) -> None:
+        """Capture the forward, and the backward from the `used` outputs, for gradients that are laid out as there."""
+        self.pool, self.is_random, self.opaque = pool, watched.is_random, state.opaque
+        self.on_host = [(x, x.clone()) for x in watched.on_host]
+        self.written = [weakref.ref(each) for each in watched.written]
+        trained, written = trained_parameters(state.modules.values()), self.written_memory()
+        # Autograd would make the capture wait for the stream on which the real parameters gather their gradients.
+        stand_ins: dict[Tensor, Tensor] = {each: nn.Parameter(each.detach()) for each in trained}
+        with standing_in(state.modules.values(), stand_ins):
+            with pool.capturing() as self.forward, autocast_as(pool.device, autocast_type(pool.device)):
+                given = [torch.empty_like(x).requires_grad_(x.requires_grad) for x in inputs]
+                before = clone_all(written)
+                outputs = self._take_apart(function(given))
+            sources = [*given, *stand_ins.values()]
+            self.has_gradient = [y.requires_grad for y in outputs]
+            self.sources = _reached(outputs, sources)  # their places among the inputs and the trained parameters
+            self.used = [place for place, y in enumerate(outputs) if place in used and y.requires_grad]
+            views = [[pool.borrow(x) for x in each] for each in (given, outputs, before)]
+            sources = [sources[place] for place in self.sources]
+            edges = [(get_gradient_edge(outputs[place]), used[place]) for place in self.used]
+            del given, outputs  # backward may use their memory, unless it has saved them
+            views += self._capture_backward(edges, sources) if edges else [[], []]
+        places = {id(x): place for place, x in enumerate(state.tensors)}
+        self.parameters = [places[id(trained[place - len(inputs)])] for place in self.sources if place >= len(inputs)]
+        made: list[list[Tensor]] = [[view() for view in each] for each in views]
+        self.inputs, self.outputs, self.before, self.output_gradients, self.gradients = made
+        self._has_lost_memory, release = False, partial(_release, weakref.ref(self))
+        self._read = [
+            weakref.ref(each, release) for each in {*watched.read, *map(Tensor.untyped_storage, state.tensors)}
+        ]
+
+    def _take_apart(self, result: Any) -> list[Tensor]:
+        """Return each tensor of the result once, and note how to put it together again."""
+        leaves, self._structure = tree_flatten(result)
+        self._leaves, self._places = [None if isinstance(y, Tensor) else y for y in leaves], {}
+        outputs = distinct_tensors(leaves)
+        for index, y in enumerate(leaves):
+            if isinstance(y, Tensor):
+                self._places[index] = next(place for place, each in enumerate(outputs) if each is y)
+        return outputs
+
+    def put_together(self, outputs: Sequence[Tensor]) -> Any:
+        leaves = self._leaves.copy()
+        for index, place in self._places.items():
+            leaves[index] = outputs[place]
+        return tree_unflatten(leaves, self._structure)
+
+    def _capture_backward(self, edges: list[tuple[Any, Tensor]], sources: list[Tensor]) -> list[list[Any]]:
+        """Each edge comes with its gradient's layout. Return the views of the outputs' and the sources' gradients."""
+        with self.pool.capturing() as self.backward, autocast_as(self.pool.device, None):
+            given = [torch.empty_like(each, device=self.pool.device) for _, each in edges]
+            found = torch.autograd.grad([edge for edge, _ in edges], sources, given, allow_unused=True)
+        if any(x.grad is not None for x in sources):
+            raise Unreplayable("it calls backward() itself")
+        if any(each is not None and each.layout != torch.strided for each in found):
+            raise Unreplayable("it has sparse gradients")
+        self.has_result = [each is not None for each in found]
+        return [[self.pool.borrow(x) for x in each if x is not None] for each in (given, found)]
+
+    def written_memory(self) -> list[Tensor]:
+        """Return the bytes of the tensors outside the pool that the forward changes, such as running statistics."""
+        storages: list[Any] = [each() for each in self.written]
+        return [_as_bytes(each) for each in storages]
+
+    def is_stale(self) -> bool:
+        """Return whether a tensor that it reads has been freed, or has changed on the host."""
+        return self._has_lost_memory or not all(torch.equal(*each) for each in self.on_host)
+
+    def run_forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        self.pool.take_turn()
+        for static, x in zip(self.inputs, inputs, strict=True):
+            static.copy_(x.detach())
+        self.pool.replay(self.forward)
+        return [y.clone() for y in self.outputs]
+
+    def run_backward(self, gradients: Sequence[Tensor]) -> list[Tensor | None]:
+        """Take the gradients of the used outputs, and return those of the sources."""
+        for static, each in zip(self.output_gradients, gradients, strict=True):
+            static.copy_(each)
+        self.pool.replay(self.backward)
+        found = iter(clone_all(self.gradients))
+        return [next(found) if exists else None for exists in self.has_result]
+
+
+def _release(recording: "weakref.ref[Recording]", _: Any) -> None:
+    """Give the pool back once a tensor that the graphs read is freed, as when the model moves to the CPU."""
+    if (stale := recording()) is not None:
+        stale._has_lost_memory = True
+        if not stale.pool.is_capturing():
+            stale.forward = stale.backward = None
+
+
+def _as_bytes(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def distinct_tensors(leaves: Iterable[Any]) -> list[Tensor]:
+    return list({id(y): y for y in leaves if isinstance(y, Tensor)}.values())
+
+
+def foreign_leaf(leaves: Iterable[Any], device: torch.device) -> str | None:
+    """Describe an argument or result that a graph can neither copy nor take for a constant."""
+    for each in leaves:
+        if isinstance(each, Tensor):
+            if type(each) not in (Tensor, nn.Parameter) or each.layout != torch.strided or each.is_nested:
+                return f"a {type(each).__name__} that is not a plain dense tensor"
+            if each.device != device:
+                return f"a tensor on {each.device}"
+        elif not isinstance(each, PLAIN):
+            return f"an object of type {type(each).__name__}"
+    return None
+
+
+def trained_parameters(modules: Iterable[nn.Module]) -> list[Tensor]:
+    found = (x for module in modules for x in parameters_of(module).values())
+    return distinct_tensors(x for x in found if x is not None and x.requires_grad)
+
+
+@contextmanager
+def standing_in(modules: Iterable[nn.Module], stand_ins: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    """Replace these parameters in the modules for a block."""
+    tables = [parameters_of(module) for module in modules]
+    places = [(table, name, x) for table in tables for name, x in table.items() if x in stand_ins]
+    try:
+        for table, name, x in places:
+            table[name] = stand_ins[x]
+        yield
+    finally:
+        for table, name, x in places:
+            table[name] = x
+
+
+def autocast_type(device: torch.device) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+
+
+def autocast_as(device: torch.device, dtype: torch.dtype | None) -> Any:
+    """Return an autocast without its cache, whose casts would be made outside the graph, and only once."""
+    return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
+
+
+def _reached(outputs: Sequence[Tensor], sources: Sequence[Tensor]) -> list[int]:
+    """Return the places of the sources that a gradient can reach. Refuse one that can reach any other tensor."""
+    places, found = {id(x): place for place, x in enumerate(sources)}, set()
+    waiting: list[Any] = [get_gradient_edge(y).node for y in outputs if y.requires_grad]
+    seen = set(waiting)
+    while waiting:
+        node = waiting.pop()
+        if not node.next_functions and hasattr(node, "variable"):
+            if id(node.variable) not in places:
+                raise Unreplayable("it trains a tensor that it does not reach as a parameter of one of its modules")
+            found.add(places[id(node.variable)])
+        fresh = {each for each, _ in node.next_functions if each is not None} - seen
+        seen |= fresh
+        waiting += fresh
+    return sorted(found)
