@@ -1,15 +1,14 @@
 """Time and memory of a training step with compressed activations, on a GPU. Run: python -m benchmarks.compression"""
 
 import argparse
-import gc
 from functools import partial
 
 import torch
 
 import bitwright as bw
 
+from .steps import Case, Trainer, build, checkpointed, measure, release
 from .timing import describe, print_row
-from .training import Case, Trainer, build, checkpointed, measure
 
 GIB = 1 << 30
 FP32 = Case("resnet50", 256, "float32", channels_last=False)
@@ -38,11 +37,6 @@ METHODS = {
     "2 bits, adaptive": partial(compressed, bits=2, adaptive=True),
     "2 bits, offloaded": partial(compressed, bits=2, offload=True),
 }
-
-
-def release():
-    gc.collect()
-    torch.cuda.empty_cache()
 
 
 def print_steps(names, device):

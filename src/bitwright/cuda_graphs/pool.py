@@ -29,7 +29,7 @@ class Pool:
     @contextmanager
     def capturing(self) -> Iterator[Any]:
         """Record the block's GPU work in the graph that this yields. None of it runs."""
-        graph, stream, collects = torch.cuda.CUDAGraph(), _capture_stream(self.device), gc.isenabled()
+        graph, stream, collects = torch.cuda.CUDAGraph(), _capture_stream(self.device)[0], gc.isenabled()
         torch.cuda.synchronize(self.device)
         torch.cuda.empty_cache()  # the pool cannot use what eager steps have left cached
         gc.disable()  # freeing another graph would spoil the capture
@@ -96,10 +96,20 @@ def _view(memory: Any, dtype: torch.dtype, shape: torch.Size, strides: tuple[int
 
 
 @cache
-def _capture_stream(device: torch.device) -> Any:
-    """cuBLAS keeps a workspace for each stream and thread. Made during a capture, it would hold that pool for good."""
-    stream = torch.cuda.Stream(device)
-    with torch.cuda.stream(stream), torch.inference_mode(False), torch.enable_grad():
+def _capture_stream(device: torch.device) -> tuple[Any, Any]:
+    """Return the stream, and a graph that only holds memory.
+
+    cuBLAS keeps a workspace for each stream and thread, and the graphs use its address. Inside a model's pool it would
+    hold that for good. Outside any pool, `torch.compile` could free it.
+    """
+    stream, holder = torch.cuda.Stream(device), torch.cuda.CUDAGraph()
+
+    def multiply() -> None:
         x = torch.ones(16, 16, device=device, requires_grad=True)
         torch.nn.functional.linear(x, x, x[0]).sum().backward()
-    return stream
+
+    with torch.cuda.device(device), torch.inference_mode(False), torch.enable_grad():
+        multiply()  # cuBLAS cannot start up during a capture
+        with torch.cuda.graph(holder, stream=stream, capture_error_mode="thread_local"):
+            multiply()
+    return stream, holder

@@ -80,9 +80,10 @@ def finetune(
         before, teacher, run = snapshot(model), runtime.teacher, None
         settings, plan = runtime.settings, runtime.plan
         try:
-            run = TuningRun(model, batches, steps, augment, path)
-            for stage in STAGES if steps != 0 else ():
-                _run_stage(stage, run)
+            with runtime.replaying(model):
+                run = TuningRun(model, batches, steps, augment, path)
+                for stage in STAGES if steps != 0 else ():
+                    _run_stage(stage, run)
             run.stop()
         except BaseException as error:
             if isinstance(error, KeyboardInterrupt) and run is not None:

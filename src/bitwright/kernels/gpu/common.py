@@ -39,6 +39,14 @@ def as_stored(x, DTYPE: tl.constexpr):
 
 
 @triton.jit
+def dot(a, b, total):
+    """Return total + a @ b."""
+    if _INTERPRETED:  # which would multiply bfloat16's bit patterns
+        a, b = a.to(tl.float32), b.to(tl.float32)
+    return tl.dot(a, b, total)
+
+
+@triton.jit
 def gather(table, index):
     """Load `table[index]`, float32 or uint8. `tl.load` would pick its own layout, and go through shared memory."""
     if not HAS_PTX:

@@ -72,56 +72,37 @@ def observe(amax: Tensor, row: int, x: Tensor) -> None:
     _observe_launch(x.numel(), row, x.device, x.dtype)(x, amax)
 
 
-@Kernel
-def _forward(
+@triton.jit
+def finish_tile(
+    t,
+    other,
+    offsets,
+    inside,
     out,
     codes,
-    gate,
     observed,
-    source,
-    bias,
-    residual,
     qparams,
     tables,
     octave,
-    runs: tl.int64,
-    channels: tl.int64,
-    inner: tl.int64,
-    sum_row: tl.int64,
-    out_row: tl.int64,
-    table_row: tl.int64,
+    sum_row,
+    out_row,
+    table_row,
     slope,
     ceiling,
     ACTIVATION: tl.constexpr,
     ROUNDS: tl.constexpr,
     MEASURES_OUT: tl.constexpr,
-    CHANNELS_LAST: tl.constexpr,
-    V: tl.constexpr,
-    BLOCK: tl.constexpr,
 ):
-    """Process runs of V elements. A run has V consecutive channels or else one, so one division finds its channel."""
-    dtype: tl.constexpr = source.dtype.element_ty
+    """Run all that follows the bias on a tile, with `other` as its residual or None. Return the gate's flags.
+
+    Both are zero where they are not `inside`.
+    """
+    dtype: tl.constexpr = out.dtype.element_ty
     coarse: tl.constexpr = dtype != tl.float32
-    first = tl.program_id(0).to(tl.int64) * (BLOCK // V)
-    local = tl.arange(0, BLOCK // V)[:, None]
-    lane = tl.arange(0, V)[None, :]
-    offsets = first * V + (local * V + lane)
-    left = tl.minimum(runs - first, BLOCK // V).to(tl.int32)
-    inside = local < left
-    t = tl.load(source + offsets, inside, other=0.0).to(tl.float32)
-    if residual is not None:
-        other = tl.load(residual + offsets, inside, other=0.0).to(tl.float32)
-    if bias is not None:
-        run = first.to(tl.uint32) + local.to(tl.uint32)
-        if CHANNELS_LAST:
-            channel = (run % channels.to(tl.uint32)).to(tl.int32) * V + lane
-        else:
-            channel = (run // inner.to(tl.uint32) % channels.to(tl.uint32)).to(tl.int32)
-        t = as_stored(t + tl.load(bias + channel, inside, other=0.0), dtype)
     affine: tl.constexpr = qparams.dtype.element_ty == tl.float32
     rectifies: tl.constexpr = ACTIVATION != NO_ACTIVATION and ACTIVATION != LEAKY
     flags = tl.zeros(t.shape, tl.int32)
-    if residual is not None:
+    if other is not None:
         summand = t
         if affine:
             t, _, clipped = affine_quantize(t, load_qparams(qparams + 4 * sum_row))
@@ -151,26 +132,79 @@ def _forward(
                 code = signed_code(t, exponent - z, kept, 0x80)
                 result = signed_level(t, level, kept)
         if tables is not None:
-            result = tl.where(tl.abs(t) < INFINITY, tl.load(tables + table_row * 256 + code), t)
+            result = tl.where(tl.abs(t) < INFINITY, gather(tables + table_row * 256, code), t)
         if codes is not None:
             tl.store(codes + offsets, code, inside)
     tl.store(out + offsets, narrow(result, dtype), inside)
-    if gate is not None:
-        flags = tl.reshape(flags | tl.where(stopped, STOPPED, 0), (BLOCK // 4, 4))
-        byte = tl.arange(0, BLOCK // 4)
-        packed = tl.sum(flags << 2 * tl.arange(0, 4)[None, :], 1)
-        tl.store(gate + tl.program_id(0).to(tl.int64) * (BLOCK // 4) + byte, packed, 4 * byte < left * V)
     if observed is not None:
         beyond = inside & False
-        if residual is not None:
+        if other is not None:
             beyond |= _exceeds_amax(observed + 2 * sum_row, summand, True)
         if MEASURES_OUT:
             beyond |= _exceeds_amax(observed + 2 * out_row, t, not rectifies)
         if _any(beyond):
-            if residual is not None:
+            if other is not None:
                 _update_amax(observed + 2 * sum_row, summand)
             if MEASURES_OUT:
                 _update_amax(observed + 2 * out_row, t)
+    return flags | tl.where(stopped, STOPPED, 0)
+
+
+@Kernel
+def _forward(
+    out,
+    codes,
+    gate,
+    observed,
+    source,
+    bias,
+    residual,
+    qparams,
+    tables,
+    octave,
+    runs: tl.int64,
+    channels: tl.int64,
+    inner: tl.int64,
+    sum_row: tl.int64,
+    out_row: tl.int64,
+    table_row: tl.int64,
+    slope,
+    ceiling,
+    ACTIVATION: tl.constexpr,
+    ROUNDS: tl.constexpr,
+    MEASURES_OUT: tl.constexpr,
+    CHANNELS_LAST: tl.constexpr,
+    V: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Process runs of V elements. A run has V consecutive channels or else one, so one division finds its channel."""
+    dtype: tl.constexpr = source.dtype.element_ty
+    first = tl.program_id(0).to(tl.int64) * (BLOCK // V)
+    local = tl.arange(0, BLOCK // V)[:, None]
+    lane = tl.arange(0, V)[None, :]
+    offsets = first * V + (local * V + lane)
+    left = tl.minimum(runs - first, BLOCK // V).to(tl.int32)
+    inside = local < left
+    t = tl.load(source + offsets, inside, other=0.0).to(tl.float32)
+    other = None
+    if residual is not None:
+        other = tl.load(residual + offsets, inside, other=0.0).to(tl.float32)
+    if bias is not None:
+        run = first.to(tl.uint32) + local.to(tl.uint32)
+        if CHANNELS_LAST:
+            channel = (run % channels.to(tl.uint32)).to(tl.int32) * V + lane
+        else:
+            channel = (run // inner.to(tl.uint32) % channels.to(tl.uint32)).to(tl.int32)
+        t = as_stored(t + tl.load(bias + channel, inside, other=0.0), dtype)
+    flags = finish_tile(
+        t, other, offsets, inside, out, codes, observed, qparams, tables, octave,
+        sum_row, out_row, table_row, slope, ceiling, ACTIVATION, ROUNDS, MEASURES_OUT,
+    )  # fmt: skip
+    if gate is not None:
+        flags = tl.reshape(flags, (BLOCK // 4, 4))
+        byte = tl.arange(0, BLOCK // 4)
+        packed = tl.sum(flags << 2 * tl.arange(0, 4)[None, :], 1)
+        tl.store(gate + tl.program_id(0).to(tl.int64) * (BLOCK // 4) + byte, packed, 4 * byte < left * V)
 
 
 @launch_cache
@@ -182,31 +216,29 @@ def _forward_launch(
     numbers: tuple[int, int, int, int, bool, float | None, float | None],
     *variant: object,
 ) -> tuple[Launch, Tensor] | None:
-    axis, sum_row, out_row, table_row, measure_out, slope, ceiling = numbers
-    count, block = shape.numel(), BLOCKS[dtype.itemsize]
+    axis, count, block = numbers[0], shape.numel(), BLOCKS[dtype.itemsize]
     channels, inner = (1, count) if axis < 0 else (shape[axis], channel_stride(shape, strides, axis))
     v = vector_width(channels if inner == 1 else inner, 16 // dtype.itemsize)
     if count // v >= 1 << 32:
         return None
-    sizes = (
-        count // v,
-        channels // v if inner == 1 else channels,
-        inner // v,
-        sum_row,
-        out_row,
-        table_row,
-        slope or 0.0,
-        float(torch.tensor(ceiling or 0.0, dtype=dtype, device="cpu")),
-    )
-    options = (
-        (NO_ACTIVATION if slope is None else LEAKY if slope else RELU if ceiling is None else CAPPED).value,
-        out_row >= 0,
-        out_row >= 0 and measure_out,
-        inner == 1,
-        v,
-        block,
-    )
-    return Launch(_forward, cdiv(count, block), *sizes, *options), octave_on(device, 16)
+    sizes = count // v, channels // v if inner == 1 else channels, inner // v
+    launch = Launch(_forward, cdiv(count, block), *sizes, *tile_numbers(dtype, *numbers[1:]), inner == 1, v, block)
+    return launch, octave_on(device, 16)
+
+
+def tile_numbers(
+    dtype: torch.dtype,
+    sum_row: int,
+    out_row: int,
+    table_row: int,
+    measure_out: bool,
+    slope: float | None,
+    ceiling: float | None,
+) -> tuple[object, ...]:
+    """Turn the last fields of `EpilogueArgs` into the last arguments of `finish_tile`."""
+    activation = NO_ACTIVATION if slope is None else LEAKY if slope else RELU if ceiling is None else CAPPED
+    bounds = slope or 0.0, float(torch.tensor(ceiling or 0.0, dtype=dtype, device="cpu"))
+    return sum_row, out_row, table_row, *bounds, activation.value, out_row >= 0, out_row >= 0 and measure_out
 
 
 def epilogue_into(args: EpilogueArgs) -> bool:
@@ -243,7 +275,7 @@ def lookup_into(out: Tensor, codes: Tensor, tables: Tensor, row: int) -> None:
 
 
 @triton.jit
-def _flags(gate, r, c, rows, width, V: tl.constexpr):
+def tile_flags(gate, r, c, rows, width, V: tl.constexpr):
     """Return a tile's flags, in the low bits. If its rows are whole bytes, each byte is read once."""
     start = tl.minimum(r, rows - 1) * width * V
     if V % 4 == 0:
@@ -254,6 +286,25 @@ def _flags(gate, r, c, rows, width, V: tl.constexpr):
         offsets = start + tl.minimum(c, width * V - 1)
         flags = gather(gate, offsets >> 2).to(tl.int32) >> 2 * (offsets.to(tl.int32) & 3)
     return flags
+
+
+@triton.jit
+def gate_tile(g, code, flags, slopes, out, shared, offsets, inside, slope_row, slope, LEAKS: tl.constexpr):
+    """Mask or scale a tile of a gradient by its codes and flags, either of which may be None. Store and return it."""
+    dtype: tl.constexpr = out.dtype.element_ty
+    if code is not None:
+        if slopes is not None:
+            g = g * gather(slopes + slope_row * 256, code.to(tl.int32))
+        else:
+            g = tl.where(code.to(tl.int32) == BLOCKED, g * slope if LEAKS else 0.0, g)
+    if flags is not None:
+        g = where_flagged(flags, STOPPED, g * slope if LEAKS else tl.zeros_like(g), g)
+        if shared is not None:
+            tl.store(shared + offsets, narrow(g, dtype), inside)
+            g = where_flagged(flags, SUMMAND_CLIPPED, tl.zeros_like(g), g)
+    stored = narrow(g, dtype)
+    tl.store(out + offsets, stored, inside)
+    return stored.to(tl.float32)
 
 
 @Kernel
@@ -299,21 +350,13 @@ def _backward(
         if out is not None:
             if twin is not None:
                 g = as_stored(g + tl.load(twin + r * (twin_pitch * V) + c, inside, other=0.0).to(tl.float32), dtype)
+            code = None
             if codes is not None:
-                code = tl.load(codes + offsets, inside, other=0).to(tl.int32)
-                if slopes is not None:
-                    g = g * tl.load(slopes + slope_row * 256 + code)
-                else:
-                    g = tl.where(code == BLOCKED, g * slope if LEAKS else 0.0, g)
+                code = tl.load(codes + offsets, inside, other=0)
+            flags = None
             if gate is not None:
-                flags = _flags(gate, r, c, rows, width, V)
-                g = where_flagged(flags, STOPPED, g * slope if LEAKS else tl.zeros_like(g), g)
-                if shared is not None:
-                    tl.store(shared + offsets, narrow(g, dtype), inside)
-                    g = where_flagged(flags, SUMMAND_CLIPPED, tl.zeros_like(g), g)
-            stored = narrow(g, dtype)
-            tl.store(out + offsets, stored, inside)
-            g = stored.to(tl.float32)
+                flags = tile_flags(gate, r, c, rows, width, V)
+            g = gate_tile(g, code, flags, slopes, out, shared, offsets, inside, slope_row, slope, LEAKS)
         total += g
         step += 1
     if sums is not None:

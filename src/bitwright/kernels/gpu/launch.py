@@ -25,6 +25,7 @@ INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 # For functions that turn shapes and types into a Launch. Bounded, since image sizes may never stop changing.
 launch_cache = lru_cache(maxsize=4096)
+Options = dict[str, Any]
 _moving_cache = threading.Lock()
 
 
@@ -35,28 +36,28 @@ class Kernel:
         self.source = source
         self.functions = [self._jit()]  # the last is in use. The others are kept, or Triton would unload their code
 
-    def launch(self, device: int, programs: int, arguments: tuple[Any, ...], warps: int) -> Any:
+    def launch(self, device: int, programs: int, arguments: tuple[Any, ...], options: Options) -> Any:
         """Launch it Triton's way, and return the compiled variant."""
         try:
-            return self.functions[-1][(programs,)](*arguments, **_options(warps))
+            return self.functions[-1][(programs,)](*arguments, **options)
         except Exception:
             if INTERPRETED:
                 raise
-        self.build(device, arguments, warps)
-        return self.functions[-1][(programs,)](*arguments, **_options(warps))  # an error now is the launch's own
+        self.build(device, arguments, options)
+        return self.functions[-1][(programs,)](*arguments, **options)  # an error now is the launch's own
 
-    def build(self, device: int, arguments: tuple[Any, ...], warps: int) -> None:
+    def build(self, device: int, arguments: tuple[Any, ...], options: Options) -> None:
         """Compile and load a variant, or raise a `BuildError`.
 
         Further tries do without Triton's cache folder, which may be read-only, full or damaged.
         """
-        if _loads(self.functions[-1], arguments, warps):
+        if _loads(self.functions[-1], arguments, options):
             return
         try:
             with _moving_cache, triton.knobs.cache.scope():
                 triton.knobs.cache.dir = _spare_cache().name
-                if not _loads(self.functions[-1], arguments, warps):
-                    _load(fresh := self._jit(), arguments, warps)  # the present one may hold a damaged binary
+                if not _loads(self.functions[-1], arguments, options):
+                    _load(fresh := self._jit(), arguments, options)  # the present one may hold a damaged binary
                     self.functions.append(fresh)
         except Exception as error:
             raise BuildError(device) from error
@@ -67,17 +68,13 @@ class Kernel:
         return triton.jit(self.source, do_not_specialize=sizes)  # so that a new size compiles nothing
 
 
-def _options(warps: int) -> dict[str, Any]:
-    return {"num_warps": warps, "enable_fp_fusion": False}  # products must round as they do in torch
+def _load(function: Any, arguments: tuple[Any, ...], options: Options) -> None:
+    function.warmup(*arguments, grid=(1,), **options)[1, 1, 1]  # a grid makes Triton load it, but not run it
 
 
-def _load(function: Any, arguments: tuple[Any, ...], warps: int) -> None:
-    function.warmup(*arguments, grid=(1,), **_options(warps))[1, 1, 1]  # a grid makes Triton load it, but not run it
-
-
-def _loads(function: Any, arguments: tuple[Any, ...], warps: int) -> bool:
+def _loads(function: Any, arguments: tuple[Any, ...], options: Options) -> bool:
     with suppress(Exception):
-        _load(function, arguments, warps)
+        _load(function, arguments, options)
         return True
     return False
 
@@ -93,8 +90,10 @@ class Launch:
     Triton works out on every call which compiled variant the arguments need. This does so once.
     """
 
-    def __init__(self, kernel: Kernel, programs: int, *numbers: Any, warps: int = 4) -> None:
-        self.kernel, self.programs, self.numbers, self.warps = kernel, programs, numbers, warps
+    def __init__(self, kernel: Kernel, programs: int, *numbers: Any, warps: int = 4, stages: int = 3) -> None:
+        self.kernel, self.programs, self.numbers = kernel, programs, numbers
+        # Without fusion, products round as they do in torch.
+        self.options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
         self.device = -1
         self.direct: Any = None
 
@@ -109,7 +108,7 @@ class Launch:
         self.device = first.get_device()
         with torch.cuda.device(self.device):
             compiled = self.kernel.launch(
-                self.device, self.programs, (first, *rest, *varying, *self.numbers), self.warps
+                self.device, self.programs, (first, *rest, *varying, *self.numbers), self.options
             )
             if aligned and self.direct is None and not INTERPRETED:
                 self.direct = triton_launcher(compiled, (*pointers, *varying, *self.numbers))

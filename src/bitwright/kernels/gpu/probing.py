@@ -23,4 +23,4 @@ def probe(device: int) -> None:
     """
     if not INTERPRETED:
         with torch.cuda.device(device):
-            _probe.build(device, (torch.bfloat16, torch.float32, torch.float32, 128), 4)
+            _probe.build(device, (torch.bfloat16, torch.float32, torch.float32, 128), {})

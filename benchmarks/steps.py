@@ -1,0 +1,116 @@
+"""The networks and the training step that the speed and memory benchmarks share."""
+
+import copy
+import gc
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torchvision
+from torch.utils.checkpoint import checkpoint
+
+from .detectors import CrossStage, yolov5s_style
+from .timing import interleaved_seconds
+
+BLOCKS = (
+    torchvision.models.resnet.BasicBlock,
+    torchvision.models.resnet.Bottleneck,
+    torchvision.models.mobilenetv2.InvertedResidual,
+    torchvision.models.vision_transformer.EncoderBlock,
+    CrossStage,
+)
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    batch: int
+    dtype: str = "bfloat16"
+    size: int = 224
+    compiled: bool = False
+    channels_last: bool = True
+
+    def __str__(self):
+        mode = ", compiled with CUDA graphs" if self.compiled else ""
+        mode += "" if self.channels_last else ", contiguous"
+        return f"{self.model}, batch {self.batch}, {self.size} px, {self.dtype}{mode}"
+
+
+def checkpointed(model, x):
+    for block in model.modules():
+        if isinstance(block, BLOCKS):
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    return model
+
+
+class Trainer:
+    def __init__(self, model, x, case):
+        self.optimizer = torch.optim.SGD(model.parameters(), lr=1e-6, momentum=0.9)
+        self.model = torch.compile(model, fullgraph=True, mode="reduce-overhead") if case.compiled else model
+        self.x, self.dtype = x, getattr(torch, case.dtype)
+
+    def loss(self):
+        with torch.autocast(self.x.device.type, self.dtype, enabled=self.dtype != torch.float32):
+            outputs = self.model(self.x)
+        return sum(
+            torch.mean(y * y, dtype=torch.float32) for y in (outputs if isinstance(outputs, list) else [outputs])
+        )
+
+    def step(self):
+        self.loss().backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+
+    def memory(self):
+        """Return the bytes held after the forward and at the peak, beyond the weights, optimizer state and input."""
+        if self.x.is_cuda:
+            torch.cuda.reset_peak_memory_stats()
+            before = torch.cuda.memory_allocated()
+            loss = self.loss()
+            saved = torch.cuda.memory_allocated() - before
+            loss.backward()
+            self.optimizer.zero_grad()
+            return saved, torch.cuda.max_memory_allocated() - before
+        with torch.profiler.profile(profile_memory=True) as profile:
+            loss = self.loss()
+        loss.backward()
+        self.optimizer.zero_grad()
+        return sum(event.self_cpu_memory_usage for event in profile.events()), None
+
+
+def build(case, device):
+    model = yolov5s_style() if case.model == "yolov5s_style" else torchvision.models.get_model(case.model)
+    memory_format = torch.channels_last if case.channels_last else torch.contiguous_format
+    model = model.to(device, memory_format=memory_format)
+    x = torch.randn(case.batch, 3, case.size, case.size, device=device).contiguous(memory_format=memory_format)
+    with torch.no_grad():
+        for _ in range(30):  # so that the running statistics fit, as a pretrained model's do
+            model(x[:4])
+    return model, x
+
+
+def measure(case, methods, device):
+    """Return each method's time and memory. `methods` maps a name to a function that sets a copy of the model up."""
+    model, x = build(case, device)
+    trainers, rows = {}, {}
+    for name, method in methods.items():
+        try:
+            trainer = Trainer(method(copy.deepcopy(model), x), x, case)
+            for _ in range(4 if x.is_cuda else 1):
+                trainer.step()
+        except (ImportError, RuntimeError) as error:
+            if name == "float" or name.startswith("bitwright"):
+                raise
+            print(f"{name} did not run: {str(error).splitlines()[0][:100]}")
+            continue
+        trainers[name] = trainer.step
+        saved, peak = (None, None) if case.compiled else trainer.memory()  # CUDA graphs keep a pool of their own
+        rows[name] = {"saved": saved, "peak": peak}
+    for name, seconds in interleaved_seconds(trainers, device, rounds=5, calls=8 if x.is_cuda else 1).items():
+        rows[name]["seconds"] = seconds
+    return rows
+
+
+def release():
+    gc.collect()
+    torch.cuda.empty_cache()
