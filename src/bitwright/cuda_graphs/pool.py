@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..torch_internals import abandon_capture, expandable_segments
+from ..torch_internals import abandon_capture, expandable_segments, free_cublas_workspaces
 
 
 class Pool:
@@ -29,8 +29,10 @@ class Pool:
     @contextmanager
     def capturing(self) -> Iterator[Any]:
         """Record the block's GPU work in the graph that this yields. None of it runs."""
-        graph, stream, collects = torch.cuda.CUDAGraph(), _capture_stream(self.device)[0], gc.isenabled()
+        graph, stream, collects = torch.cuda.CUDAGraph(), _capture_stream(self.device), gc.isenabled()
         torch.cuda.synchronize(self.device)
+        # A graph holds the address of cuBLAS's workspace, which torch frees at will. So each gets one in its own pool.
+        free_cublas_workspaces()
         torch.cuda.empty_cache()  # the pool cannot use what eager steps have left cached
         gc.disable()  # freeing another graph would spoil the capture
         try:
@@ -45,6 +47,7 @@ class Pool:
                     raise
                 self._end(graph)
         finally:
+            free_cublas_workspaces()
             if collects:
                 gc.enable()
 
@@ -96,20 +99,6 @@ def _view(memory: Any, dtype: torch.dtype, shape: torch.Size, strides: tuple[int
 
 
 @cache
-def _capture_stream(device: torch.device) -> tuple[Any, Any]:
-    """Return the stream, and a graph that only holds memory.
-
-    cuBLAS keeps a workspace for each stream and thread, and the graphs use its address. Inside a model's pool it would
-    hold that for good. Outside any pool, `torch.compile` could free it.
-    """
-    stream, holder = torch.cuda.Stream(device), torch.cuda.CUDAGraph()
-
-    def multiply() -> None:
-        x = torch.ones(16, 16, device=device, requires_grad=True)
-        torch.nn.functional.linear(x, x, x[0]).sum().backward()
-
-    with torch.cuda.device(device), torch.inference_mode(False), torch.enable_grad():
-        multiply()  # cuBLAS cannot start up during a capture
-        with torch.cuda.graph(holder, stream=stream, capture_error_mode="thread_local"):
-            multiply()
-    return stream, holder
+def _capture_stream(device: torch.device) -> Any:
+    """The allocator reuses memory only within a stream, so all captures take the same."""
+    return torch.cuda.Stream(device)

@@ -23,7 +23,6 @@ from ..torch_internals import (
     has_torch_modes,
     saved_tensor_hooks,
     tree_flatten,
-    tree_leaves,
     tree_unflatten,
 )
 from .pool import Pool
@@ -172,18 +171,22 @@ class Replayer:
         randomness, watcher = global_randomness(), Watcher(inputs, device)
         with watcher:
             result = eager()
-        leaves, case.watched, case.obstacle = tree_leaves(result), watcher, watcher.obstacle
+        (leaves, structure), case.watched, case.obstacle = tree_flatten(result), watcher, watcher.obstacle
         if global_randomness() != randomness:
             case.obstacle = "it draws random numbers in Python"
         elif not state.holds() and (label := state.difference(self._state())) is not None:
             case.obstacle = f"its forward changes {label!r}"
         elif (foreign := foreign_leaf(leaves, device)) is not None:
             case.obstacle = f"it returns {foreign}"
-        for place, y in enumerate(distinct_tensors(leaves)):
-            if y.grad_fn is not None:
+        if case.obstacle is not None:
+            return result
+        # Copies, since one output may be computed from another, whose hook would then fire too.
+        copies = {id(y): y.clone() for y in distinct_tensors(leaves)}
+        for place, y in enumerate(copies.values()):
+            if y.requires_grad:
                 case.needs_backward = True
                 y.register_hook(partial(_note_use, case.used, place))
-        return result
+        return tree_unflatten([copies.get(id(y), y) for y in leaves], structure)
 
     def _capture(
         self,

@@ -11,6 +11,8 @@ also observes the min and max before each rounding. `observe` and `lookup` run t
 Its backward, `gate_gradient`, masks or scales the gradient and sums it for the bias, also in one pass.
 """
 
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import torch
@@ -213,3 +215,29 @@ def partial_sums(grad: Tensor, axis: int) -> Tensor:
     if torch.compiler.is_compiling() or not grad.numel():
         return channel_sums(grad, axis)
     return getattr(backend_for(grad), "partial_sums", channel_sums)(grad, axis)
+
+
+@falls_back
+def sum_parts(sums: Tensor) -> Tensor:
+    """Add up contiguous float32 (parts, channels) over the parts."""
+    kernel = (
+        None if torch.compiler.is_compiling() or not sums.numel() else getattr(backend_for(sums), "sum_parts", None)
+    )
+    return sums.sum(0) if kernel is None else kernel(sums)
+
+
+@falls_back
+def join_into(pieces: Sequence[Tensor], args: EpilogueArgs) -> None:
+    """Concatenate the pieces' channels into `args.out`, and run an epilogue in place on that, which only rounds.
+
+    Each piece is dense, with its axes in the same order.
+    """
+    out = args.out
+    kernel, inner = getattr(backend_for(out), "paired_epilogue_into", None), out.stride(1)
+    widths = [x.shape[1] * inner for x in pieces]
+    if kernel is not None and not any(width % 8 for width in widths):
+        places = zip(pieces, widths, accumulate(widths, initial=0), strict=False)
+        if all(kernel(args._replace(source=x), (width, sum(widths), start)) for x, width, start in places):
+            return
+    torch.cat([x.detach() for x in pieces], 1, out=out)
+    epilogue_into(*args)

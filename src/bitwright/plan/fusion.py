@@ -37,7 +37,7 @@ def schedule_fusion(
         next_site = table = weight_index = None
         if following in sites and site.output is None and node.outputs[0].sole_consumer is following:
             next_link = links[following]
-            if following.direct and next_link is not None and next_link > link:
+            if following.direct and next_link is not None and next_link > link > Link.JOIN:
                 next_site = sites[following].index
         if site.rewrite is not None:
             key = (site.op.name, _identity(site.rewrite), output is None, *site.arguments.items())
@@ -86,6 +86,8 @@ def _link(node: Node, site: Site, fmt: Format) -> Link | None:
         return None if site.weights is None or node.arguments.get("padding") in ("same", "valid") else Link.LAYER
     if site.folded_into is not None:
         return Link.NORM
+    if node.kind == "cat" and site.output is None and not site.only_observes and len(site.inputs) == len(node.inputs):
+        return Link.JOIN if all(quantizer.factor == 1 for _, quantizer in site.inputs) else None
     if node.name == "add" and node.arguments["alpha"] == 1 and len(site.inputs) == 2:
         a, b = node.inputs
         return Link.SUM if a is not b and a.shape == b.shape else None

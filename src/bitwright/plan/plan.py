@@ -96,6 +96,7 @@ class CallGroup:
 class Link(IntEnum):
     """The parts of a fused chain, in order. Any of them may be missing."""
 
+    JOIN = 0  # a concatenation, which is a chain by itself
     LAYER = 1
     NORM = 2
     SUM = 3

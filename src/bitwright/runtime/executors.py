@@ -11,7 +11,8 @@ from torch import Tensor
 from ..errors import PlanError
 from ..formats import straight_through
 from ..graph.inputs import tensors_in
-from ..graph.ops import Call, as_rectifier
+from ..graph.ops import Call, as_rectifier, per_axis
+from ..kernels.convolution import Geometry, stem
 from ..kernels.weights import round_bias
 from ..plan.folding import FoldStep, fold_weights, widened
 from ..plan.plan import Plan, Quantizer, Site, Weights
@@ -170,6 +171,7 @@ class SharedActivation:
     coded: Coded | None
     readers: int
     twin: Tensor | None = None  # the same memory under another autograd output, for a second reader
+    handover: Any = None  # through which a reader's backward can leave work to the producer's
 
 
 class Reference(Executor):
@@ -267,6 +269,11 @@ class Reference(Executor):
             result = self.run_layer(site, call, operands[0], weights, codes)
         elif site.rewrite is not None:
             result = self._run_rewritten(site, call, operands, codes)
+        elif site.op.name == "interpolate" and site.index < self.plan.last_weighted and _is_nearest(call):
+            with torch.autocast(
+                operands[0].device.type, enabled=False
+            ):  # which would widen values that are only copied
+                result = self.run_op(call, operands, codes)
         else:
             result = self.run_op(call, operands, codes)
         if site.op.aliases and operands[0] is not (x := call.operands()[0]):
@@ -325,6 +332,10 @@ class Reference(Executor):
     def run_layer(self, site: Site, call: Call, x: Tensor, weights: LayerWeights, codes: Codes) -> Tensor:
         weight, bias = with_gradients(weights, call)
         y = self.run_op(call, [x, weight, None], codes)
+        if call.kind == "conv" and y.dim() == 4 == weight.dim() and not isinstance(call.positional()[4], str):
+            # The fused path's own kernel adds up in another order, which would move a few values to the next level.
+            own = stem(x.detach(), weight.detach().to(y.dtype), geometry_of(2, *call.positional()[3:]))
+            y = y if own is None else straight_through(y, own)
         if bias is None:
             return y
         # Added apart, in float32, so that the sum does not depend on the convolution's algorithm.
@@ -393,6 +404,19 @@ def _check_constants(site: Site, step: FoldStep, call: Call, modules: Mapping[st
                     f"overrides={{{site.module!r}: None}}."
                 )
     _checked.add(site)
+
+
+def _is_nearest(call: Call) -> bool:
+    return call.arguments()["mode"] in ("nearest", "nearest-exact")
+
+
+def geometry_of(axes: int, stride: Any, padding: Any, dilation: Any, groups: int) -> Geometry:
+    if not (
+        type(stride) is type(padding) is type(dilation) is tuple
+        and len(stride) == len(padding) == len(dilation) == axes
+    ):
+        stride, padding, dilation = per_axis(stride, axes), per_axis(padding, axes), per_axis(dilation, axes)
+    return Geometry(stride, padding, dilation, False, (0,) * axes, groups)
 
 
 def with_gradients(weights: LayerWeights, call: Call) -> tuple[Tensor, Tensor | None]:

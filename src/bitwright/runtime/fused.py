@@ -6,6 +6,7 @@ chain's last call finishes it in place. So does any call that the plan did not e
 is ever open. Other sites run as in `Reference`, except that autograd keeps codes in place of their rounded inputs.
 """
 
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,13 +19,14 @@ from ..errors import PlanError
 from ..formats import straight_through
 from ..graph.ops import Call, per_axis, pooled_length, relu6_ceiling
 from ..kernels import pooling
-from ..kernels.epilogue import empty_gate, epilogue_into
+from ..kernels.convolution import Geometry, stem
+from ..kernels.epilogue import EpilogueArgs, empty_gate, epilogue_into, join_into
 from ..kernels.strides import dense, is_dense, laid_out_like, memory_order, same_order
 from ..plan.plan import Fusion, Link, Plan, Quantizer, Schedule, Site
 from ..saved_tensors import Coded, foreign_hooks, saving_codes
 from ..torch_internals import cudnn_settings, cudnn_shortcut, version, view_base
-from .executors import Codes, Reference, SharedActivation, Step, chip_operands, with_gradients
-from .fused_autograd import Chain, ChainInfo, Gated, Geometry, MaxPool, connect_eagerly
+from .executors import Codes, Reference, SharedActivation, Step, chip_operands, geometry_of, with_gradients
+from .fused_autograd import Chain, ChainInfo, Gated, Handover, Joined, MaxPool, connect_eagerly
 from .fused_tables import CodeTables, RewriteTables, table_constants
 from .fused_weights import ChainWeights, WeightBatch, WeightIndex
 
@@ -56,6 +58,7 @@ class _OpenChain:
     geometry: Geometry | None = None
     axis = -1  # of the channels, if there is a bias
     coded: Coded | None = None  # the layer's input
+    to_producer: Handover | None = None
     residual: Tensor | None = None
     sum_row = -1
     slope: float | None = None  # of a ReLU, below zero
@@ -87,6 +90,7 @@ class Fused(Reference):
         self.open: _OpenChain | None = None
         self.would_be_open: Site | None = None
         self.weight_batch: WeightBatch | None = None
+        self.handovers: dict[int, Handover] = {}  # by the id of their tensor
         self.rewrite_tables: dict[tuple[int, torch.dtype], RewriteTables] = {}
         self.hooks = None if self.compiling else foreign_hooks()
         self.cudnn = None if self.compiling else cudnn_settings()
@@ -103,6 +107,8 @@ class Fused(Reference):
         if fusion is not None:
             if fusion.link is Link.LAYER:
                 result = self._begin(site, fusion, call)
+            elif fusion.link is Link.JOIN:
+                result = self._join(site, fusion, call)
             elif fusion.link is not Link.NORM:
                 result = self._run_without_layer(site, fusion, call)
             if self.is_warmup and fusion.next is not None:
@@ -133,6 +139,14 @@ class Fused(Reference):
         if self.is_warmup:
             self.state.warmed_up.add(self.training)
         super().finish()
+        for handover in self.handovers.values():
+            handover.is_exposed |= handover.tensor() is not None
+
+    def expose(self, arguments: Sequence[Any], untracked: bool) -> None:
+        super().expose(arguments, untracked)
+        for x in arguments:
+            if (handover := self.handovers.get(id(x))) is not None and handover.tensor() is x:
+                handover.is_exposed = True
 
     # Sites outside a chain.
 
@@ -157,6 +171,23 @@ class Fused(Reference):
         with saving_codes(codes):
             return call.run_on(operands)
 
+    def _join(self, site: Site, fusion: Fusion, call: Call) -> Tensor | None:
+        """Round the pieces of a concatenation straight into it, as its readers would round the whole."""
+        output, operands, grad = fusion.output, call.operands(), torch.is_grad_enabled()
+        if output is None or self.compiling or call.arguments()["dim"] not in (1, -3):
+            return None
+        pieces = [self.quantize_shared(operands[position], quantizer)[0] for position, quantizer in site.inputs]
+        if (out := _empty_concatenation(pieces)) is None:
+            return call.run_on(pieces)
+        codes = torch.empty_like(out, dtype=torch.uint8) if grad and self.plan.is_saved[output.row] else None
+        gate = empty_gate(out) if self.clips and grad else None
+        written, rows = (out, codes, gate, self.qparams.observed), (0, output.row, 0)
+        join_into(pieces, EpilogueArgs(*written, out, None, None, self.all_qparams, None, -1, *rows, True, None, None))
+        out = Joined.apply(out, gate, *pieces)
+        coded = None if codes is None else Coded(codes, self.code_tables.levels, output.row)
+        self.shared[output.row] = SharedActivation(out, version(out), out, coded, self.plan.readers[output.row])
+        return out
+
     # Chains. Each of these returns None, before it has changed anything, if the call must run by itself.
 
     def _begin(self, site: Site, fusion: Fusion, call: Call) -> Tensor | None:
@@ -167,6 +198,7 @@ class Fused(Reference):
         if x.dtype not in _KERNEL_TYPES or (sides and x.dim() != len(spec.shape)) or grad != self.grad:
             return None
         x = x if spec.input_scales is None else chip_operands(site, call)[0]
+        shared = self.shared.get(site.inputs[0][1].row)
         x, coded = self.quantize_shared(x, site.inputs[0][1])
         if grad and coded is None:  # it was rounded while gradients were off
             y = self.hold_for_norm(site, self.run_layer(site, call, x, self.layer_weights(site, call, x), []))
@@ -182,15 +214,15 @@ class Fused(Reference):
         if weights is None:
             weight, bias = with_gradients(self.layer_weights(site, call, x), call)
             weights = ChainWeights(weight.detach().to(dtype), None if bias is None else bias.detach(), weight, bias)
-        if x.dtype != dtype:
-            x = x.to(dtype)
-        geometry = _geometry(len(spec.shape) - 2, *sides) if sides else None
+        geometry = geometry_of(len(spec.shape) - 2, *sides) if sides else None
         if geometry is None:
-            y = F.linear(x.detach(), weights.rounded).detach()
+            y = F.linear(x.detach().to(dtype), weights.rounded).detach()
         else:
-            y = self._convolve(x.detach(), weights.rounded, geometry, device == "cuda" and dtype != torch.float32)
+            y = self._convolve(x.detach(), weights.rounded, geometry)
         chain = _OpenChain(site, x, y, y)
         chain.weights, chain.geometry, chain.coded = weights, geometry, coded
+        if shared is not None and coded is shared.coded and x.dtype == dtype:
+            chain.to_producer = shared.handover
         if weights.rounded_bias is not None:
             chain.axis = y.dim() - 1 if geometry is None else 1
         if fusion.next is None or live or self.is_warmup:
@@ -201,9 +233,11 @@ class Fused(Reference):
             self.guard.forbid(y, site)
         return y
 
-    def _convolve(self, x: Tensor, weight: Tensor, geometry: Geometry, half_on_gpu: bool) -> Tensor:
-        shortcut = None
-        if half_on_gpu and not self.compiling:
+    def _convolve(self, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
+        if (y := stem(x, weight, geometry)) is not None:
+            return y
+        x, shortcut = x if x.dtype == weight.dtype else x.to(weight.dtype), None
+        if x.is_cuda and x.dtype != torch.float32 and not self.compiling:
             key = (x.shape, x.stride(), x.dtype, weight.shape, weight.stride(), geometry, self.cudnn)
             if key not in _SHORTCUTS:
                 if len(_SHORTCUTS) > _MAX_SHORTCUTS:
@@ -314,6 +348,7 @@ class Fused(Reference):
             )
         readers = 0 if output is None else self.plan.readers[output.row]
         wants_twin = grad and gated and not self.compiling and readers > 1
+        handover = Handover() if grad and gated and not self.compiling and 0 < readers <= 2 else None
         input_codes, input_tables, input_row = chain.coded or (None, None, 0)
         info = ChainInfo(
             self.compiling,
@@ -329,6 +364,8 @@ class Fused(Reference):
             input_row,
             weights.folds,
             weights.first_channel,
+            chain.to_producer,
+            handover,
         )
         kept = (codes if masks_in_codes else None, gate, input_codes, weights.rounded)
         if self.compiling and chain.residual is chain.x:  # Dynamo refuses one tensor as two inputs
@@ -347,7 +384,9 @@ class Fused(Reference):
             elif codes is not None:
                 first = self.code_tables.first_after_relu if slope == 0 else 0
                 coded = Coded(codes, self.code_tables.levels, first + output.row)
-            self.shared[output.row] = SharedActivation(out, version(out), out, coded, readers, twin)
+            self.shared[output.row] = SharedActivation(out, version(out), out, coded, readers, twin, handover)
+            if handover is not None:
+                handover.tensor, self.handovers[id(out)] = weakref.ref(out), handover
         return out
 
     def _rewrite_tables(self, site: Site, group: int, dtype: torch.dtype) -> RewriteTables:
@@ -378,13 +417,17 @@ def _has_changed(planned: Mapping[str, Any], given: Mapping[str, Any]) -> bool:
     return any(given.get(name) != value for name, value in planned.items())
 
 
-def _geometry(axes: int, stride: Any, padding: Any, dilation: Any, groups: int) -> Geometry:
-    if not (
-        type(stride) is type(padding) is type(dilation) is tuple
-        and len(stride) == len(padding) == len(dilation) == axes
-    ):
-        stride, padding, dilation = per_axis(stride, axes), per_axis(padding, axes), per_axis(dilation, axes)
-    return Geometry(stride, padding, dilation, False, (0,) * axes, groups)
+def _empty_concatenation(pieces: Sequence[Tensor]) -> Tensor | None:
+    """Allocate the concatenation of images' channels, or return None unless they are alike and in one layout."""
+    first = pieces[0]
+    alike = (x.dim() == 4 and x.dtype == first.dtype and x.numel() and x.shape[2:] == first.shape[2:] for x in pieces)
+    if first.dtype not in _KERNEL_TYPES or not all(alike) or any(len(x) != len(first) for x in pieces):
+        return None
+    shape = len(first), sum(x.shape[1] for x in pieces), *first.shape[2:]
+    for layout in (torch.contiguous_format, torch.channels_last):
+        if all(x.is_contiguous(memory_format=layout) for x in pieces):
+            return torch.empty(shape, dtype=first.dtype, device=first.device, memory_format=layout)
+    return None
 
 
 def _max_pool(call: Call, x: Tensor) -> Tensor | None:

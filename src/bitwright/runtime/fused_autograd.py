@@ -1,32 +1,59 @@
 """The autograd functions of the fused executor. They keep codes where autograd would keep floats."""
 
+from collections.abc import Callable
+from functools import cache, reduce
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..errors import PlanError
-from ..kernels import pooling
-from ..kernels.epilogue import BackwardPass, gate_gradient, lookup, partial_sums
+from ..kernels import convolution, pooling
+from ..kernels.constants import on_device
+from ..kernels.convolution import Geometry
+from ..kernels.epilogue import BackwardPass, gate_gradient, lookup, partial_sums, sum_parts
+from ..kernels.strides import memory_order
 from ..kernels.weights import SCALE, unfold
-from ..torch_internals import convolution_backward, direct_apply
+from ..torch_internals import backward_number, convolution_backward, direct_apply
 
 _SECOND_ORDER = "The fused path has no second derivative. For create_graph=True, use prepare(..., fuse=False)."
 
 
-class Geometry(NamedTuple):
-    """The arguments of `torch.convolution` that follow the bias."""
+class Handover:
+    """Lets a 1x1 convolution leave its input's gradient to the chain that made that input, which masks it as it goes.
 
-    stride: tuple[int, ...]
-    padding: tuple[int, ...]
-    dilation: tuple[int, ...]
-    transposed: bool
-    output_padding: tuple[int, ...]
-    groups: int
+    Autograd then passes zeros between the two. That is allowed only if nobody could ask for the tensor's gradient: no
+    other code has been given the tensor, and none holds it any more.
+    """
+
+    def __init__(self) -> None:
+        self.tensor: Callable[[], Any] = lambda: self
+        self.is_exposed = False
+        self.product: tuple[int, Tensor, Tensor, Tensor] | None = None
+
+    def offer(self, grad: Tensor, weight: Tensor, shape: torch.Size) -> Tensor | None:
+        """Return the zeros that stand for grad @ weight, or None if that must be computed now."""
+        task = backward_number()
+        if task is None or self.is_exposed or (self.product is not None and self.product[0] == task):
+            return None
+        self.product = task, grad, weight, _zero(grad.device, grad.dtype).expand(shape)
+        return self.product[-1]
+
+    def gate_gradient(self, back: BackwardPass) -> list[Tensor]:
+        """Run `gate_gradient`, with the product that was offered in this backward among the gradients."""
+        product, self.product = self.product, None
+        if product is None or product[0] != backward_number():
+            return gate_gradient(back)
+        _, grad, weight, zeros = product
+        others = [each for each in back[:2] if each is not None and each.data_ptr() != zeros.data_ptr()]
+        other = reduce(torch.add, others) if others else None
+        found = convolution.gated_input_gradient(grad, weight, back._replace(grad=zeros, twin=other))
+        return found or gate_gradient(back._replace(grad=_times(grad, weight), twin=other))
 
 
-_POINTWISE = Geometry((1, 1), (0, 0), (1, 1), False, (0, 0), 1)
-_MAX_PIXELS = 1 << 18
+@cache
+def _zero(device: torch.device, dtype: torch.dtype) -> Tensor:
+    return on_device(torch.zeros((), dtype=dtype, device="cpu"), device)
 
 
 class ChainInfo(NamedTuple):
@@ -47,6 +74,8 @@ class ChainInfo(NamedTuple):
     row: int
     folds: Any  # set if a BatchNorm is folded in
     first_channel: int
+    to_producer: Handover | None  # of the layer's input
+    from_readers: Handover | None
 
 
 class Chain(torch.autograd.Function):
@@ -101,18 +130,19 @@ class Chain(torch.autograd.Function):
             back = BackwardPass(
                 grad, twin, mask, gate, info.slopes, info.order, info.slope_row, info.slope, axis, info.splits
             )
-            sums, *grads = gate_gradient(back)
+            sums, *grads = (gate_gradient if info.from_readers is None else info.from_readers.gate_gradient)(back)
             grad, grad_residual = grads[0], grads[-1]
         elif axis >= 0:
             sums = partial_sums(grad, axis)
         grad_weight: Any = None
-        grad_x, grad_bias, grad_gamma, grad_beta = grad, None, None, None
+        grad_x: Tensor | None = grad
+        grad_bias = grad_gamma = grad_beta = None
         if rounded is not None:
             grad_x, grad_weight = _layer_backward(grad, codes, rounded, info, for_x, for_weight or for_gamma)
         if unfolds:
             grad_weight, grad_gamma, grad_beta = unfold(grad_weight, sums, weight, info.folds, info.first_channel)
         elif axis >= 0:
-            grad_beta = sums.sum(0)
+            grad_beta = sum_parts(sums)
         if for_bias and info.folds is not None:
             grad_bias = grad_beta * info.folds[SCALE].narrow(0, info.first_channel, rounded.shape[0])
         elif for_bias:
@@ -135,33 +165,38 @@ connect_eagerly = direct_apply(Chain)
 
 def _layer_backward(
     grad: Tensor, codes: Tensor, rounded: Tensor, info: ChainInfo, for_x: bool, for_rounded: bool
-) -> Any:
-    """Decode the layer's input, and return the gradients of that and of the rounded weight."""
+) -> tuple[Tensor | None, Tensor | None]:
+    """Return the gradients of the layer's input, which is `codes` decoded, and of its rounded weight."""
     assert info.tables is not None
+    grad_x = grad_rounded = None
+    if info.geometry is not None and not info.compiling:
+        if for_rounded:
+            grad_rounded = convolution.weight_gradient(grad, codes, info.tables, info.row, rounded, info.geometry)
+        if convolution.is_product(grad, codes, rounded, info.geometry):
+            if for_x and info.to_producer is not None and convolution.has_product_kernel(grad, rounded, "input"):
+                grad_x = info.to_producer.offer(grad, rounded, codes.shape)
+            if grad.is_cuda:  # cuBLAS launches in half of cuDNN's time
+                if for_rounded and grad_rounded is None:
+                    x = lookup(codes, info.tables, info.row, grad.dtype)
+                    grad_rounded = torch.mm(_pixels(grad).t(), _pixels(x)).view(rounded.shape)
+                    del x
+                return _times(grad, rounded) if for_x and grad_x is None else grad_x, grad_rounded
+    for_x, for_rounded = for_x and grad_x is None, for_rounded and grad_rounded is None
+    if not (for_x or for_rounded):
+        return grad_x, grad_rounded
     x = lookup(codes, info.tables, info.row, grad.dtype) if for_rounded else torch.empty_like(codes, dtype=grad.dtype)
-    if info.geometry == _POINTWISE and not info.compiling and _is_small_matrix_product(grad, x, rounded):
-        matrix, rows = rounded.view(rounded.shape[:2]), _pixels(grad)
-        grad_rounded = torch.mm(rows.t(), _pixels(x)).view(rounded.shape) if for_rounded else None
-        if for_x:
-            torch.mm(rows, matrix, out=_pixels(x))  # the decoded input has served
-        return x, grad_rounded
-    if info.geometry is not None:
-        return convolution_backward(grad, x, rounded, None, *info.geometry, (for_x, for_rounded, False))[:2]
-    grad_rounded = grad.reshape(-1, rounded.shape[0]).T @ x.reshape(-1, rounded.shape[1]) if for_rounded else None
-    return grad @ rounded if for_x else None, grad_rounded
+    if info.geometry is None:
+        grad_rounded = grad.reshape(-1, rounded.shape[0]).T @ x.reshape(-1, rounded.shape[1]) if for_rounded else None
+        return grad @ rounded if for_x else None, grad_rounded
+    found = convolution_backward(grad, x, rounded, None, *info.geometry, (for_x, for_rounded, False))
+    return found[0] if for_x else grad_x, found[1] if for_rounded else grad_rounded
 
 
-def _is_small_matrix_product(grad: Tensor, x: Tensor, rounded: Tensor) -> bool:
-    """Return whether this is a 1x1 convolution whose backward takes longer to launch than to run.
-
-    cuBLAS launches in half of cuDNN's time. Float32 stays with cuDNN, since torch allows TF32 for convolutions but
-    not for products.
-    """
-    if rounded.shape[2:] != (1, 1) or not grad.is_cuda or grad.dtype == torch.float32:
-        return False
-    layout = torch.channels_last
-    dense = grad.is_contiguous(memory_format=layout) and x.is_contiguous(memory_format=layout)
-    return dense and 0 < x.numel() <= _MAX_PIXELS * rounded.shape[1]
+def _times(grad: Tensor, weight: Tensor) -> Tensor:
+    """Return the gradient of a channels-last 1x1 convolution's input."""
+    (batch, _, height, width), inputs = grad.shape, weight.shape[1]
+    rows = torch.mm(_pixels(grad), weight.view(weight.shape[:2]))
+    return rows.as_strided((batch, inputs, height, width), (height * width * inputs, 1, width * inputs, inputs))
 
 
 def _pixels(x: Tensor) -> Tensor:
@@ -188,6 +223,25 @@ class Gated(torch.autograd.Function):
             None,
             None,
         )
+
+
+class Joined(torch.autograd.Function):
+    """Connects `out`, which holds the pieces' channels rounded, to those. `gate` is as in `Gated`, or None."""
+
+    @staticmethod
+    def forward(ctx: Any, out: Tensor, gate: Tensor | None, *pieces: Tensor) -> Tensor:
+        ctx.order, ctx.widths = memory_order(out), [x.shape[1] for x in pieces]
+        ctx.save_for_backward(gate)
+        ctx.mark_dirty(out)
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        _refuse_second_order()
+        (gate,) = ctx.saved_tensors
+        if gate is not None:
+            grad = gate_gradient(BackwardPass(grad, None, None, gate, None, ctx.order, 0, 0.0, -1, False))[1]
+        return None, None, *grad.split(ctx.widths, 1)
 
 
 def _refuse_second_order() -> None:

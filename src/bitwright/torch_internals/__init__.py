@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from .autograd import (
+    backward_number,
     direct_apply,
     fused_attention,
     in_backward,
@@ -25,7 +26,15 @@ from .autograd import (
     saved_value,
     saver_is_compiled,
 )
-from .capturing import DispatchMode, abandon_capture, clone_all, expandable_segments, has_torch_modes, written_arguments
+from .capturing import (
+    DispatchMode,
+    abandon_capture,
+    clone_all,
+    expandable_segments,
+    free_cublas_workspaces,
+    has_torch_modes,
+    written_arguments,
+)
 from .checkpoints import Checkpoint, enclosing_checkpoints
 from .cuda import (
     cudnn_settings,
@@ -74,6 +83,7 @@ __all__ = [
     "DispatchMode",
     "DropoutBase",
     "abandon_capture",
+    "backward_number",
     "breaks_graph",
     "cause_in_compiler",
     "children_of",
@@ -88,6 +98,7 @@ __all__ = [
     "dynamo_is_watching",
     "enclosing_checkpoints",
     "expandable_segments",
+    "free_cublas_workspaces",
     "fused_attention",
     "has_global_hooks",
     "has_hooks",

@@ -39,6 +39,11 @@ def in_backward() -> bool:
     return _graph_task() != -1 if _graph_task or not _running_node else _running_node() is not None
 
 
+def backward_number() -> int | None:
+    """Return a number that tells the running backward from others, or None if this torch has none."""
+    return _graph_task() if _graph_task else None
+
+
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Return `function.apply` without the Python that serves `torch.func`."""
     return getattr(super(torch.autograd.Function, function), "apply", function.apply)

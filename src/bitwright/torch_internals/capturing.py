@@ -12,6 +12,7 @@ from .lookup import find, needed, needed_for
 
 _FEATURE = "cuda_graphs=True"
 _mode_counts = [needed(f"torch._C:_len_torch_{kind}_stack", _FEATURE) for kind in ("function", "dispatch")]
+free_cublas_workspaces = needed("torch._C:_cuda_clearCublasWorkspaces", _FEATURE)
 _multiply_all = find("torch:_foreach_mul") or (lambda tensors, factor: [x * factor for x in tensors])
 
 if TYPE_CHECKING:
@@ -71,12 +72,11 @@ def abandon_capture(device: torch.device, pool: Any) -> None:
 @contextmanager
 def expandable_segments() -> Iterator[None]:
     """Let CUDA memory that is reserved in a block grow in place. Without these APIs there is only more waste."""
-    import os
 
     change, snapshot = find("torch._C:_accelerator_setAllocatorSettings"), find("torch.cuda.memory:_snapshot")
     is_native = torch.cuda.get_allocator_backend() == "native"
     settings = snapshot().get("allocator_settings", {}) if snapshot and change and is_native else {}
-    if settings.get("expandable_segments", True) or os.environ.get("NOEXP"):
+    if settings.get("expandable_segments", True):
         yield
         return
     change("expandable_segments:True")

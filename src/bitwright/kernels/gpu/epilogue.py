@@ -49,9 +49,14 @@ def _any(flags):
 
 
 @triton.jit
+def update_amax(amax, lows, highs):
+    atomic_abs_max(amax, tl.minimum(tl.min(lows), 0.0))
+    atomic_abs_max(amax + 1, tl.maximum(tl.max(highs), 0.0))
+
+
+@triton.jit
 def _update_amax(amax, x):
-    atomic_abs_max(amax, tl.minimum(tl.min(finite(x)), 0.0))
-    atomic_abs_max(amax + 1, tl.maximum(tl.max(finite(x)), 0.0))
+    update_amax(amax, finite(x), finite(x))
 
 
 @Kernel
@@ -70,84 +75,6 @@ def _observe_launch(count: int, row: int, device: torch.device, dtype: torch.dty
 
 def observe(amax: Tensor, row: int, x: Tensor) -> None:
     _observe_launch(x.numel(), row, x.device, x.dtype)(x, amax)
-
-
-@triton.jit
-def finish_tile(
-    t,
-    other,
-    offsets,
-    inside,
-    out,
-    codes,
-    observed,
-    qparams,
-    tables,
-    octave,
-    sum_row,
-    out_row,
-    table_row,
-    slope,
-    ceiling,
-    ACTIVATION: tl.constexpr,
-    ROUNDS: tl.constexpr,
-    MEASURES_OUT: tl.constexpr,
-):
-    """Run all that follows the bias on a tile, with `other` as its residual or None. Return the gate's flags.
-
-    Both are zero where they are not `inside`.
-    """
-    dtype: tl.constexpr = out.dtype.element_ty
-    coarse: tl.constexpr = dtype != tl.float32
-    affine: tl.constexpr = qparams.dtype.element_ty == tl.float32
-    rectifies: tl.constexpr = ACTIVATION != NO_ACTIVATION and ACTIVATION != LEAKY
-    flags = tl.zeros(t.shape, tl.int32)
-    if other is not None:
-        summand = t
-        if affine:
-            t, _, clipped = affine_quantize(t, load_qparams(qparams + 4 * sum_row))
-            flags = tl.where(clipped, SUMMAND_CLIPPED, 0)
-        else:
-            level, _, kept = nearest(t, tl.load(qparams + sum_row), octave, 16, 127, coarse, True)
-            t = signed_level(t, level, kept)
-        t = as_stored(as_stored(t, dtype) + other, dtype)
-    stopped = t <= 0 if ACTIVATION != NO_ACTIVATION else tl.zeros(t.shape, tl.int1)
-    if ACTIVATION != NO_ACTIVATION:
-        t = tl.where(stopped, 0.0 if rectifies else as_stored(t * slope, dtype), t)
-    if ACTIVATION == CAPPED:
-        stopped |= t >= ceiling
-        t = tl.where(t >= ceiling, ceiling, t)
-    result = t
-    if ROUNDS:
-        if affine:
-            result, code, clipped = affine_quantize(t, load_qparams(qparams + 4 * out_row))
-            stopped |= clipped
-        else:
-            z = tl.load(qparams + out_row)
-            level, exponent, kept = nearest(t, z, octave, 16, 127, coarse, not rectifies)
-            if rectifies:
-                code = tl.where(kept, exponent - z, tl.where(stopped, BLOCKED, FLUSHED))
-                result = tl.where(t < INFINITY, tl.where(kept, level, 0.0), t)
-            else:
-                code = signed_code(t, exponent - z, kept, 0x80)
-                result = signed_level(t, level, kept)
-        if tables is not None:
-            result = tl.where(tl.abs(t) < INFINITY, gather(tables + table_row * 256, code), t)
-        if codes is not None:
-            tl.store(codes + offsets, code, inside)
-    tl.store(out + offsets, narrow(result, dtype), inside)
-    if observed is not None:
-        beyond = inside & False
-        if other is not None:
-            beyond |= _exceeds_amax(observed + 2 * sum_row, summand, True)
-        if MEASURES_OUT:
-            beyond |= _exceeds_amax(observed + 2 * out_row, t, not rectifies)
-        if _any(beyond):
-            if other is not None:
-                _update_amax(observed + 2 * sum_row, summand)
-            if MEASURES_OUT:
-                _update_amax(observed + 2 * out_row, t)
-    return flags | tl.where(stopped, STOPPED, 0)
 
 
 @Kernel
@@ -179,6 +106,7 @@ def _forward(
 ):
     """Process runs of V elements. A run has V consecutive channels or else one, so one division finds its channel."""
     dtype: tl.constexpr = source.dtype.element_ty
+    coarse: tl.constexpr = dtype != tl.float32
     first = tl.program_id(0).to(tl.int64) * (BLOCK // V)
     local = tl.arange(0, BLOCK // V)[:, None]
     lane = tl.arange(0, V)[None, :]
@@ -186,7 +114,6 @@ def _forward(
     left = tl.minimum(runs - first, BLOCK // V).to(tl.int32)
     inside = local < left
     t = tl.load(source + offsets, inside, other=0.0).to(tl.float32)
-    other = None
     if residual is not None:
         other = tl.load(residual + offsets, inside, other=0.0).to(tl.float32)
     if bias is not None:
@@ -196,15 +123,59 @@ def _forward(
         else:
             channel = (run // inner.to(tl.uint32) % channels.to(tl.uint32)).to(tl.int32)
         t = as_stored(t + tl.load(bias + channel, inside, other=0.0), dtype)
-    flags = finish_tile(
-        t, other, offsets, inside, out, codes, observed, qparams, tables, octave,
-        sum_row, out_row, table_row, slope, ceiling, ACTIVATION, ROUNDS, MEASURES_OUT,
-    )  # fmt: skip
+    affine: tl.constexpr = qparams.dtype.element_ty == tl.float32
+    rectifies: tl.constexpr = ACTIVATION != NO_ACTIVATION and ACTIVATION != LEAKY
+    flags = tl.zeros(t.shape, tl.int32)
+    if residual is not None:
+        summand = t
+        if affine:
+            t, _, clipped = affine_quantize(t, load_qparams(qparams + 4 * sum_row))
+            flags = tl.where(clipped, SUMMAND_CLIPPED, 0)
+        else:
+            level, _, kept = nearest(t, tl.load(qparams + sum_row), octave, 16, 127, coarse, True)
+            t = signed_level(t, level, kept)
+        t = as_stored(as_stored(t, dtype) + other, dtype)
+    stopped = t <= 0 if ACTIVATION != NO_ACTIVATION else tl.zeros(t.shape, tl.int1)
+    if ACTIVATION != NO_ACTIVATION:
+        t = tl.where(stopped, 0.0 if rectifies else as_stored(t * slope, dtype), t)
+    if ACTIVATION == CAPPED:
+        stopped |= t >= ceiling
+        t = tl.where(t >= ceiling, ceiling, t)
+    result = t
+    if ROUNDS:
+        if affine:
+            result, code, clipped = affine_quantize(t, load_qparams(qparams + 4 * out_row))
+            stopped |= clipped
+        else:
+            z = tl.load(qparams + out_row)
+            level, exponent, kept = nearest(t, z, octave, 16, 127, coarse, not rectifies)
+            if rectifies:
+                code = tl.where(kept, exponent - z, tl.where(stopped, BLOCKED, FLUSHED))
+                result = tl.where(t < INFINITY, tl.where(kept, level, 0.0), t)
+            else:
+                code = signed_code(t, exponent - z, kept, 0x80)
+                result = signed_level(t, level, kept)
+        if tables is not None:
+            result = tl.where(tl.abs(t) < INFINITY, tl.load(tables + table_row * 256 + code), t)
+        if codes is not None:
+            tl.store(codes + offsets, code, inside)
+    tl.store(out + offsets, narrow(result, dtype), inside)
     if gate is not None:
-        flags = tl.reshape(flags, (BLOCK // 4, 4))
+        flags = tl.reshape(flags | tl.where(stopped, STOPPED, 0), (BLOCK // 4, 4))
         byte = tl.arange(0, BLOCK // 4)
         packed = tl.sum(flags << 2 * tl.arange(0, 4)[None, :], 1)
         tl.store(gate + tl.program_id(0).to(tl.int64) * (BLOCK // 4) + byte, packed, 4 * byte < left * V)
+    if observed is not None:
+        beyond = inside & False
+        if residual is not None:
+            beyond |= _exceeds_amax(observed + 2 * sum_row, summand, True)
+        if MEASURES_OUT:
+            beyond |= _exceeds_amax(observed + 2 * out_row, t, not rectifies)
+        if _any(beyond):
+            if residual is not None:
+                _update_amax(observed + 2 * sum_row, summand)
+            if MEASURES_OUT:
+                _update_amax(observed + 2 * out_row, t)
 
 
 @launch_cache
@@ -222,11 +193,11 @@ def _forward_launch(
     if count // v >= 1 << 32:
         return None
     sizes = count // v, channels // v if inner == 1 else channels, inner // v
-    launch = Launch(_forward, cdiv(count, block), *sizes, *tile_numbers(dtype, *numbers[1:]), inner == 1, v, block)
+    launch = Launch(_forward, cdiv(count, block), *sizes, *epilogue_options(dtype, *numbers[1:]), inner == 1, v, block)
     return launch, octave_on(device, 16)
 
 
-def tile_numbers(
+def epilogue_options(
     dtype: torch.dtype,
     sum_row: int,
     out_row: int,
@@ -235,13 +206,13 @@ def tile_numbers(
     slope: float | None,
     ceiling: float | None,
 ) -> tuple[object, ...]:
-    """Turn the last fields of `EpilogueArgs` into the last arguments of `finish_tile`."""
+    """Turn the last fields of `EpilogueArgs` into the kernel's arguments."""
     activation = NO_ACTIVATION if slope is None else LEAKY if slope else RELU if ceiling is None else CAPPED
     bounds = slope or 0.0, float(torch.tensor(ceiling or 0.0, dtype=dtype, device="cpu"))
     return sum_row, out_row, table_row, *bounds, activation.value, out_row >= 0, out_row >= 0 and measure_out
 
 
-def epilogue_into(args: EpilogueArgs) -> bool:
+def plain_epilogue_into(args: EpilogueArgs) -> bool:
     """Run the epilogue, or return False if the tensor is too large for this kernel."""
     out, codes, gate, observed, source, bias, residual, qparams, tables, axis = args[:10]
     if residual is None and (args.out_row < 0 or not args.measure_out):
@@ -378,7 +349,7 @@ def _tiling(rows: int, width: int, down: bool) -> tuple[int, int, int, int, int]
     return tall, columns, steps, cdiv(width, columns * steps), cdiv(rows, tall)
 
 
-def _pitch(shape: torch.Size, wanted: tuple[int, ...], strides: tuple[int, ...], width: int) -> int | None:
+def row_pitch(shape: torch.Size, wanted: tuple[int, ...], strides: tuple[int, ...], width: int) -> int | None:
     """Return the distance between rows if only that differs from `wanted`, as in the gradient of a `cat`'s input."""
     axes = [(want, have) for length, want, have in zip(shape, wanted, strides, strict=True) if length > 1]
     pitch = next((have for want, have in axes if want == width), width)
@@ -403,7 +374,7 @@ def _launch(
     inner = channel_stride(shape, wanted, by)
     down = inner == 1
     width = shape[by] if down else inner
-    pitch, twin_pitch = _pitch(shape, wanted, first, width), _pitch(shape, wanted, second or wanted, width)
+    pitch, twin_pitch = row_pitch(shape, wanted, first, width), row_pitch(shape, wanted, second or wanted, width)
     if pitch is None or twin_pitch is None:
         return None
     tall, columns, steps, across, bands = _tiling(count // width, width, down)

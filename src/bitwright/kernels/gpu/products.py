@@ -13,9 +13,12 @@ from torch import Tensor
 
 from ..epilogue import BackwardPass, EpilogueArgs
 from .common import as_stored, cdiv, dot, gather, narrow
-from .epilogue import finish_tile, gate_tile, tile_flags, tile_numbers
+from .epilogue import epilogue_options, gate_tile, row_pitch, tile_flags
 from .gfpq import octave_on
 from .launch import Kernel, Launch, launch_cache
+from .paired_epilogue import as_words, finish_runs
+from .pairs import pack
+from .sums import sum_parts
 
 
 class Tile(NamedTuple):
@@ -83,31 +86,30 @@ def _forward(
     """epilogue(x @ weight.T)"""
     depth, width = inputs.to(tl.int32) * 8, outputs.to(tl.int32) * 8
     _, first, row, column = _place(pixels, outputs, ROWS, COLUMNS)
-    is_row = row < tl.minimum(pixels - first, ROWS).to(tl.int32)
-    offsets, inside = first * width + (row * width + column), is_row & (column < width)
+    left = tl.minimum(pixels - first, ROWS).to(tl.int32)
+    local = tl.arange(0, ROWS * COLUMNS // 8)[:, None]
+    across = tl.program_id(0) % tl.cdiv(width, COLUMNS) * (COLUMNS // 8) + local % (COLUMNS // 8)
+    inside = (local // (COLUMNS // 8) < left) & (across < outputs)
+    run = first * outputs + (local // (COLUMNS // 8) * outputs.to(tl.int32) + across)
     other = None
     if residual is not None:
-        other = tl.load(residual + offsets, inside, other=0.0)
-    t = _product(x + first * depth, weight, row, is_row, column, depth, width, True, DEPTH).to(tl.float32)
+        other = tl.load(as_words(residual, tl.int32) + run * 4 + tl.arange(0, 4)[None, :], inside, other=0)
+    y = _product(x + first * depth, weight, row, row < left, column, depth, width, True, DEPTH).to(tl.float32)
     if bias is not None:
-        t = as_stored(tl.where(is_row, t + tl.load(bias + column, column < width, other=0.0), 0.0), x.dtype.element_ty)
-    if residual is not None:
-        other = other.to(tl.float32)
-    flags = finish_tile(
-        t, other, offsets, inside, out, codes, observed, qparams, tables, octave,
+        y += tl.load(bias + column, column < width, other=0.0)
+    low, high = tl.split(tl.reshape(y, (ROWS, COLUMNS // 2, 2)))
+    t = tl.where(inside, tl.reshape(pack(low, high), (ROWS * COLUMNS // 8, 4)), 0)
+    finish_runs(
+        t, other, run, inside, out, codes, gate, observed, qparams, tables, octave,
         sum_row, out_row, table_row, slope, ceiling, ACTIVATION, ROUNDS, MEASURES_OUT,
     )  # fmt: skip
-    if gate is not None:
-        packed = tl.sum(tl.reshape(flags, (ROWS, COLUMNS // 4, 4)) << 2 * tl.arange(0, 4)[None, None, :], 2)
-        byte = tl.min(column) // 4 + tl.arange(0, COLUMNS // 4)[None, :]
-        tl.store(gate + (first + row) * (width // 4) + byte, packed, is_row & (byte < width // 4))
 
 
 @launch_cache
 def _forward_launch(
     pixels: int, shape: torch.Size, numbers: tuple[object, ...], dtype: torch.dtype, tile: Tile, *variant: object
 ) -> Launch:
-    sizes = pixels, shape[1] // 8, shape[0] // 8, *tile_numbers(dtype, *numbers)
+    sizes = pixels, shape[1] // 8, shape[0] // 8, *epilogue_options(dtype, *numbers)
     programs = cdiv(pixels, tile.rows) * cdiv(shape[0], tile.columns)
     return Launch(_forward, programs, *sizes, *tile[:3], warps=tile.warps, stages=tile.stages)
 
@@ -173,13 +175,24 @@ def _input_launch(
     return Launch(_input_gradient, programs, *sizes, *tile[:3], warps=tile.warps, stages=tile.stages)
 
 
-def gated_input_gradient(grad: Tensor, weight: Tensor, back: BackwardPass, tile: Tile) -> list[Tensor]:
+def gated_input_gradient(
+    grad: Tensor, weight: Tensor, back: BackwardPass, tile: Tile | None = None
+) -> list[Tensor] | None:
     (_, twin, codes, gate, slopes), out, pixels = back[:5], back.empty(), grad.numel() // grad.shape[1]
+    pitch = 0 if twin is None else row_pitch(out.shape, out.stride(), twin.stride(), out.shape[1])
+    if pitch is None or pitch % 8 or not out.is_contiguous(memory_format=torch.channels_last):
+        return None
+    tile = (
+        tile or Tile(128, 32, 32, 4, 2)
+        if weight.shape[1] <= 32
+        else tile or Tile(64, 128, 64, 4, 2)
+        if weight.shape[1] >= 256
+        else tile or Tile(64, 64, 64, 4, 2)
+    )
     shape = (cdiv(pixels, tile.rows), weight.shape[1]) if back.axis >= 0 else (1, 0)
     sums, shared = grad.new_empty(shape, dtype=torch.float32), torch.empty_like(out) if back.splits else None
     tensors = twin, codes, gate, slopes, out, shared, sums if back.axis >= 0 else None
     variant = grad.device, grad.dtype, *[each is None for each in tensors]
-    pitch = 0 if twin is None else twin.stride(3)
     _input_launch(pixels, weight.shape, pitch, back.row, back.slope, tile, *variant)(grad, weight, *tensors)
     return [sums, out] if shared is None else [sums, out, shared]
 
@@ -244,12 +257,18 @@ def _weight_launch(
 
 
 def weight_gradient(
-    grad: Tensor, codes: Tensor, tables: Tensor, row: int, tile: Tile, mode: int, programs: int
+    grad: Tensor, codes: Tensor, tables: Tensor, row: int, tile: Tile | None = None, mode: int = 0, programs: int = 264
 ) -> Tensor:
     inputs, outputs = codes.shape[1], grad.shape[1]
-    launch, count = _weight_launch(
-        grad.numel() // outputs, inputs, outputs, row, tile, mode, programs, grad.device, grad.dtype
+    tile = tile or (
+        Tile(64, 128 if inputs > 64 else 64, 64, 4, 3)
+        if outputs <= 64
+        else Tile(128, 64, 64, 4, 3)
+        if inputs <= 64
+        else Tile(128, 128, 64, 8, 3)
     )
-    parts = grad.new_empty((count, outputs, inputs, 1, 1), dtype=torch.float32)
+    pixels = grad.numel() // outputs
+    launch, count = _weight_launch(pixels, inputs, outputs, row, tile, mode, programs, grad.device, grad.dtype)
+    parts = grad.new_empty((count, outputs * inputs), dtype=torch.float32)
     launch(parts, grad, codes, tables)
-    return parts.sum(0)
+    return sum_parts(parts).view(outputs, inputs, 1, 1)
