@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import affine
 from .backends import backend_for, opaque
-from .gfpq import gfpq_decode, gfpq_round, gfpq_z
+from .gfpq import gfpq_decode, gfpq_encode, gfpq_round, gfpq_z
 from .strides import laid_out_like, rows
 
 BLOCK = 4096  # each layer's result starts on a multiple of this
@@ -49,13 +49,11 @@ def layer_table(shapes: Sequence[Sequence[int]]) -> tuple[list[list[int]], list[
     return table, [layer for layer, count in enumerate(blocks) for _ in range(count)]
 
 
-def _fake(weights: list[Tensor], vectors: list[Tensor], vector_index: Tensor, *rest: object) -> tuple[Tensor, Tensor]:
-    *_, block_layers, _, _, _, dtype = rest
-    assert isinstance(block_layers, Tensor)
-    assert isinstance(dtype, torch.dtype)
-    return vector_index.new_empty(block_layers.shape[0] * BLOCK, dtype=dtype), vector_index.new_empty(
-        (4, vector_index.shape[1]), dtype=torch.float32
-    )
+def _fake(weights: list[Tensor], vectors: list[Tensor], vector_index: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    *_, block_layers, _, is_affine, _, dtype = rest
+    new, channels = vector_index.new_empty, vector_index.shape[1]
+    qparams = new((channels, 4), dtype=torch.float32) if is_affine else new(channels, dtype=torch.int32)
+    return new(block_layers.shape[0] * BLOCK, dtype=dtype), new((4, channels), dtype=torch.float32), qparams
 
 
 @opaque(fake=_fake)
@@ -70,8 +68,8 @@ def fold_and_round(
     is_affine: bool,
     input_scales: Tensor,
     dtype: torch.dtype,
-) -> tuple[Tensor, Tensor]:
-    """Fold and round every layer. Return the concatenated weights, each in its own memory order, and `folds`.
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Fold and round every layer. Return the concatenated weights, each in its own memory order, `folds` and qparams.
 
     Each weight is dense with its output channel outermost. `folds` is (4, channels). `table` and `block_layers` come
     from `layer_table`. `vector_index` is (6, channels): the index of each channel's gamma, beta, mean, variance and
@@ -98,7 +96,7 @@ def fold_and_round(
         weight_scale = qparams[:, affine.SCALE]
     else:
         weight_scale = gfpq_decode(torch.zeros_like(qparams, dtype=torch.uint8), qparams, 8, torch.float32)
-    return out, torch.stack([scale, round_bias(bias, weight_scale * input_scale), deviation, centred])
+    return out, torch.stack([scale, round_bias(bias, weight_scale * input_scale), deviation, centred]), qparams
 
 
 def _folded(weights: list[Tensor], scale: Tensor) -> Iterator[tuple[Tensor, slice, slice]]:
@@ -122,10 +120,27 @@ def _round_into(
     qparams = qparams_for(torch.cat([each.abs().nan_to_num_(0.0, 0.0).amax(1) for each, _, _ in folded]))
     for each, channels, results in folded:
         own = qparams[channels]
-        out[results] = (
-            affine.affine_round(each, own) if own.is_floating_point() else gfpq_round(each, own, 8)
-        ).flatten()
+        rounded = affine.affine_round(each, own) if own.is_floating_point() else gfpq_round(each, _shared(own), 8)
+        out[results] = rounded.flatten()
     return qparams
+
+
+def _shared(z: Tensor) -> Tensor:
+    """Return one z in place of equal ones. The CPU's kernels are called once for each."""
+    return z[:1] if z.is_cpu and bool((z == z[0]).all()) else z
+
+
+def encode_weight(rounded: Tensor, qparams: Tensor) -> Tensor:
+    """Return a byte for each of a layer's rounded weights, given its channels' qparams."""
+    if qparams.is_floating_point():
+        return affine.affine_encode(rounded, qparams)
+    return gfpq_encode(rounded, _shared(qparams), 8)
+
+
+def decode_weight(codes: Tensor, qparams: Tensor, dtype: torch.dtype) -> Tensor:
+    if qparams.is_floating_point():
+        return affine.affine_decode(codes, qparams, dtype)
+    return gfpq_decode(codes, _shared(qparams), 8, dtype)
 
 
 def _empty_gradients(grad: Tensor, sums: Tensor, weight: Tensor, *rest: object) -> tuple[Tensor, Tensor, Tensor]:

@@ -22,6 +22,7 @@ from ..kernels import pooling
 from ..kernels.convolution import Geometry, stem
 from ..kernels.epilogue import EpilogueArgs, empty_gate, epilogue_into, join_into
 from ..kernels.strides import dense, is_dense, laid_out_like, memory_order, same_order
+from ..kernels.weights import encode_weight
 from ..plan.plan import Fusion, Link, Plan, Quantizer, Schedule, Site
 from ..saved_tensors import Coded, foreign_hooks, saving_codes
 from ..torch_internals import cudnn_settings, cudnn_shortcut, version, view_base
@@ -364,10 +365,14 @@ class Fused(Reference):
             input_row,
             weights.folds,
             weights.first_channel,
+            weights.qparams,
             chain.to_producer,
             handover,
         )
-        kept = (codes if masks_in_codes else None, gate, input_codes, weights.rounded)
+        rounded = (
+            encode_weight(weights.rounded, weights.qparams) if grad and weights.qparams is not None else weights.rounded
+        )
+        kept = (codes if masks_in_codes else None, gate, input_codes, rounded)
         if self.compiling and chain.residual is chain.x:  # Dynamo refuses one tensor as two inputs
             chain.residual = chain.x.view_as(chain.x)
         inputs = (chain.x, chain.residual, weights.weight, weights.bias, weights.gamma, weights.beta)

@@ -13,7 +13,7 @@ from ..kernels.constants import on_device
 from ..kernels.convolution import Geometry
 from ..kernels.epilogue import BackwardPass, gate_gradient, lookup, partial_sums, sum_parts
 from ..kernels.strides import memory_order
-from ..kernels.weights import SCALE, unfold
+from ..kernels.weights import SCALE, decode_weight, unfold
 from ..torch_internals import backward_number, convolution_backward, direct_apply
 
 _SECOND_ORDER = "The fused path has no second derivative. For create_graph=True, use prepare(..., fuse=False)."
@@ -74,6 +74,7 @@ class ChainInfo(NamedTuple):
     row: int
     folds: Any  # set if a BatchNorm is folded in
     first_channel: int
+    weight_qparams: Tensor | None  # set if its rounded weight is kept as codes
     to_producer: Handover | None  # of the layer's input
     from_readers: Handover | None
 
@@ -137,6 +138,8 @@ class Chain(torch.autograd.Function):
         grad_weight: Any = None
         grad_x: Tensor | None = grad
         grad_bias = grad_gamma = grad_beta = None
+        if info.weight_qparams is not None:
+            rounded = decode_weight(rounded, info.weight_qparams, grad.dtype)
         if rounded is not None:
             grad_x, grad_weight = _layer_backward(grad, codes, rounded, info, for_x, for_weight or for_gamma)
         if unfolds:

@@ -27,6 +27,7 @@ class ChainWeights(NamedTuple):
     beta: Tensor | None = None
     folds: Tensor | None = None  # set if backward must undo a fold
     first_channel: int = 0
+    qparams: Tensor | None = None  # for each channel, if backward is to keep `rounded` as codes
 
 
 class WeightIndex:
@@ -97,7 +98,7 @@ class WeightBatch:
         picks, eps, table, owners = [constants[name] for name in ("picks", "eps", "table", "owners")]
         sharers, input_scales = constants["sharers"], scales[constants["input_rows"]]
         with torch.no_grad():
-            self.joined, self.folds = kernel.fold_and_round(
+            self.joined, self.folds, self.qparams = kernel.fold_and_round(
                 self.weights, self.vectors, picks, eps, table, owners, sharers, index.is_affine, input_scales, dtype
             )
         self.versions = [version(weight) for weight in self.weights]
@@ -117,7 +118,10 @@ class WeightBatch:
         place = self.index.table[layer]
         start = place[kernel.FIRST_BLOCK] * kernel.BLOCK
         rounded = self.joined.as_strided(self.index.shapes[layer], weight.stride(), start)
+        # On a GPU, two more launches for each layer would cost more than the bytes are worth.
+        first, as_codes = place[kernel.FIRST_CHANNEL], rounded.is_cpu and not torch.compiler.is_compiling()
+        qparams = self.qparams[first : first + len(rounded)] if as_codes else None
         if mean < 0:
-            return ChainWeights(rounded, None if bias is None else self.biases[layer], weight, bias)
-        folding = (self.vectors[gamma], self.vectors[beta], self.folds, place[kernel.FIRST_CHANNEL])
-        return ChainWeights(rounded, self.biases[layer], weight, bias, *folding)
+            return ChainWeights(rounded, None if bias is None else self.biases[layer], weight, bias, qparams=qparams)
+        folding = (self.vectors[gamma], self.vectors[beta], self.folds, first)
+        return ChainWeights(rounded, self.biases[layer], weight, bias, *folding, qparams)

@@ -3,7 +3,8 @@
 import random
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import islice
 
 import torch
@@ -54,7 +55,10 @@ class TuningData:
         self.pool = [each for key, each in by_key if key >= self.boundary]
 
     def training_batches(self, size: int, device: torch.device, augment: bool) -> Iterator[Inputs]:
-        batches = (moved(batch, device) for batch in batched(self._endless(), size))
+        # Joining a batch on the host, and copying it, would take longer than the step.
+        has_room = device.type == "cuda" and torch.cuda.mem_get_info(device)[0] > 8 * sum(map(byte_count, self.pool))
+        examples = self._endless(partial(moved, device=device) if has_room else lambda example: example)
+        batches = (moved(batch, device) for batch in batched(examples, size))
         return map(self._augmented, batches) if augment else batches
 
     def _augmented(self, batch: Inputs) -> Inputs:
@@ -69,12 +73,13 @@ class TuningData:
 
         return tree_map_only(Tensor, augment, batch)
 
-    def _endless(self) -> Iterator[Inputs]:
+    def _endless(self, placed: Callable[[Inputs], Inputs]) -> Iterator[Inputs]:
+        ready = list(map(placed, self.pool))
         while True:
-            for place in self.random.sample(range(len(self.pool)), len(self.pool)):
-                yield self.pool[place]
+            for place in self.random.sample(range(len(ready)), len(ready)):
+                yield ready[place]
                 if (fresh := self._next_unread()) is not None:
-                    self.pool[place] = fresh
+                    self.pool[place], ready[place] = fresh, placed(fresh)
 
     def _next_unread(self) -> Inputs | None:
         if self.rest is None:

@@ -184,6 +184,9 @@ def lookup_into(out: Tensor, codes: Tensor, tables: Tensor, row: int) -> None:
 
 
 def gfpq_decode_into(out: Tensor, codes: Tensor, z: Tensor, spec: GFPQSpec) -> None:
+    if codes.numel() < 2 * spec.sign * z.numel():  # the tables would be larger than the result
+        reference_decode_into(out, codes, z, spec)
+        return
     every_code = torch.arange(2 * spec.sign).repeat(z.numel(), 1)
     tables = torch.empty(every_code.shape, dtype=torch.float32)
     reference_decode_into(tables, every_code, z, spec)
