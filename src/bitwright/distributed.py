@@ -71,11 +71,19 @@ def exact_device(name: str | torch.device | None) -> Iterator[torch.device]:
     except (RuntimeError, AssertionError) as error:
         cause = str(error).splitlines()[0]
         raise ArgumentError(f"Cannot use the device {name!r}: {cause} Try --device cpu.") from error
-    before, torch.backends.cudnn.allow_tf32 = torch.backends.cudnn.allow_tf32, False
-    try:
+    with tf32(False):
         yield device
+
+
+@contextmanager
+def tf32(is_allowed: bool) -> Iterator[None]:
+    """Let convolutions on a GPU use TF32 in a block, or forbid it."""
+    cudnn: Any = torch.backends.cudnn  # reading `allow_tf32` fails once the newer setting has been used
+    before, cudnn.allow_tf32 = cudnn.conv.fp32_precision == "tf32", is_allowed
+    try:
+        yield
     finally:
-        torch.backends.cudnn.allow_tf32 = before
+        cudnn.allow_tf32 = before
 
 
 @contextmanager

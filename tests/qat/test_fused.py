@@ -188,7 +188,7 @@ def saved_bytes(model, x):
     storages = {}
 
     def note(tensor):
-        if (tensor.dim() == 4 and len(tensor) == len(x)) or tensor.dtype == torch.uint8:
+        if len(tensor) == len(x) if tensor.dim() == 4 else tensor.dtype == torch.uint8:
             storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 

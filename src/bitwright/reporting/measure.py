@@ -17,6 +17,7 @@ from ..formats.base import max_level, qparams_from_amax
 from ..graph.inputs import Inputs, call_on_copy, tensors_in
 from ..graph.ops import Call
 from ..graph.trace import evaluating
+from ..io.memory import memory_of
 from ..kernels.backends import backend_name
 from ..plan.plan import Site
 from ..runtime.batches import (
@@ -30,7 +31,8 @@ from ..runtime.batches import (
 )
 from ..runtime.executors import Callbacks, LayerWeights
 from ..runtime.observers import StepQParams
-from ..runtime.prepared import require_plain, runtime_of, unwrapped
+from ..runtime.prepared import Runtime, require_plain, runtime_of, unwrapped
+from ..tuning.layout import without_cudnn
 from ..tuning.loss import squared_errors
 from ..tuning.sensitivity import sensitivities
 from ..tuning.teacher import State, Teacher, ends_of, kept_teacher, swapped_in, tuned_tensors
@@ -206,7 +208,8 @@ def _counts(x: Tensor, rounded: Tensor, fmt: Format, qparams: Tensor) -> Tensor:
     sizes, tops = x.float().abs().nan_to_num_(0.0, 0.0, 0.0), max_level(fmt, qparams).reshape(-1, 1)
     shares = sizes.reshape(len(tops), -1) / tops
     below_top = shares[shares > 0].log2_()
-    bins = below_top.clamp(-OCTAVES_BELOW, OCTAVES_ABOVE).cpu().histc(BINS, -OCTAVES_BELOW, OCTAVES_ABOVE)
+    places = (below_top + OCTAVES_BELOW).mul_(BINS / (OCTAVES_BELOW + OCTAVES_ABOVE)).clamp_(0, BINS - 1)
+    bins = places.int().bincount(minlength=BINS).cpu()  # histc is refused in deterministic mode
     flushed, clipped = int(((rounded == 0) & (sizes > 0)).sum()), int(fmt.clipped(x, qparams).sum())
     return torch.cat([bins.double(), torch.tensor([x.numel() - len(below_top), flushed, clipped]).double()])
 
@@ -265,14 +268,15 @@ def _with_errors(plain: Report, model: nn.Module, batches: Batches, detailed: in
     for inputs, labels in labelled_inputs(batches, runtime.form):
         if example_count(inputs):
             outputs.add(moved(inputs, runtime.device), labels)
-            few += _first(inputs, detailed - sum(map(example_count, few)))
+            few += _first(inputs, detailed - sum(map(example_count, few)), _detailed_batch(runtime, inputs))
     if not few:
         raise ArgumentError("The batches are empty. Pass at least one, or None.")
     tensors = TensorTally(teacher, versions)
-    for inputs in few:
-        tensors.add(inputs)
-    with swapped_in(model, teacher.state):
-        by_site = [Sensitivity(site.label, *parts) for site, parts in sensitivities(model, few).items()]
+    with without_cudnn():
+        for inputs in few:
+            tensors.add(inputs)
+        with swapped_in(model, teacher.state):
+            by_site = [Sensitivity(site.label, *parts) for site, parts in sensitivities(model, few).items()]
     return replace(
         plain,
         examples=outputs.count,
@@ -285,6 +289,18 @@ def _with_errors(plain: Report, model: nn.Module, batches: Batches, detailed: in
     )
 
 
-def _first(inputs: Inputs, count: int) -> Iterator[Inputs]:
+def _detailed_batch(runtime: Runtime, inputs: Inputs) -> int:
+    """Return how many examples are looked into at once. On a GPU that is as many as fit a tenth of its memory."""
+    graph = runtime.plan.graph
+    if graph is None or runtime.device.type != "cuda":
+        return _DETAILED_BATCH
+    made = sum(math.prod(each.shape) for node in graph.nodes for each in node.outputs)
+    given = sum(math.prod(each.shape) for each in graph.inputs)
+    # A pass holds about three copies of every tensor.
+    needed = 3 * 4 * made / max(given, 1) * sum(x.numel() for x in tensors_in(inputs)) / example_count(inputs)
+    return max(int(memory_of(runtime.device) / 10 / max(needed, 1)), _DETAILED_BATCH)
+
+
+def _first(inputs: Inputs, count: int, size: int) -> Iterator[Inputs]:
     if count > 0:
-        yield from map(owned, split_batch(split_batch(inputs, count)[0], _DETAILED_BATCH))
+        yield from map(owned, split_batch(split_batch(inputs, count)[0], size))

@@ -103,11 +103,12 @@ class Distillation:
 
     def step(self, inputs: Inputs, number: int, done: float) -> bool:
         """Take step `number`, from 1, with this share of the schedule `done`. Return False if nothing can learn."""
-        wanted = self.teacher(inputs)
-        with torch.enable_grad():
-            errors = squared_errors(ends_of(self.model, inputs), wanted)
-        if (parts := gradients([errors], self.parameters, [self.loss_weights])) is None:
-            return False
+        with distributed.tf32(True):  # its noise is far below the rounding's, and validation goes without it
+            wanted = self.teacher(inputs)
+            with torch.enable_grad():
+                errors = squared_errors(ends_of(self.model, inputs), wanted)
+            if (parts := gradients([errors], self.parameters, [self.loss_weights])) is None:
+                return False
         gradient = torch.cat([each.flatten() for each in parts]).float()
         gradient = distributed.all_sum(gradient.where(gradient.isfinite().all() & errors.isfinite().all(), 0.0))
         self.mean.lerp_(gradient, 1 - _MOMENTUM)

@@ -1,6 +1,7 @@
 """Choose the memory layout of a model that is ours to change: channels-last, which is faster, wherever it works."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -21,6 +22,16 @@ def choose_layout(model: nn.Module, *inputs: Tensor) -> None:
         works = not seen.unsafe
     if not works:
         network.to(memory_format=torch.contiguous_format)
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Use torch's own convolutions for a few passes at a new batch size. cuDNN would take longer to plan them."""
+    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = before
 
 
 class _Convolutions(TorchFunctionMode):

@@ -11,13 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..epilogue import BackwardPass, EpilogueArgs
+from ..epilogue import BackwardPass
 from .common import as_stored, cdiv, dot, gather, narrow
-from .epilogue import epilogue_options, gate_tile, row_pitch, tile_flags
-from .gfpq import octave_on
+from .epilogue import gate_tile, row_pitch, tile_flags
 from .launch import Kernel, Launch, launch_cache
-from .paired_epilogue import as_words, finish_runs
-from .pairs import pack
 from .sums import sum_parts
 
 
@@ -53,74 +50,6 @@ def _product(a, b, row, is_row, column, depth, width, TRANSPOSED: tl.constexpr, 
         a += DEPTH
         b += DEPTH if TRANSPOSED else DEPTH * width
     return narrow(total, dtype)
-
-
-@Kernel
-def _forward(
-    out,
-    codes,
-    gate,
-    observed,
-    x,
-    weight,
-    bias,
-    residual,
-    qparams,
-    tables,
-    octave,
-    pixels: tl.int64,
-    inputs: tl.int64,
-    outputs: tl.int64,
-    sum_row: tl.int64,
-    out_row: tl.int64,
-    table_row: tl.int64,
-    slope,
-    ceiling,
-    ACTIVATION: tl.constexpr,
-    ROUNDS: tl.constexpr,
-    MEASURES_OUT: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-):
-    """epilogue(x @ weight.T)"""
-    depth, width = inputs.to(tl.int32) * 8, outputs.to(tl.int32) * 8
-    _, first, row, column = _place(pixels, outputs, ROWS, COLUMNS)
-    left = tl.minimum(pixels - first, ROWS).to(tl.int32)
-    local = tl.arange(0, ROWS * COLUMNS // 8)[:, None]
-    across = tl.program_id(0) % tl.cdiv(width, COLUMNS) * (COLUMNS // 8) + local % (COLUMNS // 8)
-    inside = (local // (COLUMNS // 8) < left) & (across < outputs)
-    run = first * outputs + (local // (COLUMNS // 8) * outputs.to(tl.int32) + across)
-    other = None
-    if residual is not None:
-        other = tl.load(as_words(residual, tl.int32) + run * 4 + tl.arange(0, 4)[None, :], inside, other=0)
-    y = _product(x + first * depth, weight, row, row < left, column, depth, width, True, DEPTH).to(tl.float32)
-    if bias is not None:
-        y += tl.load(bias + column, column < width, other=0.0)
-    low, high = tl.split(tl.reshape(y, (ROWS, COLUMNS // 2, 2)))
-    t = tl.where(inside, tl.reshape(pack(low, high), (ROWS * COLUMNS // 8, 4)), 0)
-    finish_runs(
-        t, other, run, inside, out, codes, gate, observed, qparams, tables, octave,
-        sum_row, out_row, table_row, slope, ceiling, ACTIVATION, ROUNDS, MEASURES_OUT,
-    )  # fmt: skip
-
-
-@launch_cache
-def _forward_launch(
-    pixels: int, shape: torch.Size, numbers: tuple[object, ...], dtype: torch.dtype, tile: Tile, *variant: object
-) -> Launch:
-    sizes = pixels, shape[1] // 8, shape[0] // 8, *epilogue_options(dtype, *numbers)
-    programs = cdiv(pixels, tile.rows) * cdiv(shape[0], tile.columns)
-    return Launch(_forward, programs, *sizes, *tile[:3], warps=tile.warps, stages=tile.stages)
-
-
-def product_epilogue_into(x: Tensor, weight: Tensor, args: EpilogueArgs, tile: Tile) -> None:
-    out, codes, gate, observed, _, bias, residual, qparams, tables, _ = args[:10]
-    if residual is None and (args.out_row < 0 or not args.measure_out):
-        observed = None
-    variant = x.device, qparams.dtype, *[each is None for each in (codes, gate, observed, bias, residual, tables)]
-    launch = _forward_launch(x.numel() // x.shape[1], weight.shape, args[10:], x.dtype, tile, *variant)
-    launch(out, codes, gate, observed, x, weight, bias, residual, qparams, tables, octave_on(x.device, 16))
 
 
 @Kernel
