@@ -27,12 +27,10 @@ class Case:
     batch: int
     dtype: str = "bfloat16"
     size: int = 224
-    compiled: bool = False
     channels_last: bool = True
 
     def __str__(self):
-        mode = ", compiled with CUDA graphs" if self.compiled else ""
-        mode += "" if self.channels_last else ", contiguous"
+        mode = "" if self.channels_last else ", contiguous"
         return f"{self.model}, batch {self.batch}, {self.size} px, {self.dtype}{mode}"
 
 
@@ -46,7 +44,7 @@ def checkpointed(model, x):
 class Trainer:
     def __init__(self, model, x, case):
         self.optimizer = torch.optim.SGD(model.parameters(), lr=1e-6, momentum=0.9)
-        self.model = torch.compile(model, fullgraph=True, mode="reduce-overhead") if case.compiled else model
+        self.model = model
         self.x, self.dtype = x, getattr(torch, case.dtype)
 
     def loss(self):
@@ -62,7 +60,10 @@ class Trainer:
         self.optimizer.zero_grad()
 
     def memory(self):
-        """Return the bytes held after the forward and at the peak, beyond the weights, optimizer state and input."""
+        """Return the bytes held after the forward and at the peak, beyond the weights, optimizer state and input.
+
+        A CPU's allocator tells no peak.
+        """
         if self.x.is_cuda:
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()
@@ -94,17 +95,11 @@ def measure(case, methods, device):
     model, x = build(case, device)
     trainers, rows = {}, {}
     for name, method in methods.items():
-        try:
-            trainer = Trainer(method(copy.deepcopy(model), x), x, case)
-            for _ in range(4 if x.is_cuda else 1):
-                trainer.step()
-        except (ImportError, RuntimeError) as error:
-            if name == "float" or name.startswith("bitwright"):
-                raise
-            print(f"{name} did not run: {str(error).splitlines()[0][:100]}")
-            continue
+        trainer = Trainer(method(copy.deepcopy(model), x), x, case)
+        for _ in range(4 if x.is_cuda else 2):
+            trainer.step()
         trainers[name] = trainer.step
-        saved, peak = (None, None) if case.compiled else trainer.memory()  # CUDA graphs keep a pool of their own
+        saved, peak = trainer.memory()
         rows[name] = {"saved": saved, "peak": peak}
     for name, seconds in interleaved_seconds(trainers, device, rounds=5, calls=8 if x.is_cuda else 1).items():
         rows[name]["seconds"] = seconds

@@ -5,7 +5,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, is_dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -43,9 +43,10 @@ from .runtime.observers import range_names, saved_settings
 from .runtime.prepared import runtime_of
 from .torch_internals import tree_map_only
 from .tuning.finetune import Finetuning, finetune
-from .tuning.layout import choose_layout, without_cudnn
+from .tuning.layout import choose_layout
 from .tuning.mixed_precision import most_sensitive_modules, overrides_for
-from .tuning.run import GPU_BATCH, resume_claim
+from .tuning.planning import few_passes
+from .tuning.run import resume_claim
 
 _FEW_EXAMPLES, _POOR_SQNR = 20, 6.0  # at 6 dB, the error is half the size of the outputs
 _OTHER, _SMALLER = "another --out or --name", "Give a smaller --batch or --size."
@@ -134,11 +135,13 @@ def convert(
         explaining_no_memory(_SMALLER),
         showing_progress(progress),
         distributed.exact_device(device) as chosen_device,
+        ExitStack() as later,
     ):
         paths, sides = find_images(images), None if size is None else parse_size(size)
         answers = None if labels is None else read_labels(typed_path(labels), images)
         outputs = (output,) if isinstance(output, str) else tuple(output or ())
         source = open_source(model, weights, classes, sides, outputs)
+        later.enter_context(few_passes(source.model))
         if (signature := signature_of(source.model)) is not None:
             image_port(signature.inputs)  # or it would be asked for a size
         saved = saved_settings(source.observers)
@@ -169,9 +172,7 @@ def convert(
             batches = feeds.batches(ImageBatches(own, framing, preprocess, batch if source.any_batch else 1), paths)
             _check_batch_fits(framing, min(batches.size, len(own)))
             example = moved(batches.load(paths[:1]), where)
-            trial = min(batches.size, len(own), GPU_BATCH) if where.type == "cuda" else 2  # cuDNN plans for each size
-            trial_batch = batches.load(paths[:1] * min(batches.size, max(trial, 2)))
-            network = _prepared(source, settings, example, moved(trial_batch, where))
+            network = _prepared(source, settings, example, moved(batches.load(paths[:1] * min(batches.size, 2)), where))
             _check_network_fits(network, min(batches.size, len(own)))
             _dry_run(export_files, network, example, claim, name, source.any_batch)
             scored = None
@@ -200,8 +201,7 @@ def convert(
             resume.unlink()
         export = _relocated(export, scratch, folder)
         lines += _verdict(report, None if steps == 0 else tuned)
-        with without_cudnn():
-            lines.append(settings.target.describe_export(export, where))
+        lines.append(settings.target.describe_export(export, where))
     lines.append(f"Each layer's figures are in {folder / f'{name}.report.html'}.")
     return Conversion(network, report, export, "\n".join(lines))
 

@@ -22,6 +22,8 @@ LAST = torch.channels_last
 def _at_any_size(monkeypatch):
     monkeypatch.setattr(convolution, "MIN_STEM_PIXELS", 1)
     monkeypatch.setattr(convolution, "MIN_PRODUCT_PIXELS", 1)
+    if DEVICE == "cuda" and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("these kernels are for an H100 or H200")
     with forced_backend("triton"):
         yield
 
@@ -42,7 +44,7 @@ def random_codes(*shape):
         (3, 16, (3, 3), (2, 2), (0, 0), torch.float16),
         (4, 72, (3, 5), (1, 3), (2, 1), torch.bfloat16),
         (2, 8, (2, 3), (4, 1), (0, 1), torch.bfloat16),
-        (3, 24, (1, 1), (1, 1), (0, 0), torch.bfloat16),
+        (32, 24, (1, 1), (1, 1), (0, 0), torch.bfloat16),
         (136, 72, (1, 1), (1, 1), (0, 0), torch.bfloat16),
         (8, 136, (1, 1), (1, 1), (0, 0), torch.float16),
     ],
@@ -55,11 +57,10 @@ def test_the_result_and_the_weight_gradient(inputs, outputs, kernel, stride, pad
     expected.backward((grad := normal(*expected.shape, dtype=dtype)).double())
     if kernel != (1, 1):
         assert relative_error(convolution.stem(x, weight, geometry), expected) < torch.finfo(dtype).eps / 2
-    found = convolution.weight_gradient(grad, codes, tables, 1, weight, geometry)
-    if inputs == 3 and kernel == (1, 1):
-        assert found is None
+        found = convolution.stem_weight_gradient(grad, codes, tables, 1, weight, geometry)
     else:
-        assert relative_error(found, exact.grad) < 1e-5
+        found = convolution.product_weight_gradient(grad, codes, tables, 1)
+    assert relative_error(found, exact.grad) < 1e-5
 
 
 @pytest.mark.parametrize("mask", ["codes", "slopes", "gate", "split gate"])
@@ -84,9 +85,9 @@ def bottlenecks():
         z = F.relu(m.widen(m.narrow(y)) + y)
         return m.head(torch.cat([m.left(z), m.right(z)], 1))
 
-    narrow, widen = unit(16, 8, nn.SiLU, kernel=1), conv(8, 16, 1)
-    sides = {"left": unit(16, 8, kernel=1), "right": unit(16, 8, kernel=1)}
-    model = Net(forward, stem=unit(3, 16, stride=2), narrow=narrow, widen=widen, **sides, head=conv(16, 8, 1))
+    narrow, widen = unit(32, 32, nn.SiLU, kernel=1), conv(32, 32, 1)
+    sides = {"left": unit(32, 8, kernel=1), "right": unit(32, 8, kernel=1)}
+    model = Net(forward, stem=unit(3, 32, stride=2), narrow=narrow, widen=widen, **sides, head=conv(16, 8, 1))
     return model.to(DEVICE, memory_format=LAST)
 
 
@@ -141,5 +142,5 @@ def test_whoever_can_ask_for_a_gradient_gets_it(look):
         return z
 
     x = images(2, 8, DEVICE).contiguous(memory_format=LAST)
-    plain = Net(forward, a=unit(3), b=conv(8, 8, 1)).to(DEVICE, memory_format=LAST)
+    plain = Net(forward, a=unit(3, 32), b=conv(32, 8, 1)).to(DEVICE, memory_format=LAST)
     assert relative_error(seen(), seen(fuse=False)) < 2e-2

@@ -11,11 +11,14 @@ from torch import Tensor, UntypedStorage, nn
 from torch.autograd.graph import get_gradient_edge
 
 from ..torch_internals import clone_all, parameters_of, tree_flatten, tree_unflatten
+from .gradients import Collector, Gradient, Gradients, written_by
 from .pool import Pool
 from .python_state import PLAIN, PythonState
 from .watching import Watcher
 
 Function = Callable[[list[Tensor]], Any]  # the forward, given its tensor arguments
+
+_NESTED = "its backward runs another backward, as checkpointing does"
 
 
 class Unreplayable(Exception):
@@ -37,6 +40,7 @@ class Recording:
         state: PythonState,
         watched: Watcher,
         used: Mapping[int, Tensor],
+        gradients: Gradients,
     ) -> None:
         """Capture the forward, and the backward from the `used` outputs, for gradients that are laid out as there."""
         self.pool, self.is_random, self.opaque = pool, watched.is_random, state.opaque
@@ -50,19 +54,24 @@ class Recording:
                 given = [torch.empty_like(x).requires_grad_(x.requires_grad) for x in inputs]
                 before = clone_all(written)
                 outputs = self._take_apart(function(given))
-            sources = [*given, *stand_ins.values()]
+            reached = _reached(outputs, [*given, *stand_ins.values()])
             self.has_gradient = [y.requires_grad for y in outputs]
-            self.sources = _reached(outputs, sources)  # their places among the inputs and the trained parameters
             self.used = [place for place, y in enumerate(outputs) if place in used and y.requires_grad]
+            # The places of what gets a gradient, among the inputs and among the state's tensors.
+            self.trained_inputs = [place for place, x in enumerate(given) if x in reached]
+            places = {x: place for place, x in enumerate(state.tensors)}
+            trained = [x for x in trained if stand_ins[x] in reached]
+            self.parameters = [places[x] for x in trained]
             views = [[pool.borrow(x) for x in each] for each in (given, outputs, before)]
-            sources = [sources[place] for place in self.sources]
             edges = [(get_gradient_edge(outputs[place]), used[place]) for place in self.used]
-            del given, outputs  # backward may use their memory, unless it has saved them
-            views += self._capture_backward(edges, sources) if edges else [[], []]
-        places = {id(x): place for place, x in enumerate(state.tensors)}
-        self.parameters = [places[id(trained[place - len(inputs)])] for place in self.sources if place >= len(inputs)]
+            given = [given[place] for place in self.trained_inputs]
+            del outputs  # backward may use their memory, unless it has saved them
+            targets = {stand_ins[x]: gradients.of(x) for x in trained if edges}
+            views += self._capture_backward(edges, given, targets) if edges else [[], []]
+        if any(x.grad is not None for x in stand_ins.values()):
+            raise Unreplayable(_NESTED)
         made: list[list[Tensor]] = [[view() for view in each] for each in views]
-        self.inputs, self.outputs, self.before, self.output_gradients, self.gradients = made
+        self.inputs, self.outputs, self.before, self.output_gradients, self.input_gradients = made
         self._has_lost_memory, release = False, partial(_release, weakref.ref(self))
         self._read = [
             weakref.ref(each, release) for each in {*watched.read, *map(Tensor.untyped_storage, state.tensors)}
@@ -84,17 +93,24 @@ class Recording:
             leaves[index] = outputs[place]
         return tree_unflatten(leaves, self._structure)
 
-    def _capture_backward(self, edges: list[tuple[Any, Tensor]], sources: list[Tensor]) -> list[list[Any]]:
-        """Each edge comes with its gradient's layout. Return the views of the outputs' and the sources' gradients."""
+    def _capture_backward(
+        self, edges: list[tuple[Any, Tensor]], inputs: list[Tensor], parameters: dict[Tensor, Gradient]
+    ) -> list[list[Any]]:
+        """Each edge comes with its gradient's layout. Return the views of the outputs' and the inputs' gradients."""
+        collector = Collector()
+        for parameter, target in parameters.items():
+            parameter.register_post_accumulate_grad_hook(partial(collector.take, target))
         with self.pool.capturing() as self.backward, autocast_as(self.pool.device, None):
             given = [torch.empty_like(each, device=self.pool.device) for _, each in edges]
-            found = torch.autograd.grad([edge for edge, _ in edges], sources, given, allow_unused=True)
-        if any(x.grad is not None for x in sources):
-            raise Unreplayable("it calls backward() itself")
-        if any(each is not None and each.layout != torch.strided for each in found):
+            torch.autograd.backward([edge for edge, _ in edges], given)
+            collector.flush()
+        if collector.has_sparse:
             raise Unreplayable("it has sparse gradients")
-        self.has_result = [each is not None for each in found]
-        return [[self.pool.borrow(x) for x in each if x is not None] for each in (given, found)]
+        if any(count > 1 for count in collector.counts.values()):
+            raise Unreplayable(_NESTED)
+        self.has_result = [x.grad is not None for x in inputs] + [x in collector.counts for x in parameters.values()]
+        self.gradients = [each for each in parameters.values() if each in collector.counts]
+        return [[self.pool.borrow(x) for x in each if x is not None] for each in (given, [x.grad for x in inputs])]
 
     def written_memory(self) -> list[Tensor]:
         """Return the bytes of the tensors outside the pool that the forward changes, such as running statistics."""
@@ -113,11 +129,11 @@ class Recording:
         return [y.clone() for y in self.outputs]
 
     def run_backward(self, gradients: Sequence[Tensor]) -> list[Tensor | None]:
-        """Take the gradients of the used outputs, and return those of the sources."""
+        """Take the gradients of the used outputs, and return those of the trained inputs and the parameters."""
         for static, each in zip(self.output_gradients, gradients, strict=True):
             static.copy_(each)
-        self.pool.replay(self.backward)
-        found = iter(clone_all(self.gradients))
+        of_parameters = written_by(partial(self.pool.replay, self.backward), self.gradients)
+        found = iter([x.clone() for x in self.input_gradients] + of_parameters)
         return [next(found) if exists else None for exists in self.has_result]
 
 
@@ -127,6 +143,7 @@ def _release(recording: "weakref.ref[Recording]", _: Any) -> None:
         stale._has_lost_memory = True
         if not stale.pool.is_capturing():
             stale.forward = stale.backward = None
+            stale.gradients = []
 
 
 def _as_bytes(storage: UntypedStorage) -> Tensor:
@@ -178,18 +195,18 @@ def autocast_as(device: torch.device, dtype: torch.dtype | None) -> Any:
     return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
 
 
-def _reached(outputs: Sequence[Tensor], sources: Sequence[Tensor]) -> list[int]:
-    """Return the places of the sources that a gradient can reach. Refuse one that can reach any other tensor."""
-    places, found = {id(x): place for place, x in enumerate(sources)}, set()
+def _reached(outputs: Sequence[Tensor], sources: Sequence[Tensor]) -> set[Tensor]:
+    """Return the sources that a gradient can reach. Refuse one that can reach any other tensor."""
+    known, found = set(sources), set()
     waiting: list[Any] = [get_gradient_edge(y).node for y in outputs if y.requires_grad]
     seen = set(waiting)
     while waiting:
         node = waiting.pop()
         if not node.next_functions and hasattr(node, "variable"):
-            if id(node.variable) not in places:
+            if node.variable not in known:
                 raise Unreplayable("it trains a tensor that it does not reach as a parameter of one of its modules")
-            found.add(places[id(node.variable)])
+            found.add(node.variable)
         fresh = {each for each, _ in node.next_functions if each is not None} - seen
         seen |= fresh
         waiting += fresh
-    return sorted(found)
+    return found

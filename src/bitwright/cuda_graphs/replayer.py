@@ -25,6 +25,7 @@ from ..torch_internals import (
     tree_flatten,
     tree_unflatten,
 )
+from .gradients import Gradients
 from .pool import Pool
 from .python_state import PythonState, global_randomness
 from .recording import Function, Recording, Unreplayable, autocast_type, distinct_tensors, foreign_leaf
@@ -72,6 +73,7 @@ class Replayer:
         self._cases: OrderedDict[tuple[Hashable, ...], _Case] = OrderedDict()
         self._lanes = [_Lane() for _ in range(MAX_PENDING)]
         self._states: list[PythonState] = []  # the last two, as for train and eval
+        self._gradients = Gradients()
         self._said: set[str] = set()
         self._lock = threading.Lock()
 
@@ -204,7 +206,7 @@ class Replayer:
             return False
         pool = self._pool(lane, sum(x.numel() for x in inputs), bool(case.used), device)
         try:
-            case.recordings[lane] = Recording(pool, function, inputs, state, case.watched, case.used)
+            case.recordings[lane] = Recording(pool, function, inputs, state, case.watched, case.used, self._gradients)
         except (Unreplayable, RuntimeError) as error:
             cause = str(error).partition("\n")[0].rstrip(".")
             case.obstacle = cause if isinstance(error, Unreplayable) else f"its capture failed: {cause}"
@@ -252,7 +254,7 @@ class Replayer:
     ) -> Any:
         recording = case.recordings[lane]
         self.replays += 1
-        if not recording.sources:
+        if not any(recording.has_gradient):
             return recording.put_together(recording.run_forward(inputs))
         step = Step(recording, function, inputs, state, carried, partial(self._surprised, case))
         lane.step = weakref.ref(step)

@@ -39,7 +39,7 @@ class Step:
         self.modes = [each.training for each in state.modules.values()]
         self.carried, self.carried_before = carried, clone_all(carried)
         self.random_state = recording.pool.random_state() if recording.is_random else None
-        self.sources = [inputs[place] for place in recording.sources if place < len(inputs)]
+        self.sources = [inputs[place] for place in recording.trained_inputs]
         self.sources += [state.tensors[place] for place in recording.parameters]
 
     def run(self) -> tuple[Tensor, ...]:
@@ -115,7 +115,7 @@ class _Replayed(torch.autograd.Function):
         # Autograd frees what is saved after the last backward, and with that the step. It also checks the parameters.
         holder = torch.empty(0)
         vars(holder)["step"] = step
-        ctx.save_for_backward(holder, *sources[len(sources) - len(step.recording.parameters) :])
+        ctx.save_for_backward(holder, *sources[len(step.recording.trained_inputs) :])
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
             *(y for y, has in zip(outputs, step.recording.has_gradient, strict=True) if not has)

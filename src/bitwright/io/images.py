@@ -119,7 +119,8 @@ class Framing:
             image = image.resize(size, Image.Resampling.BILINEAR)
         elif image.size != size and self.crop is not None:
             image = ImageOps.fit(image, size, Image.Resampling.BICUBIC, bleed=(1 - self.crop) / 2)
-        return torch.from_numpy(np.atleast_3d(np.array(image))).permute(2, 0, 1).contiguous()
+        # In NumPy, since torch would start a team of threads for each thread that decodes.
+        return torch.from_numpy(np.atleast_3d(np.asarray(image)).transpose(2, 0, 1).copy())
 
     def load_all(self, paths: Sequence[Path]) -> Tensor:
         """Return uint8 (N, C, H, W), decoded in parallel."""

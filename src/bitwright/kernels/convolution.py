@@ -3,7 +3,8 @@
 Each function returns None where torch's own convolution is to be used, which is their specification.
 """
 
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,9 +14,10 @@ from .epilogue import BackwardPass
 
 _HALVES = (torch.bfloat16, torch.float16)
 _LAST = torch.channels_last
+STEM_CHANNELS = 4
 # Below these, a launch takes longer than the work.
-MIN_STEM_PIXELS, MIN_PRODUCT_PIXELS = 1 << 18, 1 << 12
-MAX_WEIGHTS = {"weight": 1 << 18, "input": 1 << 18}
+MIN_STEM_PIXELS, MIN_PRODUCT_PIXELS = 1 << 18, 1 << 16
+_MIN_GATED_CHANNELS = 32
 
 
 class Geometry(NamedTuple):
@@ -32,8 +34,20 @@ class Geometry(NamedTuple):
 POINTWISE = Geometry((1, 1), (0, 0), (1, 1), False, (0, 0), 1)
 
 
+@cache
+def _is_hopper(device: torch.device) -> bool:
+    return torch.version.hip is None and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def _kernels(x: Tensor) -> Any:
+    """Return x's back end if it has these kernels. Their tiles suit an H100 or H200, and need its shared memory."""
+    backend = backend_for(x)
+    return backend if hasattr(backend, "stem") and (x.is_cpu or _is_hopper(x.device)) else None
+
+
 def _is_stem(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
-    if weight.shape[1] > 4 or geometry.groups > 1 or geometry.dilation != (1, 1) or torch.compiler.is_compiling():
+    is_plain = geometry.groups == 1 and geometry.dilation == (1, 1)
+    if weight.shape[1] > STEM_CHANNELS or not is_plain or torch.compiler.is_compiling():
         return False
     fits = weight.shape[0] % 8 == 0 and 1 < min(weight.shape[2:]) <= max(weight.shape[2:]) <= min(8, *x.shape[2:])
     is_last = any(each.is_contiguous(memory_format=_LAST) and not each.is_contiguous() for each in (x, weight))
@@ -44,39 +58,52 @@ def _is_stem(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
 @falls_back
 def stem(x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor | None:
     """Convolve an image of up to four channels. The result has the weight's type."""
-    kernel = getattr(backend_for(x), "stem", None) if _is_stem(x, weight, geometry) else None
-    return None if kernel is None else kernel(x, weight, geometry.stride, geometry.padding)
+    kernels = _kernels(x) if _is_stem(x, weight, geometry) else None
+    return None if kernels is None else kernels.stem(x, weight, geometry.stride, geometry.padding)
 
 
 def is_product(grad: Tensor, codes: Tensor, weight: Tensor, geometry: Geometry | None) -> bool:
     """Return whether this is a 1x1 convolution whose input and output are matrices, with a row for each pixel."""
     if geometry != POINTWISE or weight.shape[2:] != (1, 1) or grad.dtype not in _HALVES or not grad.numel():
         return False
-    return grad.is_contiguous(memory_format=_LAST) and codes.is_contiguous(memory_format=_LAST)
+    is_last = grad.is_contiguous(memory_format=_LAST) and codes.is_contiguous(memory_format=_LAST)
+    return is_last and weight.is_contiguous()
 
 
-def has_product_kernel(grad: Tensor, weight: Tensor, which: str) -> bool:
-    """Return whether a back end has, and gains from, the gradient of a product's "weight" or "input"."""
-    outputs, inputs = weight.shape[:2]
-    fits = (outputs | inputs) % 8 == 0 and outputs * inputs <= MAX_WEIGHTS[which]
-    return fits and grad.numel() >= MIN_PRODUCT_PIXELS * outputs and hasattr(backend_for(grad), "weight_gradient")
+def may_gate_product(x: Tensor) -> bool:
+    """Return whether x is large enough for `gated_input_gradient`, if a product reads it."""
+    return x.numel() >= _MIN_GATED_CHANNELS * MIN_PRODUCT_PIXELS and x.dtype in _HALVES
+
+
+def product_kernels(grad: Tensor, weight: Tensor) -> tuple[bool, bool]:
+    """Return whether our kernels gain on a product's two gradients. cuBLAS wins once memory is not the limit."""
+    outputs, inputs, _, _ = weight.shape
+    if grad.numel() < MIN_PRODUCT_PIXELS * outputs or (outputs | inputs) % 8 or _kernels(grad) is None:
+        return False, False
+    return inputs >= _MIN_GATED_CHANNELS and inputs * outputs <= 1 << 14, outputs <= (256 if inputs <= 64 else 128)
 
 
 @falls_back
-def weight_gradient(
+def product_weight_gradient(grad: Tensor, codes: Tensor, tables: Tensor, row: int) -> Tensor | None:
+    """Return the gradient of a product's weight, in float32, for the input `tables[row][codes]`."""
+    kernels = _kernels(grad)
+    return None if kernels is None else kernels.weight_gradient(grad, codes, tables, row)
+
+
+@falls_back
+def stem_weight_gradient(
     grad: Tensor, codes: Tensor, tables: Tensor, row: int, weight: Tensor, geometry: Geometry
 ) -> Tensor | None:
-    """Return the weight's gradient, in float32, for the input `tables[row][codes]`."""
-    if is_product(grad, codes, weight, geometry) and has_product_kernel(grad, weight, "weight"):
-        return backend_for(grad).weight_gradient(grad, codes, tables, row)
-    kernel = getattr(backend_for(grad), "stem_gradient", None) if _is_stem(codes, weight, geometry) else None
-    if kernel is None:
+    """Do the same for a convolution that `stem` would run."""
+    kernels = _kernels(grad) if _is_stem(codes, weight, geometry) else None
+    if kernels is None:
         return None
-    return kernel(grad.contiguous(memory_format=_LAST), codes, tables, row, weight, geometry.stride, geometry.padding)
+    grad = grad.contiguous(memory_format=_LAST)
+    return kernels.stem_gradient(grad, codes, tables, row, weight, geometry.stride, geometry.padding)
 
 
 @falls_back
 def gated_input_gradient(grad: Tensor, weight: Tensor, back: BackwardPass) -> list[Tensor] | None:
     """Return `gate_gradient` of a product's input gradient, which takes the place of `back.grad`."""
-    kernel = getattr(backend_for(grad), "gated_input_gradient", None)
-    return None if kernel is None or back.axis not in (-1, 1) else kernel(grad, weight, back)
+    kernels = _kernels(grad)
+    return None if kernels is None or back.axis not in (-1, 1) else kernels.gated_input_gradient(grad, weight, back)

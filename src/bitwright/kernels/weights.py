@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -127,7 +128,7 @@ def _round_into(
 
 def _shared(z: Tensor) -> Tensor:
     """Return one z in place of equal ones. The CPU's kernels are called once for each."""
-    return z[:1] if z.is_cpu and bool((z == z[0]).all()) else z
+    return z[:1] if z.is_cpu and not np.ptp(z.numpy()) else z
 
 
 def encode_weight(rounded: Tensor, qparams: Tensor) -> Tensor:

@@ -49,6 +49,12 @@ class Chip:
                     f"Layer {layer.name!r} makes an empty tensor, or one of over {MAX_ELEMENTS:,} values."
                 )
 
+    def move_weights(self, device: torch.device) -> None:
+        """Keep the weights where the inputs will be, so that no run has to copy them."""
+        for layer in self.network.layers:
+            if layer.type in WEIGHTED:
+                layer.blobs = [blob.to(device) for blob in layer.blobs]
+
     def calibrate(self, batches: Iterable[Sequence[Tensor]]) -> dict[str, float]:
         """Take each z from the largest magnitude that the float network gives. Return that of each output."""
         observed: dict[str, Tensor] = {}

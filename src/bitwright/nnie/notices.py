@@ -2,6 +2,8 @@
 
 from itertools import islice
 
+import torch
+
 from ..errors import ExportError
 from ..formats import GFPQ
 from ..formats.base import max_level
@@ -94,10 +96,11 @@ def some(items: list[str]) -> str:
     return "; ".join(items[:12]) + (f"; and {len(items) - 12} more" if len(items) > 12 else "")
 
 
-def lost_numbers(simulator: Simulator, ops: dict[str, str]) -> list[str]:
+def lost_numbers(simulator: Simulator, ops: dict[str, str], device: torch.device) -> list[str]:
     """Describe the numbers that the chip cannot hold, on the first listed inputs. `ops` has each layer's op."""
     chip, clipped, coarse = simulator.chip, [], []
-    peaks = chip.calibrate(islice(simulator.calibration_inputs(), _EXAMPLES))
+    chip.move_weights(device)
+    peaks = chip.calibrate([x.to(device) for x in each] for each in islice(simulator.calibration_inputs(), _EXAMPLES))
     coarse += [f"the output {name!r}" for name, peak in peaks.items() if 0 < peak < _SMALL]
     for unit in chip.hardware.units:
         layer, fmt = unit.layer, GFPQ(unit.bits)

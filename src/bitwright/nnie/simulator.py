@@ -29,6 +29,7 @@ from .yuv import through_yuv
 
 MAX_LIST = 2048 * MIB  # a list of tensors holds their values
 _LIST = "an image list"
+_GPU_BATCH_VALUES = 1 << 21  # there, a run takes as long for a few small inputs as for one
 _CHROMA_ROWS = {YUV420SP: 2, YUV422SP: 1}
 
 
@@ -203,14 +204,21 @@ def compare_with_float(
     """Run list entries or image files. Return a table with a row for each output, and with `keep` the outputs."""
     figures: dict[str, list[tuple[float, ...]]] = {}
     kept: dict[str, list[Tensor]] = {}
-    for sample in track(samples, "Simulating"):
-        entries = [simulator.pixels_of(sample, letterbox=letterbox)] if isinstance(sample, Path) else sample
+    values = sum(map(math.prod, simulator.input_shapes.values()))
+    size = max(_GPU_BATCH_VALUES // values, 1) if device.type == "cuda" else 1
+    for start in track(range(0, len(samples), size), "Simulating"):
+        loaded = (
+            [simulator.pixels_of(sample, letterbox=letterbox)] if isinstance(sample, Path) else sample
+            for sample in samples[start : start + size]
+        )
+        entries = [torch.cat(each) for each in zip(*loaded, strict=True)]
         exact = results = _run_entries(simulator, entries, device, False)
         if not in_float:
             results = _run_entries(simulator, entries, device, True)
         for name, y in results.items():
-            error = float((y - exact[name]).abs().max())
-            figures.setdefault(name, []).append((float(y.min()), float(y.max()), cosine(y, exact[name]), error))
+            for a, b in zip(y.chunk(len(entries[0])), exact[name].chunk(len(entries[0])), strict=True):
+                error = float((a - b).abs().max())
+                figures.setdefault(name, []).append((float(a.min()), float(a.max()), cosine(a, b), error))
             if keep:
                 kept.setdefault(name, []).append(y.cpu())
     header = ["Output", "Shape", "Values", "Mean cosine to float", "Lowest", "Largest error"][: 3 if in_float else None]

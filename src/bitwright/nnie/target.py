@@ -101,6 +101,7 @@ class NNIE(Target):
 
     def describe_export(self, export: Export, device: torch.device) -> str:
         simulator = Simulator(export.cfg)
+        simulator.chip.move_weights(device)
         listed = list(simulator.listed())
         gaps = ", ".join(f"{name} by {gap:+} steps" for name, gap in export.range_gaps.items())
         stand_ins = "" if export.stand_in_error is None else ", with the stand-ins for its activations,"

@@ -19,7 +19,7 @@ from ..errors import PlanError
 from ..formats import straight_through
 from ..graph.ops import Call, per_axis, pooled_length, relu6_ceiling
 from ..kernels import pooling
-from ..kernels.convolution import Geometry, stem
+from ..kernels.convolution import STEM_CHANNELS, Geometry, may_gate_product, stem
 from ..kernels.epilogue import EpilogueArgs, empty_gate, epilogue_into, join_into
 from ..kernels.strides import dense, is_dense, laid_out_like, memory_order, same_order
 from ..kernels.weights import encode_weight
@@ -235,16 +235,16 @@ class Fused(Reference):
         return y
 
     def _convolve(self, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
-        if (y := stem(x, weight, geometry)) is not None:
+        shape, dtype, shortcut = weight.shape, weight.dtype, None
+        if shape[1] <= STEM_CHANNELS and (y := stem(x, weight, geometry)) is not None:
             return y
-        x, shortcut = x if x.dtype == weight.dtype else x.to(weight.dtype), None
-        if x.is_cuda and x.dtype != torch.float32 and not self.compiling:
-            key = (x.shape, x.stride(), x.dtype, weight.shape, weight.stride(), geometry, self.cudnn)
-            if key not in _SHORTCUTS:
+        x = x if x.dtype == dtype else x.to(dtype)
+        if dtype != torch.float32 and x.is_cuda and not self.compiling:
+            key = (x.shape, x.stride(), dtype, shape, weight.stride(), geometry, self.cudnn)
+            if (shortcut := _SHORTCUTS.get(key, False)) is False:
                 if len(_SHORTCUTS) > _MAX_SHORTCUTS:
                     _SHORTCUTS.clear()
-                _SHORTCUTS[key] = cudnn_shortcut(x, weight, *geometry)
-            shortcut = _SHORTCUTS.get(key)
+                shortcut = _SHORTCUTS[key] = cudnn_shortcut(x, weight, *geometry)
         return torch.convolution(x, weight, None, *geometry) if shortcut is None else shortcut(x, weight)
 
     def _extend(self, chain: _OpenChain, site: Site, fusion: Fusion, call: Call) -> Tensor | None:
@@ -349,7 +349,8 @@ class Fused(Reference):
             )
         readers = 0 if output is None else self.plan.readers[output.row]
         wants_twin = grad and gated and not self.compiling and readers > 1
-        handover = Handover() if grad and gated and not self.compiling and 0 < readers <= 2 else None
+        hands_over = grad and gated and 0 < readers <= 2 and not self.compiling and may_gate_product(source)
+        handover = Handover() if hands_over else None
         input_codes, input_tables, input_row = chain.coded or (None, None, 0)
         info = ChainInfo(
             self.compiling,

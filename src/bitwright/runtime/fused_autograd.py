@@ -14,6 +14,7 @@ from ..kernels.convolution import Geometry
 from ..kernels.epilogue import BackwardPass, gate_gradient, lookup, partial_sums, sum_parts
 from ..kernels.strides import memory_order
 from ..kernels.weights import SCALE, decode_weight, unfold
+from ..saved_tensors import Coded
 from ..torch_internals import backward_number, convolution_backward, direct_apply
 
 _SECOND_ORDER = "The fused path has no second derivative. For create_graph=True, use prepare(..., fuse=False)."
@@ -48,7 +49,11 @@ class Handover:
         others = [each for each in back[:2] if each is not None and each.data_ptr() != zeros.data_ptr()]
         other = reduce(torch.add, others) if others else None
         found = convolution.gated_input_gradient(grad, weight, back._replace(grad=zeros, twin=other))
-        return found or gate_gradient(back._replace(grad=_times(grad, weight), twin=other))
+        if found is not None:
+            return found
+        whole = torch.empty_like(zeros, memory_format=torch.channels_last)
+        torch.mm(_pixels(grad), _pixels(weight), out=_pixels(whole))
+        return gate_gradient(back._replace(grad=whole, twin=other))
 
 
 @cache
@@ -171,38 +176,44 @@ def _layer_backward(
 ) -> tuple[Tensor | None, Tensor | None]:
     """Return the gradients of the layer's input, which is `codes` decoded, and of its rounded weight."""
     assert info.tables is not None
-    grad_x = grad_rounded = None
-    if info.geometry is not None and not info.compiling:
-        if for_rounded:
-            grad_rounded = convolution.weight_gradient(grad, codes, info.tables, info.row, rounded, info.geometry)
-        if convolution.is_product(grad, codes, rounded, info.geometry):
-            if for_x and info.to_producer is not None and convolution.has_product_kernel(grad, rounded, "input"):
-                grad_x = info.to_producer.offer(grad, rounded, codes.shape)
-            if grad.is_cuda:  # cuBLAS launches in half of cuDNN's time
-                if for_rounded and grad_rounded is None:
-                    x = lookup(codes, info.tables, info.row, grad.dtype)
-                    grad_rounded = torch.mm(_pixels(grad).t(), _pixels(x)).view(rounded.shape)
-                    del x
-                return _times(grad, rounded) if for_x and grad_x is None else grad_x, grad_rounded
-    for_x, for_rounded = for_x and grad_x is None, for_rounded and grad_rounded is None
-    if not (for_x or for_rounded):
-        return grad_x, grad_rounded
-    x = lookup(codes, info.tables, info.row, grad.dtype) if for_rounded else torch.empty_like(codes, dtype=grad.dtype)
-    if info.geometry is None:
-        grad_rounded = grad.reshape(-1, rounded.shape[0]).T @ x.reshape(-1, rounded.shape[1]) if for_rounded else None
+    coded, geometry, grad_rounded = Coded(codes, info.tables, info.row), info.geometry, None
+    if geometry is not None and not info.compiling:
+        if convolution.is_product(grad, codes, rounded, geometry):
+            return _product_backward(grad, coded, rounded, info.to_producer, for_x, for_rounded)
+        if for_rounded and rounded.shape[1] <= convolution.STEM_CHANNELS:
+            grad_rounded = convolution.stem_weight_gradient(grad, *coded, rounded, geometry)
+    decodes = for_rounded and grad_rounded is None
+    if not (for_x or decodes):
+        return None, grad_rounded
+    x = lookup(*coded, grad.dtype) if decodes else torch.empty_like(codes, dtype=grad.dtype)
+    if geometry is None:
+        grad_rounded = grad.reshape(-1, rounded.shape[0]).T @ x.reshape(-1, rounded.shape[1]) if decodes else None
         return grad @ rounded if for_x else None, grad_rounded
-    found = convolution_backward(grad, x, rounded, None, *info.geometry, (for_x, for_rounded, False))
-    return found[0] if for_x else grad_x, found[1] if for_rounded else grad_rounded
+    found = convolution_backward(grad, x, rounded, None, *geometry, (for_x, decodes, False))
+    return found[0], found[1] if decodes else grad_rounded
 
 
-def _times(grad: Tensor, weight: Tensor) -> Tensor:
-    """Return the gradient of a channels-last 1x1 convolution's input."""
-    (batch, _, height, width), inputs = grad.shape, weight.shape[1]
-    rows = torch.mm(_pixels(grad), weight.view(weight.shape[:2]))
-    return rows.as_strided((batch, inputs, height, width), (height * width * inputs, 1, width * inputs, inputs))
+def _product_backward(
+    grad: Tensor, coded: Coded, rounded: Tensor, producer: Handover | None, for_x: bool, for_rounded: bool
+) -> tuple[Tensor | None, Tensor | None]:
+    """Do the same for a 1x1 convolution, by our kernels or by cuBLAS, which launches in half of cuDNN's time."""
+    (masks, decodes), x, grad_x, grad_rounded = convolution.product_kernels(grad, rounded), None, None, None
+    rows = _pixels(grad)
+    if for_rounded and decodes:
+        grad_rounded = convolution.product_weight_gradient(grad, *coded)
+    if for_rounded and grad_rounded is None:
+        columns = _pixels(x := lookup(*coded, grad.dtype))
+        grad_rounded = torch.mm(rows.t(), columns).view_as(rounded)
+    if for_x and masks and producer is not None:
+        grad_x = producer.offer(grad, rounded, coded.codes.shape)
+    if for_x and grad_x is None:
+        grad_x = torch.empty_like(coded.codes, dtype=grad.dtype) if x is None else x  # the decoded input has served
+        torch.mm(rows, _pixels(rounded), out=_pixels(grad_x) if x is None else columns)
+    return grad_x, grad_rounded
 
 
 def _pixels(x: Tensor) -> Tensor:
+    """View a channels-last tensor as a matrix with a column for each channel."""
     channels = x.shape[1]
     return x.as_strided((x.numel() // channels, channels), (channels, 1))
 

@@ -101,6 +101,8 @@ class WeightBatch:
             self.joined, self.folds, self.qparams = kernel.fold_and_round(
                 self.weights, self.vectors, picks, eps, table, owners, sharers, index.is_affine, input_scales, dtype
             )
+        # On a GPU, two more launches for each layer would cost more than the bytes are worth.
+        self.keeps_codes = self.joined.is_cpu and not torch.compiler.is_compiling()
         self.versions = [version(weight) for weight in self.weights]
         self.biases = self.folds[kernel.BIAS].split([shape[0] for shape in index.shapes])
         self.dtype, self.vectors = dtype, [*self.vectors, None]
@@ -118,9 +120,8 @@ class WeightBatch:
         place = self.index.table[layer]
         start = place[kernel.FIRST_BLOCK] * kernel.BLOCK
         rounded = self.joined.as_strided(self.index.shapes[layer], weight.stride(), start)
-        # On a GPU, two more launches for each layer would cost more than the bytes are worth.
-        first, as_codes = place[kernel.FIRST_CHANNEL], rounded.is_cpu and not torch.compiler.is_compiling()
-        qparams = self.qparams[first : first + len(rounded)] if as_codes else None
+        first = place[kernel.FIRST_CHANNEL]
+        qparams = self.qparams[first : first + len(rounded)] if self.keeps_codes else None
         if mean < 0:
             return ChainWeights(rounded, None if bias is None else self.biases[layer], weight, bias, qparams=qparams)
         folding = (self.vectors[gamma], self.vectors[beta], self.folds, first)

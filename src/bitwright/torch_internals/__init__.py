@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from .autograd import (
     backward_number,
@@ -30,9 +31,11 @@ from .capturing import (
     DispatchMode,
     abandon_capture,
     clone_all,
+    copy_all,
     expandable_segments,
     free_cublas_workspaces,
     has_torch_modes,
+    storage_users,
     written_arguments,
 )
 from .checkpoints import Checkpoint, enclosing_checkpoints
@@ -90,6 +93,7 @@ __all__ = [
     "clone_all",
     "compiled_original",
     "convolution_backward",
+    "copy_all",
     "cudnn_settings",
     "cudnn_shortcut",
     "current_device",
@@ -128,6 +132,7 @@ __all__ = [
     "saver_is_compiled",
     "shallow_copy",
     "show_to_modes_when_traced",
+    "storage_users",
     "traceable_in_mode",
     "tree_flatten",
     "tree_leaves",
@@ -169,7 +174,7 @@ unintercepted: Callable[[], Any] = find("torch._C:DisableTorchFunction") or _fun
 def version(x: Tensor) -> int:
     """Return how often x's storage was changed in place. Inference tensors and traced ones keep no count."""
     try:
-        return 0 if torch.compiler.is_dynamo_compiling() or x.is_inference() else x._version
+        return 0 if is_dynamo_compiling() or x.is_inference() else x._version
     except AttributeError as error:
         raise unsupported("Noticing in-place writes", error) from error
 

@@ -6,13 +6,15 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from .lookup import find, needed, needed_for
 
 _FEATURE = "cuda_graphs=True"
 _mode_counts = [needed(f"torch._C:_len_torch_{kind}_stack", _FEATURE) for kind in ("function", "dispatch")]
 free_cublas_workspaces = needed("torch._C:_cuda_clearCublasWorkspaces", _FEATURE)
+_use_count = find("torch._C:_storage_Use_Count")
+_copy_all = needed("torch:_foreach_copy_", _FEATURE)
 _multiply_all = find("torch:_foreach_mul") or (lambda tensors, factor: [x * factor for x in tensors])
 
 if TYPE_CHECKING:
@@ -60,6 +62,17 @@ def clone_all(tensors: Sequence[Tensor]) -> list[Tensor]:
     for places in by_type.values():
         copies.update(zip(places, _multiply_all([tensors[place] for place in places], 1), strict=True))
     return [copies[place] for place in range(len(tensors))]
+
+
+def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copy each source into its target, in a few launches."""
+    with torch.no_grad():
+        _copy_all(targets, sources)
+
+
+def storage_users(storage: UntypedStorage) -> int | None:
+    """Return a number that grows with each tensor in this memory, or None if this torch does not tell."""
+    return _use_count(storage._cdata) if _use_count and hasattr(storage, "_cdata") else None
 
 
 def abandon_capture(device: torch.device, pool: Any) -> None:

@@ -56,7 +56,8 @@ class TuningData:
 
     def training_batches(self, size: int, device: torch.device, augment: bool) -> Iterator[Inputs]:
         # Joining a batch on the host, and copying it, would take longer than the step.
-        has_room = device.type == "cuda" and torch.cuda.mem_get_info(device)[0] > 8 * sum(map(byte_count, self.pool))
+        free = torch.cuda.mem_get_info(device)[0] if torch.device(device).type == "cuda" else 0
+        has_room = free > 8 * sum(map(byte_count, self.pool))
         examples = self._endless(partial(moved, device=device) if has_room else lambda example: example)
         batches = (moved(batch, device) for batch in batched(examples, size))
         return map(self._augmented, batches) if augment else batches

@@ -18,6 +18,7 @@ from ..plan.plan import Site
 from ..runtime.executors import Callbacks
 from .layers import tunable_layers
 from .loss import ValidationLoss, gradients, squared_errors
+from .planning import many_passes
 from .run import TuningRun
 from .teacher import Teacher, ends_of
 
@@ -90,6 +91,8 @@ class Distillation:
         self.values = torch.cat(empty + [each.detach().float().flatten() for each in rates])
         self.rates = torch.cat(empty + [rate.nan_to_num(0.0, 0.0).expand(each.numel()) for each, rate in rates.items()])
         distributed.broadcast([self.rates])
+        parts = self.values.split([each.numel() for each in rates]) if rates else ()
+        self.shaped = [part.view(each.shape) for part, each in zip(parts, rates, strict=True)]
         self.mean, self.square = torch.zeros_like(self.values), torch.zeros_like(self.values)
 
     def tensors(self) -> dict[str, Tensor]:
@@ -103,7 +106,7 @@ class Distillation:
 
     def step(self, inputs: Inputs, number: int, done: float) -> bool:
         """Take step `number`, from 1, with this share of the schedule `done`. Return False if nothing can learn."""
-        with distributed.tf32(True):  # its noise is far below the rounding's, and validation goes without it
+        with many_passes():
             wanted = self.teacher(inputs)
             with torch.enable_grad():
                 errors = squared_errors(ends_of(self.model, inputs), wanted)
@@ -120,5 +123,5 @@ class Distillation:
 
     @torch.no_grad()
     def _write(self) -> None:
-        for each, values in zip(self.parameters, self.values.split([x.numel() for x in self.parameters]), strict=True):
-            each.copy_(values.view(each.shape))
+        for each, values in zip(self.parameters, self.shaped, strict=True):
+            each.copy_(values)

@@ -21,6 +21,7 @@ from ..runtime.prepared import require_plain, runtime_of, unwrapped
 from ..torch_internals import BatchNormBase
 from .distillation import distill
 from .gptq import gptq
+from .planning import few_passes
 from .run import TuningRun, resume_claim
 from .teacher import restore, snapshot
 
@@ -80,7 +81,7 @@ def finetune(
         before, teacher, run = snapshot(model), runtime.teacher, None
         settings, plan = runtime.settings, runtime.plan
         try:
-            with runtime.replaying(model):
+            with runtime.replaying(model), few_passes(model):
                 run = TuningRun(model, batches, steps, augment, path)
                 for stage in STAGES if steps != 0 else ():
                     _run_stage(stage, run)

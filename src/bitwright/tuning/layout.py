@@ -1,7 +1,6 @@
 """Choose the memory layout of a model that is ours to change: channels-last, which is faster, wherever it works."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,16 +23,6 @@ def choose_layout(model: nn.Module, *inputs: Tensor) -> None:
         network.to(memory_format=torch.contiguous_format)
 
 
-@contextmanager
-def without_cudnn() -> Iterator[None]:
-    """Use torch's own convolutions for a few passes at a new batch size. cuDNN would take longer to plan them."""
-    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
-    try:
-        yield
-    finally:
-        torch.backends.cudnn.enabled = before
-
-
 class _Convolutions(TorchFunctionMode):
     """Looks for a strided 1x1 convolution on a CPU with fewer input channels than a vector holds.
 
@@ -51,4 +40,7 @@ class _Convolutions(TorchFunctionMode):
             weight, strides = given["weight"], torch.as_tensor(given.get("stride", 1))
             is_narrow = weight.shape[1] < _VECTOR and weight.shape[2:].numel() == 1
             self.unsafe |= weight.is_cpu and is_narrow and bool(strides.max() > 1)
-        return func(*args, **kwargs or {})
+        y = func(*args, **kwargs or {})
+        if func in (torch.conv2d, torch.conv_transpose2d) and y.dim() == 4:  # as cuDNN's is, which may be off for now
+            return y.contiguous(memory_format=torch.channels_last) if y.is_cuda else y
+        return y

@@ -35,7 +35,6 @@ from .teacher import State, Teacher, digest, keep_teacher, kept_teacher, restore
 VERSION = 2  # as 1, but a model from an ONNX file has other modules
 
 DEFAULT_STEPS = 400
-GPU_BATCH = 32
 CPU_SECONDS = 330.0  # leaves `convert` time to export and report within ten minutes
 
 
@@ -102,7 +101,7 @@ class Budget:
 
 def _budget(steps: int | None, device: torch.device, time_example: Callable[[], float], start: float) -> Budget:
     """Choose the steps, batch size and example counts. Only the default on a CPU depends on the clock."""
-    batch_size = 8 if device.type == "cpu" else GPU_BATCH
+    batch_size = 8 if device.type == "cpu" else 32
     if steps is not None or device.type != "cpu":
         return Budget(DEFAULT_STEPS if steps is None else steps, batch_size, 128, 256, math.inf)
     seconds_an_example = time_example()

@@ -13,6 +13,7 @@ from .epilogue import (
     CAPPED,
     LEAKY,
     NO_ACTIVATION,
+    RELU,
     STOPPED,
     SUMMAND_CLIPPED,
     epilogue_options,
@@ -23,7 +24,8 @@ from .gfpq import BLOCKED, FLUSHED, octave_on
 from .launch import INTERPRETED, Kernel, Launch, launch_cache
 from .pairs import BOTH, SIZE, select
 
-RUNS, WARPS = (1 << 12, 4) if INTERPRETED else (512, 4)  # of a program
+# A program's runs and warps, without a residual and with one, which takes more registers.
+_TILES = [(1 << 12, 4)] * 2 if INTERPRETED else [(512, 4), (128, 2)]
 
 
 @triton.jit
@@ -71,7 +73,7 @@ def finish_runs(
 ):
     """Run all that follows the bias on (runs, 4) pairs, which are zero where they are not `inside`."""
     affine: tl.constexpr = qparams.dtype.element_ty == tl.float32
-    signed: tl.constexpr = ACTIVATION == NO_ACTIVATION or ACTIVATION == LEAKY
+    signed: tl.constexpr = ACTIVATION != RELU and ACTIVATION != CAPPED
     lane = tl.arange(0, 4)[None, :]
     summand = t
     stopped, clipped, beyond = tl.zeros_like(t), tl.zeros_like(t), tl.zeros_like(t)
@@ -196,6 +198,7 @@ def _launch(
     device: torch.device,
     numbers: tuple[int, int, int, int, bool, float | None, float | None],
     piece: tuple[int, int, int] | None,
+    has_residual: bool,
     *variant: object,
 ) -> tuple[Launch, Tensor] | None:
     axis, count = numbers[0], shape.numel()
@@ -203,8 +206,9 @@ def _launch(
     if (channels if inner == 1 else inner) % 8 or count >= 8 << 32:
         return None
     sizes = count // 8, channels // 8 if inner == 1 else channels, *(each // 8 for each in piece or (inner, 0, 0))
-    options = *epilogue_options(torch.bfloat16, *numbers[1:]), inner == 1, piece is not None, RUNS
-    return Launch(_forward_pairs, cdiv(count // 8, RUNS), *sizes, *options, warps=WARPS), octave_on(device, 16)
+    options = *epilogue_options(torch.bfloat16, *numbers[1:]), inner == 1, piece is not None
+    runs, warps = _TILES[has_residual]
+    return Launch(_forward_pairs, cdiv(count // 8, runs), *sizes, *options, runs, warps=warps), octave_on(device, 16)
 
 
 def paired_epilogue_into(args: EpilogueArgs, piece: tuple[int, int, int] | None = None) -> bool:
@@ -220,8 +224,8 @@ def paired_epilogue_into(args: EpilogueArgs, piece: tuple[int, int, int] | None 
     if residual is None and (args.out_row < 0 or not args.measure_out):
         observed = None
     numbers = (-1 if bias is None else axis, *args[10:])
-    absent = (codes is None, gate is None, observed is None, residual is None, tables is None)
-    found = _launch(source.shape, source.stride(), source.device, numbers, piece, qparams.dtype, *absent)
+    variant = residual is not None, qparams.dtype, codes is None, gate is None, observed is None, tables is None
+    found = _launch(source.shape, source.stride(), source.device, numbers, piece, *variant)
     if found is not None:
         found[0](out, codes, gate, observed, source, bias, residual, qparams, tables, found[1])
     return found is not None

@@ -1,13 +1,11 @@
-"""1x1 convolutions as matrix products, with our passes inside them. `kernels.products` states what they compute.
+"""The gradients of 1x1 convolutions as matrix products, with the decoding and the masking inside them.
 
 Tensors are channels-last and of a half type, so each is a matrix with a row for each pixel. Widths are passed in runs
-of 8 channels, which tells the compiler that wide loads are safe.
+of 8 channels, which tells the compiler that wide loads are safe. The forward has no such kernel: its epilogue is too
+much arithmetic to hide behind a product.
 """
 
-from typing import NamedTuple
-
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -15,41 +13,7 @@ from ..epilogue import BackwardPass
 from .common import as_stored, cdiv, dot, gather, narrow
 from .epilogue import gate_tile, row_pitch, tile_flags
 from .launch import Kernel, Launch, launch_cache
-from .sums import sum_parts
-
-
-class Tile(NamedTuple):
-    rows: int
-    columns: int
-    depth: int  # of one step of the sum
-    warps: int
-    stages: int
-
-
-@triton.jit
-def _place(pixels, width, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """Return this program's band of rows, that band's first row, and the tile's rows within it and columns."""
-    across = tl.cdiv(width.to(tl.int32) * 8, COLUMNS)
-    band = tl.program_id(0) // across
-    column = (tl.program_id(0) - band * across) * COLUMNS + tl.arange(0, COLUMNS)
-    return band, band.to(tl.int64) * ROWS, tl.arange(0, ROWS)[:, None], column[None, :]
-
-
-@triton.jit
-def _product(a, b, row, is_row, column, depth, width, TRANSPOSED: tl.constexpr, DEPTH: tl.constexpr):
-    """Return a tile of a @ b, or of a @ b.T, rounded to their type."""
-    dtype: tl.constexpr = a.dtype.element_ty
-    step = tl.arange(0, DEPTH)
-    a += row * depth + step[None, :]
-    b += column * depth + step[:, None] if TRANSPOSED else step[:, None] * width + column
-    total = tl.zeros((row.shape[0], column.shape[1]), tl.float32)
-    for start in range(0, depth, DEPTH):
-        left = tl.load(a, is_row & (start + step[None, :] < depth), other=0.0)
-        right = tl.load(b, (start + step[:, None] < depth) & (column < width), other=0.0)
-        total = dot(left, right, total)
-        a += DEPTH
-        b += DEPTH if TRANSPOSED else DEPTH * width
-    return narrow(total, dtype)
+from .sums import PROGRAMS, sum_parts
 
 
 @Kernel
@@ -75,18 +39,31 @@ def _input_gradient(
     DEPTH: tl.constexpr,
 ):
     """gate_gradient(grad @ weight + twin)"""
+    dtype: tl.constexpr = grad.dtype.element_ty
     depth, width = outputs.to(tl.int32) * 8, inputs.to(tl.int32) * 8
-    band, first, row, column = _place(pixels, inputs, ROWS, COLUMNS)
+    across = tl.cdiv(width, COLUMNS)
+    band = tl.program_id(0) // across
+    first, row, step = band.to(tl.int64) * ROWS, tl.arange(0, ROWS)[:, None], tl.arange(0, DEPTH)
+    column = ((tl.program_id(0) - band * across) * COLUMNS + tl.arange(0, COLUMNS))[None, :]
     is_row = row < tl.minimum(pixels - first, ROWS).to(tl.int32)
     offsets, inside = first * width + (row * width + column), is_row & (column < width)
+    # These two loads are under way while the product runs.
     if twin is not None:
         other = tl.load(twin + (first + row) * (twin_pitch * 8) + column, inside, other=0.0)
     code = None
     if codes is not None:
         code = tl.load(codes + offsets, inside, other=0)
-    g = _product(grad + first * depth, weight, row, is_row, column, depth, width, False, DEPTH).to(tl.float32)
+    grad += first * depth + (row * depth + step[None, :])
+    weight += step[:, None] * width + column
+    g = tl.zeros((ROWS, COLUMNS), tl.float32)
+    for start in range(0, depth, DEPTH):
+        left = tl.load(grad, is_row & (start + step[None, :] < depth), other=0.0)
+        g = dot(left, tl.load(weight, (start + step[:, None] < depth) & (column < width), other=0.0), g)
+        grad += DEPTH
+        weight += DEPTH * width
+    g = as_stored(g, dtype)
     if twin is not None:
-        g = as_stored(g + other.to(tl.float32), grad.dtype.element_ty)
+        g = as_stored(g + other.to(tl.float32), dtype)
     flags = None
     if gate is not None:
         flags = tile_flags(gate, first + row, column, pixels, inputs, 8)
@@ -97,32 +74,23 @@ def _input_gradient(
 
 @launch_cache
 def _input_launch(
-    pixels: int, shape: torch.Size, pitch: int, row: int, slope: float, tile: Tile, *variant: object
-) -> Launch:
-    sizes = pixels, shape[1] // 8, shape[0] // 8, pitch // 8, row, slope, slope != 0
-    programs = cdiv(pixels, tile.rows) * cdiv(shape[1], tile.columns)
-    return Launch(_input_gradient, programs, *sizes, *tile[:3], warps=tile.warps, stages=tile.stages)
+    pixels: int, shape: torch.Size, pitch: int, row: int, slope: float, *variant: object
+) -> tuple[Launch, int]:
+    (outputs, inputs), tile = shape[:2], (128, 32, 32) if min(shape[:2]) <= 32 else (64, 64, 64)
+    sizes, bands = (pixels, inputs // 8, outputs // 8, pitch // 8, row, slope, slope != 0), cdiv(pixels, tile[0])
+    return Launch(_input_gradient, bands * cdiv(inputs, tile[1]), *sizes, *tile, stages=2), bands
 
 
-def gated_input_gradient(
-    grad: Tensor, weight: Tensor, back: BackwardPass, tile: Tile | None = None
-) -> list[Tensor] | None:
+def gated_input_gradient(grad: Tensor, weight: Tensor, back: BackwardPass) -> list[Tensor] | None:
     (_, twin, codes, gate, slopes), out, pixels = back[:5], back.empty(), grad.numel() // grad.shape[1]
     pitch = 0 if twin is None else row_pitch(out.shape, out.stride(), twin.stride(), out.shape[1])
     if pitch is None or pitch % 8 or not out.is_contiguous(memory_format=torch.channels_last):
         return None
-    tile = (
-        tile or Tile(128, 32, 32, 4, 2)
-        if weight.shape[1] <= 32
-        else tile or Tile(64, 128, 64, 4, 2)
-        if weight.shape[1] >= 256
-        else tile or Tile(64, 64, 64, 4, 2)
-    )
-    shape = (cdiv(pixels, tile.rows), weight.shape[1]) if back.axis >= 0 else (1, 0)
-    sums, shared = grad.new_empty(shape, dtype=torch.float32), torch.empty_like(out) if back.splits else None
-    tensors = twin, codes, gate, slopes, out, shared, sums if back.axis >= 0 else None
-    variant = grad.device, grad.dtype, *[each is None for each in tensors]
-    _input_launch(pixels, weight.shape, pitch, back.row, back.slope, tile, *variant)(grad, weight, *tensors)
+    absent = twin is None, codes is None, gate is None, slopes is None, back.splits, back.axis
+    launch, bands = _input_launch(pixels, weight.shape, pitch, back.row, back.slope, grad.device, grad.dtype, *absent)
+    sums = grad.new_empty((bands, weight.shape[1]) if back.axis >= 0 else (1, 0), dtype=torch.float32)
+    shared = torch.empty_like(out) if back.splits else None
+    launch(grad, weight, twin, codes, gate, slopes, out, shared, sums if back.axis >= 0 else None)
     return [sums, out] if shared is None else [sums, out, shared]
 
 
@@ -137,13 +105,11 @@ def _weight_gradient(
     outputs: tl.int64,
     share: tl.int64,
     table_row: tl.int64,
-    MODE: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
     """grad.T @ tables[table_row][codes], as a partial sum over each `share` of the pixels."""
-    dtype: tl.constexpr = grad.dtype.element_ty
     height, width = outputs.to(tl.int32) * 8, inputs.to(tl.int32) * 8
     across = tl.cdiv(width, COLUMNS)
     tiles = across * tl.cdiv(height, ROWS)
@@ -153,51 +119,29 @@ def _weight_gradient(
     count = tl.minimum(pixels - first, share).to(tl.int32)
     grad += first * height + (step * height + row[None, :])
     codes += first * width + (step * width + column[None, :])
-    total = tl.zeros((COLUMNS, ROWS) if MODE & 1 else (ROWS, COLUMNS), tl.float32)
-    z = tl.load(tables + table_row * 256)
+    total = tl.zeros((ROWS, COLUMNS), tl.float32)
     for start in range(0, count, DEPTH):
         g = tl.load(grad, (start + step < count) & (row[None, :] < height), other=0.0)
         code = tl.load(codes, (start + step < count) & (column[None, :] < width), other=0).to(tl.int32)
-        if MODE & 2:
-            x = tl.exp2(tl.fma(((code & 127) | 0x4B000000).to(tl.float32, bitcast=True), 0.0625, -524288.0)) * z
-            x = narrow(tl.where(code == 128, 0.0, tl.where(code > 128, -x, x)), dtype)
-        else:
-            x = narrow(gather(tables + table_row * 256, code), dtype)
-        if MODE & 1:
-            total = dot(tl.trans(x), g, total)
-        else:
-            total = dot(tl.trans(g), x, total)
+        total = dot(tl.trans(g), narrow(gather(tables + table_row * 256, code), g.dtype), total)
         grad += DEPTH * height
         codes += DEPTH * width
-    if MODE & 1:
-        total = tl.trans(total)
     inside = (row[:, None] < height) & (column[None, :] < width)
     tl.store(parts + part.to(tl.int64) * height * width + (row[:, None] * width + column[None, :]), total, inside)
 
 
 @launch_cache
-def _weight_launch(
-    pixels: int, inputs: int, outputs: int, row: int, tile: Tile, mode: int, programs: int, *variant: object
-) -> tuple[Launch, int]:
-    tiles = cdiv(outputs, tile.rows) * cdiv(inputs, tile.columns)
-    share = cdiv(cdiv(pixels, max(programs // tiles, 1)), tile.depth) * tile.depth
-    parts, sizes = cdiv(pixels, share), (pixels, inputs // 8, outputs // 8, share, row)
-    return Launch(_weight_gradient, parts * tiles, *sizes, mode, *tile[:3], warps=tile.warps, stages=tile.stages), parts
+def _weight_launch(pixels: int, inputs: int, outputs: int, row: int, *variant: object) -> tuple[Launch, int]:
+    rows, columns = (64 if width <= 64 else 128 for width in (outputs, inputs))
+    tiles, depth = cdiv(outputs, rows) * cdiv(inputs, columns), 128 if rows == columns == 64 else 64
+    share = cdiv(cdiv(pixels, max(PROGRAMS // tiles, 1)), depth) * depth
+    parts, sizes = cdiv(pixels, share), (pixels, inputs // 8, outputs // 8, share, row, rows, columns, depth)
+    return Launch(_weight_gradient, parts * tiles, *sizes, warps=8 if rows == columns == 128 else 4), parts
 
 
-def weight_gradient(
-    grad: Tensor, codes: Tensor, tables: Tensor, row: int, tile: Tile | None = None, mode: int = 0, programs: int = 264
-) -> Tensor:
+def weight_gradient(grad: Tensor, codes: Tensor, tables: Tensor, row: int) -> Tensor:
     inputs, outputs = codes.shape[1], grad.shape[1]
-    tile = tile or (
-        Tile(64, 128 if inputs > 64 else 64, 64, 4, 3)
-        if outputs <= 64
-        else Tile(128, 64, 64, 4, 3)
-        if inputs <= 64
-        else Tile(128, 128, 64, 8, 3)
-    )
-    pixels = grad.numel() // outputs
-    launch, count = _weight_launch(pixels, inputs, outputs, row, tile, mode, programs, grad.device, grad.dtype)
+    launch, count = _weight_launch(grad.numel() // outputs, inputs, outputs, row, grad.device, grad.dtype)
     parts = grad.new_empty((count, outputs * inputs), dtype=torch.float32)
     launch(parts, grad, codes, tables)
     return sum_parts(parts).view(outputs, inputs, 1, 1)

@@ -14,11 +14,10 @@ from torch import Tensor
 
 from .common import cdiv, dot, narrow
 from .launch import INTERPRETED, Kernel, Launch, launch_cache
-from .sums import sum_parts
+from .sums import PROGRAMS, sum_parts
 
 _PAD_BLOCK = 1 << 12 if INTERPRETED else 512
-ROWS, WARPS, STAGES = 128, 4, 3
-DEPTH, GRADIENT_WARPS, PROGRAMS = 64, 4, 264
+_ROWS, _DEPTH = 256, 64  # pixels of a tile in the forward, and of a step in backward
 
 
 class Window(NamedTuple):
@@ -114,10 +113,8 @@ def _stem(
     line = read // width.to(tl.uint32)
     number = line // height.to(tl.uint32)
     top = number * padded_height.to(tl.uint32) + (line - number * height.to(tl.uint32)) * SH
-    step = tl.arange(0, RUN)
-    image += (
-        top.to(tl.int64) * half_width * 8 + (read - line * width.to(tl.uint32)).to(tl.int64) * (SW * 4) + step[None, :]
-    )
+    step, left = tl.arange(0, RUN), (read - line * width.to(tl.uint32)).to(tl.int64)
+    image += top.to(tl.int64) * half_width * 8 + left * (SW * 4) + step[None, :]
     weight += column * (KH * RUN) + step[:, None]
     y = tl.zeros((ROWS, COLUMNS), tl.float32)
     for row in range(KH):
@@ -138,8 +135,8 @@ def _sizes(shape: torch.Size, outputs: int, window: Window) -> tuple[int, ...]:
 @launch_cache
 def _launch(shape: torch.Size, outputs: int, window: Window, *variant: object) -> Launch:
     total, columns = shape[0] * window.output(shape)[0] * window.output(shape)[1], _columns(outputs)
-    programs, sizes = cdiv(total, ROWS) * cdiv(outputs, columns), _sizes(shape, outputs, window)
-    return Launch(_stem, programs, total, *sizes, ROWS, columns, warps=WARPS, stages=STAGES)
+    programs, sizes = cdiv(total, _ROWS) * cdiv(outputs, columns), _sizes(shape, outputs, window)
+    return Launch(_stem, programs, total, *sizes, _ROWS, columns, warps=8, stages=4)
 
 
 def stem(x: Tensor, weight: Tensor, stride: tuple[int, ...], padding: tuple[int, ...]) -> Tensor:
@@ -195,10 +192,10 @@ def _stem_gradient(
 @launch_cache
 def _gradient_launch(shape: torch.Size, outputs: int, window: Window, *variant: object) -> tuple[Launch, int, int]:
     (height, width), columns = window.output(shape), _columns(outputs)
-    steps, taps = shape[0] * height * cdiv(width, DEPTH), triton.next_power_of_2(window.kernel[0]) * 4 * window.span
+    steps, taps = shape[0] * height * cdiv(width, _DEPTH), triton.next_power_of_2(window.kernel[0]) * 4 * window.span
     share = cdiv(steps, PROGRAMS)
-    parts, sizes = cdiv(steps, share), (steps, share, *_sizes(shape, outputs, window), taps, columns, DEPTH)
-    return Launch(_stem_gradient, parts * cdiv(outputs, columns), *sizes, warps=GRADIENT_WARPS), parts, taps
+    parts, sizes = cdiv(steps, share), (steps, share, *_sizes(shape, outputs, window), taps, columns, _DEPTH)
+    return Launch(_stem_gradient, parts * cdiv(outputs, columns), *sizes), parts, taps
 
 
 def stem_gradient(

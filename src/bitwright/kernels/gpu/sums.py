@@ -6,6 +6,8 @@ from torch import Tensor
 from .common import cdiv
 from .launch import Kernel, Launch, launch_cache
 
+PROGRAMS = 264  # that share one long sum: two for each multiprocessor of an H100
+
 
 @Kernel
 def _sum_parts(out, parts, count: tl.int64, width: tl.int64, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
