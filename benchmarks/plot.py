@@ -6,18 +6,22 @@ from pathlib import Path
 
 import matplotlib.pyplot as plt
 
-from .training import METHODS
-
-COLOURS = dict(zip(METHODS, ["#9aa0a6", "#5f6368", "#8ab4f8", "#f6aea9", "#188038", "#81c995"], strict=True))
+COLOURS = {
+    "float": "#9aa0a6",
+    "float-replayed": "#5f6368",
+    "nnie": "#f6aea9",
+    "nnie-replayed": "#188038",
+    "int8-replayed": "#81c995",
+}
 
 
 def main():
     figures, picture = json.loads(Path(sys.argv[1]).read_text()), sys.argv[2]
-    cases = {name: rows for name, rows in figures["cases"].items() if rows["float"]["peak"]}
-    methods = [method for method in METHODS if any(method in rows for rows in cases.values())]
+    cases = figures["cases"]
+    methods = [method for method in COLOURS if any(method in rows for rows in cases.values())]
     bar = 0.85 / len(methods)  # of the space between two cases
-    figure, panels = plt.subplots(1, 2, figsize=(11, 1 + 0.9 * len(cases)), sharey=True, layout="constrained")
-    for panel, key, title in zip(panels, ("seconds", "peak"), ("Step time", "Peak activation memory"), strict=True):
+    figure, panels = plt.subplots(1, 2, figsize=(11, 1 + 0.75 * len(cases)), sharey=True, layout="constrained")
+    for panel, key, title in zip(panels, ("seconds", "bytes"), ("Step time", "Memory"), strict=True):
         for offset, method in enumerate(methods):
             ratios = {
                 at: rows[method][key] / rows["float"][key] for at, rows in enumerate(cases.values()) if method in rows

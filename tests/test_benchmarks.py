@@ -89,14 +89,14 @@ def test_each_imports_and_says_what_it_is(name):
 
 
 def test_a_measured_step_can_be_plotted(tmp_path, monkeypatch):
-    case = training.Case("squeezenet1_1", 4, "float32", 32)
-    methods = {name: method for name, method in training.METHODS.items() if name != "torchao QAT"}
-    rows = training.measure(case, methods, torch.device("cpu"))
-    assert rows["bitwright"]["saved"] < rows["float"]["saved"] / 2
-    for row in rows.values():
-        row["peak"] = row["saved"]  # a CPU has no peak
-    (tmp_path / "figures.json").write_text(json.dumps({"machine": "CPU", "cases": {str(case): rows}}))
+    case = training.Case("squeezenet1_1", 4, "float32", 96)
+    monkeypatch.setitem(training.CASES, "cpu", case)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # which the benchmark turns on
+    monkeypatch.setattr(sys, "argv", ["training", "--device", "cpu", "--json", str(tmp_path / "figures.json")])
+    training.main()
+    rows = json.loads((tmp_path / "figures.json").read_text())["cases"][str(case)]
+    assert 0 < rows["nnie"]["bytes"] < rows["float"]["bytes"] / 2
     monkeypatch.setattr(sys, "argv", ["plot", str(tmp_path / "figures.json"), str(tmp_path / "plot.png")])
     plot.main()
     colours = {colour[:3] for _, colour in Image.open(tmp_path / "plot.png").getcolors(1 << 20)}
-    assert {tuple(bytes.fromhex(plot.COLOURS[name][1:])) for name in methods} <= colours
+    assert {tuple(bytes.fromhex(plot.COLOURS[name][1:])) for name in ("float", "nnie")} <= colours

@@ -39,6 +39,7 @@ from .reporting.report import as_text, is_report
 from .runtime.batches import example_count, moved, varied
 from .runtime.calibration import calibrate
 from .runtime.install import install, uninstall
+from .runtime.migration import follow_checkpoint
 from .runtime.observers import range_names, saved_settings
 from .runtime.prepared import runtime_of
 from .torch_internals import tree_map_only
@@ -332,7 +333,7 @@ def _widen(network: nn.Module, example: Any, batches: ImageBatches, count: int) 
 
 def _keep_ranges(network: nn.Module, stored: dict[str, Tensor]) -> None:
     """Freeze the ranges of a checkpoint, which its weights have learned to suit."""
-    stored = runtime_of(network).follow_checkpoint(stored)
+    stored = follow_checkpoint(runtime_of(network), stored)
     observers = runtime_of(network).observers
     if set(observers.names) == range_names(stored):
         observers.load_state_dict({key: x for key, x in stored.items() if key != "settings"}, strict=False)

@@ -62,6 +62,7 @@ class Tape(TorchDispatchMode):
 
 class TapePool:
     device_type = "cpu"
+    on_capture_stream = contextlib.nullcontext
 
     def __init__(self, device):
         self.device, self.tapes, self.last = device, weakref.WeakSet(), None

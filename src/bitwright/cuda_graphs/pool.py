@@ -26,10 +26,14 @@ class Pool:
     def is_capturing() -> bool:
         return torch.cuda.is_current_stream_capturing()
 
+    def on_capture_stream(self) -> Any:
+        """Return a context for autograd nodes that a captured backward will run."""
+        return torch.cuda.stream(_capture_stream(self.device))
+
     @contextmanager
     def capturing(self) -> Iterator[Any]:
         """Record the block's GPU work in the graph that this yields. None of it runs."""
-        graph, stream, collects = torch.cuda.CUDAGraph(), _capture_stream(self.device), gc.isenabled()
+        graph, collects = torch.cuda.CUDAGraph(), gc.isenabled()
         torch.cuda.synchronize(self.device)
         # A graph holds the address of cuBLAS's workspace, which torch frees at will. So each gets one in its own pool.
         free_cublas_workspaces()
@@ -37,7 +41,7 @@ class Pool:
         gc.disable()  # freeing another graph would spoil the capture
         try:
             # One growing segment wastes less than a segment for each size.
-            with torch.cuda.device(self.device), torch.cuda.stream(stream), expandable_segments():
+            with torch.cuda.device(self.device), self.on_capture_stream(), expandable_segments():
                 self._begin(graph, self.handle)
                 try:
                     yield graph

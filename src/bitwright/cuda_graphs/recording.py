@@ -63,11 +63,13 @@ class Recording:
             trained = [x for x in trained if stand_ins[x] in reached]
             self.parameters = [places[x] for x in trained]
             views = [[pool.borrow(x) for x in each] for each in (given, outputs, before)]
-            edges = [(get_gradient_edge(outputs[place]), used[place]) for place in self.used]
+            layouts, seeds = [used[place] for place in self.used], list[Callable[[], Tensor]]()
+            with pool.on_capture_stream():
+                root = _Root.apply(pool, layouts, seeds, *(outputs[place] for place in self.used))
             given = [given[place] for place in self.trained_inputs]
             del outputs  # backward may use their memory, unless it has saved them
-            targets = {stand_ins[x]: gradients.of(x) for x in trained if edges}
-            views += self._capture_backward(edges, given, targets) if edges else [[], []]
+            targets = {stand_ins[x]: gradients.of(x) for x in trained if layouts}
+            views += [seeds, self._capture_backward(root, given, targets) if layouts else []]
         if any(x.grad is not None for x in stand_ins.values()):
             raise Unreplayable(_NESTED)
         made: list[list[Tensor]] = [[view() for view in each] for each in views]
@@ -93,16 +95,13 @@ class Recording:
             leaves[index] = outputs[place]
         return tree_unflatten(leaves, self._structure)
 
-    def _capture_backward(
-        self, edges: list[tuple[Any, Tensor]], inputs: list[Tensor], parameters: dict[Tensor, Gradient]
-    ) -> list[list[Any]]:
-        """Each edge comes with its gradient's layout. Return the views of the outputs' and the inputs' gradients."""
+    def _capture_backward(self, root: Tensor, inputs: list[Tensor], parameters: dict[Tensor, Gradient]) -> list[Any]:
+        """Return what makes the views of the inputs' gradients."""
         collector = Collector()
         for parameter, target in parameters.items():
             parameter.register_post_accumulate_grad_hook(partial(collector.take, target))
         with self.pool.capturing() as self.backward, autocast_as(self.pool.device, None):
-            given = [torch.empty_like(each, device=self.pool.device) for _, each in edges]
-            torch.autograd.backward([edge for edge, _ in edges], given)
+            root.backward(torch.empty_like(root))
             collector.flush()
         if collector.has_sparse:
             raise Unreplayable("it has sparse gradients")
@@ -110,7 +109,7 @@ class Recording:
             raise Unreplayable(_NESTED)
         self.has_result = [x.grad is not None for x in inputs] + [x in collector.counts for x in parameters.values()]
         self.gradients = [each for each in parameters.values() if each in collector.counts]
-        return [[self.pool.borrow(x) for x in each if x is not None] for each in (given, [x.grad for x in inputs])]
+        return [self.pool.borrow(x.grad) for x in inputs if x.grad is not None]
 
     def written_memory(self) -> list[Tensor]:
         """Return the bytes of the tensors outside the pool that the forward changes, such as running statistics."""
@@ -135,6 +134,25 @@ class Recording:
         of_parameters = written_by(partial(self.pool.replay, self.backward), self.gradients)
         found = iter([x.clone() for x in self.input_gradients] + of_parameters)
         return [next(found) if exists else None for exists in self.has_result]
+
+
+class _Root(torch.autograd.Function):
+    """Starts the captured backward, by making room for the outputs' gradients.
+
+    Given to `backward` as arguments, they would be held to its end, and not only until they are used.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, pool: Pool, layouts: list[Tensor], views: list[Any], *outputs: Tensor) -> Tensor:
+        ctx.arguments = pool, layouts, views
+        return torch.empty(0, device=pool.device)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        pool, layouts, views = ctx.arguments
+        gradients = [torch.empty_like(each, device=pool.device) for each in layouts]
+        views += map(pool.borrow, gradients)
+        return None, None, None, *gradients
 
 
 def _release(recording: "weakref.ref[Recording]", _: Any) -> None:

@@ -19,21 +19,20 @@ from ..errors import PlanError
 from ..formats import straight_through
 from ..graph.ops import Call, per_axis, pooled_length, relu6_ceiling
 from ..kernels import pooling
-from ..kernels.convolution import STEM_CHANNELS, Geometry, may_gate_product, stem
+from ..kernels.convolution import Geometry, may_gate_product
 from ..kernels.epilogue import EpilogueArgs, empty_gate, epilogue_into, join_into
 from ..kernels.strides import dense, is_dense, laid_out_like, memory_order, same_order
 from ..kernels.weights import encode_weight
 from ..plan.plan import Fusion, Link, Plan, Quantizer, Schedule, Site
 from ..saved_tensors import Coded, foreign_hooks, saving_codes
-from ..torch_internals import cudnn_settings, cudnn_shortcut, version, view_base
+from ..torch_internals import cudnn_settings, version, view_base
 from .executors import Codes, Reference, SharedActivation, Step, chip_operands, geometry_of, with_gradients
-from .fused_autograd import Chain, ChainInfo, Gated, Handover, Joined, MaxPool, connect_eagerly
+from .fused_autograd import Chain, ChainInfo, Gated, Joined, MaxPool, connect_eagerly
+from .fused_layers import Handover, convolve
 from .fused_tables import CodeTables, RewriteTables, table_constants
 from .fused_weights import ChainWeights, WeightBatch, WeightIndex
 
 _KERNEL_TYPES = (torch.float32, torch.bfloat16, torch.float16)
-_SHORTCUTS: dict[Any, Any] = {}
-_MAX_SHORTCUTS = 4096
 _NO_LAYER = ChainWeights(None, None, None, None)
 
 
@@ -219,7 +218,7 @@ class Fused(Reference):
         if geometry is None:
             y = F.linear(x.detach().to(dtype), weights.rounded).detach()
         else:
-            y = self._convolve(x.detach(), weights.rounded, geometry)
+            y = convolve(x.detach(), weights.rounded, geometry, self.cudnn)
         chain = _OpenChain(site, x, y, y)
         chain.weights, chain.geometry, chain.coded = weights, geometry, coded
         if shared is not None and coded is shared.coded and x.dtype == dtype:
@@ -233,19 +232,6 @@ class Fused(Reference):
         if spec.fold.steps:
             self.guard.forbid(y, site)
         return y
-
-    def _convolve(self, x: Tensor, weight: Tensor, geometry: Geometry) -> Tensor:
-        shape, dtype, shortcut = weight.shape, weight.dtype, None
-        if shape[1] <= STEM_CHANNELS and (y := stem(x, weight, geometry)) is not None:
-            return y
-        x = x if x.dtype == dtype else x.to(dtype)
-        if dtype != torch.float32 and x.is_cuda and not self.compiling:
-            key = (x.shape, x.stride(), dtype, shape, weight.stride(), geometry, self.cudnn)
-            if (shortcut := _SHORTCUTS.get(key, False)) is False:
-                if len(_SHORTCUTS) > _MAX_SHORTCUTS:
-                    _SHORTCUTS.clear()
-                shortcut = _SHORTCUTS[key] = cudnn_shortcut(x, weight, *geometry)
-        return torch.convolution(x, weight, None, *geometry) if shortcut is None else shortcut(x, weight)
 
     def _extend(self, chain: _OpenChain, site: Site, fusion: Fusion, call: Call) -> Tensor | None:
         """Note the call in the open chain, and close that if it is the last."""

@@ -23,6 +23,7 @@ from ..plan.settings import SavedSettings, Settings
 from ..torch_internals import BatchNormBase, DropoutBase, children_of, is_built, pickled_by_name, remove_load_hook
 from .edits import replaced_paths
 from .graph_modules import override_copying, restore_copying
+from .migration import follow_checkpoint
 from .observers import OBSERVERS, Observers
 from .prepared import Runtime, find_runtime, require_plain
 
@@ -106,7 +107,7 @@ def check_before_loading(model: nn.Module, state_dict: dict[str, Any], prefix: s
             if (runtime := find_runtime(model, checks_edits=False)) is not None and runtime.observers is module:
                 # Torch hands hooks a copy of the caller's dict.
                 stored = {key.removeprefix(own): state_dict.pop(key) for key in list(state_dict) if key.startswith(own)}
-                state_dict.update({own + key: x for key, x in runtime.follow_checkpoint(stored).items()})
+                state_dict.update({own + key: x for key, x in follow_checkpoint(runtime, stored).items()})
 
 
 def _former_runtime(model: nn.Module) -> Runtime | None:

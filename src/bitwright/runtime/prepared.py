@@ -5,7 +5,7 @@ import math
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import astuple, fields
 from functools import partial
@@ -20,12 +20,11 @@ from ..cuda_graphs import HostBoundHint, Replayer
 from ..errors import ArgumentError, BitwrightError, BitwrightWarning, PlanError
 from ..graph.inputs import CallForm, Inputs
 from ..graph.intercept import Forward, attach, detach, our_forward, owner_of
-from ..graph.nodes import Graph, graph_as_data, graph_from_data
+from ..graph.nodes import graph_as_data, graph_from_data
 from ..graph.sharing import is_called_by_another_model, shared_modules, unshared
 from ..graph.ultralytics_models import is_from_ultralytics
 from ..plan.annotation import modules_by_path
 from ..plan.builder import build_plan
-from ..plan.earlier import carried_ranges, earlier_plans
 from ..plan.plan import Plan
 from ..plan.settings import Settings
 from ..torch_internals import (
@@ -45,7 +44,8 @@ from .edits import ADDED, Edits, Snapshot
 from .executors import NO_CALLBACKS, Callbacks, Executor, Reference, Step, channel_factors
 from .forward import ForwardPass, adapt_to_sharding
 from .fused import Fused, FusedState
-from .observers import DATA_PARALLEL, TRACED, Observers, StepQParams, has_data, range_names
+from .migration import carry_pickled_ranges
+from .observers import DATA_PARALLEL, TRACED, Observers, StepQParams, has_data
 
 NNIEQAT_HOOKS = "_nnieqat_hooks"  # the attribute in which that package notes its hooks
 PICKLE_VERSION = 2
@@ -267,32 +267,6 @@ class Runtime:
         given = {key: tree_map_only(Tensor, quantize, each) for key, each in self.form.in_order(args, kwargs).items()}
         return tuple(given[place] for place in range(len(args))), {name: given[name] for name in kwargs}
 
-    # What version 0.1 stored names the quantizers of its own plan.
-
-    def follow_checkpoint(self, stored: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Return a checkpoint's observer keys as this model's plan has them, if they come from an earlier plan."""
-        if not (names := range_names(stored)) or names == set(self.observers.names):
-            return stored
-        old = self.follow_earlier_plan(lambda plan: names == {each.name for each in plan.quantizers})
-        if old is None or [each.name for each in old.quantizers] == self.observers.names:
-            return stored
-        _warn_of_new_rounding(old, self.plan)
-        ranges = carried_ranges(old, self.plan, torch.stack([stored[each.name] for each in old.quantizers]))
-        return {key: x for key, x in stored.items() if key not in names} | dict(
-            zip(self.observers.names, ranges, strict=True)
-        )
-
-    def follow_earlier_plan(self, fits: Callable[[Plan], bool]) -> Plan | None:
-        """Return the earlier plan of this graph that fits. If that rounded inside frozen norms, stop folding them."""
-        if self.plan.graph is None:
-            return None
-        for settings, old in earlier_plans(self.plan.graph, self.modules, self.settings):
-            if fits(old):
-                if settings != self.settings:
-                    self.change_plan(settings, build_plan(self.plan.graph, self.modules, settings))
-                return old
-        return None
-
     def change_plan(self, settings: Settings, plan: Plan) -> None:
         """Go on with another plan of the same graph, and no ranges."""
         with torch.inference_mode(False):
@@ -412,39 +386,13 @@ class Runtime:
         else:
             graph = graph_from_data(self.pickled_trace)
             plan = build_plan(graph, self.modules, self.settings)
-            self._carry_pickled_ranges(graph, plan)
+            carry_pickled_ranges(self, graph, plan)
         if (names := [each.name for each in plan.quantizers]) != self.observers.names:
             raise PlanError(
                 f"{self.settings.target!r} now places other quantizers than when this model was pickled, as at "
                 f"{sorted(set(names) ^ set(self.observers.names))[:3]}. Load it with the target's code of that time."
             )
         return plan
-
-    def _carry_pickled_ranges(self, graph: Graph, plan: Plan) -> None:
-        observers = self.observers
-        if (names := [each.name for each in plan.quantizers]) == observers.names:
-            return
-        for _, old in earlier_plans(graph, self.modules, self.settings):
-            if [each.name for each in old.quantizers] == observers.names:
-                ranges = carried_ranges(old, plan, observers.min_max)
-                if self.teacher is not None:
-                    state, digest = self.teacher
-                    own = {name for name, each in self.modules[""].named_modules() if each is observers}
-                    carried = {name: carried_ranges(old, plan, state[name]) for name in own}
-                    self.teacher = state | carried, digest
-                observers.resize(names)
-                observers.min_max.copy_(ranges)
-                return
-
-
-def _warn_of_new_rounding(old: Plan, new: Plan) -> None:
-    was_float = {label for label, _ in old.floats}
-    if labels := [site.label for site in new.sites if site.label in was_float and (site.inputs or site.inner)]:
-        message = (
-            f"Version 0.1 trained {len(labels)} of the model's ops in float, such as {labels[0]}. They now compute as "
-            "the chip does, so the outputs move. Call bitwright.calibrate(), and fine-tune or train a little more."
-        )
-        warnings.warn(message, BitwrightWarning, stacklevel=1)
 
 
 _PICKLED = ("modules", "observers", "teacher", "pickled_trace", "old_plan")

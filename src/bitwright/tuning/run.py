@@ -25,6 +25,7 @@ from ..io.staging import claimed, staged
 from ..plan.earlier import carried_ranges
 from ..plan.plan import Plan
 from ..runtime.batches import Batches, batched, example_count, moved
+from ..runtime.migration import follow_earlier_plan
 from ..runtime.prepared import runtime_of
 from .data import TuningData
 from .loss import ValidationLoss
@@ -189,7 +190,7 @@ class TuningRun:
             return Progress(identity(self.runtime.plan)), {}
         progress, saved = load_resume_file(self.path)
         if progress.identity != identity(plan := self.runtime.plan):
-            old = self.runtime.follow_earlier_plan(lambda plan: progress.identity == identity(plan))
+            old = follow_earlier_plan(self.runtime, lambda plan: progress.identity == identity(plan))
             if old is not None:
                 progress.identity = identity(self.runtime.plan)
                 for name in saved["best"].keys() - dict(self.model.named_parameters()).keys():
