@@ -49,7 +49,15 @@ def prepare(
     """
     if not isinstance(overrides, Mapping | None):
         raise ArgumentError(f"overrides must map globs to targets, as in {{'head.*': None}}, not {overrides!r}.")
-    settings = Settings(target, dict(overrides or {}), preprocess, (), batchnorm, ranges, fuse, cuda_graphs)
+    settings = Settings(
+        target,
+        dict(overrides or {}),
+        preprocess,
+        batchnorm=batchnorm,
+        ranges=ranges,
+        fuse=fuse,
+        cuda_graphs=cuda_graphs,
+    )
     install(network := unwrapped(model), example_inputs, settings)
     adopt(network)
     return model

@@ -43,10 +43,10 @@ from .runtime.migration import follow_checkpoint
 from .runtime.observers import range_names, saved_settings
 from .runtime.prepared import runtime_of
 from .torch_internals import tree_map_only
+from .tuning.cudnn import without_cudnn
 from .tuning.finetune import Finetuning, finetune
 from .tuning.layout import choose_layout
 from .tuning.mixed_precision import most_sensitive_modules, overrides_for
-from .tuning.planning import few_passes
 from .tuning.run import resume_claim
 
 _FEW_EXAMPLES, _POOR_SQNR = 20, 6.0  # at 6 dB, the error is half the size of the outputs
@@ -142,7 +142,7 @@ def convert(
         answers = None if labels is None else read_labels(typed_path(labels), images)
         outputs = (output,) if isinstance(output, str) else tuple(output or ())
         source = open_source(model, weights, classes, sides, outputs)
-        later.enter_context(few_passes(source.model))
+        later.enter_context(without_cudnn(source.model))
         if (signature := signature_of(source.model)) is not None:
             image_port(signature.inputs)  # or it would be asked for a size
         saved = saved_settings(source.observers)

@@ -78,12 +78,18 @@ def exact_device(name: str | torch.device | None) -> Iterator[torch.device]:
 @contextmanager
 def tf32(is_allowed: bool) -> Iterator[None]:
     """Let convolutions on a GPU use TF32 in a block, or forbid it."""
-    cudnn: Any = torch.backends.cudnn  # reading `allow_tf32` fails once the newer setting has been used
-    before, cudnn.allow_tf32 = cudnn.conv.fp32_precision == "tf32", is_allowed
+    cudnn: Any = torch.backends.cudnn
+
+    def choose(for_convolutions: str, for_rnns: str) -> None:
+        cudnn.allow_tf32 = for_convolutions == "tf32"  # torch refuses to read this older flag unless it agrees
+        cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = for_convolutions, for_rnns
+
+    before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    choose(*["tf32" if is_allowed else "ieee"] * 2)
     try:
         yield
     finally:
-        cudnn.allow_tf32 = before
+        choose(*before)
 
 
 @contextmanager

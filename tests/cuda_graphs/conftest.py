@@ -82,6 +82,9 @@ class TapePool:
                 as_bytes(storage).copy_(before)
         self.tapes.add(tape)
 
+    def crowds_out_eager(self):
+        return False
+
     def take_turn(self):
         self.last = None
         for tape in self.tapes:

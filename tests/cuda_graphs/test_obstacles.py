@@ -1,6 +1,8 @@
 """What a graph cannot hold runs eagerly, gives the same values, and is explained once."""
 
+import collections
 import dataclasses
+import enum
 import random
 import types
 import warnings
@@ -13,7 +15,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import bitwright as bw
-from bitwright.errors import BitwrightWarning
+from bitwright.cuda_graphs import replayer
+from bitwright.errors import BitwrightWarning, PlanError
 from tests.cuda_graphs.pairs import Loop, compare, replays, small
 from tests.models import Net, calibrated, conv, images, loss_of, unit
 
@@ -45,7 +48,7 @@ def keeping(m, y):
 
 
 OBSTACLES = {
-    "item": (lambda m, y: y * y.mean().item(), "waits for the GPU"),
+    "item": (lambda m, y: y * y.mean().item(), "item() or a condition (test_obstacles.py, line"),
     "condition": (lambda m, y: y if y.mean() > 0 else -y, "waits for the GPU"),
     "mask": (lambda m, y: y[y > 0], "waits for the GPU"),
     "random": (lambda m, y: y * random.random(), "random numbers in Python"),
@@ -55,12 +58,15 @@ OBSTACLES = {
     "attribute": (keeping, "changes 'model.last'"),
     "list": (lambda m, y: m.history.append(y.detach()) or y, "changes 'model.history'"),
     "global list": (lambda m, y: KEPT.append(1) or y, "changes 'KEPT'"),
+    "new memory": (lambda m, y: setattr(m.total, "data", m.total + 1) or y * m.total, "other memory"),
+    "tensor hook": (lambda m, y: y.register_hook(lambda gradient: 2 * gradient) and y, "puts a hook on a tensor"),
     "checkpoint": (lambda m, y: checkpoint(torch.sin, y, use_reentrant=False), "checkpointing"),
 }
 ON_A_GPU = {
     "CPU random": (lambda m, y: y * torch.rand(()).item(), "random numbers on the CPU"),
     "to the host": (lambda m, y: y * y.detach().cpu().mean(), "copies a tensor"),
     "from the host": (lambda m, y: y * torch.tensor([2.0], device=y.device), "capture failed"),
+    "generator": (lambda m, y: y * torch.rand((), device="cuda", generator=torch.Generator("cuda")), "of its own"),
     "synchronize": (lambda m, y: torch.cuda.synchronize() or y, "capture failed"),
     "unique": (lambda m, y: y * len(y.detach().unique()), "capture failed"),
 }
@@ -113,13 +119,15 @@ def test_globals_closures_and_options_that_the_loop_changes(device, monkeypatch)
     assert replays(compare(scenario, device, ending_in(lambda m, y: y * GAIN * OPTIONS.gain * held[0]))) == 4
 
 
-def test_an_attribute_that_never_repeats(device):
+def test_an_attribute_that_never_repeats(device, monkeypatch):
+    monkeypatch.setattr(replayer, "_MAX_WARM_UPS", 4)
+
     def scenario(loop):
         with torch.no_grad():
-            for loop.model.calls in range(52):
+            for loop.model.calls in range(12):
                 loop.forward(1, 4)
 
-    compare(scenario, device, ending_in(lambda m, y: y * m.calls), "'model.calls' changes from call to call")
+    compare(scenario, device, ending_in(lambda m, y: y * m.calls), "'model.calls' keeps changing")
 
 
 def test_a_hook_that_comes_and_goes(device):
@@ -177,6 +185,147 @@ def test_a_result_of_an_unknown_type(device):
             loop.update()
 
     assert not replays(compare(scenario, device, ending_in(lambda m, y: Result(y)), "an object of type Result"))
+
+
+class Defaults:
+    gain = 1.0
+
+    def __call__(self, y):
+        return y * self.gain
+
+
+class Entries(dict):
+    gain = 1.0
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    gain: float = 1.0
+
+
+class Reversal(torch.autograd.Function):
+    gain = 1.0
+
+    @staticmethod
+    def forward(ctx, y):
+        return y.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -Reversal.gain * gradient
+
+
+def set_gain(helper):
+    helper.gain = 3.0
+
+
+HELPERS = {
+    "callable with a default": (Defaults, lambda m, y: m.helper(y), set_gain),
+    "late attribute": (types.SimpleNamespace, lambda m, y: y * getattr(m.helper, "gain", 1.0), set_gain),
+    "slots": (Slotted, lambda m, y: y * m.helper.gain, set_gain),
+    "dict subclass": (Entries, lambda m, y: y * m.helper.gain, set_gain),
+    "key": (lambda: {"a": 3.0}, lambda m, y: y * m.helper.get("b", 1.0), lambda d: d.update(b=d.pop("a"))),
+    "UserDict": (collections.UserDict, lambda m, y: y * m.helper.get("b", 1.0), lambda d: d.update(b=3.0)),
+    "backward": (lambda: setattr(Reversal, "gain", 1.0) or Reversal, lambda m, y: Reversal.apply(y), set_gain),
+    "array": (lambda: np.ones(1), lambda m, y: y * float(m.helper[0]), lambda x: x.fill(3.0)),
+}
+
+
+@pytest.mark.parametrize(("make", "function", "change"), HELPERS.values(), ids=HELPERS)
+def test_a_helper_that_the_loop_changes(device, make, function, change):
+    def scenario(loop):
+        loop.model.helper = make()
+        loop.steps(3)
+        change(loop.model.helper)
+        loop.steps(3)
+
+    assert replays(compare(scenario, device, ending_in(function))) == 2
+
+
+@pytest.mark.gpu
+def test_a_number_in_a_tensor_on_the_host():
+    def scenario(loop):
+        loop.model.helper = torch.ones(2)
+        for _ in range(2):
+            loop.steps(3)
+            loop.model.helper += 1
+
+    build = ending_in(lambda m, y: y * m.helper.tolist()[0] * m.helper[1])
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        assert replays(compare(scenario, "cuda", build)) == 2
+
+
+def test_a_forward_that_writes_into_a_dict(device):
+    def forward(m, x, memory=None):
+        y = m.b(m.a(x))
+        if memory is not None:
+            memory["last"] = (y := y + memory["last"]).detach()
+        return y
+
+    def scenario(loop):
+        memory = {"last": torch.zeros(4, 8, 8, 8, device=device)}
+        for _ in range(5):
+            loss_of(loop.model(loop.images(), memory)).backward()
+            loop.update()
+
+    assert not replays(compare(scenario, device, lambda: Net(forward, a=unit(3), b=conv()), "a list or dict"))
+
+
+def test_enums_and_sizes_are_constants(device):
+    kinds = enum.Enum("Kind", "plain")
+
+    def scenario(loop):
+        for _ in range(3):
+            y, size = loop.model(loop.images(), kinds.plain)
+            assert type(size) is torch.Size
+            loss_of(y).backward()
+            loop.update()
+
+    assert replays(compare(scenario, device, lambda: Net(lambda m, x, *_: (m.a(x), x.shape), a=unit(3)))) == 1
+
+
+def with_features():
+    return Net(lambda m, x: (m.b(features := m.a(x)), features), a=unit(3), b=conv())
+
+
+LOOKS = {
+    "hook": lambda y, features: features.register_hook(lambda gradient: 0.1 * gradient),
+    "retain_grad": lambda y, features: features.retain_grad(),
+    "grad": lambda y, features: torch.autograd.grad(loss_of((y, features)), features, retain_graph=True),
+}
+
+
+@pytest.mark.parametrize("look", LOOKS.values(), ids=LOOKS)
+def test_the_gradient_of_an_output_that_feeds_another(device, look):
+    def step(loop):
+        y, features = loop.forward()
+        found = look(y, features)
+        loss_of(y).backward()
+        loop.seen.append(features.grad if features.retains_grad else found if isinstance(found, tuple) else None)
+        loop.update()
+
+    assert not replays(compare(lambda loop: [step(loop) for _ in range(4)], device, with_features, "computed from"))
+    late = Loop(compare(lambda loop: loop.steps(4), device, with_features), device)
+    with pytest.raises(PlanError, match="run it again"):
+        step(late)
+    with pytest.warns(BitwrightWarning, match="computed from"):
+        step(late)
+
+
+def test_hooks_that_an_eager_step_would_not_call(device):
+    def scenario(loop):
+        for step in range(6):
+            if step == 4:
+                loop.model.c.weight.register_hook(lambda gradient: 2 * gradient)
+            y, unused = loop.forward()
+            unused.register_hook(lambda gradient: 2 * gradient)
+            loss_of(y).backward()
+            loop.update()
+
+    def build():
+        return Net(lambda m, x: (m.b(y := m.a(x)), m.c(y)), a=unit(3), b=conv(), c=conv())
+
+    assert replays(compare(scenario, device, build, "does not depend on has a hook")) == 2
 
 
 def test_on_a_cpu():

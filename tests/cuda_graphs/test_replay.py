@@ -308,6 +308,44 @@ def test_a_second_derivative(device):
     assert replays(compare(scenario, device, warns="differentiated again", fuse=False)) == 2
 
 
+def test_a_pool_gives_way_to_an_eager_call_that_would_not_fit(device, monkeypatch):
+    monkeypatch.setattr(replayer.Pool, "crowds_out_eager", lambda pool: True)
+    model = compare(lambda loop: [loop.steps(4), loop.steps(1, 3)], device)
+    assert not any(case.recordings for case in runtime_of(model).replayer._cases.values())
+    Loop(model, device).steps(1)
+    assert replays(model) == 3
+
+
+@pytest.mark.gpu
+def test_attention():
+    def forward(m, x):
+        rows = m.a(x).flatten(2)[:, None].repeat(1, 2, 1, 1)
+        return F.scaled_dot_product_attention(rows, rows, rows, dropout_p=0.1 * m.training)
+
+    def scenario(loop):
+        for _ in range(4):
+            loss_of(loop.forward()).backward()
+
+    assert replays(compare(scenario, "cuda", lambda: Net(forward, a=unit(3)), target=bw.Int8())) == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_allowed", [True, False])
+def test_finetune_replays_its_teacher_and_its_steps_to_the_same_result(is_allowed, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    counts, replay, x = [], replayer.Pool.replay, images(72, 8, "cuda")
+    monkeypatch.setattr(replayer.Pool, "replay", lambda pool, graph: counts.append(1) or replay(pool, graph))
+    tuned, expected = (calibrated(model, x) for model in [small().cuda()] * 2)
+    if not is_allowed:
+        tuned.a.register_forward_hook(lambda *args: None)
+        expected.a.register_forward_hook(lambda *args: None)
+    error = bw.finetune(tuned, x, steps=12, progress=False).error
+    assert len(counts) >= 30 if is_allowed else not counts
+    assert runtime_of(tuned).replayer is None
+    monkeypatch.setattr(replayer.Pool, "device_type", "none")
+    assert error == bw.finetune(expected, x, steps=12, progress=False).error
+
+
 def test_changes_before_backward_are_errors(device):
     loop = Loop(calibrated(small().to(device), images(4, 8, device), cuda_graphs=True), device)
     loop.steps(3)

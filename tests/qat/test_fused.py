@@ -183,6 +183,17 @@ def test_frozen_parameters(device, frozen):
     step_both(model, images(device=device))
 
 
+@pytest.mark.parametrize("as_tokens", [False, True])
+def test_a_concatenation_with_a_parameter(device, target, as_tokens):
+    def forward(m, x):
+        y = torch.cat([m.learned.expand(len(x), -1, -1, -1), m.a(x), m.b(x)], 1)
+        return m.rows(y.flatten(2)).mean(1) if as_tokens else m.c(y)
+
+    model = Net(forward, a=unit(3), b=conv(3), c=conv(17), rows=nn.Linear(256, 2))
+    model.learned = nn.Parameter(torch.rand(1, 1, 16, 16))
+    step_both(model.to(device), images(device=device))
+
+
 def saved_bytes(model, x):
     model(x)
     storages = {}

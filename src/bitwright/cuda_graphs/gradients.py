@@ -70,8 +70,10 @@ def written_by(replay: Callable[[], None], gradients: Sequence[Gradient]) -> lis
     """Return the gradients that `replay` writes. One that is still held keeps its values, and the new one is a copy."""
     held = {place: each.tensor for place, each in enumerate(gradients) if each.is_held()}
     before = clone_all(list(held.values()))
-    replay()
-    copies = dict(zip(held, clone_all(list(held.values())), strict=True))
-    if held:
-        copy_all([x.data for x in held.values()], before)
+    try:
+        replay()
+        copies = dict(zip(held, clone_all(list(held.values())), strict=True))
+    finally:
+        if held:
+            copy_all([x.data for x in held.values()], before)
     return [copies.get(place, each.tensor.data) for place, each in enumerate(gradients)]

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from ..torch_internals import abandon_capture, expandable_segments, free_cublas_workspaces
 
+_EAGER_SLACK = 1.5  # torch's ordinary cache wastes more than a pool
+
 
 class Pool:
     """The memory of some graphs, of which one runs at a time. It is freed with the last of them."""
@@ -21,6 +23,7 @@ class Pool:
     def __init__(self, device: torch.device) -> None:
         self.device, self.handle = device, torch.cuda.graph_pool_handle()
         self.stream = torch.cuda.current_stream(device)  # of the last replay
+        self.size = 0
 
     @staticmethod
     def is_capturing() -> bool:
@@ -38,6 +41,7 @@ class Pool:
         # A graph holds the address of cuBLAS's workspace, which torch frees at will. So each gets one in its own pool.
         free_cublas_workspaces()
         torch.cuda.empty_cache()  # the pool cannot use what eager steps have left cached
+        before = torch.cuda.memory_reserved(self.device)
         gc.disable()  # freeing another graph would spoil the capture
         try:
             # One growing segment wastes less than a segment for each size.
@@ -52,6 +56,7 @@ class Pool:
                 self._end(graph)
         finally:
             free_cublas_workspaces()
+            self.size += torch.cuda.memory_reserved(self.device) - before
             if collects:
                 gc.enable()
 
@@ -70,6 +75,11 @@ class Pool:
             torch.zeros(1, device=self.device)
             trivial.capture_end()
             raise
+
+    def crowds_out_eager(self) -> bool:
+        """Return whether the GPU has no room for an eager step as large as the captured ones."""
+        cached = torch.cuda.memory_reserved(self.device) - torch.cuda.memory_allocated(self.device) - self.size
+        return torch.cuda.mem_get_info(self.device)[0] + cached < _EAGER_SLACK * self.size
 
     def replay(self, graph: Any) -> None:
         graph.replay()

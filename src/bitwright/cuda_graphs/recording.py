@@ -1,22 +1,20 @@
 """One forward and its backward, captured for one layout of the inputs."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, nn
-from torch.autograd.graph import get_gradient_edge
 
-from ..torch_internals import clone_all, parameters_of, tree_flatten, tree_unflatten
+from ..torch_internals import clone_all, tree_unflatten
+from .calls import Call, autocast_as, distinct_tensors, flattened, standing_in, trained_parameters
 from .gradients import Collector, Gradient, Gradients, written_by
+from .outputs import edges_below
 from .pool import Pool
-from .python_state import PLAIN, PythonState
+from .python_state import PythonState
 from .watching import Watcher
-
-Function = Callable[[list[Tensor]], Any]  # the forward, given its tensor arguments
 
 _NESTED = "its backward runs another backward, as checkpointing does"
 
@@ -35,8 +33,7 @@ class Recording:
     def __init__(
         self,
         pool: Pool,
-        function: Function,
-        inputs: Sequence[Tensor],
+        call: Call,
         state: PythonState,
         watched: Watcher,
         used: Mapping[int, Tensor],
@@ -50,26 +47,28 @@ class Recording:
         # Autograd would make the capture wait for the stream on which the real parameters gather their gradients.
         stand_ins: dict[Tensor, Tensor] = {each: nn.Parameter(each.detach()) for each in trained}
         with standing_in(state.modules.values(), stand_ins):
-            with pool.capturing() as self.forward, autocast_as(pool.device, autocast_type(pool.device)):
-                given = [torch.empty_like(x).requires_grad_(x.requires_grad) for x in inputs]
+            with pool.capturing() as self.forward, autocast_as(pool.device, call.autocast):
+                given = [torch.empty_like(x).requires_grad_(x.requires_grad) for x in call.inputs]
                 before = clone_all(written)
-                outputs = self._take_apart(function(given))
+                outputs = self._take_apart(call.run_on(given))
             reached = _reached(outputs, [*given, *stand_ins.values()])
             self.has_gradient = [y.requires_grad for y in outputs]
             self.used = [place for place, y in enumerate(outputs) if place in used and y.requires_grad]
             # The places of what gets a gradient, among the inputs and among the state's tensors.
             self.trained_inputs = [place for place, x in enumerate(given) if x in reached]
             places = {x: place for place, x in enumerate(state.tensors)}
-            trained = [x for x in trained if stand_ins[x] in reached]
-            self.parameters = [places[x] for x in trained]
+            parameters = [x for x in trained if stand_ins[x] in reached]
+            self.parameters = [places[x] for x in parameters]
+            needed = _reached([outputs[place] for place in self.used], list(reached))
+            self.idle_parameters = [places[x] for x in parameters if stand_ins[x] not in needed]
             views = [[pool.borrow(x) for x in each] for each in (given, outputs, before)]
             layouts, seeds = [used[place] for place in self.used], list[Callable[[], Tensor]]()
             with pool.on_capture_stream():
                 root = _Root.apply(pool, layouts, seeds, *(outputs[place] for place in self.used))
-            given = [given[place] for place in self.trained_inputs]
-            del outputs  # backward may use their memory, unless it has saved them
-            targets = {stand_ins[x]: gradients.of(x) for x in trained if layouts}
-            views += [seeds, self._capture_backward(root, given, targets) if layouts else []]
+            leaves = [given[place] for place in self.trained_inputs]
+            del given, outputs  # backward may use their memory, unless it has saved them
+            targets = {stand_ins[x]: gradients.of(x) for x in parameters if layouts}
+            views += [seeds, self._capture_backward(root, leaves, targets) if layouts else []]
         if any(x.grad is not None for x in stand_ins.values()):
             raise Unreplayable(_NESTED)
         made: list[list[Tensor]] = [[view() for view in each] for each in views]
@@ -81,7 +80,7 @@ class Recording:
 
     def _take_apart(self, result: Any) -> list[Tensor]:
         """Return each tensor of the result once, and note how to put it together again."""
-        leaves, self._structure = tree_flatten(result)
+        leaves, self._structure = flattened(result)
         self._leaves, self._places = [None if isinstance(y, Tensor) else y for y in leaves], {}
         outputs = distinct_tensors(leaves)
         for index, y in enumerate(leaves):
@@ -121,11 +120,12 @@ class Recording:
         return self._has_lost_memory or not all(torch.equal(*each) for each in self.on_host)
 
     def run_forward(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Return views of the outputs, which the caller must copy."""
         self.pool.take_turn()
         for static, x in zip(self.inputs, inputs, strict=True):
             static.copy_(x.detach())
         self.pool.replay(self.forward)
-        return [y.clone() for y in self.outputs]
+        return [y.data for y in self.outputs]
 
     def run_backward(self, gradients: Sequence[Tensor]) -> list[Tensor | None]:
         """Take the gradients of the used outputs, and return those of the trained inputs and the parameters."""
@@ -168,63 +168,10 @@ def _as_bytes(storage: UntypedStorage) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
-def distinct_tensors(leaves: Iterable[Any]) -> list[Tensor]:
-    return list({id(y): y for y in leaves if isinstance(y, Tensor)}.values())
-
-
-def foreign_leaf(leaves: Iterable[Any], device: torch.device) -> str | None:
-    """Describe an argument or result that a graph can neither copy nor take for a constant."""
-    for each in leaves:
-        if isinstance(each, Tensor):
-            if type(each) not in (Tensor, nn.Parameter) or each.layout != torch.strided or each.is_nested:
-                return f"a {type(each).__name__} that is not a plain dense tensor"
-            if each.device != device:
-                return f"a tensor on {each.device}"
-        elif not isinstance(each, PLAIN):
-            return f"an object of type {type(each).__name__}"
-    return None
-
-
-def trained_parameters(modules: Iterable[nn.Module]) -> list[Tensor]:
-    found = (x for module in modules for x in parameters_of(module).values())
-    return distinct_tensors(x for x in found if x is not None and x.requires_grad)
-
-
-@contextmanager
-def standing_in(modules: Iterable[nn.Module], stand_ins: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    """Replace these parameters in the modules for a block."""
-    tables = [parameters_of(module) for module in modules]
-    places = [(table, name, x) for table in tables for name, x in table.items() if x in stand_ins]
-    try:
-        for table, name, x in places:
-            table[name] = stand_ins[x]
-        yield
-    finally:
-        for table, name, x in places:
-            table[name] = x
-
-
-def autocast_type(device: torch.device) -> torch.dtype | None:
-    return torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-
-
-def autocast_as(device: torch.device, dtype: torch.dtype | None) -> Any:
-    """Return an autocast without its cache, whose casts would be made outside the graph, and only once."""
-    return torch.autocast(device.type, dtype, enabled=dtype is not None, cache_enabled=False)
-
-
 def _reached(outputs: Sequence[Tensor], sources: Sequence[Tensor]) -> set[Tensor]:
     """Return the sources that a gradient can reach. Refuse one that can reach any other tensor."""
-    known, found = set(sources), set()
-    waiting: list[Any] = [get_gradient_edge(y).node for y in outputs if y.requires_grad]
-    seen = set(waiting)
-    while waiting:
-        node = waiting.pop()
-        if not node.next_functions and hasattr(node, "variable"):
-            if node.variable not in known:
-                raise Unreplayable("it trains a tensor that it does not reach as a parameter of one of its modules")
-            found.add(node.variable)
-        fresh = {each for each, _ in node.next_functions if each is not None} - seen
-        seen |= fresh
-        waiting += fresh
+    found = {node.variable for node, _ in edges_below(outputs) if not node.next_functions and hasattr(node, "variable")}
+    found |= {y for y in outputs if y.requires_grad and y.is_leaf}
+    if not found <= set(sources):
+        raise Unreplayable("it trains a tensor that it does not reach as a parameter of one of its modules")
     return found

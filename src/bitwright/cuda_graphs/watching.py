@@ -1,14 +1,20 @@
 """Watch one eager forward, op by op, for what a CUDA graph cannot hold, and for the memory that it would depend on."""
 
+import traceback
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.overrides import TorchFunctionMode
 
 from ..graph.inputs import tensors_in
 from ..saved_tensors import foreign_hooks
 from ..torch_internals import DispatchMode, written_arguments
+from .python_state import is_library
 
 _aten = torch.ops.aten
 _COPIES = (_aten._to_copy.default, _aten.copy_.default)
@@ -29,21 +35,33 @@ class Watcher(DispatchMode):
         self._inputs = weakref.WeakSet(x.untyped_storage() for x in inputs)
         self._made: weakref.WeakSet[UntypedStorage] = weakref.WeakSet()
 
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with _TensorHooks(self), self:
+            yield
+
+    def refuse(self, obstacle: str | None) -> None:
+        """Note the first obstacle, and the line of the model's code at which it came up."""
+        if self.obstacle is None and obstacle is not None:
+            lines = (each for each in traceback.walk_stack(None) if not is_library(each[0].f_globals.get("__name__")))
+            places = (f" ({Path(frame.f_code.co_filename).name}, line {line})" for frame, line in lines)
+            self.obstacle = obstacle + next(places, "")
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **kwargs or {})
         if self.obstacle is None:
             given, made = tensors_in((args, kwargs)), tensors_in(result)
             if any(x.layout != torch.strided or x.is_nested for x in given + made):
-                self.obstacle = "it uses sparse or nested tensors"
+                self.refuse("it uses sparse or nested tensors")
             else:
-                self.obstacle = self._obstacle_in(op, args, given, made) or self._note(op, args, kwargs, given, made)
+                self.refuse(self._obstacle_in(op, args, given, made) or self._note(op, args, kwargs, given, made))
         return result
 
     def _obstacle_in(self, op: Any, args: Any, given: list[Tensor], made: list[Tensor]) -> str | None:
         name, devices = op.overloadpacket.__name__, {x.device for x in given + made if not x.is_meta}
         if torch.Tag.nondeterministic_seeded in op.tags:
             self.is_random = True
-            if devices - {self.device}:
+            if self.device not in devices:
                 return f"it draws random numbers on the CPU, in {name}"
         if self.device not in devices:
             return None
@@ -62,6 +80,8 @@ class Watcher(DispatchMode):
         return None
 
     def _note(self, op: Any, args: Any, kwargs: Any, given: list[Tensor], made: list[Tensor]) -> str | None:
+        if (kwargs or {}).get("generator") is not None:
+            return "it draws from a generator of its own"
         outside = [x for x in given if not x.is_meta and x.untyped_storage() not in self._made]
         if op is _aten.lift_fresh.default:  # from torch.tensor()
             outside = []
@@ -77,3 +97,16 @@ class Watcher(DispatchMode):
                 if x.device != self.device:
                     return "it writes into a tensor on the CPU"
         return None
+
+
+class _TensorHooks(TorchFunctionMode):
+    """Notices a forward that asks for a gradient of one of its tensors, which no ATen op shows."""
+
+    def __init__(self, watcher: Watcher) -> None:
+        super().__init__()
+        self.watcher = watcher
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (Tensor.register_hook, Tensor.retain_grad):
+            self.watcher.refuse("its forward puts a hook on a tensor")
+        return func(*args, **kwargs or {})

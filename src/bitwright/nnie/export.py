@@ -22,7 +22,7 @@ from ..plan.settings import Settings
 from ..preprocess import Preprocess, steps_by_input
 from ..runtime.prepared import find_runtime, require_plain
 from ..torch_internals import tree_map_only
-from ..tuning.planning import few_passes
+from ..tuning.cudnn import without_cudnn
 from . import caffe, manifest
 from .calibration import COUNTS, Calibration, calibration_samples, write_input
 from .config import YUV420SP, Config
@@ -161,7 +161,7 @@ def write_mapper_files(
         verify_preprocessing(simulator, annotation, sources, step_of)
         if samples:
             device = next((x.device for x in model.parameters() if x.is_cuda), torch.device("cpu"))
-            with few_passes(model):
+            with without_cudnn(model):
                 notices += lost_numbers(simulator, {layer.name: layer.lowered_from for layer in network.layers}, device)
         for notice in notices + too_deep(cost):
             warnings.warn(notice, BitwrightWarning, stacklevel=4)

@@ -32,8 +32,8 @@ from ..runtime.batches import (
 from ..runtime.executors import Callbacks, LayerWeights
 from ..runtime.observers import StepQParams
 from ..runtime.prepared import Runtime, require_plain, runtime_of, unwrapped
+from ..tuning.cudnn import without_cudnn
 from ..tuning.loss import squared_errors
-from ..tuning.planning import few_passes
 from ..tuning.sensitivity import sensitivities
 from ..tuning.teacher import State, Teacher, ends_of, kept_teacher, swapped_in, tuned_tensors
 from .figures import BINS, OCTAVES_ABOVE, OCTAVES_BELOW, Histogram, Row, Sensitivity, Similarity, Version
@@ -272,7 +272,7 @@ def _with_errors(plain: Report, model: nn.Module, batches: Batches, detailed: in
     if not few:
         raise ArgumentError("The batches are empty. Pass at least one, or None.")
     tensors = TensorTally(teacher, versions)
-    with few_passes(model):
+    with without_cudnn(model):
         for inputs in few:
             tensors.add(inputs)
         with swapped_in(model, teacher.state):

@@ -176,6 +176,8 @@ class Fused(Reference):
         output, operands, grad = fusion.output, call.operands(), torch.is_grad_enabled()
         if output is None or self.compiling or call.arguments()["dim"] not in (1, -3):
             return None
+        if len(operands) != len(site.inputs):  # a parameter or a constant is among them, which the plan leaves out
+            return None
         pieces = [self.quantize_shared(operands[position], quantizer)[0] for position, quantizer in site.inputs]
         if (out := _empty_concatenation(pieces)) is None:
             return call.run_on(pieces)

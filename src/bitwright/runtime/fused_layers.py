@@ -41,7 +41,7 @@ class Handover:
     """
 
     def __init__(self) -> None:
-        self.tensor: Callable[[], Any] = lambda: self
+        self.tensor: Callable[[], Tensor | None]  # a weak reference, from when the chain has closed
         self.is_exposed = False
         self.product: tuple[int, Tensor, Tensor, Tensor] | None = None
 

@@ -186,6 +186,8 @@ class Runtime:
         forward_pass.check_counts(whole)
         executor.guard.check_survivors(result)
         observed = qparams.observed_without_dropout() if mode.learns and qparams is not None else None
+        if mode.collects_ends and torch.is_grad_enabled():  # any loss is taken from the ends
+            result = tree_map_only(Tensor, Tensor.detach, result)
         return result, forward_pass.ends or [], observed
 
     def _replayer_for(self, mode: Mode, is_sharded: bool) -> Replayer | None:

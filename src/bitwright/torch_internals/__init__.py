@@ -34,8 +34,11 @@ from .capturing import (
     copy_all,
     expandable_segments,
     free_cublas_workspaces,
+    has_tensor_hooks,
     has_torch_modes,
+    is_plain_backward,
     storage_users,
+    will_run,
     written_arguments,
 )
 from .checkpoints import Checkpoint, enclosing_checkpoints
@@ -106,6 +109,7 @@ __all__ = [
     "fused_attention",
     "has_global_hooks",
     "has_hooks",
+    "has_tensor_hooks",
     "has_torch_modes",
     "hooks_of",
     "in_backward",
@@ -113,6 +117,7 @@ __all__ = [
     "is_built",
     "is_exporting",
     "is_jit_tracing",
+    "is_plain_backward",
     "never_compiled",
     "next_node_number",
     "node_number",
@@ -144,6 +149,7 @@ __all__ = [
     "use_expandable_segments",
     "version",
     "view_base",
+    "will_run",
     "written_arguments",
 ]
 

@@ -13,6 +13,9 @@ from .lookup import find, needed, needed_for
 _FEATURE = "cuda_graphs=True"
 _mode_counts = [needed(f"torch._C:_len_torch_{kind}_stack", _FEATURE) for kind in ("function", "dispatch")]
 free_cublas_workspaces = needed("torch._C:_cuda_clearCublasWorkspaces", _FEATURE)
+# In a backward: whether it was called without naming any inputs, and whether it will run a node.
+is_plain_backward = needed("torch.autograd:_is_checkpoint_valid", _FEATURE)
+will_run = needed("torch._C:_will_engine_execute_node", _FEATURE)
 _use_count = find("torch._C:_storage_Use_Count")
 _copy_all = needed("torch:_foreach_copy_", _FEATURE)
 _multiply_all = find("torch:_foreach_mul") or (lambda tensors, factor: [x * factor for x in tensors])
@@ -73,6 +76,11 @@ def copy_all(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
 def storage_users(storage: UntypedStorage) -> int | None:
     """Return a number that grows with each tensor in this memory, or None if this torch does not tell."""
     return _use_count(storage._cdata) if _use_count and hasattr(storage, "_cdata") else None
+
+
+def has_tensor_hooks(x: Tensor) -> bool:
+    """Return whether a hook waits for x's gradient."""
+    return bool(getattr(x, "_backward_hooks", True))
 
 
 def abandon_capture(device: torch.device, pool: Any) -> None:

@@ -16,9 +16,9 @@ from ..console import bar
 from ..graph.inputs import Inputs
 from ..plan.plan import Site
 from ..runtime.executors import Callbacks
+from .cudnn import with_cudnn
 from .layers import tunable_layers
 from .loss import ValidationLoss, gradients, squared_errors
-from .planning import many_passes
 from .run import TuningRun
 from .teacher import Teacher, ends_of
 
@@ -106,7 +106,7 @@ class Distillation:
 
     def step(self, inputs: Inputs, number: int, done: float) -> bool:
         """Take step `number`, from 1, with this share of the schedule `done`. Return False if nothing can learn."""
-        with many_passes():
+        with with_cudnn():
             wanted = self.teacher(inputs)
             with torch.enable_grad():
                 errors = squared_errors(ends_of(self.model, inputs), wanted)

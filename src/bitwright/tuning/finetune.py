@@ -19,9 +19,9 @@ from ..io.staging import check_writable, claimed
 from ..runtime.batches import Batches
 from ..runtime.prepared import require_plain, runtime_of, unwrapped
 from ..torch_internals import BatchNormBase
+from .cudnn import without_cudnn
 from .distillation import distill
 from .gptq import gptq
-from .planning import few_passes
 from .run import TuningRun, resume_claim
 from .teacher import restore, snapshot
 
@@ -81,7 +81,7 @@ def finetune(
         before, teacher, run = snapshot(model), runtime.teacher, None
         settings, plan = runtime.settings, runtime.plan
         try:
-            with runtime.replaying(model), few_passes(model):
+            with runtime.replaying(model), without_cudnn(model):
                 run = TuningRun(model, batches, steps, augment, path)
                 for stage in STAGES if steps != 0 else ():
                     _run_stage(stage, run)

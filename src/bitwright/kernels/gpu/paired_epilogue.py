@@ -29,7 +29,7 @@ _TILES = [(1 << 12, 4)] * 2 if INTERPRETED else [(512, 4), (128, 2)]
 
 
 @triton.jit
-def as_words(pointer, DTYPE: tl.constexpr):
+def _as_words(pointer, DTYPE: tl.constexpr):
     return pointer.to(tl.pointer_type(DTYPE))
 
 
@@ -50,7 +50,7 @@ def _update_amax(amax, pair):
 
 
 @triton.jit
-def finish_runs(
+def _finish_runs(
     t,
     other,
     run,
@@ -111,11 +111,11 @@ def finish_runs(
             found = pairs.pack(gather(table, code & 0xFF), gather(table, code >> 16 & 0xFF))
             result = select(pairs.is_not_finite(t & SIZE), t, found)
         if codes is not None:
-            tl.store(as_words(codes, tl.int16) + run * 4 + lane, pairs.as_bytes(code), inside)
-    tl.store(as_words(out, tl.int32) + run * 4 + lane, result, inside)
+            tl.store(_as_words(codes, tl.int16) + run * 4 + lane, pairs.as_bytes(code), inside)
+    tl.store(_as_words(out, tl.int32) + run * 4 + lane, result, inside)
     if gate is not None:
         flags = tl.sum((stopped & STOPPED * BOTH | clipped & SUMMAND_CLIPPED * BOTH) << 4 * lane, 1)[:, None]
-        tl.store(as_words(gate, tl.int16) + run, (flags | flags >> 14).to(tl.int16), inside)
+        tl.store(_as_words(gate, tl.int16) + run, (flags | flags >> 14).to(tl.int16), inside)
     if observed is not None:  # noqa: SIM102 (the first is decided when it compiles)
         if tl.reduce(beyond, None, _either) & ~SIZE != 0:
             if other is not None:
@@ -162,15 +162,15 @@ def _forward_pairs(
     first = tl.program_id(0).to(tl.int64) * RUNS
     local, lane = tl.arange(0, RUNS)[:, None], tl.arange(0, 4)[None, :]
     inside = local < tl.minimum(runs - first, RUNS).to(tl.int32)
-    t = tl.load(as_words(source, tl.int32) + first * 4 + (local * 4 + lane), inside, other=0)
+    t = tl.load(_as_words(source, tl.int32) + first * 4 + (local * 4 + lane), inside, other=0)
     other = None
     if residual is not None:
-        other = tl.load(as_words(residual, tl.int32) + first * 4 + (local * 4 + lane), inside, other=0)
+        other = tl.load(_as_words(residual, tl.int32) + first * 4 + (local * 4 + lane), inside, other=0)
     number = first.to(tl.uint32) + local.to(tl.uint32)
     if bias is not None:
         if CHANNELS_LAST:
             channel = (number % channels.to(tl.uint32)).to(tl.int32) * 4 + lane
-            both = tl.load(as_words(bias, tl.int64) + channel, inside, other=0)
+            both = tl.load(_as_words(bias, tl.int64) + channel, inside, other=0)
             even, odd = (
                 both.to(tl.int32).to(tl.float32, bitcast=True),
                 (both >> 32).to(tl.int32).to(tl.float32, bitcast=True),
@@ -185,7 +185,7 @@ def _forward_pairs(
     run = first + local
     if IS_PIECE:
         run += start + (number // inner.to(tl.uint32)).to(tl.int64) * (pitch - inner)
-    finish_runs(
+    _finish_runs(
         t, other, run, inside, out, codes, gate, observed, qparams, tables, octave,
         sum_row, out_row, table_row, slope, ceiling, ACTIVATION, ROUNDS, MEASURES_OUT,
     )  # fmt: skip

@@ -1,7 +1,8 @@
 """A network's first convolution, whose few input channels cuDNN pads to many, or runs without tensor cores.
 
 The image is copied to (batch, height, width, 4), with its padding. One row of a window is then one aligned run of
-memory, and the convolution is a matrix product whose rows overlap.
+memory, and the convolution is a matrix product whose rows overlap. A run can be wider than the window, with weights of
+zero, so a pixel that is not finite spoils a few more outputs than it would in cuDNN.
 """
 
 from typing import NamedTuple

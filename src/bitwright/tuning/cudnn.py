@@ -29,7 +29,7 @@ def _cudnn(is_enabled: bool) -> Iterator[None]:
 
 
 @contextmanager
-def few_passes(model: nn.Module) -> Iterator[None]:
+def without_cudnn(model: nn.Module) -> Iterator[None]:
     """Set cuDNN aside for a block, unless the model has grouped convolutions, which torch runs a group at a time."""
     has_groups = any(1 < each.groups < each.in_channels for each in model.modules() if isinstance(each, ConvBase))
     with _cudnn(torch.backends.cudnn.enabled and has_groups):
@@ -37,7 +37,7 @@ def few_passes(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def many_passes() -> Iterator[None]:
+def with_cudnn() -> Iterator[None]:
     """Bring cuDNN back for gradient descent, with TF32, whose noise is far below the rounding's."""
     with _cudnn(torch.backends.cudnn.enabled or _is_set_aside.get()), tf32(True):
         yield
