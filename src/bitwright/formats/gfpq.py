@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import ArgumentError
-from ..kernels.gfpq import GFPQ_SPECS, gfpq_decode, gfpq_encode, gfpq_round, gfpq_z
+from ..kernels.gfpq import GFPQ_SPECS, MIN_CHANNEL_SHARE, gfpq_decode, gfpq_encode, gfpq_round, gfpq_z
 from .base import Format, Granularity, check_rows, check_type, max_level
 
 
@@ -17,7 +17,7 @@ class GFPQ(Format):
 
     The qparams are one integer, z: the n of the smallest level. The methods take z as an int32 tensor on the data's
     device, and carry no gradient. With k entries in z, the data is read as k rows. `per="group"` gives a
-    convolution's weight a z for each group.
+    convolution's weight a z for each group, and `per="channel"` one for each output channel.
 
     >>> fmt, x = GFPQ(), torch.tensor([-3.0, 0.001, 0.5, 4.0])
     >>> z = fmt.window(x.min(), x.max())
@@ -33,8 +33,8 @@ class GFPQ(Format):
     def __post_init__(self) -> None:
         if self.bits not in GFPQ_SPECS:
             raise ArgumentError(f"GFPQ has no {self.bits!r}-bit form. Use bits=8 or bits=16.")
-        if self.per not in ("tensor", "group"):
-            raise ArgumentError(f'per must be "tensor" or "group", not {self.per!r}.')
+        if self.per not in ("tensor", "group", "channel"):
+            raise ArgumentError(f'per must be "tensor", "group" or "channel", not {self.per!r}.')
 
     def __repr__(self) -> str:  # resume files hash it, so the default stays unsaid
         return f"{type(self).__name__}(bits={self.bits}" + (")" if self.per == "tensor" else f", per={self.per!r})")
@@ -98,6 +98,12 @@ class GFPQ(Format):
 
     def round_with_mask(self, x: Tensor, qparams: Tensor) -> tuple[Tensor, None]:
         return self.round(x, qparams), None  # on the chip the range is the largest magnitude, so nothing clips
+
+    def weight_qparams(self, weight: Tensor, groups: int, biases: Tensor | None = None) -> Tensor:
+        if self.per != "channel":
+            return super().weight_qparams(weight, groups, biases)
+        peaks = weight.detach().abs().nan_to_num(0.0, 0.0).reshape(groups, len(weight) // groups, -1).amax(2)
+        return gfpq_z(peaks.maximum(peaks.amax(1, keepdim=True) * MIN_CHANNEL_SHARE).flatten(), self.bits)
 
     def rescaled(self, qparams: Tensor, octaves: float) -> Tensor:
         return qparams + round(octaves * GFPQ_SPECS[self.bits].steps)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import handle_torch_function, has_torch_function
 
 from ..kernels.constants import on_device
+from .rescaled import rescaled
 
 Function = Callable[..., Any]
 Arguments = Mapping[str, Any]
@@ -287,6 +288,8 @@ _smooth("hardsigmoid")
 _op("sigmoid", "sigmoid", _INPLACE, pointwise=True)
 _op("tanh", "tanh", _INPLACE, pointwise=True)
 _op("prelu", "prelu", {"weight": None}, hidden_layer=True)
+_op("rescaled", parameters={"function": None, "scale": None, "shift": None}, hidden_layer=True)
+_enter(rescaled, OPS["rescaled"])
 _op("softmax", "softmax", {"dim": None})
 
 # Pooling and resizing.

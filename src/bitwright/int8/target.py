@@ -14,6 +14,7 @@ from ..formats import Affine
 from ..formats.base import Granularity
 from ..graph.inputs import Inputs, tensors_in
 from ..graph.nodes import Node
+from ..graph.rescaled import GATED
 from ..graph.signature import signature_of
 from ..graph.ultralytics_models import deployed
 from ..io.files import MIB, PathLike, read_bytes
@@ -70,6 +71,8 @@ class Int8(Target):
             return QuantSpec("own", "own")
         if op.clamps:  # an engine clamps while it requantizes
             return QuantSpec()
+        if node.kind == "rescaled":
+            return QuantSpec(note="equalized: computed exactly from its rounded input, as the plain activation is")
         if op.derivative is not None:
             return QuantSpec("own", rewrite=Rewrite.as_table(op))
         if node.kind == "cat":
@@ -77,6 +80,9 @@ class Int8(Target):
         if op.copies:
             return QuantSpec("own" if op.reduces else "pass", "shared")
         return QuantSpec("own") if op.reduces or op.pointwise or node.kind in _OTHER_INTEGER_OPS else _FLOAT
+
+    def rescaling_passes(self, function: str) -> tuple[int, int] | None:
+        return (4, 8) if function in GATED else None  # a ReLU is a part of its layer, and must stay so
 
     def export(
         self,

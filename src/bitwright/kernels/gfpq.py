@@ -37,6 +37,10 @@ GFPQ_SPECS = {8: GFPQSpec(16, 127, 511, 0x80), 16: GFPQSpec(128, 1407, 4095, 0x8
 # not positive blocks the gradient. A small positive one that was flushed to zero lets it through.
 BLOCKED, FLUSHED = 0x80, 0x81
 
+# With a z for each channel, none has a range under this share of its group's. A bias counts in its channel's smallest
+# level, and beside the tiny weights of a dead channel it would not fit in 32 bits.
+MIN_CHANNEL_SHARE = 2.0**-8
+
 # Rows of `octave`.
 THRESHOLD, LEVEL, FLOOR = range(3)
 

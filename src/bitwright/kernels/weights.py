@@ -66,6 +66,7 @@ def fold_and_round(
     table: Tensor,
     block_layers: Tensor,
     scale_groups: Tensor,
+    min_shares: Tensor,
     is_affine: bool,
     input_scales: Tensor,
     dtype: torch.dtype,
@@ -75,7 +76,8 @@ def fold_and_round(
     Each weight is dense with its output channel outermost. `folds` is (4, channels). `table` and `block_layers` come
     from `layer_table`. `vector_index` is (6, channels): the index of each channel's gamma, beta, mean, variance and
     bias in [0, 1, *vectors], then its layer. `scale_groups` holds, for each channel, the first channel that shares its
-    qparams. The format is symmetric int8 if it `is_affine`, and else GFPQ-8.
+    qparams. The format is symmetric int8 if it `is_affine`, and else GFPQ-8. In that, a channel has a range of its own
+    down to its entry in `min_shares`, as a share of its group's.
     """
     joined = torch.cat([torch.arange(2.0, dtype=torch.float32, device=eps.device), *vectors]).float()
     gamma, beta, mean, variance, bias = joined[vector_index[:5]]
@@ -85,7 +87,8 @@ def fold_and_round(
 
     def qparams_for(peaks: Tensor) -> Tensor:
         if not is_affine:
-            return gfpq_z(peaks.scatter_reduce(0, scale_groups, peaks, "amax")[scale_groups], 8)
+            widest = peaks.scatter_reduce(0, scale_groups, peaks, "amax")[scale_groups]
+            return gfpq_z(peaks.maximum(widest * min_shares), 8)
         needs = torch.stack([peaks, bias.abs() / input_scale])
         shared = needs.scatter_reduce(1, scale_groups.expand(2, -1), needs, "amax")[:, scale_groups]
         amax = affine.weight_amax(shared[0], shared[1], 8)
@@ -127,7 +130,7 @@ def _round_into(
 
 
 def _shared(z: Tensor) -> Tensor:
-    """Return one z in place of equal ones. The CPU's kernels are called once for each."""
+    """Return one z in place of equal ones. The CPU's kernels have some work to do for each."""
     return z[:1] if z.is_cpu and not np.ptp(z.numpy()) else z
 
 

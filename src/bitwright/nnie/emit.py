@@ -6,10 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..formats import GFPQ
 from ..graph.nodes import VIEW_WRITE, Node, Value
 from ..graph.signature import Signature
 from ..plan.annotation import AFTER_UNSUPPORTED, Annotation
 from ..plan.folding import Channels, fold_weights
+from .channel_ranges import write_channel_ranges
 from .layers import Layer
 from .lowering import lower, lowering_of, placeholder
 from .lowering.builder import Unsupported
@@ -52,6 +54,7 @@ class Emitter(Recorder):
         self.annotation, self.joined = annotation, set(signature.joined.values() if signature else ())
         self.problems: dict[Node, str] = {}
         self.widths: dict[Layer, int] = {}  # bits, of each layer that can round
+        self.per_channel: dict[Layer, GFPQ] = {}  # the convolutions whose channels have their own weight ranges
         self.tensors: dict[Value, Tensor] = {}
         self.naming, self.vectors = Names(), vectors(annotation)
         self.stem, self.label = "data", "(model)"
@@ -76,6 +79,8 @@ class Emitter(Recorder):
         names = [self.names[self.reshape(self.tensors[value], *placeholder(value).shape[1:])] for value in outputs]
         changes = self.final = self.naming.finish(self.network, names)
         self.shapes = {changes.get(name, name): shape for name, shape in self.shapes.items()}
+        if self.per_channel and not self.problems:
+            write_channel_ranges(self.network, self.per_channel, self.naming.unique)
         return [changes.get(name, name) for name in names]
 
     def take_names(self, ports: Mapping[str, Value], as_they_are: bool) -> Mapping[str, str]:
@@ -144,7 +149,10 @@ class Emitter(Recorder):
         reserved = [self.new_name() for _ in range(1 if was_spelled_out else names_taken(node))]
         if reserved:
             self.stem += "_part"
+        first, target = len(self.network.layers), self.annotation.targets[node]
         results = lower(self, node, inputs, **self._changes(node, inputs[0]))
+        if node.op.weighted and target and isinstance(fmt := target.weight_format_of(node), GFPQ) and fmt.per == "channel":
+            self.per_channel |= {each: fmt for each in self.network.layers[first:] if each.type == "Convolution"}
         if reserved and self.names[results[0]] not in [self.names[x] for x in inputs]:
             self.naming.changes[self.names[results[0]]] = reserved[-1]
         return results

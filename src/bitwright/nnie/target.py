@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -27,6 +27,7 @@ from .export import Export, write_mapper_files
 from .limits import IMAGE_SIDES
 from .lowering import spec_for
 from .lowering.convolution import is_depthwise
+from .lowering.rescaled import EXTRA_PASSES
 from .patterns import join_for_nnie
 from .preprocess import split_scale
 from .simulator import Simulator, compare_with_float
@@ -37,9 +38,16 @@ _SIMULATED_IMAGES = 8
 
 @dataclass(frozen=True)
 class NNIE(Target):
-    """HiSilicon's NNIE. `bits` is the width of the activations and the weights, 8 or 16."""
+    """HiSilicon's NNIE.
+
+    Args:
+        bits: The width of the activations and the weights, 8 or 16.
+        per: Whether a convolution's weights have one range, or one for each output channel. The chip has one for a
+            depthwise or transposed convolution and a Linear in either case.
+    """
 
     bits: int = 8
+    per: Literal["tensor", "channel"] = "tensor"
 
     name = "nnie"
     exports_ranges = False
@@ -50,6 +58,11 @@ class NNIE(Target):
 
     def __post_init__(self) -> None:
         GFPQ(self.bits)  # refuses other widths
+        if self.per not in ("tensor", "channel"):
+            raise ArgumentError(f'For NNIE, per must be "tensor" or "channel", not {self.per!r}.')
+
+    def __repr__(self) -> str:  # reports hold it, so the default stays unsaid
+        return f"{type(self).__name__}(bits={self.bits}" + (")" if self.per == "tensor" else f", per={self.per!r})")
 
     @property
     def activation_format(self) -> GFPQ:
@@ -62,8 +75,11 @@ class NNIE(Target):
     def weight_format_of(self, node: Node) -> GFPQ:
         """The mapper makes a hardware layer of each group, but only one of a DepthwiseConv."""
         groups = node.arguments.get("groups", 1)
-        is_one = groups == 1 or (node.kind == "conv" and is_depthwise(node.arguments["weight"], groups))
-        return replace(self.weight_format, per="tensor" if is_one else "group")
+        if node.kind == "conv" and is_depthwise(node.arguments["weight"], groups):
+            return self.weight_format
+        if node.kind == "conv" and self.per == "channel":  # no other layer takes a BatchNorm in
+            return replace(self.weight_format, per="channel")
+        return replace(self.weight_format, per="tensor" if groups == 1 else "group")
 
     def annotate(self, node: Node, sole_reader: bool) -> QuantSpec:
         return spec_for(node, sole_reader, self.bits)
@@ -74,8 +90,11 @@ class NNIE(Target):
     def input_scales(self, preprocess: Preprocess) -> tuple[float, ...] | None:
         return split_scale(preprocess)[1]
 
+    def rescaling_passes(self, function: str) -> tuple[int, int] | None:
+        return EXTRA_PASSES[function]
+
     def released(self) -> "NNIE":
-        return _ReleasedNNIE(self.bits)
+        return _ReleasedNNIE(self.bits, self.per)
 
     def high_precision(self) -> "NNIE":
         return replace(self, bits=16)

@@ -140,6 +140,13 @@ class Target(ABC):
         """Return the factors, one or one a channel, that the chip's preprocessing leaves for the network to apply."""
         return None
 
+    def rescaling_passes(self, function: str) -> tuple[int, int] | None:
+        """Return how many passes over its tensor an activation gains with scaled channels, and with centred ones.
+
+        None keeps equalization from putting the op "rescaled" in the place of "relu", "relu6", "silu" or "hardswish".
+        """
+        return None
+
     def released(self) -> "Target":
         """Return a target that places quantizers as version 0.1 did, to find the ranges in what that stored."""
         return self

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ..formats.base import scale_count
 from ..kernels import weights as kernel
+from ..kernels.gfpq import MIN_CHANNEL_SHARE
 from ..kernels.strides import has_dense_rows
 from ..plan.plan import Site
 from ..torch_internals import has_hooks, own_tensors, version
@@ -41,7 +42,7 @@ class WeightIndex:
         self.own: list[list[int]] = []  # which vectors are each layer's gamma, beta, mean, variance and bias, or -1
         eps: list[float] = []
         self.is_affine = False
-        picks, sharers, position = [], [], 2
+        picks, sharers, min_shares, position = [], [], [], 2
         for layer, site in enumerate(sites):
             spec = site.weights
             assert spec is not None
@@ -60,10 +61,12 @@ class WeightIndex:
                     self.vectors.append((module, name, _is_parameter(module, name)))
                     position += count
             picks.append(torch.stack([*columns, torch.full((count,), layer)]))
-            sharing = count // scale_count(spec.format, count, spec.channels.groups)
+            self.is_affine, groups = spec.format.weight_kernel == "int8", spec.channels.groups
+            has_floor = spec.format.per == "channel" and not self.is_affine
+            sharing = count // (groups if has_floor else scale_count(spec.format, count, groups))
+            min_shares += [MIN_CHANNEL_SHARE if has_floor else 1.0] * count
             sharers.append(len(eps) + torch.arange(count) // sharing * sharing)
             eps += [self.norms[-1][1]] * count
-            self.is_affine = spec.format.weight_kernel == "int8"
         self.table, owners = kernel.layer_table(self.shapes)
         self.constants = {}
         if sites:
@@ -74,6 +77,7 @@ class WeightIndex:
                 "owners": torch.tensor(owners),
                 "input_rows": torch.tensor([site.inputs[0][1].row for site in sites]),
                 "sharers": torch.cat(sharers),
+                "min_shares": torch.tensor(min_shares, dtype=torch.float32),
             }
 
 
@@ -95,11 +99,10 @@ class WeightBatch:
         for weight, shape in zip(self.weights, index.shapes, strict=True):
             if weight.shape != shape or weight.dtype == torch.float64 or not has_dense_rows(weight):
                 return
-        picks, eps, table, owners = [constants[name] for name in ("picks", "eps", "table", "owners")]
-        sharers, input_scales = constants["sharers"], scales[constants["input_rows"]]
+        tables = [constants[name] for name in ("picks", "eps", "table", "owners", "sharers", "min_shares")]
         with torch.no_grad():
             self.joined, self.folds, self.qparams = kernel.fold_and_round(
-                self.weights, self.vectors, picks, eps, table, owners, sharers, index.is_affine, input_scales, dtype
+                self.weights, self.vectors, *tables, index.is_affine, scales[constants["input_rows"]], dtype
             )
         # On a GPU, two more launches for each layer would cost more than the bytes are worth.
         self.keeps_codes = self.joined.is_cpu and not torch.compiler.is_compiling()

@@ -208,11 +208,11 @@ class TuningRun:
 
     def _identity(self, weights: str, plan: Plan) -> str:
         """Hash the float weights' digest and the plan. Resume files hold the result, so this must not change."""
-        settings = self.runtime.settings
+        settings, formats = self.runtime.settings, [site.weights.format for site in plan.sites if site.weights]
         described: tuple[object, ...] = (
             [(each.name, each.format.bits) for each in plan.quantizers],
             [site.index in plan.ends for site in plan.sites],
-            *(site.weights.format for site in plan.sites if site.weights and settings.target.exports_ranges),
+            *(each for each in formats if settings.target.exports_ranges or each.per == "channel"),
         )
         preprocess = settings.preprocess if settings.target.preprocesses else None
         trained = [each.requires_grad for each in self.model.parameters()]

@@ -86,6 +86,29 @@ def _quantize8(parts: int, x: Any, out: Any, codes: Any, z: int, table: Any) -> 
             _span8(x[start:stop], out[start:stop], codes[start:stop], z, table)
 
 
+@parallel
+def _quantize8_rows(parts: int, x: Any, out: Any, codes: Any, zs: Any, table: Any) -> None:
+    width = x.size // zs.size
+    if parts == 1:
+        for row in range(zs.size):
+            start, stop = row * width, (row + 1) * width
+            _span8(x[start:stop], out[start:stop], codes[start:stop], np.int64(zs[row]), table)
+    else:
+        for row in prange(zs.size):
+            start, stop = row * width, (row + 1) * width
+            _span8(x[start:stop], out[start:stop], codes[start:stop], np.int64(zs[row]), table)
+
+
+@serial
+def _decode8_rows(codes: Any, out: Any, zs: Any, table: Any) -> None:
+    levels = np.empty(256, np.int32)
+    for row in range(zs.size):
+        for code in range(128):
+            levels[code] = table[LEVEL, (zs[row] + code) & 15] + ((zs[row] + code) >> 4 << 23)
+            levels[code + 128] = levels[code] - (1 << 31) if code else 0
+        _span_lookup(codes[row], out[row], levels)
+
+
 @cache
 def _search_tables(steps: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Return the thresholds' float64 mantissas, and how many lie below each 256th of an octave. No 256th holds two."""
@@ -146,9 +169,14 @@ def _lookup(parts: int, codes: Any, out: Any, table: Any) -> None:
 
 def _quantize(out: Tensor, x: Tensor, z: Tensor, spec: GFPQSpec) -> None:
     """Fill `out` with levels if it is floating, else with codes. Both are (rows, n), and x is float32 or float64."""
-    table = octave(spec.steps)
+    table, is_quick = octave(spec.steps), spec.steps == 16 and x.dtype == torch.float32
+    if is_quick and z.numel() > 1 and x.is_contiguous() and out.is_contiguous():  # a weight, with a z for each channel
+        target, source = out.numpy().reshape(-1), x.numpy().reshape(-1).view(np.int32)
+        outputs = (target.view(np.int32), _NO_CODES) if out.is_floating_point() else (_NO_LEVELS, target)
+        run_parallel(_quantize8_rows, source.size, source, *outputs, z.contiguous().numpy().reshape(-1), table)
+        return
     for target, source, offset in zip(out.numpy(), x.numpy(), z.reshape(-1).tolist(), strict=True):
-        if spec.steps == 16 and x.dtype == torch.float32:
+        if is_quick:
             outputs = (target.view(np.int32), _NO_CODES) if out.is_floating_point() else (_NO_LEVELS, target)
             run_parallel(_quantize8, source.size, source.view(np.int32), *outputs, offset, table)
         else:
@@ -184,6 +212,10 @@ def lookup_into(out: Tensor, codes: Tensor, tables: Tensor, row: int) -> None:
 
 
 def gfpq_decode_into(out: Tensor, codes: Tensor, z: Tensor, spec: GFPQSpec) -> None:
+    if z.numel() > 1 and (spec.steps, codes.dtype, out.dtype) == (16, torch.uint8, torch.float32):
+        zs, levels = z.contiguous().numpy().reshape(-1), rows(out, z.numel()).numpy().view(np.int32)
+        _decode8_rows(rows(codes, z.numel()).numpy(), levels, zs, _OCTAVE)
+        return
     if codes.numel() < 2 * spec.sign * z.numel():  # the tables would be larger than the result
         reference_decode_into(out, codes, z, spec)
         return

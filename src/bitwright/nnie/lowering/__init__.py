@@ -17,7 +17,7 @@ from ...graph.ops import Arguments
 from ...graph.patterns import permutation
 from ...plan.target import InnerRounding, QuantSpec, Rewrite
 from ..layers import WEIGHTED
-from . import convolution, joining, moving, picking, pointwise, pooling, reducing, resizing, stand_ins
+from . import convolution, joining, moving, picking, pointwise, pooling, reducing, rescaled, resizing, stand_ins
 from .builder import Builder, Evaluator, Unsupported
 from .shapes import map_shape
 
@@ -51,6 +51,7 @@ LOWERINGS: dict[str, Lowering] = {
     "silu": Lowering(pointwise.silu, stepwise=True),
     "hardsigmoid": Lowering(pointwise.hardsigmoid),
     "hardswish": Lowering(pointwise.hardswish, stepwise=True),
+    "rescaled": Lowering(rescaled.rescaled, stepwise=True),
     "neg": Lowering(pointwise.negate),
     **{name: Lowering(partial(pointwise.arithmetic, name), always_rounds=name != "div") for name in _ARITHMETIC},
     "max_pool": Lowering(pooling.max_pool, always_rounds=True),

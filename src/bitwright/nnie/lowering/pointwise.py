@@ -42,7 +42,7 @@ def tanh(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     return x if op.get("in_mish") else net.activate("TanH", x)
 
 
-def _rectified(net: Builder, x: Tensor, scale: float, shift: Any) -> Tensor:
+def rectified(net: Builder, x: Tensor, scale: float, shift: Any) -> Tensor:
     return net.activate("ReLU", net.affine(x, scale, shift))
 
 
@@ -52,8 +52,8 @@ def relu6(net: Builder, op: Arguments, x: Tensor) -> Tensor:
         return net.activate("ReLU", x)
     net.explain("BatchNorm, Scale and ReLU layers, which round nothing")
     if net.merges_affine(x) and ceiling * ONE % 1 == 0:  # which the convolution's shift can hold
-        return _rectified(net, _rectified(net, x, -1.0, ceiling), -1.0, ceiling)
-    return net.affine(_rectified(net, net.activate("ReLU", x), -1.0, ceiling), -1.0, ceiling)
+        return rectified(net, rectified(net, x, -1.0, ceiling), -1.0, ceiling)
+    return net.affine(rectified(net, net.activate("ReLU", x), -1.0, ceiling), -1.0, ceiling)
 
 
 def silu(net: Builder, op: Arguments, x: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ def silu(net: Builder, op: Arguments, x: Tensor) -> Tensor:
 
 def hardsigmoid(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     net.explain("BatchNorm, Scale and ReLU layers, which round nothing")
-    return _rectified(net, _rectified(net, x, -1 / 6, 0.5), -1.0, 1.0)
+    return rectified(net, rectified(net, x, -1 / 6, 0.5), -1.0, 1.0)
 
 
 def hardswish(net: Builder, op: Arguments, x: Tensor) -> Tensor:
@@ -75,7 +75,7 @@ def hardswish(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     below_three = net.activate(
         "ReLU", net.best_of(x, lambda x: three - x, partial(by_depthwise, factor=-1.0, shift=3.0))
     )
-    gate = _rectified(net, below_three, -1 / 6, 1.0)
+    gate = rectified(net, below_three, -1 / 6, 1.0)
     net.explain("a DepthwiseConv, BatchNorm, Scale and ReLU for the gate, and Eltwise PROD of rounded values")
     return net.add("Eltwise", x, gate, operation="PROD")
 
@@ -101,8 +101,8 @@ def clip(net: Builder, op: Arguments, x: Tensor) -> Tensor:
     net.explain("BatchNorm, Scale and ReLU layers, which round nothing")
     if _is_bound(low):
         is_zero = not isinstance(low, Tensor) and low == 0
-        x = net.activate("ReLU", x) if is_zero else net.affine(_rectified(net, x, 1.0, -low), 1.0, low)
-    return net.affine(_rectified(net, x, -1.0, high), -1.0, high) if _is_bound(high) else x
+        x = net.activate("ReLU", x) if is_zero else net.affine(rectified(net, x, 1.0, -low), 1.0, low)
+    return net.affine(rectified(net, x, -1.0, high), -1.0, high) if _is_bound(high) else x
 
 
 def _is_bound(bound: Any) -> bool:

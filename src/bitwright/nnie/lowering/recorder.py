@@ -14,7 +14,7 @@ from ..precedents import forms_in
 from .builder import Builder, Variant
 
 # With these, a variance that should be 1 adds up to exactly 1. A little more would cost the factor a whole 4096th.
-_EPS = 2.0**-16
+NORM_EPS = 2.0**-16
 # A variant with little evidence is taken only if it saves this much time.
 _DOUBT_MS = 1.0
 
@@ -60,7 +60,7 @@ class Recorder(Builder):
         """No compiled file has a Scale without a BatchNorm before it, or a Power."""
         given = [torch.as_tensor(each, dtype=torch.float64, device="cpu").reshape(-1) for each in (scale, shift)]
         a, p, b, q = (each.expand(x.shape[1]) for each in in_two_steps(*torch.broadcast_tensors(*given)))
-        y = self.add("BatchNorm", x, blobs=[(0 - p) / a, a**-2 - _EPS, a.new_ones(1)], eps=_EPS)
+        y = self.add("BatchNorm", x, blobs=[(0 - p) / a, a**-2 - NORM_EPS, a.new_ones(1)], eps=NORM_EPS)
         return self.make(Layer("Scale", {}, [b, q]), [y], True)[0]
 
     def best_of(self, x: Tensor, function: Callable[[Tensor], Tensor], *variants: Variant) -> Tensor:

@@ -1,0 +1,99 @@
+"""Estimate, to first order, what rounding one tensor or one weight adds to the loss under given scales and shifts."""
+
+import torch
+from torch import Tensor
+
+from ...formats import Format
+from ...formats.base import qparams_of
+from ...graph.activations import Activation
+from ...graph.nodes import Node, Value
+from ...graph.rescaled import FUNCTIONS, GATED, rescaled
+from ...plan.plan import Plan
+from ...plan.target import Target
+from .channels import FIXED, Channels, Layer
+from .statistics import Statistics
+
+Source = Value | Layer  # of an error
+
+
+class Estimate:
+    """Holds the scales and shifts that are being tried."""
+
+    def __init__(self, plan: Plan, target: Target, channels: Channels, statistics: dict[Value, Statistics]) -> None:
+        self.target, self.channels, self.statistics = target, channels, statistics
+        self.formats = {value: fmt for value, fmt in rounded_values(plan).items() if value in statistics}
+        self.activations = {each.output: each for each in channels.activations.values() if each.input in statistics}
+        known = (each for each in channels.layers if {each.input, each.output} <= statistics.keys())
+        self.weights = {layer: layer.tunable.folded().float().cpu().contiguous() for layer in known}
+        self.scales = torch.ones(channels.count, device="cpu")  # by variable
+        self.shifts: dict[Value, Tensor] = {}
+
+    def sources(self) -> list[Source]:
+        """An activation's input counts with its output."""
+        inner = {each.input for each in self.activations.values() if each.output in self.statistics}
+        values = dict.fromkeys([*self.formats, *(each for each in self.activations if each in self.statistics)])
+        return [*(each for each in values if each not in inner), *self.weights]
+
+    def scale(self, value: Value) -> Tensor:
+        return self.scales[self.channels.variables.get(value, torch.full(value.shape[1:2], FIXED, device="cpu"))]
+
+    def shift(self, value: Value) -> Tensor:
+        return self.shifts.get(value, torch.zeros(value.shape[1], device="cpu"))
+
+    def samples(self, value: Value) -> Tensor:
+        """Return a tensor's samples as the chip would get them."""
+        return (self.statistics[value].samples - self.shift(value)[:, None]) * self.scale(value)[:, None]
+
+    def weight(self, layer: Layer) -> tuple[Tensor, Tensor]:
+        """Return a layer's weight as the chip would get it, and the factors that made it so."""
+        weight, channels = self.weights[layer], layer.tunable.spec.channels
+        outputs, inputs = self.scale(layer.output), self.scale(layer.input)
+        factors = channels.per_output(outputs, weight) / channels.per_input(inputs, weight)
+        return weight * factors, factors
+
+    def loss(self, source: Source) -> Tensor:
+        """Return the loss by channel."""
+        if isinstance(source, Layer):
+            return self._weight_loss(source)
+        if (activation := self.activations.get(source)) is None:
+            exact = got = self.samples(source)
+        else:
+            y = FUNCTIONS[activation.function](self.statistics[activation.input].samples)
+            exact, got = (y - self.shift(source)[:, None]) * self.scale(source)[:, None], self._activated(activation)
+        got = _rounded(got, self.formats.get(source))
+        return self.statistics[source].loss((got - exact) / self.scale(source)[:, None])
+
+    def _activated(self, activation: Activation) -> Tensor:
+        """Run the chip's form of the activation on the samples of its input."""
+        x, fmt = self.samples(activation.input), self.formats.get(activation.input)
+        x, output = _rounded(x, fmt)[None, :, None], activation.output
+        given = {"function": activation.function, "scale": self.scale(output), "shift": self.shifts.get(output)}
+        node = Node("rescaled", "rescaled", activation.nodes[0].call, [activation.input], [0], given, [output])
+        rewrite = self.target.annotate(node, True).rewrite if activation.function in GATED else None
+        if rewrite is None:
+            return rescaled(x, activation.function, self.scale(output), self.shifts.get(output))[0, :, 0]
+        return rewrite.run(lambda _, y: _rounded(y, fmt), given, x)[0, :, 0]
+
+    def _weight_loss(self, layer: Layer) -> Tensor:
+        (weight, factors), spec = self.weight(layer), layer.tunable.spec
+        errors = (spec.format.round(weight, spec.format.weight_qparams(weight, spec.channels.groups)) - weight) / factors
+        given, made = self.statistics[layer.input], self.statistics[layer.output]
+        moments = given.variance, given.mean - self.shift(layer.input)
+        variance, mean = (spec.channels.per_input(each, weight) for each in moments)
+        noise, offset = (errors.square() * variance).flatten(1).sum(1), (errors * mean).flatten(1).sum(1)
+        return made.noise * noise + made.offset * offset.square()
+
+
+def _rounded(x: Tensor, fmt: Format | None) -> Tensor:
+    return x if fmt is None else fmt.round(x, qparams_of(fmt, x))
+
+
+def rounded_values(plan: Plan) -> dict[Value, Format]:
+    assert plan.graph is not None
+    found = {}
+    for node in plan.graph.nodes:
+        if node.kind != "other" and (site := plan.site_of(node.call)) is not None:
+            read = dict(zip(node.positions, node.inputs, strict=False))
+            found |= {read[position]: each.format for position, each in site.inputs if position in read}
+            found |= {node.outputs[0]: site.output.format} if site.output else {}
+    return {value: fmt for value, fmt in found.items() if len(value.shape) > 1}

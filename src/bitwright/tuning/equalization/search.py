@@ -1,0 +1,200 @@
+"""Choose, for each layer's channels, the scales and shifts that lower the estimated loss and are worth their cost."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ...graph.activations import Activation
+from ...graph.inputs import Inputs
+from ...graph.nodes import Value
+from ...graph.rescaled import GATED
+from ...graph.trace import evaluating
+from ...runtime.prepared import runtime_of
+from .channels import FIXED, Channels, Layer, follow_channels
+from .estimate import Estimate, Source, rounded_values
+from .rescaling import Rescaling
+from .statistics import measure
+
+MAX_OCTAVES = 7  # of a scale. NNIE undoes it with weights, whose range is under 8
+MAX_EXTRA_TRAFFIC = 0.06  # the share that new layers may add to the values that the network reads and writes
+_MIN_GAIN = 0.002  # of the whole loss, for one change
+
+
+@dataclass(eq=False)
+class _Unit:
+    """The channels of some layers, which sums tie together, and all that their scales reach."""
+
+    variables: Tensor
+    layers: list[Layer]
+    values: list[Value]
+    activations: list[Activation]
+    sources: list[Source]
+    centred: list[Value]  # the tensors that a shift would move; empty if that is not exact
+    cost: float = 0.0  # of what has been chosen for it
+    offers: "list[tuple[float, _Option]] | None" = None  # each with its gain, until a neighbour changes
+
+
+class _Option(NamedTuple):
+    scales: Tensor  # for a unit's variables
+    shift: Tensor | None
+
+
+def choose_rescaling(model: nn.Module, batches: Sequence[Inputs]) -> Rescaling:
+    """Measure a prepared model in float on a few batches. It is not changed."""
+    runtime, channels = runtime_of(model), follow_channels(model)
+    if not channels.variables:
+        return {}
+    values = {*rounded_values(runtime.plan), *channels.variables}
+    values.update(each for layer in channels.layers for each in (layer.input, layer.output))
+    with evaluating(model), torch.inference_mode(False):
+        statistics = measure(model, batches, values)
+    assert runtime.plan.graph is not None
+    moving = [node for node in runtime.plan.graph.nodes if node.op.weighted or node.op.pool or node.kind == "add"]
+    traffic = sum(math.prod(each.shape) for node in moving for each in node.inputs + node.outputs)
+    traffic += sum(5 * math.prod(each.input.shape) for each in channels.activations.values() if each.function in GATED)
+    with torch.no_grad(), torch.device("cpu"):
+        search = _Search(Estimate(runtime.plan, runtime.settings.target, channels, statistics), traffic)
+        while search.improve():
+            pass
+        return search.rescaling()
+
+
+class _Search:
+    def __init__(self, estimate: Estimate, traffic: float) -> None:
+        self.estimate, self.budget = estimate, MAX_EXTRA_TRAFFIC * traffic
+        self.losses = {source: float(estimate.loss(source).sum()) for source in estimate.sources()}
+        self.units = list(_units(estimate.channels, estimate, list(self.losses)))
+
+    def improve(self) -> bool:
+        """Make the change that gains most for its cost. Return False if none gains enough."""
+        needed, left = _MIN_GAIN * sum(self.losses.values()), self.budget - sum(each.cost for each in self.units)
+        offers = [
+            (gain / (max(extra, 0) + 1e-3 * self.budget), unit, option)
+            for unit in self.units
+            if self._loss(unit) > 3 * needed
+            for gain, option in self._offers(unit)
+            if gain > needed and (extra := self._cost(unit, option) - unit.cost) <= left
+        ]
+        if not offers:
+            return False
+        _, unit, option = max(offers, key=lambda offer: offer[0])
+        self._set(unit, option)
+        unit.cost = self._cost(unit, option)
+        self.losses |= {source: float(self.estimate.loss(source).sum()) for source in unit.sources}
+        for each in self.units:
+            each.offers = None if set(each.sources) & set(unit.sources) else each.offers
+        return True
+
+    def _loss(self, unit: _Unit) -> float:
+        return sum(self.losses[source] for source in unit.sources)
+
+    def _offers(self, unit: _Unit) -> list[tuple[float, _Option]]:
+        if unit.offers is None:
+            present, unit.offers = self._present(unit), []
+            for option in self._options(unit):
+                self._set(unit, option)
+                loss = sum(float(self.estimate.loss(each).sum()) for each in unit.sources)
+                unit.offers.append((self._loss(unit) - loss, option))
+            self._set(unit, present)
+        return unit.offers
+
+    def _present(self, unit: _Unit) -> _Option:
+        shift = self.estimate.shifts.get(unit.centred[-1]) if unit.centred else None
+        return _Option(self.estimate.scales[unit.variables], shift)
+
+    def _set(self, unit: _Unit, option: _Option) -> None:
+        self.estimate.scales[unit.variables] = option.scales
+        for value in unit.centred:
+            self.estimate.shifts.pop(value, None)
+            self.estimate.shifts |= {} if option.shift is None else {value: option.shift}
+
+    def _cost(self, unit: _Unit, option: _Option) -> float:
+        """Return how many more values the chip reads and writes."""
+        if option.shift is None and (option.scales == 1).all():
+            return 0.0
+        passes = [self.estimate.target.rescaling_passes(each.function) or (0, 0) for each in unit.activations]
+        sizes = [math.prod(each.input.shape) for each in unit.activations]
+        return sum(each[option.shift is not None] * size for each, size in zip(passes, sizes, strict=True))
+
+    def _options(self, unit: _Unit) -> list[_Option]:
+        ones, found = torch.ones(len(unit.variables)), []
+        for shift in [None, *(self._shifts(unit) if unit.centred else ())]:
+            self._set(unit, _Option(ones, shift))
+            found += [_Option(each, shift) for each in torch.stack([ones, *self._scales(unit)]).unique(dim=0)]
+        return found
+
+    def _shifts(self, unit: _Unit) -> Iterator[Tensor]:
+        """Yield the means of the channels that vary less than those, by two standards."""
+        found, fmt = self.estimate.statistics[unit.centred[-1]], self.estimate.target.activation_format
+        # On a level, so that a ReLU's zeros stay exact in a logarithmic format.
+        means = fmt.round(found.mean, fmt.qparams(found.mean.min(), found.mean.max()))
+        if len(unit.centred) > 1:  # a gated activation is linear only above zero
+            means = means.clamp(min=0)
+        for deviations in (0.5, 1.5):
+            if (shift := means * (means.square() > deviations**2 * found.variance)).any():
+                yield shift
+
+    def _scales(self, unit: _Unit) -> Iterator[Tensor]:
+        """Yield scales that even out the tensors' maxima, or the rows of weights that share one range, or both."""
+        estimate = self.estimate
+        peaks = {each: estimate.samples(each)[:, :2].abs().amax(1) for each in unit.values if each in estimate.formats}
+        narrow = (each for each in unit.layers if each.tunable.spec.format.per != "channel" and each in estimate.weights)
+        rows = {layer.output: estimate.weight(layer)[0].abs().flatten(1).amax(1) for layer in narrow}
+        by_peaks, by_rows = self._room(unit, peaks), self._room(unit, rows)
+        for first, second in [(0.5, 0), (1, 0), *([(0, 0.5), (0, 1), (0.5, 0.5)] if rows else [])]:
+            yield (first * by_peaks + second * by_rows).floor().clamp(0, MAX_OCTAVES).exp2()
+
+    def _room(self, unit: _Unit, peaks: dict[Value, Tensor]) -> Tensor:
+        """Return by how many octaves each variable can grow before it widens one of these tensors."""
+        shares = torch.zeros(self.estimate.channels.count)
+        for value, own in peaks.items():
+            shares.scatter_reduce_(0, self.estimate.channels.variables[value], own / own.max().clamp(min=1e-30), "amax")
+        return -shares[unit.variables].where(shares[unit.variables] > 0, 1.0).log2()
+
+    def rescaling(self) -> Rescaling:
+        estimate, found = self.estimate, {}
+
+        def note(prefix: str, value: Value, always: bool = False) -> None:
+            if always or (estimate.scale(value) != 1).any():
+                found[f"{prefix}scale"] = estimate.scale(value)
+            if value in estimate.shifts:
+                found[f"{prefix}shift"] = estimate.shifts[value].clone()
+
+        for layer in estimate.channels.layers:
+            note(f"{layer.path}/input_", layer.input)
+            note(f"{layer.path}/output_", layer.output)
+        for each in estimate.channels.activations.values():
+            if each.output in estimate.shifts or (each.function != "relu" and (estimate.scale(each.output) != 1).any()):
+                note(f"{each.path}/", each.output, always=True)
+        return found
+
+
+def _units(channels: Channels, estimate: Estimate, sources: list[Source]) -> Iterator[_Unit]:
+    sets = {value: set(own.tolist()) - {FIXED} for value, own in channels.variables.items()}
+    groups: list[set[int]] = []
+    for own in (sets[layer.output] for layer in channels.layers if layer.output in sets):
+        groups = [*(each for each in groups if each.isdisjoint(own)), own.union(*(each for each in groups if each & own))]
+    for group in groups:
+        values = [value for value, own in sets.items() if not own.isdisjoint(group)]
+        layers = [layer for layer in channels.layers if layer.output in values]
+        readers = [layer for layer in channels.layers if layer.input in values]
+        activations = [channels.activations[each] for each in values if each in channels.activations]
+        reached = [each for each in sources if each in values or each in layers or each in readers]
+        centred = _centred(layers, activations, readers, values, estimate)
+        yield _Unit(torch.tensor(sorted(group)), layers, values, activations, reached, centred)
+
+
+def _centred(
+    layers: list[Layer], activations: list[Activation], readers: list[Layer], values: list[Value], estimate: Estimate
+) -> list[Value]:
+    """A shift is exact between one layer, or its activation, and readers that have a bias and no padding."""
+    last = activations[0].output if activations else layers[0].output
+    exact = [each for each in readers if each.input is last and each.can_shift and not each.is_padded]
+    is_chain = len(values) == 1 + len(activations) and len(layers) == 1 and len(exact) == len(last.consumers)
+    if not (is_chain and layers[0].can_shift and last in estimate.statistics and not last.escapes):
+        return []
+    return [last] if not activations or activations[0].function not in GATED else [activations[0].input, last]
