@@ -47,7 +47,7 @@ from .tuning.cudnn import without_cudnn
 from .tuning.finetune import Finetuning, finetune
 from .tuning.layout import choose_layout
 from .tuning.mixed_precision import most_sensitive_modules, overrides_for
-from .tuning.run import resume_claim
+from .tuning.resume import resume_claim
 
 _FEW_EXAMPLES, _POOR_SQNR = 20, 6.0  # at 6 dB, the error is half the size of the outputs
 _OTHER, _SMALLER = "another --out or --name", "Give a smaller --batch or --size."

@@ -2,7 +2,8 @@
 
 Version 2 holds the model, its settings, its ranges, and its trace as plain data. Beside the targets and `Preprocess`,
 it names only the functions in `__all__`, which must stay importable from here. A model that was read from a file also
-names the classes in `importers/modules.py`, `importers/ultralytics/classic.py` and `graph/signature.py`.
+names the classes in `importers/modules.py`, `importers/ultralytics/classic.py` and `graph/signature.py`, and one
+from `convert` those in `graph/rescaled.py` and `graph/stand_in.py`.
 
 Version 1 holds the plan itself, under the names of the classes of that release. Those modules are made here, of
 stand-ins that keep the pickled fields. The plan is translated, since there is no trace to make it from. These pickles

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from .console import table, track
 from .errors import ArgumentError
+from .graph.rescaled import Rescaled
 from .io.ownership import Claim, append_record, files_in, recorded_files
 from .io.staging import claimed, staged
 from .nnie.compare import compare_files
@@ -97,6 +98,7 @@ TRIALS = {
     "PReLU in place": _Trial(partial(nn.PReLU, _WIDE)),
     "PReLU": _Trial(partial(_after_relu, nn.PReLU, _WIDE)),
     "Sigmoid in place": _Trial(nn.Sigmoid),
+    "Sigmoid in a DepthwiseConv": _Trial(lambda: Rescaled("silu", 2.0 ** (torch.arange(_WIDE) % 4), None)),
     "Sigmoid": _Trial(nn.SiLU),
     "TanH": _Trial(nn.Tanh),
     "BatchNorm and Scale in a Convolution": _Trial(nn.ReLU6),

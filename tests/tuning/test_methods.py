@@ -13,7 +13,7 @@ from bitwright.nnie.calibration import cover
 from bitwright.tuning import gptq
 from bitwright.tuning.gptq import compensated, round_layer
 from bitwright.tuning.layers import tunable_layers
-from bitwright.tuning.mixed_precision import most_sensitive_modules, overrides_for
+from bitwright.tuning.mixed_precision import benefits_of_widening, most_sensitive_modules, overrides_for
 from bitwright.tuning.teacher import Teacher, snapshot
 from tests.models import Net, TinyResNet, calibrated, conv, photos, randomize_norms, relative_error, settle_norms
 
@@ -98,7 +98,7 @@ def test_sensitivity_matches_rounding_one_layer_at_a_time(device):
 
 def widened(model, x, count):
     narrow = bw.prepare(copy.deepcopy(model), x)
-    overrides = overrides_for(narrow, most_sensitive_modules(narrow, [x], count), bw.NNIE(16))
+    overrides = overrides_for(narrow, most_sensitive_modules(benefits_of_widening(narrow, [x]), count), bw.NNIE(16))
     rows = bw.report(bw.prepare(copy.deepcopy(model), x, overrides=overrides)).rows
     return {row.site.split(",")[0] for row in rows if row.format == "GFPQ-16"}
 

@@ -14,6 +14,7 @@ FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "hardswish": F.hardswish,
 }
 GATED = ("silu", "hardswish")  # x times a gate, and f(x) = x + f(-x). A chip rounds their input too
+FLAT_BELOW = {"silu": -8.0, "hardswish": -3.0}  # where f is within 0.003 of zero, so that its input may be clipped
 
 
 def rescaled(x: Tensor, function: str, scale: Tensor, shift: Tensor | None) -> Tensor:

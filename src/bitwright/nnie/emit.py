@@ -151,7 +151,12 @@ class Emitter(Recorder):
             self.stem += "_part"
         first, target = len(self.network.layers), self.annotation.targets[node]
         results = lower(self, node, inputs, **self._changes(node, inputs[0]))
-        if node.op.weighted and target and isinstance(fmt := target.weight_format_of(node), GFPQ) and fmt.per == "channel":
+        if (
+            node.op.weighted
+            and target
+            and isinstance(fmt := target.weight_format_of(node), GFPQ)
+            and fmt.per == "channel"
+        ):
             self.per_channel |= {each: fmt for each in self.network.layers[first:] if each.type == "Convolution"}
         if reserved and self.names[results[0]] not in [self.names[x] for x in inputs]:
             self.naming.changes[self.names[results[0]]] = reserved[-1]

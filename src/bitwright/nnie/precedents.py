@@ -33,6 +33,7 @@ GRADES = {
     "PReLU in place": "D",
     "PReLU": "B",
     "Sigmoid in place": "B",
+    "Sigmoid in a DepthwiseConv": "none",
     "Sigmoid": "C",
     "TanH": "D",
     "BatchNorm and Scale in a Convolution": "A",
@@ -96,6 +97,8 @@ def _forms(unit: Unit) -> Iterator[str]:
         yield "BatchNorm and Scale in a Convolution"
     if (merged := unit.activation) is not None:
         in_place = {"PReLU": "PReLU in place", "Sigmoid": "Sigmoid in place"}
+        if layer.type == "DepthwiseConv":
+            in_place["Sigmoid"] = "Sigmoid in a DepthwiseConv"
         yield "Leaky ReLU" if merged.params.get("negative_slope") else in_place.get(merged.type, merged.type)
 
 

@@ -54,6 +54,7 @@ class NNIE(Target):
     preprocesses = True
     cuts_network = True
     merges_branches = True
+    scale_steps = 1
     export_options = ("yuv", "keep_names")
 
     def __post_init__(self) -> None:

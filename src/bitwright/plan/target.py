@@ -95,6 +95,7 @@ class Target(ABC):
         preprocesses: Whether the chip turns pixels into the model's input.
         cuts_network: Whether `export` ends the network at the modules that `convert(output=)` names.
         merges_branches: Whether parallel convolutions whose results are added become one layer.
+        scale_steps: How many scales in each octave equalization may give a channel.
         export_options: The keywords of `convert` that `export` takes too, if the user gives them.
     """
 
@@ -103,6 +104,7 @@ class Target(ABC):
     preprocesses: ClassVar[bool] = False
     cuts_network: ClassVar[bool] = False
     merges_branches: ClassVar[bool] = False
+    scale_steps: ClassVar[int] = 4
     export_options: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, **options: Any) -> None:

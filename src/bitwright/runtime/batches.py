@@ -53,6 +53,12 @@ def model_inputs(batches: Batches, form: CallForm) -> Iterator[Inputs]:
     return (inputs for inputs, _ in labelled_inputs(batches, form))
 
 
+def first_batches(batches: Batches, form: CallForm, count: int, max_size: int) -> list[Inputs]:
+    """Return about the first `count` examples, in batches of at most `max_size`."""
+    parts = (part for batch in model_inputs(batches, form) for part in split_batch(batch, max_size))
+    return list(islice(parts, count // max_size))
+
+
 def moved(inputs: Inputs, device: torch.device | str) -> Inputs:
     return tree_map_only(Tensor, lambda x: x.to(device), inputs)
 

@@ -1,6 +1,6 @@
 """`calibrate`: measure a prepared model's ranges on data."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, get_args
 
 import torch
@@ -58,7 +58,11 @@ def calibrate(
 class Statistics:
     """What one pass of the float model over some batches finds at each quantizer."""
 
-    def __init__(self, model: nn.Module, batches: Batches, with_histograms: bool) -> None:
+    def __init__(
+        self, model: nn.Module, batches: Batches, with_histograms: bool, floors: Mapping[int, Tensor] | None = None
+    ) -> None:
+        """`floors` has, by row, the values that a tensor counts as where it is lower."""
+        self.floors = floors or {}
         groups = [each.process_group for each in model.modules() if isinstance(each, DistributedDataParallel)]
         runtime, model = runtime_of(model), unwrapped(model)
         if (peers := adapt_to_sharding(model)) is not None:
@@ -82,6 +86,7 @@ class Statistics:
             )
 
     def _observe(self, site: Site | None, quantizer: Quantizer, x: Tensor, rounded: Tensor) -> None:
+        x = x.maximum(self.floors[quantizer.row].to(x)) if quantizer.row in self.floors else x
         observe(self.amax, quantizer.row, x)
         if self.histograms is not None:
             self.histograms.add(quantizer.row, x)

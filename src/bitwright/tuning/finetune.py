@@ -22,7 +22,8 @@ from ..torch_internals import BatchNormBase
 from .cudnn import without_cudnn
 from .distillation import distill
 from .gptq import gptq
-from .run import TuningRun, resume_claim
+from .resume import Recipe, resume_claim
+from .run import TuningRun
 from .teacher import restore, snapshot
 
 Stage = Callable[[TuningRun], None]
@@ -65,6 +66,19 @@ def finetune(
             With it, SIGTERM and SIGHUP act as Ctrl-C, unless the program handles them itself.
         progress: Whether to show bars and remarks.
     """
+    with showing_progress(progress):
+        return run_stages(model, batches, steps, augment, checkpoint)
+
+
+def run_stages(
+    model: nn.Module,
+    batches: Batches,
+    steps: int | None,
+    augment: bool,
+    checkpoint: PathLike | None,
+    recipe: Recipe | None = None,
+) -> Finetuning:
+    """Do the work of `finetune`. The recipe is only stored in the resume file."""
     runtime, model = runtime_of(model), unwrapped(model)
     require_plain(model, "finetune")
     if steps is not None and (type(steps) is not int or steps < 0):
@@ -76,13 +90,13 @@ def finetune(
         with claimed(resume_claim(path)):
             check_writable(path.parent)
     stops = nullcontext() if path is None else stops_as_ctrl_c()
-    shown = showing_progress(progress and distributed.rank() == 0)
+    shown = showing_progress(distributed.rank() == 0)
     with stops, shown, torch.inference_mode(False), torch.no_grad(), evaluating(model), runtime.quantization(True):
         before, teacher, run = snapshot(model), runtime.teacher, None
         settings, plan = runtime.settings, runtime.plan
         try:
             with runtime.replaying(model), without_cudnn(model):
-                run = TuningRun(model, batches, steps, augment, path)
+                run = TuningRun(model, batches, steps, augment, path, recipe)
                 for stage in STAGES if steps != 0 else ():
                     _run_stage(stage, run)
             run.stop()

@@ -2,7 +2,7 @@
 
 import glob
 from collections import defaultdict
-from itertools import islice
+from collections.abc import Callable
 
 from torch import nn
 
@@ -11,28 +11,42 @@ from ..graph.trace import evaluating
 from ..plan.annotation import modules_by_path, targets_by_path
 from ..plan.plan import Plan
 from ..plan.target import Target
-from ..runtime.batches import Batches, model_inputs, split_batch
+from ..runtime.batches import Batches, first_batches
 from ..runtime.calibration import calibrate
 from ..runtime.observers import OBSERVERS
 from ..runtime.prepared import runtime_of
 from .sensitivity import sensitivities
 
 _EXAMPLES, _BATCH_SIZE = 48, 4
+Benefits = dict[frozenset[str], float]  # the error that goes once all of some modules are wide
 
 
-def most_sensitive_modules(model: nn.Module, batches: Batches, count: int) -> list[str]:
-    """Return the paths of at most `count` modules of a prepared model. This calibrates it."""
-    inputs = (
-        part for batch in model_inputs(batches, runtime_of(model).form) for part in split_batch(batch, _BATCH_SIZE)
-    )
-    few = list(islice(inputs, _EXAMPLES // _BATCH_SIZE))
+def benefits_of_widening(model: nn.Module, batches: Batches, with_weights: bool = False) -> Benefits:
+    """Measure a prepared model. This calibrates it. The weights' errors count only if no fine-tuning will follow."""
+    few = first_batches(batches, runtime_of(model).form, _EXAMPLES, _BATCH_SIZE)
     calibrate(model, few)
     with evaluating(model):
-        errors = {site.index: parts[0] for site, parts in sensitivities(model, few).items()}
-    benefits: dict[frozenset[str], float] = defaultdict(float)
+        errors = {site.index: sum(parts[: 1 + with_weights]) for site, parts in sensitivities(model, few).items()}
+    benefits: Benefits = defaultdict(float)
     for index, group in _module_groups(runtime_of(model).plan).items():
         benefits[group] += errors.get(index, 0.0)
+    return benefits
+
+
+def most_sensitive_modules(benefits: Benefits, count: int) -> list[str]:
+    """Return the paths of at most `count` modules."""
     return sorted(_choose(benefits, count), key=_children_first)
+
+
+def fewest_modules(benefits: Benefits, is_enough: Callable[[list[str]], bool]) -> list[str]:
+    """Return the fewest of the most sensitive modules that are enough; or all of them, if none are."""
+    too_few, count, most = 0, 1, len(frozenset().union(*benefits))
+    while count < most and not is_enough(most_sensitive_modules(benefits, count)):
+        too_few, count = count, min(2 * count, most)
+    while count - too_few > 1:
+        middle = (too_few + count) // 2
+        too_few, count = (too_few, middle) if is_enough(most_sensitive_modules(benefits, middle)) else (middle, count)
+    return most_sensitive_modules(benefits, count)
 
 
 def overrides_for(model: nn.Module, paths: list[str], wide: Target) -> dict[str, Target | None]:
@@ -69,7 +83,7 @@ def _module_groups(plan: Plan) -> dict[int, frozenset[str]]:
     return {sites[node.call].index: group for node, group in needs.items() if node.call in sites}
 
 
-def _choose(benefits: dict[frozenset[str], float], count: int) -> frozenset[str]:
+def _choose(benefits: Benefits, count: int) -> frozenset[str]:
     """Choose greedily, by the benefit for each module that is added."""
     chosen = frozenset[str]()
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from .. import distributed
+from ..graph.rescaled import FLAT_BELOW
 from ..runtime.batches import batched, moved
 from ..runtime.calibration import Method, Statistics, calibrate
 from ..runtime.prepared import runtime_of
@@ -50,7 +52,7 @@ class SearchedRanges:
         """Set the ranges for the float weights, and return the loss."""
         if self.observers.frozen:
             return validation_loss()
-        statistics = Statistics(self.model, self.batches, with_histograms=True)
+        statistics = Statistics(self.model, self.batches, with_histograms=True, floors=_floors(self.model))
         best_loss, best = (validation_loss(), snapshot(self.model)) if self.observers.has_ranges() else (None, {})
         for method in _METHODS:
             statistics.set_ranges(*method)
@@ -64,3 +66,17 @@ class SearchedRanges:
 
     def follow_weights(self) -> None:
         """Do nothing: the weights move too little for the ranges to follow."""
+
+
+def _floors(model: nn.Module) -> dict[int, Tensor]:
+    """Return, by row, the value under which a tensor's only reader is flat. No levels need be spent there."""
+    runtime, found = runtime_of(model), {}
+    plan = runtime.plan
+    for node in plan.graph.nodes if plan.graph else ():
+        if node.kind in FLAT_BELOW and node.inputs[0].sole_consumer and (site := plan.site_of(node.call)):
+            found |= {each.row: torch.tensor(FLAT_BELOW[node.kind]) for _, each in site.inputs}
+        elif node.kind == "rescaled" and (site := plan.site_of(node.producers[0].call)) and site.output:
+            own = runtime.modules[node.module]
+            floor = FLAT_BELOW[own.function] - (0 if own.equalized_shift is None else own.equalized_shift)
+            found[site.output.row] = (own.equalized_scale * floor).reshape(-1, 1, 1)
+    return found

@@ -1,27 +1,22 @@
-"""What the stages of one `finetune` share: data, teacher, budget, and the best state so far with its resume file."""
+"""What the stages of one `finetune` share: data, teacher, budget, and the best state so far."""
 
 import hashlib
-import json
 import math
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import nn
 
 from .. import distributed
 from ..console import remark
 from ..errors import ArgumentError
 from ..graph.inputs import Inputs
-from ..io.ownership import Claim, file_claim, tensor_notes
 from ..io.signals import stops_held
-from ..io.staging import claimed, staged
 from ..plan.earlier import carried_ranges
 from ..plan.plan import Plan
 from ..runtime.batches import Batches, batched, example_count, moved
@@ -31,56 +26,11 @@ from .data import TuningData
 from .loss import ValidationLoss
 from .ranges import MIN_CALIBRATION_EXAMPLES, RemeasuredRanges, SearchedRanges
 from .released import from_released_import
+from .resume import RESCALING, Progress, Recipe, load_resume_file, resume_claim, save_resume_file
 from .teacher import State, Teacher, digest, keep_teacher, kept_teacher, restore, snapshot, swapped_in
-
-VERSION = 2  # as 1, but a model from an ONNX file has other modules
 
 DEFAULT_STEPS = 400
 CPU_SECONDS = 330.0  # leaves `convert` time to export and report within ten minutes
-
-
-@dataclass
-class Progress:
-    """How far a fine-tuning has got, as the resume file stores it."""
-
-    identity: str  # of the float weights and the plan
-    boundary: int = 0  # between the held-out examples and the rest
-    rounded: bool = False  # whether GPTQ is over
-    steps: int = 0
-    done: float = 0.0  # the share of the schedule
-    version: int = VERSION
-
-
-def resume_claim(path: Path, other: str = "another checkpoint=") -> Claim:
-    return file_claim(
-        path, lambda each: "identity" in json.loads(tensor_notes(each)["bitwright"]), "a checkpoint", other
-    )
-
-
-def save_resume_file(path: Path, progress: Progress, groups: dict[str, State]) -> None:
-    tensors = {f"{group}/{name}": x.cpu().contiguous() for group, state in groups.items() for name, x in state.items()}
-    with claimed(resume_claim(path)), staged(path.parent) as scratch:
-        save_file(tensors, scratch / path.name, {"bitwright": json.dumps(asdict(progress) | {"version": VERSION})})
-
-
-def load_resume_file(path: Path) -> tuple[Progress, dict[str, State]]:
-    groups: dict[str, State] = {}
-    try:
-        with safe_open(path, "pt") as file:
-            notes = json.loads(file.metadata()["bitwright"])
-            if (version := notes["version"]) > VERSION:
-                raise ArgumentError(f"{path} is a resume file of version {version}. Upgrade bitwright, or delete it.")
-            progress = Progress(**notes)
-            for key in file.keys():  # noqa: SIM118 (it is no dict)
-                group, _, name = key.partition("/")
-                groups.setdefault(group, {})[name] = file.get_tensor(key)
-    except ArgumentError:
-        raise
-    except (OSError, SafetensorError, KeyError, TypeError, ValueError, AttributeError) as error:
-        raise ArgumentError(
-            f"{path} is not a resume file of finetune(). Name a file that does not exist yet."
-        ) from error
-    return progress, groups
 
 
 @dataclass(frozen=True)
@@ -122,9 +72,17 @@ class TuningRun:
     the present weights if they are the best so far.
     """
 
-    def __init__(self, model: nn.Module, batches: Batches, steps: int | None, augment: bool, path: Path | None) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        batches: Batches,
+        steps: int | None,
+        augment: bool,
+        path: Path | None,
+        recipe: Recipe | None = None,
+    ) -> None:
         start, self.runtime = time.monotonic(), runtime_of(model)
-        self.model, self.augment, self.path = model, augment, path
+        self.model, self.augment, self.path, self.recipe = model, augment, path, recipe
         distributed.broadcast([*model.parameters(), *model.buffers()])
         original = kept_teacher(model)
         self._is_unproven = False  # whether a resume file was taken without its identity
@@ -174,6 +132,8 @@ class TuningRun:
     def save(self) -> None:
         """Write the resume file, once there is work to go on from."""
         if self.path is not None and (self.progress.rounded or self.progress.steps) and distributed.rank() == 0:
+            if self.recipe is not None:
+                self.progress.recipe, self.saved[RESCALING] = self.recipe.notes(), self.recipe.rescaling
             save_resume_file(self.path, self.progress, {**self.saved, "best": self.best})
 
     @stops_held()  # a scheduler and a shell may each send a signal

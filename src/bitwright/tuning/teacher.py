@@ -3,11 +3,16 @@
 import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..graph.inputs import Inputs, call_on_copy
+from ..graph.ops import Call
+from ..graph.stand_in import StandIn
+from ..plan.plan import Site
 from ..runtime.batches import explaining_bad_batches
 from ..runtime.executors import NO_CALLBACKS, Callbacks
 from ..runtime.observers import Observers
@@ -92,12 +97,21 @@ class Teacher:
 
     def __init__(self, model: nn.Module, state: State) -> None:
         self.model, self.state, self.runtime = model, state, runtime_of(model)
+        modules = self.runtime.modules.items()
+        self.originals = {path: each.original for path, each in modules if isinstance(each, StandIn) and each.original}
 
     @contextmanager
     def active(self, callbacks: Callbacks = NO_CALLBACKS) -> Iterator[None]:
         """Make the model the float one for a block."""
+        if self.originals:
+            callbacks = callbacks._replace(after=partial(self._without_stand_ins, callbacks.after))
         with swapped_in(self.model, self.state), self.runtime.measuring(callbacks):
             yield
+
+    def _without_stand_ins(self, after: Any, site: Site, call: Call, operands: list[Any], weights: Any, y: Any) -> Any:
+        y = self.originals[site.module](operands[0]) if site.module in self.originals else y
+        replaced = None if after is None else after(site, call, operands, weights, y)
+        return y if replaced is None else replaced
 
     @torch.no_grad()
     def __call__(self, inputs: Inputs, callbacks: Callbacks = NO_CALLBACKS) -> list[Tensor]:

@@ -1,9 +1,10 @@
 """Even out the channels of activations before they are rounded. The float function stays as it is.
 
-A channel is scaled up in the layer that makes it, and down in those that read it. Its mean can move into their biases too.
+A channel is scaled up in the layer that makes it, and down in those that read it. Its mean can move into their biases.
 """
 
-from .rescaling import Rescaling, apply_rescaling
+from .estimate import Estimate, survey
+from .rescaling import Rescaling, rescale, rescale_if_better
 from .search import choose_rescaling
 
-__all__ = ["Rescaling", "apply_rescaling", "choose_rescaling"]
+__all__ = ["Estimate", "Rescaling", "choose_rescaling", "rescale", "rescale_if_better", "survey"]

@@ -1,17 +1,22 @@
 """Estimate, to first order, what rounding one tensor or one weight adds to the loss under given scales and shifts."""
 
+from collections.abc import Sequence
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...formats import Format
 from ...formats.base import qparams_of
 from ...graph.activations import Activation
+from ...graph.inputs import Inputs
 from ...graph.nodes import Node, Value
-from ...graph.rescaled import FUNCTIONS, GATED, rescaled
+from ...graph.rescaled import FLAT_BELOW, FUNCTIONS, GATED, rescaled
+from ...graph.trace import evaluating
 from ...plan.plan import Plan
 from ...plan.target import Target
-from .channels import FIXED, Channels, Layer
-from .statistics import Statistics
+from ...runtime.prepared import runtime_of
+from .channels import FIXED, Channels, Layer, follow_channels
+from .statistics import Statistics, measure
 
 Source = Value | Layer  # of an error
 
@@ -20,9 +25,11 @@ class Estimate:
     """Holds the scales and shifts that are being tried."""
 
     def __init__(self, plan: Plan, target: Target, channels: Channels, statistics: dict[Value, Statistics]) -> None:
-        self.target, self.channels, self.statistics = target, channels, statistics
-        self.formats = {value: fmt for value, fmt in rounded_values(plan).items() if value in statistics}
+        self.plan, self.target, self.channels, self.statistics = plan, target, channels, statistics
+        self.formats = {value: fmt for value, fmt in _rounded_values(plan).items() if value in statistics}
         self.activations = {each.output: each for each in channels.activations.values() if each.input in statistics}
+        for each in self.activations.values() if target.exports_ranges else ():  # as calibration will
+            statistics[each.input].samples.clamp_(min=FLAT_BELOW.get(each.function, -torch.inf))
         known = (each for each in channels.layers if {each.input, each.output} <= statistics.keys())
         self.weights = {layer: layer.tunable.folded().float().cpu().contiguous() for layer in known}
         self.scales = torch.ones(channels.count, device="cpu")  # by variable
@@ -33,6 +40,9 @@ class Estimate:
         inner = {each.input for each in self.activations.values() if each.output in self.statistics}
         values = dict.fromkeys([*self.formats, *(each for each in self.activations if each in self.statistics)])
         return [*(each for each in values if each not in inner), *self.weights]
+
+    def total(self) -> float:
+        return sum(float(self.loss(source).sum()) for source in self.sources())
 
     def scale(self, value: Value) -> Tensor:
         return self.scales[self.channels.variables.get(value, torch.full(value.shape[1:2], FIXED, device="cpu"))]
@@ -76,7 +86,9 @@ class Estimate:
 
     def _weight_loss(self, layer: Layer) -> Tensor:
         (weight, factors), spec = self.weight(layer), layer.tunable.spec
-        errors = (spec.format.round(weight, spec.format.weight_qparams(weight, spec.channels.groups)) - weight) / factors
+        errors = (
+            spec.format.round(weight, spec.format.weight_qparams(weight, spec.channels.groups)) - weight
+        ) / factors
         given, made = self.statistics[layer.input], self.statistics[layer.output]
         moments = given.variance, given.mean - self.shift(layer.input)
         variance, mean = (spec.channels.per_input(each, weight) for each in moments)
@@ -84,11 +96,21 @@ class Estimate:
         return made.noise * noise + made.offset * offset.square()
 
 
+def survey(model: nn.Module, batches: Sequence[Inputs]) -> Estimate:
+    """Measure a prepared model in float on a few batches. It is not changed."""
+    runtime, channels = runtime_of(model), follow_channels(model)
+    values = {*_rounded_values(runtime.plan), *channels.variables}
+    values.update(each for layer in channels.layers for each in (layer.input, layer.output))
+    with evaluating(model), torch.inference_mode(False):
+        statistics = measure(model, batches, values) if channels.variables else {}
+    return Estimate(runtime.plan, runtime.settings.target, channels, statistics)
+
+
 def _rounded(x: Tensor, fmt: Format | None) -> Tensor:
     return x if fmt is None else fmt.round(x, qparams_of(fmt, x))
 
 
-def rounded_values(plan: Plan) -> dict[Value, Format]:
+def _rounded_values(plan: Plan) -> dict[Value, Format]:
     assert plan.graph is not None
     found = {}
     for node in plan.graph.nodes:

@@ -1,38 +1,80 @@
 """The scales and shifts that were chosen, and writing them into a model."""
 
+import warnings
+from collections.abc import Callable, Sequence
+
 import torch
 from torch import Tensor, nn
 
-from ...errors import ArgumentError
+from ...errors import ArgumentError, BitwrightWarning
 from ...graph.activations import function_of
+from ...graph.inputs import Inputs
 from ...graph.rescaled import Rescaled
-from ...plan.annotation import modules_by_path
+from ...graph.trace import evaluating
+from ...runtime.calibration import calibrate
 from ...runtime.install import uninstall
+from ...runtime.prepared import runtime_of
 from ..layers import TunableLayer, tunable_layers
+from ..loss import ValidationLoss
+from ..teacher import Teacher, snapshot
 
 # By "<module path>/<what>", a vector with a number for each channel. A tensor t becomes scale * (t - shift).
 # A layer has "input_scale", "input_shift", "output_scale" and "output_shift", and an activation "scale" and "shift".
 Rescaling = dict[str, Tensor]
+_MAX_FLOAT_LOSS = 1e-6
 
 
 @torch.no_grad()
-def apply_rescaling(model: nn.Module, rescaling: Rescaling) -> None:
-    """Change a prepared model's parameters and activations. It is a float model afterwards, to be prepared again."""
-    layers = {site.module: layer for site, layer in tunable_layers(model).items()}
+def rescale_if_better(
+    model: nn.Module, rescaling: Rescaling, prepare: Callable[[], object], batches: Sequence[Inputs]
+) -> tuple[float, float] | None:
+    """Rescale a prepared model, and return its calibrated loss before and after. If that is no lower, undo it."""
+    modules = {
+        path: runtime_of(model).modules[path] for key in rescaling if (path := key.removesuffix("/scale")) != key
+    }
+    tensors = [(x, x.clone()) for x in (*model.parameters(), *model.buffers())]
+    with evaluating(model):
+        loss = ValidationLoss(Teacher(model, snapshot(model)), batches)
+        calibrate(model, batches)
+        before = loss()
+    rescale(model, rescaling, prepare)
+    with evaluating(model):
+        with runtime_of(model).measuring():
+            is_same = loss() < _MAX_FLOAT_LOSS
+        calibrate(model, batches)
+        after = loss()
+    if is_same and after < before:
+        return before, after
+    if not is_same:
+        message = "Equalization would change this model's outputs, so it is left out. Pass --no-equalize to skip it."
+        warnings.warn(message, BitwrightWarning, stacklevel=1)
+    uninstall(model)
+    for x, old in tensors:
+        x.copy_(old)
+    for path, module in modules.items():
+        model.set_submodule(path, module)
+    prepare()
+    return None
+
+
+@torch.no_grad()
+def rescale(model: nn.Module, rescaling: Rescaling, prepare: Callable[[], object]) -> None:
+    """Change a prepared model's parameters and activations, and `prepare` it again."""
+    runtime, layers = runtime_of(model), {site.module: layer for site, layer in tunable_layers(model).items()}
     by_path: dict[str, dict[str, Tensor]] = {}
     for key, vector in rescaling.items():
         path, _, name = key.rpartition("/")
         by_path.setdefault(path, {})[name] = vector
     uninstall(model)
-    modules = modules_by_path(model)
     for path, own in by_path.items():
+        module = runtime.modules.get(path, model)
         if path in layers and _fits(layers[path], own):
-            _rescale_layer(layers[path], modules[path], own)
-        elif "scale" in own and path in modules and (function := function_of(modules[path])):
-            like = next(model.parameters())
-            model.set_submodule(path, Rescaled(function, own["scale"], own.get("shift")).to(like.device).eval())
+            _rescale_layer(layers[path], module, own)
+        elif "scale" in own and (function := function_of(module)):
+            model.set_submodule(path, Rescaled(function, own["scale"], own.get("shift")).to(runtime.device).eval())
         else:
             raise ArgumentError(f"The resume file has scales for {path!r}, which is not this model's. Delete the file.")
+    prepare()
 
 
 def _fits(layer: TunableLayer, vectors: dict[str, Tensor]) -> bool:

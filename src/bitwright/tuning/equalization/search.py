@@ -1,27 +1,25 @@
 """Choose, for each layer's channels, the scales and shifts that lower the estimated loss and are worth their cost."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...graph.activations import Activation
-from ...graph.inputs import Inputs
 from ...graph.nodes import Value
 from ...graph.rescaled import GATED
-from ...graph.trace import evaluating
-from ...runtime.prepared import runtime_of
-from .channels import FIXED, Channels, Layer, follow_channels
-from .estimate import Estimate, Source, rounded_values
+from .channels import FIXED, Channels, Layer
+from .estimate import Estimate, Source
 from .rescaling import Rescaling
-from .statistics import measure
 
 MAX_OCTAVES = 7  # of a scale. NNIE undoes it with weights, whose range is under 8
-MAX_EXTRA_TRAFFIC = 0.06  # the share that new layers may add to the values that the network reads and writes
-_MIN_GAIN = 0.002  # of the whole loss, for one change
+MAX_EXTRA_TRAFFIC = 0.08  # the share that new layers may add to the values that the network reads and writes
+# A change must remove this share of the whole loss, and this many times the share that it adds to the traffic.
+_MIN_GAIN, _GAIN_FOR_TRAFFIC = 0.003, 1.5
+_MIN_LOSS = 1e-4  # under this nothing is worth changing, as with 16 bits
 
 
 @dataclass(eq=False)
@@ -43,41 +41,43 @@ class _Option(NamedTuple):
     shift: Tensor | None
 
 
-def choose_rescaling(model: nn.Module, batches: Sequence[Inputs]) -> Rescaling:
-    """Measure a prepared model in float on a few batches. It is not changed."""
-    runtime, channels = runtime_of(model), follow_channels(model)
-    if not channels.variables:
-        return {}
-    values = {*rounded_values(runtime.plan), *channels.variables}
-    values.update(each for layer in channels.layers for each in (layer.input, layer.output))
-    with evaluating(model), torch.inference_mode(False):
-        statistics = measure(model, batches, values)
-    assert runtime.plan.graph is not None
-    moving = [node for node in runtime.plan.graph.nodes if node.op.weighted or node.op.pool or node.kind == "add"]
-    traffic = sum(math.prod(each.shape) for node in moving for each in node.inputs + node.outputs)
-    traffic += sum(5 * math.prod(each.input.shape) for each in channels.activations.values() if each.function in GATED)
-    with torch.no_grad(), torch.device("cpu"):
-        search = _Search(Estimate(runtime.plan, runtime.settings.target, channels, statistics), traffic)
+@torch.no_grad()
+def choose_rescaling(estimate: Estimate, uncentred: Collection[str] = ()) -> Rescaling:
+    """Leave the choices in the estimate too. Activations of the `uncentred` functions get no shift."""
+    with torch.device("cpu"):
+        search = _Search(estimate)
+        for unit in search.units:
+            unit.centred = [] if any(each.function in uncentred for each in unit.activations) else unit.centred
         while search.improve():
             pass
         return search.rescaling()
 
 
+def _traffic(estimate: Estimate) -> int:
+    """Return about how many values a chip reads and writes. A gate and its product pass over their tensor five times."""
+    assert estimate.plan.graph is not None
+    nodes = estimate.plan.graph.nodes
+    layers = [node for node in nodes if node.op.weighted or node.op.pool or node.kind == "add"]
+    sizes = [math.prod(each.shape) for node in layers for each in node.inputs + node.outputs]
+    return sum(sizes) + sum(5 * math.prod(node.outputs[0].shape) for node in nodes if node.kind in GATED)
+
+
 class _Search:
-    def __init__(self, estimate: Estimate, traffic: float) -> None:
-        self.estimate, self.budget = estimate, MAX_EXTRA_TRAFFIC * traffic
+    def __init__(self, estimate: Estimate) -> None:
+        self.estimate, self.traffic = estimate, _traffic(estimate)
         self.losses = {source: float(estimate.loss(source).sum()) for source in estimate.sources()}
         self.units = list(_units(estimate.channels, estimate, list(self.losses)))
 
     def improve(self) -> bool:
         """Make the change that gains most for its cost. Return False if none gains enough."""
-        needed, left = _MIN_GAIN * sum(self.losses.values()), self.budget - sum(each.cost for each in self.units)
+        total, left = sum(self.losses.values()), MAX_EXTRA_TRAFFIC - sum(each.cost for each in self.units)
         offers = [
-            (gain / (max(extra, 0) + 1e-3 * self.budget), unit, option)
+            (gain / price, unit, option)
             for unit in self.units
-            if self._loss(unit) > 3 * needed
+            if total > _MIN_LOSS and self._loss(unit) > 2 * _MIN_GAIN * total
             for gain, option in self._offers(unit)
-            if gain > needed and (extra := self._cost(unit, option) - unit.cost) <= left
+            if (extra := self._cost(unit, option) - unit.cost) <= left
+            and gain > total * (price := _MIN_GAIN + _GAIN_FOR_TRAFFIC * max(extra, 0))
         ]
         if not offers:
             return False
@@ -113,12 +113,14 @@ class _Search:
             self.estimate.shifts |= {} if option.shift is None else {value: option.shift}
 
     def _cost(self, unit: _Unit, option: _Option) -> float:
-        """Return how many more values the chip reads and writes."""
+        """Return the share that it adds to the traffic."""
         if option.shift is None and (option.scales == 1).all():
             return 0.0
         passes = [self.estimate.target.rescaling_passes(each.function) or (0, 0) for each in unit.activations]
         sizes = [math.prod(each.input.shape) for each in unit.activations]
-        return sum(each[option.shift is not None] * size for each, size in zip(passes, sizes, strict=True))
+        return (
+            sum(each[option.shift is not None] * size for each, size in zip(passes, sizes, strict=True)) / self.traffic
+        )
 
     def _options(self, unit: _Unit) -> list[_Option]:
         ones, found = torch.ones(len(unit.variables)), []
@@ -142,11 +144,14 @@ class _Search:
         """Yield scales that even out the tensors' maxima, or the rows of weights that share one range, or both."""
         estimate = self.estimate
         peaks = {each: estimate.samples(each)[:, :2].abs().amax(1) for each in unit.values if each in estimate.formats}
-        narrow = (each for each in unit.layers if each.tunable.spec.format.per != "channel" and each in estimate.weights)
+        narrow = (
+            each for each in unit.layers if each.tunable.spec.format.per != "channel" and each in estimate.weights
+        )
         rows = {layer.output: estimate.weight(layer)[0].abs().flatten(1).amax(1) for layer in narrow}
         by_peaks, by_rows = self._room(unit, peaks), self._room(unit, rows)
         for first, second in [(0.5, 0), (1, 0), *([(0, 0.5), (0, 1), (0.5, 0.5)] if rows else [])]:
-            yield (first * by_peaks + second * by_rows).floor().clamp(0, MAX_OCTAVES).exp2()
+            steps = ((first * by_peaks + second * by_rows) * estimate.target.scale_steps).floor()
+            yield (steps / estimate.target.scale_steps).clamp(0, MAX_OCTAVES).exp2()
 
     def _room(self, unit: _Unit, peaks: dict[Value, Tensor]) -> Tensor:
         """Return by how many octaves each variable can grow before it widens one of these tensors."""
@@ -177,7 +182,10 @@ def _units(channels: Channels, estimate: Estimate, sources: list[Source]) -> Ite
     sets = {value: set(own.tolist()) - {FIXED} for value, own in channels.variables.items()}
     groups: list[set[int]] = []
     for own in (sets[layer.output] for layer in channels.layers if layer.output in sets):
-        groups = [*(each for each in groups if each.isdisjoint(own)), own.union(*(each for each in groups if each & own))]
+        groups = [
+            *(each for each in groups if each.isdisjoint(own)),
+            own.union(*(each for each in groups if each & own)),
+        ]
     for group in groups:
         values = [value for value, own in sets.items() if not own.isdisjoint(group)]
         layers = [layer for layer in channels.layers if layer.output in values]
