@@ -44,7 +44,7 @@ def convert(model, folder, out="out", **options):
 
 def test_the_keywords_are_the_commands_flags():
     flags = {each.name for each in typer.main.get_command(cli.app).commands["convert"].params}
-    assert set(inspect.signature(bw.convert).parameters) == flags | {"progress"}
+    assert set(inspect.signature(bw.convert).parameters) == flags | {"progress", "evaluate"}
 
 
 def test_a_module_a_source_and_the_command_give_the_same_files(folder, tmp_path, capsys):

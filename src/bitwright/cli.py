@@ -103,7 +103,22 @@ def convert(
     ] = None,
     batch: Annotated[int, typer.Option(min=1, help="The most images at a time.")] = 32,
     augment: Annotated[bool, typer.Option(help="Mirror and shift the images in fine-tuning.")] = True,
-    labels: Annotated[Path | None, typer.Option(help="A CSV file or class folders, to report accuracy.")] = None,
+    labels: Annotated[
+        Path | None,
+        typer.Option(help="To score against: a CSV file or class folders; YOLO labels or COCO JSON; or masks."),
+    ] = None,
+    task: Annotated[
+        str | None,
+        typer.Option(
+            help="classification, detection, segmentation, embedding, image or other.", show_default="from the outputs"
+        ),
+    ] = None,
+    decode: Annotated[
+        str | None,
+        typer.Option(
+            help="A detector's layout: yolov5, yolov8, yolox or FILE.py:function.", show_default="from the outputs"
+        ),
+    ] = None,
     device: Device = None,
 ) -> None:
     """Fine-tune a float model without labels, write it for NNIE's mapper or as int8 ONNX, verify that, and report."""

@@ -19,12 +19,11 @@ from .console import for_stdout, remark, showing_progress
 from .conversion_inputs import Given, chosen_inputs, image_port
 from .conversion_options import Numbers, Size, chosen_framing, chosen_settings, parse_size
 from .errors import ArgumentError, BitwrightWarning
-from .graph.inputs import call_on_copy, tensors_in
+from .graph.inputs import tensors_in
 from .graph.signature import signature_of
 from .importers.modules import ImportedModel
 from .io.files import PathLike
 from .io.images import Framing, ImageBatches, find_images
-from .io.labels import read_labels
 from .io.memory import explaining_no_memory, require_memory
 from .io.ownership import Claim, append_record, files_in, is_ours, recorded_files, typed_path
 from .io.signals import stops_as_ctrl_c
@@ -34,22 +33,25 @@ from .plan.settings import Settings
 from .plan.target import Target
 from .preprocess import Preprocess
 from .reporting import Report
-from .reporting.measure import DETAILED_EXAMPLES, gives_classes, measured_report
-from .reporting.report import as_text, is_report
+from .reporting.measure import DETAILED_EXAMPLES, measured_report
+from .reporting.report import as_text, evaluation_text, is_report
 from .runtime.batches import example_count, moved, varied
 from .runtime.calibration import calibrate
 from .runtime.install import install, uninstall
 from .runtime.migration import follow_checkpoint
 from .runtime.observers import range_names, saved_settings
 from .runtime.prepared import runtime_of
+from .tasks.evaluator import FloatModel
+from .tasks.scoring import Scoring, Wishes, evaluate_export, float_copy
+from .tasks.user_code import Decode, Evaluate
+from .tasks.verdict import Effort, judge
 from .torch_internals import tree_map_only
 from .tuning.cudnn import without_cudnn
-from .tuning.finetune import Finetuning, finetune
+from .tuning.finetune import finetune
 from .tuning.layout import choose_layout
 from .tuning.mixed_precision import most_sensitive_modules, overrides_for
 from .tuning.run import resume_claim
 
-_FEW_EXAMPLES, _POOR_SQNR = 20, 6.0  # at 6 dB, the error is half the size of the outputs
 _OTHER, _SMALLER = "another --out or --name", "Give a smaller --batch or --size."
 
 
@@ -94,6 +96,9 @@ def convert(
     batch: int = 32,
     augment: bool = True,
     labels: PathLike | None = None,
+    task: str | None = None,
+    decode: str | Decode | None = None,
+    evaluate: Evaluate | None = None,
     device: torch.device | str | None = None,
     progress: bool = True,
 ) -> Conversion:
@@ -123,7 +128,13 @@ def convert(
         input: By name, what the model's other inputs get: a folder of images, an array or its file, or numbers.
         steps: As for `finetune`, as is `augment`. 0 only calibrates.
         batch: The most images at a time.
-        labels: A table or class folders, for accuracy in the report.
+        labels: To score against: a table or class folders; a folder of YOLO labels, a dataset's .yaml or a COCO
+            .json; or a folder of masks. Without them the loss is estimated from the float model.
+        task: "classification", "detection", "segmentation", "embedding", "image" or "other". By default it is guessed.
+        decode: A detector's layout: "yolov5", "yolov8" or "yolox". Or a function, or "FILE.py:function", from the
+            outputs for one image to its corners in the input's pixels, scores and classes, after NMS.
+        evaluate: Takes the place of those three. It gets a function from a preprocessed batch to the model's outputs,
+            once for the float model and once for the files, and returns a number where higher is better.
         device: By default the GPU, if there is one.
         progress: Whether to show bars and remarks.
     """
@@ -139,7 +150,7 @@ def convert(
         ExitStack() as later,
     ):
         paths, sides = find_images(images), None if size is None else parse_size(size)
-        answers = None if labels is None else read_labels(typed_path(labels), images)
+        wishes = Wishes.checked(task, decode, evaluate, None if labels is None else typed_path(labels))
         outputs = (output,) if isinstance(output, str) else tuple(output or ())
         source = open_source(model, weights, classes, sides, outputs)
         later.enter_context(without_cudnn(source.model))
@@ -163,9 +174,8 @@ def convert(
         feeds = chosen_inputs(source.model, input, paths, framing, preprocess)
         settings, lines = replace(settings, preprocess=feeds.preprocess), [*feeds.lines, *filter(None, [source.check])]
         read += [*source.files, *(path for each in filter(None, feeds.feeds) for path in each.files)]
-        for each in [claim] if steps == 0 else [claim, resume_claim(resume, _OTHER)]:
-            with claimed(each):
-                each.protect([*read, *(answers.by_image if answers else ())])
+        _protect(claims := [claim] if steps == 0 else [claim, resume_claim(resume, _OTHER)], read)
+        original = float_copy(source.model, lambda: open_source(model, weights, classes, sides, outputs).model)
 
         with distributed.joined_job(chosen_device) as where, showing_progress(leads := distributed.rank() == 0):
             remark("\n".join(lines))
@@ -175,11 +185,11 @@ def convert(
             example = moved(batches.load(paths[:1]), where)
             network = _prepared(source, settings, example, moved(batches.load(paths[:1] * min(batches.size, 2)), where))
             _check_network_fits(network, min(batches.size, len(own)))
+            float_model = FloatModel(original, where, preprocess, feeds.feeds.index(None))
+            scoring = Scoring(float_model, replace(batches, paths=paths), images, wishes)
+            if scoring.labels:
+                _protect(claims, list(scoring.labels))
             _dry_run(export_files, network, example, claim, name, source.any_batch)
-            scored = None
-            if answers is not None:
-                numbered = answers.numbered(_class_count(network, example))
-                scored = replace(batches, paths=sorted(numbered), labels=numbered)
             if high_precision:
                 widened = _widen(network, example, batches, high_precision)
                 lines.append(f"16 bits for: {', '.join(path or '(model)' for path in widened) or 'nothing'}")
@@ -194,16 +204,26 @@ def convert(
         with _resumable(resume), claimed(claim), staged(folder) as scratch:
             export = export_files(network, example, scratch, name, tuned.calibration, source.any_batch)
             detailed = min(max(sum(map(example_count, tuned.held_out)) // 4, 2), DETAILED_EXAMPLES)
-            report = measured_report(network, scored or tuned.held_out, detailed)
-            report = replace(report, **settings.target.report_fields(export))
+            report = measured_report(network, scoring.class_batches() or tuned.held_out, detailed)
+            evaluation = evaluate_export(scoring.evaluator(tuned.held_out), settings.target, export, network, where)
+            can_widen = settings.target.high_precision() not in (None, settings.target)
+            verdict = judge(evaluation, Effort(len(paths), tuned.steps, can_widen, high_precision))
+            report = replace(report, evaluation=evaluation, verdict=verdict, **settings.target.report_fields(export))
             report.save(scratch / f"{name}.report.html")
             report.save(scratch / f"{name}.report.json")
         if steps != 0 and resume_claim(resume).find_ours():
             resume.unlink()
         export = _relocated(export, scratch, folder)
-        lines += _verdict(report, None if steps == 0 else tuned)
+        lines += [as_text(report, by_layer=False), ""]
+        if steps != 0:
+            lines.append(
+                f"{tuned.steps} steps took the held-out error from {tuned.calibrated_error:.2g} to {tuned.error:.2g}."
+            )
         lines.append(settings.target.describe_export(export, where))
     lines.append(f"Each layer's figures are in {folder / f'{name}.report.html'}.")
+    lines += ["", evaluation_text(evaluation), "", str(verdict)]
+    if not verdict.fine:
+        warnings.warn(" ".join([f"The export is not fine. {verdict.reason}", *verdict.advice]), BitwrightWarning, 2)
     return Conversion(network, report, export, "\n".join(lines))
 
 
@@ -259,6 +279,12 @@ def export_claim(target: Target, folder: Path, name: str, other: str) -> Claim:
     return Claim(folder, [*target.replaced_paths(name), *reports], find_ours, other, seal=seal)
 
 
+def _protect(claims: list[Claim], read: list[Path]) -> None:
+    for each in claims:
+        with claimed(each):
+            each.protect(read)
+
+
 def _check_batch_fits(framing: Framing, count: int) -> None:
     """Preprocessing holds three float copies of a batch."""
     needed = 3 * 4 * count * framing.channels * framing.height * framing.width
@@ -309,16 +335,6 @@ def _dry_run(
     runtime.observers.reset(torch.zeros_like(runtime.observers.min_max))
 
 
-@torch.no_grad()
-def _class_count(network: nn.Module, example: Any) -> int:
-    with runtime_of(network).quantization(False):
-        outputs = tensors_in(call_on_copy(network, tuple(tensors_in(example))))
-    if not gives_classes(outputs, 1):
-        shapes = [list(y.shape) for y in outputs]
-        raise ArgumentError(f"--labels needs a classifier, and this model's outputs are {shapes}. Leave it out.")
-    return outputs[0].shape[1]
-
-
 def _widen(network: nn.Module, example: Any, batches: ImageBatches, count: int) -> list[str]:
     """Plan the network's graph again, with wide inputs for its most sensitive modules. Return their paths."""
     runtime = runtime_of(network)
@@ -364,22 +380,3 @@ def _relocated(export: Any, scratch: Path, folder: Path) -> Any:
         return export
     paths = {key: each for key, each in vars(export).items() if isinstance(each, Path) and each.is_relative_to(scratch)}
     return replace(export, **{key: folder / each.relative_to(scratch) for key, each in paths.items()})
-
-
-def _verdict(report: Report, tuned: Finetuning | None) -> list[str]:
-    lines = [as_text(report, by_layer=False), ""]
-    if report.examples < _FEW_EXAMPLES:
-        lines.append(
-            f"Figures from {report.examples} images are rough. With hundreds in --images, more are held out for them."
-        )
-    if (sqnr := report.stages[-1].sqnr) is not None and sqnr < _POOR_SQNR:
-        message = (
-            f"Rounding changes the outputs greatly: their SQNR is {sqnr:.1f} dB. Check --mean, --std, --scale and the "
-            "images. If they are right, the report names the layers that lose most."
-        )
-        warnings.warn(message, BitwrightWarning, stacklevel=3)
-    if tuned is not None:
-        lines.append(
-            f"{tuned.steps} steps took the held-out error from {tuned.calibrated_error:.2g} to {tuned.error:.2g}."
-        )
-    return lines

@@ -24,6 +24,7 @@ from ..runtime.batches import split_batch
 from ..runtime.prepared import runtime_of, unwrapped
 from .export import Export, write_onnx
 from .marks import BatchError
+from .running import ExportRunner, as_file_takes
 
 _VERIFIED_IMAGES = 8
 _MAX_BYTES = 2048 * MIB  # protobuf's own limit
@@ -89,9 +90,7 @@ class Int8(Target):
         keep_names: bool = False,
     ) -> Export:
         inputs = [x.to(tensors_in(example)[0].device) for x in tensors_in(calibration[0] if calibration else example)]
-        if (signature := signature_of(model)) is not None:  # the file takes what its source took
-            pairs = zip(inputs, signature.inputs, strict=True)
-            inputs = [x.permute(0, 2, 3, 1) if port.is_planar(x) else x for x, port in pairs]
+        inputs = as_file_takes(inputs, signature_of(model))
         write = partial(export_onnx, model, path=folder / f"{name}.onnx", keep_names=keep_names)
         if any_batch:
             try:
@@ -99,6 +98,9 @@ class Int8(Target):
             except BatchError:  # if the batch was not the cause after all, it is raised again
                 pass
         return write(split_batch(tuple(inputs), 1)[0], dynamic_batch=False)
+
+    def load_export(self, export: Export, model: nn.Module, device: torch.device) -> ExportRunner:
+        return ExportRunner(export, signature_of(model))
 
     def describe_export(self, export: Export, device: torch.device) -> str:
         lines = [

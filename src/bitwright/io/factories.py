@@ -26,10 +26,7 @@ _INIT = "__init__.py"
 def from_factory(module: str, name: str) -> nn.Module:
     """Call `name`, which may have dots, or copy it if it is a model."""
     with _as_script(module):
-        factory: Any = _imported(module)
-        for part in name.removesuffix("()").split("."):
-            if (factory := getattr(factory, part, None)) is None:
-                raise ArgumentError(f"{module} has nothing named {name!r}. Check the spelling.")
+        factory = named_in(module, name)
         if isinstance(factory, nn.Module):
             return copy.deepcopy(factory)
         try:
@@ -43,6 +40,16 @@ def from_factory(module: str, name: str) -> nn.Module:
             "and gives a model."
         )
     return model
+
+
+def named_in(module: str, name: str) -> Any:
+    """Import a module or a file, and return what it calls `name`."""
+    with _as_script(module):
+        found: Any = _imported(module)
+        for part in name.removesuffix("()").split("."):
+            if (found := getattr(found, part, None)) is None:
+                raise ArgumentError(f"{module} has nothing named {name!r}. Check the spelling.")
+    return found
 
 
 @contextmanager

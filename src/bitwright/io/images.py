@@ -22,7 +22,7 @@ from .kinds import Kind, expecting
 SUFFIXES = frozenset(
     {".bmp", ".gif", ".jfif", ".jpe", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 )
-_FORMATS = ["BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP"]  # whatever the suffix claims
+FORMATS = ["BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP"]  # whatever the suffix claims
 MAX_PIXELS = 150_000_000
 MAX_FILES = 5_000_000
 MAX_DEPTH = 32
@@ -72,14 +72,18 @@ class Crop:
     fill: tuple[int, ...] = (0,)
 
     def __call__(self, image: Image.Image, size: tuple[int, int]) -> Image.Image:
-        resized = self._resized(image.size, [math.floor(side / self.share) for side in size])
+        resized, (left, top) = self.place(image.size, size)
         if math.prod(resized) > MAX_PIXELS:
             raise ValueError(f"resized for its crop, it would have over {MAX_PIXELS:,} pixels")
         image = image.resize((resized[0], resized[1]), Image.Resampling[self.interpolation.upper()])
-        left, top = ((a - b) // 2 if a > b else -round((b - a) / 2) for a, b in zip(size, resized, strict=True))
         canvas = Image.new(image.mode, size, (self.fill * 3)[: len(image.getbands())] if self.mode == "border" else 0)
         canvas.paste(image, (left, top))
         return canvas
+
+    def place(self, own: tuple[int, int], size: tuple[int, int]) -> tuple[list[int], list[int]]:
+        """Return the width and height to which an image is resized, and where its left and top then go."""
+        resized = self._resized(own, [math.floor(side / self.share) for side in size])
+        return resized, [(a - b) // 2 if a > b else -round((b - a) / 2) for a, b in zip(size, resized, strict=True)]
 
     def _resized(self, size: tuple[int, int], wanted: list[int]) -> list[int]:
         if self.mode == "squash":
@@ -159,7 +163,7 @@ def open_image(path: Path, formats: Sequence[str]) -> Image.Image:
 
 def _open(path: Path, mode: str) -> Image.Image:
     try:
-        with warnings.catch_warnings(action="ignore"), open_image(path, _FORMATS) as file:
+        with warnings.catch_warnings(action="ignore"), open_image(path, FORMATS) as file:
             if file.width * file.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             image = ImageOps.exif_transpose(file)

@@ -93,9 +93,9 @@ def _from_table(path: Path, images: Path) -> dict[Path, str]:
     first, file_column = _first_record(path, rows)
     label_column = _label_column(path, rows[:first], rows[first:], file_column)
     records = [(line, _cell(row, file_column), _composed(_cell(row, label_column))) for line, row in rows[first:]]
-    finders = [_Finder(path.parent, searches=False)]
-    finders += [_Finder(folder) for folder in (path.with_suffix(""), images) if folder.is_dir()]
-    finders.append(_Finder(Path(), searches=False))
+    finders = [ImageFinder(path.parent, searches=False)]
+    finders += [ImageFinder(folder) for folder in (path.with_suffix(""), images) if folder.is_dir()]
+    finders.append(ImageFinder(Path(), searches=False))
     finder = max(finders, key=lambda each: sum(each.find(name) is not None for _, name, _ in records[:200]))
     labels: dict[Path, str] = {}
     doubt = None
@@ -196,7 +196,7 @@ def _label_column(path: Path, header: Rows, records: Rows, file_column: int) -> 
     )
 
 
-class _Finder:
+class ImageFinder:
     """Finds an image by the end of its path, so that tables from other machines work.
 
     Without `searches`, the path must lead from the folder to the image as it is written.

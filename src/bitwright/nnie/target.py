@@ -29,6 +29,7 @@ from .lowering import spec_for
 from .lowering.convolution import is_depthwise
 from .patterns import join_for_nnie
 from .preprocess import split_scale
+from .running import ExportRunner
 from .simulator import Simulator, compare_with_float
 from .written import export_names, exported_files, record_export
 
@@ -98,6 +99,9 @@ class NNIE(Target):
             settings = runtime_of(model).settings
             return write_mapper_files(model, example, folder, name, settings, None, yuv, keep_names, writes_host=False)
         return export_nnie(model, example, folder, name=name, calibration=calibration, yuv=yuv, keep_names=keep_names)
+
+    def load_export(self, export: Export, model: nn.Module, device: torch.device) -> ExportRunner:
+        return ExportRunner(export, model, device)
 
     def describe_export(self, export: Export, device: torch.device) -> str:
         simulator = Simulator(export.cfg)

@@ -81,6 +81,10 @@ class QuantSpec:
             raise ArgumentError('A rewrite runs on rounded inputs. Pass inputs="own" with it.')
 
 
+class CannotRun(ExportError):
+    """An export's files cannot be run from the model's inputs to its outputs. The text gives the cause."""
+
+
 TARGETS: dict[str, type["Target"]] = {}
 
 
@@ -161,6 +165,15 @@ class Target(ABC):
         ranges, and is empty in a dry run. `any_batch` is False if the model is known to take only one image at a time.
         """
         raise ExportError(f"{self!r} has no exporter. Give its class an export method.")
+
+    def load_export(
+        self, export: Any, model: nn.Module, device: torch.device
+    ) -> Callable[[Sequence[Tensor]], list[Tensor]]:
+        """Return a function that runs the finished files, from a batch of the model's inputs to all its outputs.
+
+        `convert` scores that. Without it, `convert` scores the prepared `model`, and says so.
+        """
+        raise CannotRun(f"{self!r} has no load_export method")
 
     def describe_export(self, export: Any, device: torch.device) -> str:
         """Return what `convert` tells the user of the finished files."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from ..nnie.cost import Cost
 from ..nnie.precedents import Form
+from ..tasks.figures import Evaluation, Verdict
 
 # A histogram counts magnitudes in half octaves, from this far below the largest level to this far above it.
 OCTAVES_BELOW, OCTAVES_ABOVE, BINS = 14, 2, 32
@@ -84,3 +85,6 @@ class Figures:
     # Of the files that `convert` wrote for NNIE.
     cost: Cost | None = None
     forms: list[Form] = field(default_factory=list)
+    # From `convert`.
+    evaluation: Evaluation | None = None
+    verdict: Verdict | None = None

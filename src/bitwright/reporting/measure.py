@@ -32,6 +32,7 @@ from ..runtime.batches import (
 from ..runtime.executors import Callbacks, LayerWeights
 from ..runtime.observers import StepQParams
 from ..runtime.prepared import Runtime, require_plain, runtime_of, unwrapped
+from ..tasks.classification import are_probabilities, gives_classes
 from ..tuning.cudnn import without_cudnn
 from ..tuning.loss import squared_errors
 from ..tuning.sensitivity import sensitivities
@@ -128,18 +129,9 @@ class OutputTally:
         return [cosine(sums) for (name, figure), sums in self.sums.items() if name == last and isinstance(figure, int)]
 
 
-def gives_classes(outputs: list[Tensor], count: int) -> bool:
-    """Return whether the one output is a row of scores for each example."""
-    if len(outputs) != 1 or not outputs[0].is_floating_point():
-        return False
-    shape = outputs[0].shape
-    return len(shape) > 1 and shape[0] == count and shape[1] > 1 and math.prod(shape[2:]) == 1
-
-
 def _log_probabilities(scores: Tensor) -> Tensor:
     scores = scores.flatten(1).float()
-    is_softmax = bool((scores >= 0).all()) and bool(((scores.sum(1) - 1).abs() < 1e-2).all())
-    return (scores.clamp(min=1e-30).log() if is_softmax else scores).log_softmax(1)
+    return (scores.clamp(min=1e-30).log() if are_probabilities(scores) else scores).log_softmax(1)
 
 
 class TensorTally:

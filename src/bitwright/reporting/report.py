@@ -15,6 +15,8 @@ from ..io.files import MIB, PathLike, read_text
 from ..io.ownership import file_claim, typed_path
 from ..io.staging import claimed, staged
 from ..nnie.cost import COLUMNS
+from ..tasks.figures import Evaluation
+from ..tasks.views import hue_of
 from .figures import BINS, OCTAVES_ABOVE, OCTAVES_BELOW, Figures, Histogram
 
 FORMAT, VERSION = "bitwright report", 2
@@ -143,6 +145,27 @@ def stage_table(report: Figures) -> Content:
     return Content(["Model", *shown], rows, list(shown))
 
 
+def evaluation_title(found: Evaluation) -> str:
+    if found.truth == "function":
+        return f"By your function {found.description}"
+    truth = "labels" if found.truth == "labels" else "the float model"
+    return f"Task: {found.task}, read as {found.description}. Against {truth}, on {found.images} images"
+
+
+def evaluation_table(found: Evaluation) -> Content:
+    style, header = ".4g" if found.truth == "function" else ".4f", [each.name for each in found.metrics]
+    header = [name.capitalize() if name.islower() else name for name in header]
+    rows = [
+        ["Float", *(_figure(each.original, style) for each in found.metrics)],
+        [found.source or "Quantized", *(_figure(each.quantized, style) for each in found.metrics)],
+    ]
+    return Content(["Model", *header], rows[found.truth == "float" :], header)
+
+
+def evaluation_text(found: Evaluation) -> str:
+    return "\n".join([table(evaluation_title(found), *evaluation_table(found)), *found.notes])
+
+
 def _layer_table(report: Figures) -> Content:
     header = [f"{stage.name}: {figure}" for stage in report.stages[1:] for figure in ("cosine", "dB")]
     inputs = {each.site: each for each in report.histograms if each.kind == "activation"}
@@ -202,6 +225,10 @@ def as_text(report: Figures, by_layer: bool = True) -> str:
         parts.append(table(f"The outputs, on {report.examples} examples", *stage_table(report)))
     if report.output_cosines and by_layer:
         parts.append("Cosine to the float outputs: " + ", ".join(f"{each:.5f}" for each in report.output_cosines))
+    if report.evaluation is not None and by_layer:
+        parts.append(evaluation_text(report.evaluation))
+    if report.verdict is not None and by_layer:
+        parts.append(str(report.verdict))
     return "\n\n".join(parts)
 
 
@@ -229,6 +256,9 @@ def as_html(report: Figures) -> str:
         outline=_outline,
         levels=_levels,
         by_reason=by_reason,
+        evaluation_title=evaluation_title,
+        evaluation_table=evaluation_table,
+        hue=hue_of,
         doubtful=_form_table(report),
         costs=lambda most: Content(COLUMNS, report.cost.rows(most) if report.cost else [], COLUMNS[2:]),
     )

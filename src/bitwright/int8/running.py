@@ -1,0 +1,31 @@
+"""Run an export from its file, on the model's own inputs."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..graph.signature import Signature
+from ..runtime.batches import split_batch
+from .export import Export
+
+
+def as_file_takes(inputs: Sequence[Tensor], signature: Signature | None) -> list[Tensor]:
+    """The file takes what its source took, which may be channels-last images."""
+    if signature is None:
+        return list(inputs)
+    return [x.permute(0, 2, 3, 1) if port.is_planar(x) else x for x, port in zip(inputs, signature.inputs, strict=True)]
+
+
+class ExportRunner:
+    def __init__(self, export: Export, signature: Signature | None) -> None:
+        from .session import Session
+
+        self.session, self.signature, self.takes_batches = Session(export.path), signature, export.dynamic_batch
+
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        given = tuple(as_file_takes(inputs, self.signature))
+        if self.takes_batches:
+            return self.session(given)
+        rows = map(self.session, split_batch(given, 1))
+        return [torch.cat([torch.atleast_1d(y) for y in each]) for each in zip(*rows, strict=True)]

@@ -1,0 +1,74 @@
+"""The verdict: whether an export is fine, why, and what to try next."""
+
+from dataclasses import dataclass
+
+from .detection import Detection
+from .figures import Evaluation, Verdict
+from .similarity import Embedding, ImageOutput, OutputError
+
+_ROUGH_IMAGES = 50
+_ENOUGH_TO_LEARN = 500
+_MAX_OUTPUT_ERROR = 0.5  # whatever the task, in case it was guessed wrongly
+_MIN_FLOAT_MAP = 0.02
+
+
+@dataclass(frozen=True)
+class Effort:
+    """What `convert` has done already, so that the advice is something else."""
+
+    images: int
+    steps: int
+    can_widen: bool  # whether the target has wider layers
+    wide_layers: int = 0
+
+
+def judge(found: Evaluation, effort: Effort, max_loss: float | None = None) -> Verdict:
+    """`max_loss` is the user's own limit. More loss never gives a milder verdict."""
+    limit = found.limit if max_loss is None else max_loss
+    rough = f" Figures from {found.images} images are rough." if 0 < found.images < _ROUGH_IMAGES else ""
+    original = found.metrics[0].original
+    if found.task == Detection.name and original is not None and original < _MIN_FLOAT_MAP:
+        reason = f"The float model itself has an mAP50 of only {original:.3f}, so the loss tells nothing."
+        return Verdict(
+            False, reason, [_INPUT, "Check --decode, and that the labels number the classes as the model does."]
+        )
+    fine, reason = found.loss <= limit, _reason(found, limit)
+    if fine and found.task != OutputError.name and (error := found.output_error or 0.0) > _MAX_OUTPUT_ERROR:
+        fine, reason = False, f"Rounding changes the outputs greatly, by {error:.0%} of their size."
+    advice = [] if fine else _cures(effort, max_loss is not None)
+    if found.truth == "float" and found.task not in (OutputError.name, Embedding.name, ImageOutput.name):
+        advice += ["To measure the loss, and not estimate it, give --labels."] * (not fine or bool(rough))
+    return Verdict(fine, reason + rough, advice)
+
+
+_INPUT = "Check that --mean, --std, --scale, --bgr and --letterbox are as in the model's training."
+
+
+def _reason(found: Evaluation, limit: float) -> str:
+    bound = "within" if found.loss <= limit else "over"
+    if found.task == OutputError.name:
+        return (
+            f"The outputs are {found.loss:.1%} from the float model's, {bound} the limit of {limit:.1%}. That is only "
+            "a loose guide to the task's own figure."
+        )
+    unit = " dB" if found.task == ImageOutput.name else ""
+    if found.loss <= 0:
+        return f"No {found.figure} is {'expected to be ' * (found.truth == 'float')}lost."
+    about = "an estimated " if found.truth == "float" and found.task != Embedding.name else ""
+    amount = f"{found.loss:.3g}" if found.truth == "function" else f"{found.loss:.3f}"
+    return f"It loses {about}{amount}{unit} of {found.figure}, {bound} the limit of {limit:.3g}{unit}."
+
+
+def _cures(effort: Effort, has_limit: bool) -> list[str]:
+    cures = [_INPUT]
+    if not effort.steps:
+        cures.append("Fine-tune: leave out --steps 0, or give more --steps.")
+    if effort.can_widen:
+        count = max(2 * effort.wide_layers, 4)
+        search = "" if has_limit else ", or --max-loss X to find the fewest that lose at most X"
+        cures.append(f"Give 16 bits to the layers that lose most: --high-precision {count}{search}.")
+    if effort.steps:
+        cures.append(f"Fine-tune for longer than these {effort.steps} steps: --steps {max(4 * effort.steps, 400)}.")
+    if effort.images < _ENOUGH_TO_LEARN:
+        cures.append(f"Put more in --images than these {effort.images}, like those that the chip will see.")
+    return cures
