@@ -229,9 +229,10 @@ def test_simulate_replaces_only_its_own_output(out, capsys):
 @pytest.mark.parametrize("link", [os.symlink, os.link])
 def test_our_own_image_is_not_replaced_when_it_is_an_input(earlier, photos, tmp_path, link):
     link(earlier / "model.calibration/00.png", photos / "linked.png")
+    classifier = tiny().append(nn.AdaptiveAvgPool2d(1))
     for call in (
         lambda: convert(photos, earlier),
-        lambda: convert(save_photos(tmp_path / "photos2"), earlier, labels=tmp_path / "labels.csv"),
+        lambda: convert(save_photos(tmp_path / "photos2"), earlier, classifier, labels=tmp_path / "labels.csv"),
         lambda: export(earlier, calibration=photos),
         lambda: export(earlier, calibration=photos.iterdir()),
     ):

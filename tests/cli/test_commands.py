@@ -284,7 +284,7 @@ def test_int8_keeps_the_ranges_that_the_weights_trained_with(run, tmp_path, phot
     command += ["--weights", tmp_path / "weights", "--steps", 0]
     assert run(*command)[0] == 0
     assert relative_error(Session(tmp_path / "model.onnx")([x])[0], model(x)) < 1e-3
-    assert "changes the outputs greatly" in run(*command, "--scale", 1)[1]
+    assert "Warning: The export is not fine" in run(*command, "--scale", 1)[1]
     save_file(calibrated(small(), x).state_dict(), tmp_path / "weights")
     code, text = run(*command)
     assert (code, "trained for NNIE" in text) == (2, True)

@@ -19,7 +19,7 @@ from ..graph.ultralytics_models import deployed
 from ..io.files import MIB, PathLike, read_bytes
 from ..io.ownership import file_claim, is_ours, typed_path
 from ..io.staging import claimed
-from ..plan.target import QuantSpec, Rewrite, Target
+from ..plan.target import CannotRun, QuantSpec, Rewrite, Target
 from ..runtime.batches import split_batch
 from ..runtime.prepared import runtime_of, unwrapped
 from .export import Export, write_onnx
@@ -100,6 +100,8 @@ class Int8(Target):
         return write(split_batch(tuple(inputs), 1)[0], dynamic_batch=False)
 
     def load_export(self, export: Export, model: nn.Module, device: torch.device) -> ExportRunner:
+        if not isinstance(export, Export):  # a subclass's own
+            raise CannotRun(f"{self!r} has no load_export method for its files")
         return ExportRunner(export, signature_of(model))
 
     def describe_export(self, export: Export, device: torch.device) -> str:

@@ -22,6 +22,8 @@ class ExportRunner:
     """Takes the model's inputs, and gives its outputs. The manifest says which blob is which."""
 
     def __init__(self, export: Export, model: nn.Module, device: torch.device) -> None:
+        if not isinstance(export, Export):  # a subclass's own
+            raise CannotRun("the target has no load_export method for its files")
         self.manifest, self.signature = json.loads(export.manifest.read_text("utf-8")), signature_of(model)
         self.places = [_place(each, "input") for each in self.manifest["inputs"]]
         if None in self.places:

@@ -12,6 +12,7 @@ from ..io.boxes import Objects
 from .boxes import Detections, overlaps
 
 _MATCH_IOU = 0.5
+_SHARPNESS, _SLOPE, _KNEE = 3, 0.75, 0.025  # fitted to labels; docs/evaluation.md has the table
 
 
 def coco_map(pairs: Sequence[tuple[Detections, Objects]]) -> dict[str, float]:
@@ -75,5 +76,12 @@ def _hits(found: Detections, exact: Detections, chances: Tensor) -> np.ndarray:
 
 
 def expected_loss(exact: Sequence[Detections], got: Sequence[Detections]) -> float:
-    chances = [each.scores.square() for each in exact]
-    return max(expected_ap(exact, exact, chances) - expected_ap(got, exact, chances), 0.0)
+    """Estimate how much mAP50 labels would show to be lost.
+
+    The drop in expected AP overstates that, since it takes the float model for the best that there can be. Among faint
+    boxes, and under little noise, a change is nearly as often for the better. So faint boxes count for less, and the
+    loss starts quadratically.
+    """
+    chances = [each.scores**_SHARPNESS for each in exact]
+    drop = max(expected_ap(exact, exact, chances) - expected_ap(got, exact, chances), 0.0)
+    return _SLOPE * drop**2 / (drop + _KNEE)
