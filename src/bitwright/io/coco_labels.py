@@ -9,7 +9,7 @@ from ..console import remark
 from ..errors import ArgumentError
 from .boxes import BoxLabels, Row
 from .files import MIB, read_text
-from .kinds import expecting
+from .kinds import Kind, expecting
 from .labels import ImageFinder
 from .placement import image_size
 
@@ -18,7 +18,7 @@ MAX_BYTES = 1024 * MIB
 
 def read_coco(path: Path, images: Path, classes: int | None) -> BoxLabels:
     """Classes are the categories in the order of their ids. The images are looked for near the file and in `images`."""
-    with expecting(path, "COCO annotations"):
+    with expecting(path, Kind.JSON):
         text = read_text(path, MAX_BYTES)
         try:
             return _labels(path, json.loads(text), images, classes)
