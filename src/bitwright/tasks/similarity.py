@@ -55,7 +55,7 @@ class ImageOutput(Task[Tensor]):
 class OutputError(Task[list[Tensor]]):
     """A result is all the outputs of a batch."""
 
-    name, figure, limit = "other", "output error", 0.25
+    name, figure, limit = "other", "output error", 0.3
     description = "plain tensors"
 
     def read(self, outputs: list[Tensor], count: int) -> list[list[Tensor]]:
