@@ -77,10 +77,18 @@ def convert(
         int | None, typer.Option(help="Of NNIE's activations and weights: 8 or 16.", show_default="8")
     ] = None,
     per: Annotated[
-        str | None, typer.Option(help="For int8, a weight scale per tensor, group or channel.", show_default="channel")
+        str | None,
+        typer.Option(help="A weight range per tensor or channel, or for int8 group.", show_default="channel"),
     ] = None,
     reduce_range: Annotated[bool, typer.Option("--reduce-range", help="For int8 on x86 CPUs without VNNI.")] = False,
     high_precision: Annotated[int, typer.Option(min=0, help="Give 16 bits to this many layers that gain most.")] = 0,
+    max_loss: Annotated[
+        float | None, typer.Option(help="The loss of mAP, accuracy or the like to accept. Finds the 16-bit layers.")
+    ] = None,
+    equalize: Annotated[bool, typer.Option(help="Even out the channels of activations, where that helps.")] = True,
+    stand_ins: Annotated[
+        bool, typer.Option("--stand-ins", help="Train a ReLU in for dearer activations, such as ReLU6.")
+    ] = False,
     output: Annotated[
         list[str] | None, typer.Option(help="End the network at this module, or tensor of the file. May be repeated.")
     ] = None,

@@ -18,6 +18,7 @@ from . import distributed
 from .console import for_stdout, remark, showing_progress
 from .conversion_inputs import Given, chosen_inputs, image_port
 from .conversion_options import Numbers, Size, chosen_framing, chosen_settings, parse_size
+from .conversion_tuning import Tuner, TuningOptions
 from .errors import ArgumentError, BitwrightWarning
 from .graph.inputs import tensors_in
 from .graph.signature import signature_of
@@ -29,6 +30,7 @@ from .io.ownership import Claim, append_record, files_in, is_ours, recorded_file
 from .io.signals import stops_as_ctrl_c
 from .io.sources import Source, open_source
 from .io.staging import claimed, rehearsed, staged
+from .nnie.cost import Cost
 from .plan.settings import Settings
 from .plan.target import Target
 from .preprocess import Preprocess
@@ -37,9 +39,8 @@ from .reporting.measure import DETAILED_EXAMPLES, measured_report
 from .reporting.report import as_text, evaluation_text, is_report
 from .runtime.batches import example_count, moved, varied
 from .runtime.calibration import calibrate
-from .runtime.install import install, uninstall
-from .runtime.migration import follow_checkpoint
-from .runtime.observers import range_names, saved_settings
+from .runtime.install import install
+from .runtime.observers import saved_settings
 from .runtime.prepared import runtime_of
 from .tasks.evaluator import FloatModel
 from .tasks.scoring import Scoring, Wishes, evaluate_export, float_copy
@@ -47,10 +48,8 @@ from .tasks.user_code import Decode, Evaluate
 from .tasks.verdict import Effort, judge
 from .torch_internals import tree_map_only
 from .tuning.cudnn import without_cudnn
-from .tuning.finetune import finetune
 from .tuning.layout import choose_layout
-from .tuning.mixed_precision import most_sensitive_modules, overrides_for
-from .tuning.resume import resume_claim
+from .tuning.resume import resume_claim, saved_recipe
 
 _OTHER, _SMALLER = "another --out or --name", "Give a smaller --batch or --size."
 
@@ -87,6 +86,9 @@ def convert(
     per: str | None = None,
     reduce_range: bool = False,
     high_precision: int = 0,
+    max_loss: float | None = None,
+    equalize: bool = True,
+    stand_ins: bool = False,
     output: Sequence[str] | str | None = None,
     yuv: bool | None = None,
     keep_names: bool = False,
@@ -119,8 +121,11 @@ def convert(
             Text may have fractions, as in "1/255".
         bgr: Whether the model takes BGR. `mean` and `std` are then in that order too.
         target: "nnie", which is the default, "int8", or a target object. `bits`, `per` and `reduce_range` set its
-            fields.
+            fields. Unless a checkpoint or a target object says otherwise, `per` is "channel".
         high_precision: How many of the most sensitive modules get 16-bit inputs and weights.
+        max_loss: How much of the task's figure may be lost. The fewest modules that meet it get 16 bits.
+        equalize: Whether to even out the channels of a float model's activations, which keeps its function.
+        stand_ins: Trains a ReLU in for dearer activations that are near enough to one.
         output: Modules, or tensors of the model's file, at which the exported network ends.
         yuv: For NNIE, makes the chip take YUV420SP. By default only if a source cfg says so.
         keep_names: Gives the export the names of the model's file. A Caffe model always keeps them.
@@ -140,7 +145,8 @@ def convert(
     """
     _check_arguments(images, out, name, steps, batch, high_precision)
     _check_types(labels=labels, output=output, grey=grey, bgr=bgr, augment=augment, keep_names=keep_names)
-    _check_types(yuv=yuv or False, letterbox=letterbox or False)
+    _check_types(yuv=yuv or False, letterbox=letterbox or False, equalize=equalize, stand_ins=stand_ins)
+    effort = TuningOptions(steps, augment, equalize, stand_ins, high_precision, max_loss)
     folder, images, model, weights = typed_path(out), typed_path(images), _expanded(model), _expanded(weights)
     with (
         stops_as_ctrl_c(),
@@ -159,7 +165,13 @@ def convert(
         saved = saved_settings(source.observers)
         options = {"bits": bits, "per": per, "reduce_range": reduce_range or None}
         inputs = {"mean": mean, "std": std, "scale": scale, "order": "BGR" if bgr else None}
-        settings = chosen_settings(source, saved, target, options, inputs, outputs, high_precision)
+        resume = folder / f"{name}.resume"
+        resumes = steps != 0 and bool(resume_claim(resume).find_ours())
+        recipe = saved_recipe(resume) if resumes else None
+        # Trained weights suit the rounding that they had. So do those in an older version's resume file.
+        is_trained = bool(source.observers) or (resumes and recipe is None)
+        effort = replace(effort, equalize=equalize and not is_trained)
+        settings = chosen_settings(source, saved, target, options, inputs, outputs, high_precision, is_trained)
         if settings.outputs and not settings.target.cuts_network and isinstance(source.model, ImportedModel):
             source.model.end_at(settings.outputs)
             settings = replace(settings, outputs=())
@@ -168,7 +180,7 @@ def convert(
         settings.target.check_image_size(framing.height, framing.width)
         yuv = source.yuv and "yuv" in settings.target.export_options if yuv is None else yuv
         export_files = _exporter(settings.target, {"yuv": yuv, "keep_names": keep_names})
-        resume, claim = folder / f"{name}.resume", export_claim(settings.target, folder, name, _OTHER)
+        claim = export_claim(settings.target, folder, name, _OTHER)
         read = [Path(each) for each in (model, weights, labels) if isinstance(each, str | os.PathLike)]
         paths = claim.inputs_among(images, paths)
         feeds = chosen_inputs(source.model, input, paths, framing, preprocess)
@@ -189,14 +201,10 @@ def convert(
             scoring = Scoring(float_model, replace(batches, paths=paths), images, wishes)
             if scoring.labels:
                 _protect(claims, list(scoring.labels))
-            _dry_run(export_files, network, example, claim, name, source.any_batch)
-            if high_precision:
-                widened = _widen(network, example, batches, high_precision)
-                lines.append(f"16 bits for: {', '.join(path or '(model)' for path in widened) or 'nothing'}")
-            if source.observers.keys() - {"settings"} and settings.target.exports_ranges:
-                _keep_ranges(network, source.observers)
+            price = partial(_dry_run, export_files, network, example, claim, name, source.any_batch)
+            tuner = Tuner(network, example, batches, effort, price)
             with _resumable(resume):
-                tuned = finetune(network, batches, steps=steps, augment=augment, checkpoint=resume)
+                tuned, evaluator = tuner.run(recipe, source.observers, resume, scoring.evaluator)
         if not leads:
             return Conversion(network, None, None, "")
 
@@ -205,16 +213,17 @@ def convert(
             export = export_files(network, example, scratch, name, tuned.calibration, source.any_batch)
             detailed = min(max(sum(map(example_count, tuned.held_out)) // 4, 2), DETAILED_EXAMPLES)
             report = measured_report(network, scoring.class_batches() or tuned.held_out, detailed)
-            evaluation = evaluate_export(scoring.evaluator(tuned.held_out), settings.target, export, network, where)
-            can_widen = settings.target.high_precision() not in (None, settings.target)
-            verdict = judge(evaluation, Effort(len(paths), tuned.steps, can_widen, high_precision))
+            evaluator = evaluator or scoring.evaluator(tuned.held_out)
+            evaluation = evaluate_export(evaluator, settings.target, export, network, where)
+            spent = Effort(len(paths), tuned.steps, tuner.can_widen, len(tuner.recipe.wide))
+            verdict = judge(evaluation, spent, max_loss)
             report = replace(report, evaluation=evaluation, verdict=verdict, **settings.target.report_fields(export))
             report.save(scratch / f"{name}.report.html")
             report.save(scratch / f"{name}.report.json")
         if steps != 0 and resume_claim(resume).find_ours():
             resume.unlink()
         export = _relocated(export, scratch, folder)
-        lines += [as_text(report, by_layer=False), ""]
+        lines += [as_text(report, by_layer=False), "", *tuner.finish(report.cost)]
         if steps != 0:
             lines.append(
                 f"{tuned.steps} steps took the held-out error from {tuned.calibrated_error:.2g} to {tuned.error:.2g}."
@@ -324,44 +333,17 @@ def _exporter(target: Target, flags: dict[str, Any]) -> Callable[..., Any]:
 
 def _dry_run(
     export: Callable[..., Any], network: nn.Module, example: Any, claim: Claim, name: str, any_batch: bool
-) -> None:
+) -> Cost | None:
     """Export with made-up ranges, so that whatever would stop the export does so before the long work."""
-    runtime = runtime_of(network)
+    runtime, cost = runtime_of(network), None
     calibrate(network, [example, tree_map_only(Tensor, varied, example)])  # the first image may be black
     if distributed.rank() == 0:
         quiet = warnings.catch_warnings(action="ignore", category=BitwrightWarning)
         with quiet, claimed(claim), rehearsed(claim.folder) as scratch:
-            export(network, example, scratch, name, [], any_batch)
+            written = export(network, example, scratch, name, [], any_batch)
+            cost = runtime.settings.target.report_fields(written).get("cost")
     runtime.observers.reset(torch.zeros_like(runtime.observers.min_max))
-
-
-def _widen(network: nn.Module, example: Any, batches: ImageBatches, count: int) -> list[str]:
-    """Plan the network's graph again, with wide inputs for its most sensitive modules. Return their paths."""
-    runtime = runtime_of(network)
-    wide = runtime.settings.target.high_precision()
-    assert wide is not None
-    paths = distributed.broadcast_object(most_sensitive_modules(network, batches, count))
-    settings = replace(runtime.settings, overrides=overrides_for(network, paths, wide))
-    uninstall(network)
-    install(network, example, settings, runtime.plan.graph)
-    return paths
-
-
-def _keep_ranges(network: nn.Module, stored: dict[str, Tensor]) -> None:
-    """Freeze the ranges of a checkpoint, which its weights have learned to suit."""
-    stored = follow_checkpoint(runtime_of(network), stored)
-    observers = runtime_of(network).observers
-    if set(observers.names) == range_names(stored):
-        observers.load_state_dict({key: x for key, x in stored.items() if key != "settings"}, strict=False)
-        if observers.has_ranges():
-            observers.freeze()
-            remark("Keeping the ranges that the model was trained with.")
-    else:
-        message = (
-            "The ranges in --weights are for another target or other overrides, so new ones are measured. "
-            "To keep them, prepare the model as in training, load it, and export it from Python."
-        )
-        warnings.warn(message, BitwrightWarning, stacklevel=3)
+    return cost
 
 
 @contextmanager

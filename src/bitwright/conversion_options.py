@@ -58,10 +58,13 @@ def chosen_settings(
     input_options: dict[str, Any],
     outputs: tuple[str, ...],
     high_precision: int,
+    is_trained: bool,
 ) -> Settings:
     """Return the settings to prepare with. An option of None was not given."""
     trained, overrides = (None, {}) if saved is None else saved.targets()
     chosen = _target(target, {key: each for key, each in target_options.items() if each is not None}, trained)
+    if isinstance(chosen, NNIE) and not (is_trained or target_options["per"] or isinstance(target, Target)):
+        chosen = replace(chosen, per="channel")
     if (
         trained is None
         and isinstance(chosen, NNIE)
@@ -69,7 +72,7 @@ def chosen_settings(
         and not isinstance(target, Target)
     ):
         chosen = replace(chosen, bits=source.bits or chosen.bits)
-        overrides = {glob.escape(path): NNIE(16) for path in source.wide}
+        overrides = {glob.escape(path): NNIE(16, chosen.per) for path in source.wide}
     if high_precision and chosen.high_precision() is None:
         raise ArgumentError(f"--high-precision needs wider activations, which {chosen!r} lacks. Leave it out.")
     if high_precision and chosen.high_precision() == chosen:

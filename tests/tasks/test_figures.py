@@ -47,7 +47,9 @@ def test_a_classifiers_estimate_is_what_labels_from_its_probabilities_show():
     got, labels = exact + torch.randn_like(exact), exact.softmax(1).multinomial(1)[:, 0]
     lost = (exact.argmax(1) == labels).float().mean() - (got.argmax(1) == labels).float().mean()
     for form in (lambda y: y, lambda y: y.softmax(1)):
-        assert Classification(form(exact)).against_float(form(exact), form(got))[1] == pytest.approx(float(lost), abs=0.01)
+        assert Classification(form(exact)).against_float(form(exact), form(got))[1] == pytest.approx(
+            float(lost), abs=0.01
+        )
 
 
 def test_miou_and_its_estimate():

@@ -10,6 +10,7 @@ import bitwright as bw
 from bitwright.formats.base import qparams_of
 from bitwright.nnie import Preprocess
 from bitwright.nnie.calibration import cover
+from bitwright.runtime.prepared import runtime_of
 from bitwright.tuning import gptq
 from bitwright.tuning.gptq import compensated, round_layer
 from bitwright.tuning.layers import tunable_layers
@@ -98,7 +99,12 @@ def test_sensitivity_matches_rounding_one_layer_at_a_time(device):
 
 def widened(model, x, count):
     narrow = bw.prepare(copy.deepcopy(model), x)
-    overrides = overrides_for(narrow, most_sensitive_modules(benefits_of_widening(narrow, [x]), count), bw.NNIE(16))
+    overrides = overrides_for(
+        narrow,
+        runtime_of(narrow).settings,
+        most_sensitive_modules(benefits_of_widening(narrow, [x]), count),
+        bw.NNIE(16),
+    )
     rows = bw.report(bw.prepare(copy.deepcopy(model), x, overrides=overrides)).rows
     return {row.site.split(",")[0] for row in rows if row.format == "GFPQ-16"}
 

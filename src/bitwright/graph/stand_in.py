@@ -30,12 +30,12 @@ def activations_as_in(model: nn.Module, state: Mapping[str, Any]) -> Iterator[No
     old, modules = {}, dict(model.named_modules(remove_duplicate=False))
     for key, x in state.items():
         path, _, name = key.rpartition(".")
-        if name in ("equalized_scale", "relu_stands_in") and isinstance(x, Tensor) and path and path in modules:
-            if (function := function_of(modules[path])) is not None:
-                shift = torch.zeros(x.shape) if f"{path}.equalized_shift" in state else None
-                new = StandIn() if name == "relu_stands_in" else Rescaled(function, torch.ones(x.shape), shift)
-                old[path] = modules[path]
-                model.set_submodule(path, new.to(next(model.parameters(), x).device).train(old[path].training))
+        is_mark = name in ("equalized_scale", "relu_stands_in") and isinstance(x, Tensor) and path in modules
+        if is_mark and path and (function := function_of(modules[path])) is not None:
+            shift = torch.zeros(x.shape) if f"{path}.equalized_shift" in state else None
+            new = StandIn() if name == "relu_stands_in" else Rescaled(function, torch.ones(x.shape), shift)
+            old[path] = modules[path]
+            model.set_submodule(path, new.to(next(model.parameters(), x).device).train(old[path].training))
     try:
         yield
     except BaseException:

@@ -99,10 +99,11 @@ class WeightBatch:
         for weight, shape in zip(self.weights, index.shapes, strict=True):
             if weight.shape != shape or weight.dtype == torch.float64 or not has_dense_rows(weight):
                 return
-        tables = [constants[name] for name in ("picks", "eps", "table", "owners", "sharers", "min_shares")]
+        picks, eps, table, owners = [constants[name] for name in ("picks", "eps", "table", "owners")]
+        ranges = constants["sharers"], constants["min_shares"], index.is_affine, scales[constants["input_rows"]]
         with torch.no_grad():
             self.joined, self.folds, self.qparams = kernel.fold_and_round(
-                self.weights, self.vectors, *tables, index.is_affine, scales[constants["input_rows"]], dtype
+                self.weights, self.vectors, picks, eps, table, owners, *ranges, dtype
             )
         # On a GPU, two more launches for each layer would cost more than the bytes are worth.
         self.keeps_codes = self.joined.is_cpu and not torch.compiler.is_compiling()

@@ -10,6 +10,7 @@ from ..graph.nodes import Node
 from ..graph.trace import evaluating
 from ..plan.annotation import modules_by_path, targets_by_path
 from ..plan.plan import Plan
+from ..plan.settings import Settings
 from ..plan.target import Target
 from ..runtime.batches import Batches, first_batches
 from ..runtime.calibration import calibrate
@@ -49,12 +50,11 @@ def fewest_modules(benefits: Benefits, is_enough: Callable[[list[str]], bool]) -
     return most_sensitive_modules(benefits, count)
 
 
-def overrides_for(model: nn.Module, paths: list[str], wide: Target) -> dict[str, Target | None]:
-    """Return the model's overrides, with `wide` for just these modules.
+def overrides_for(model: nn.Module, settings: Settings, paths: list[str], wide: Target) -> dict[str, Target | None]:
+    """Return the settings' overrides, with `wide` for just these modules.
 
     An override covers a module's children too, so those come first, and keep the target that they have.
     """
-    settings = runtime_of(model).settings
     present = targets_by_path(modules_by_path(model), settings)
     chosen: dict[str, Target | None] = dict.fromkeys(paths, wide)
     for path in filter(None, paths):

@@ -70,7 +70,7 @@ class SearchedRanges:
 
 def _floors(model: nn.Module) -> dict[int, Tensor]:
     """Return, by row, the value under which a tensor's only reader is flat. No levels need be spent there."""
-    runtime, found = runtime_of(model), {}
+    runtime, found = runtime_of(model), dict[int, Tensor]()
     plan = runtime.plan
     for node in plan.graph.nodes if plan.graph else ():
         if node.kind in FLAT_BELOW and node.inputs[0].sole_consumer and (site := plan.site_of(node.call)):

@@ -19,7 +19,7 @@ RESCALING = "rescaling"  # the group of tensors that belongs to the recipe
 
 @dataclass
 class Recipe:
-    """What `convert` chose by measuring. A resumed run may get other images, and must still start from the same model."""
+    """What `convert` chose by measuring. A resumed run may get other images, and must start from the same model."""
 
     options: dict[str, Any]  # those that the rest depends on
     stand_ins: list[str] = field(default_factory=list)

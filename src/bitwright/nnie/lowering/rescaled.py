@@ -1,4 +1,4 @@
-"""Activations on equalized channels. Their scales are powers of two, which the weights of a DepthwiseConv hold exactly."""
+"""Activations on equalized channels. The scales are powers of two, which a DepthwiseConv's weights hold exactly."""
 
 from functools import partial
 

@@ -162,7 +162,7 @@ def _moved(node: Node, given: list[Tensor], ties: _Ties) -> Sequence[Tensor] | N
         return first.split(sizes) if arguments["dim"] % rank == 1 else [first] * len(sizes)
     if node.kind == "slice":
         picked = first.reshape(1, -1, *[1] * (rank - 2)).expand(node.inputs[0].shape)[arguments["index"]]
-        return [picked[(0, ..., *[0] * (rank - 2))]] if picked.numel() and picked.dim() == rank else None
+        return [picked.movedim(1, -1)[(0,) * (rank - 1)]] if picked.numel() and picked.dim() == rank else None
     if node.kind == "pick_channels":
         return [first[arguments["channels"]]]
     return [first.reshape(arguments["groups"], -1).T.flatten()] if node.kind == "channel_shuffle" else None

@@ -112,7 +112,7 @@ def _rounded(x: Tensor, fmt: Format | None) -> Tensor:
 
 def _rounded_values(plan: Plan) -> dict[Value, Format]:
     assert plan.graph is not None
-    found = {}
+    found: dict[Value, Format] = {}
     for node in plan.graph.nodes:
         if node.kind != "other" and (site := plan.site_of(node.call)) is not None:
             read = dict(zip(node.positions, node.inputs, strict=False))

@@ -54,7 +54,7 @@ def choose_rescaling(estimate: Estimate, uncentred: Collection[str] = ()) -> Res
 
 
 def _traffic(estimate: Estimate) -> int:
-    """Return about how many values a chip reads and writes. A gate and its product pass over their tensor five times."""
+    """Return about how many values a chip reads and writes. A gate and its product make five passes."""
     assert estimate.plan.graph is not None
     nodes = estimate.plan.graph.nodes
     layers = [node for node in nodes if node.op.weighted or node.op.pool or node.kind == "add"]

@@ -1,0 +1,249 @@
+"""What `convert` does to a prepared model: equalize it, put stand-ins in, widen layers, and fine-tune."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from . import distributed
+from .console import remark
+from .errors import ArgumentError, BitwrightWarning
+from .graph.inputs import Inputs
+from .graph.stand_in import StandIn
+from .nnie.cost import Cost
+from .runtime.batches import Batches, first_batches
+from .runtime.calibration import calibrate
+from .runtime.install import install, uninstall
+from .runtime.migration import follow_checkpoint
+from .runtime.observers import range_names
+from .runtime.prepared import runtime_of
+from .tasks.evaluator import Evaluator
+from .tuning.equalization import choose_rescaling, rescale, rescale_if_better, survey
+from .tuning.finetune import Finetuning, run_stages
+from .tuning.mixed_precision import benefits_of_widening, fewest_modules, most_sensitive_modules, overrides_for
+from .tuning.resume import Recipe
+from .tuning.stand_ins import Offer, choose_stand_ins, put_stand_ins
+
+_SURVEYED = {"cpu": (16, 4), "cuda": (32, 8)}  # examples, and their batch size
+_MAX_SEARCHES = 3
+_MIN_SAVING = 0.05  # of the latency, for stand-ins to be offered
+
+
+@dataclass(frozen=True)
+class TuningOptions:
+    """The keywords of `convert` that say how hard to work."""
+
+    steps: int | None
+    augment: bool
+    equalize: bool
+    stand_ins: bool
+    high_precision: int
+    max_loss: float | None
+
+    def __post_init__(self) -> None:
+        if self.max_loss is None:
+            return
+        if type(self.max_loss) not in (int, float) or not 0 < self.max_loss < math.inf:
+            raise ArgumentError(f"--max-loss is {self.max_loss!r:.60}. Give a number above 0, such as 0.01.")
+        if self.high_precision:
+            raise ArgumentError("--max-loss chooses the 16-bit layers itself. Leave out --high-precision.")
+
+    def choices(self) -> dict[str, Any]:
+        """Return those that a recipe depends on."""
+        return {name: each for name, each in vars(self).items() if name not in ("steps", "augment")}
+
+
+class Tuner:
+    """Changes the network in place, and notes what each change costs on the chip."""
+
+    def __init__(
+        self,
+        network: nn.Module,
+        example: Any,
+        batches: Batches,
+        options: TuningOptions,
+        price: Callable[[], Cost | None],
+    ) -> None:
+        """`price` makes a dry run of the export, so whatever would stop that does so here."""
+        self.network, self.example, self.batches, self.options, self.price = network, example, batches, options, price
+        self.settings = runtime_of(network).settings  # without the wide layers
+        self.recipe = Recipe(options.choices())
+        self.plain_cost = price()
+        self.changes: list[tuple[str, Cost | None]] = []  # each with the cost before it
+        self.offer = Offer([], 0.0)
+
+    def run(
+        self,
+        earlier: Recipe | None,
+        ranges: dict[str, Tensor],
+        resume: Path,
+        evaluator_on: Callable[[Iterable[Inputs]], Evaluator],
+    ) -> tuple[Finetuning, Evaluator | None]:
+        """`earlier` is the resume file's recipe, and `ranges` are a checkpoint's. Only a search makes an evaluator."""
+        options = self.options
+        if earlier is not None and earlier.options == self.recipe.options:
+            self._follow(earlier)
+        else:
+            self._choose()
+        if ranges.keys() - {"settings"} and self.settings.target.exports_ranges:
+            _keep_ranges(self.network, ranges)
+        searches = options.max_loss is not None and self.can_widen
+        start = [(x, x.detach().clone()) for x in self.network.parameters() if searches]
+        # An older version's file stays without a recipe, so that the next run again takes it for one.
+        stored = None if earlier is None and resume.is_file() and resume.stat().st_size else self.recipe
+        tune = partial(run_stages, self.network, self.batches, options.steps, options.augment, resume, stored)
+        tuned = tune()
+        evaluator = evaluator_on(tuned.held_out) if searches else None
+        for _ in range(_MAX_SEARCHES):
+            if evaluator is None or not (wide := self._more_wide(evaluator, tuned)):
+                break
+            for x, values in start:
+                x.detach().copy_(values)
+            self._widen(wide)
+            if options.steps != 0 and distributed.rank() == 0:
+                resume.unlink(missing_ok=True)
+            tuned = tune()
+        return tuned, evaluator
+
+    @property
+    def can_widen(self) -> bool:
+        return self.settings.target.high_precision() not in (None, self.settings.target)
+
+    def _choose(self) -> None:
+        options, runtime = self.options, runtime_of(self.network)
+        if options.equalize or options.stand_ins:
+            remark("Measuring each channel.")
+            few = first_batches(self.batches, runtime.form, *_SURVEYED.get(runtime.device.type, _SURVEYED["cpu"]))
+            estimate = survey(self.network, few)
+            found = choose_rescaling(estimate, ["relu6"] * options.stand_ins) if options.equalize else {}
+            self.offer = choose_stand_ins(estimate)
+            paths = [each.path for each in self.offer.activations]
+            found, paths, few = distributed.broadcast_object((found, paths, few))
+            if found and (losses := rescale_if_better(self.network, found, self._prepare, few)):
+                self._note_rescaling(found, ", which took the calibrated error from {:.2g} to {:.2g}".format(*losses))
+            if options.stand_ins:
+                self._put_stand_ins(
+                    paths, f", and before training added about {self.offer.added_loss:.0%} to the error"
+                )
+        if options.high_precision:
+            benefits = benefits_of_widening(self.network, self.batches)
+            self._widen(distributed.broadcast_object(most_sensitive_modules(benefits, options.high_precision)))
+
+    def _follow(self, recipe: Recipe) -> None:
+        if recipe.rescaling:
+            rescale(self.network, recipe.rescaling, self._prepare)
+            self._note_rescaling(recipe.rescaling, "")
+        if self.options.stand_ins:
+            self._put_stand_ins(recipe.stand_ins, "")
+        if recipe.wide or self.options.high_precision:
+            self._widen(recipe.wide)
+
+    def _prepare(self) -> None:
+        install(self.network, self.example, self.settings)
+
+    def _cost_now(self) -> Cost | None:
+        return self.price() if self.changes and self.plain_cost else self.plain_cost
+
+    def _note_rescaling(self, rescaling: dict[str, Tensor], effect: str) -> None:
+        self.recipe.rescaling = rescaling
+        made = {key.rpartition("/")[0] for key in rescaling if "/input_" not in key and "/output_" in key}
+        count = len(made) or len(rescaling)
+        self.changes.append((f"Equalized the channels of {count} tensor{'s' * (count > 1)}{effect}.", self.plain_cost))
+
+    def _put_stand_ins(self, paths: list[str], effect: str) -> None:
+        self.recipe.stand_ins, self.offer = paths, Offer([], 0.0)
+        text = f"A ReLU stands in for {len(paths)} activations{effect}." if paths else _NO_STAND_INS
+        self.changes.append((text, self._cost_now()))
+        if paths:
+            put_stand_ins(self.network, paths, self._prepare)
+
+    def _widen(self, paths: list[str]) -> None:
+        self._plan_wide([])
+        before = self.changes.pop()[1] if self.recipe.wide else self._cost_now()
+        self.changes.append((f"16 bits for: {', '.join(path or '(model)' for path in paths) or 'nothing'}", before))
+        self.recipe.wide = paths
+        self._plan_wide(paths)
+
+    def _plan_wide(self, paths: list[str]) -> None:
+        """Plan the network's graph again, with wide inputs and weights for these modules."""
+        wide, runtime = self.settings.target.high_precision(), runtime_of(self.network)
+        assert wide is not None
+        overrides = overrides_for(self.network, self.settings, paths, wide)
+        uninstall(self.network)
+        install(self.network, self.example, replace(self.settings, overrides=overrides), runtime.plan.graph)
+
+    def _more_wide(self, evaluator: Evaluator, tuned: Finetuning) -> list[str]:
+        """Return the fewest wide modules with which the model meets `max_loss`; none if it does, or all are wide."""
+
+        def meets_limit() -> bool:
+            assert self.options.max_loss is not None
+            return distributed.broadcast_object(evaluator(self.network).loss <= self.options.max_loss)
+
+        def is_enough(paths: list[str]) -> bool:
+            self._plan_wide([*self.recipe.wide, *paths])
+            calibrate(self.network, tuned.calibration)
+            return meets_limit()
+
+        if meets_limit():
+            return []
+        remark("The loss is over --max-loss. Searching for the fewest 16-bit layers that meet it.")
+        runtime = runtime_of(self.network)
+        amax = runtime.observers.amax().clone()
+        found = benefits_of_widening(self.network, self.batches, with_weights=not tuned.steps)
+        runtime.observers.reset(amax)
+        left = {group - set(self.recipe.wide): 0.0 for group in found}
+        for group, benefit in found.items():
+            left[group - set(self.recipe.wide)] += benefit
+        left = distributed.broadcast_object({group: each for group, each in left.items() if group})
+        return [*self.recipe.wide, *fewest_modules(left, is_enough)] if left else []
+
+    def finish(self, cost: Cost | None) -> list[str]:
+        """Part from the teacher's activations. Return a line for each change, given the export's cost."""
+        for module in self.network.modules():
+            if isinstance(module, StandIn):
+                module.original = None
+        lines, costs = [], [*(before for _, before in self.changes), cost]
+        for (text, before), after in zip(self.changes, costs[1:], strict=True):
+            lines.append(text)
+            if before and after and not math.isclose(before.latency_ms, after.latency_ms, rel_tol=1e-3):
+                lines.append(f"  That takes the estimated latency from {_in_ms(before)} to {_in_ms(after)}.")
+        return lines + self._offered()
+
+    def _offered(self) -> list[str]:
+        labels, cost = {str(node) for each in self.offer.activations for node in each.nodes}, self.plain_cost
+        saved = sum(each.latency_ms for each in cost.layers if each.op in labels) if cost else 0.0
+        if cost is None or saved < _MIN_SAVING * cost.latency_ms:
+            return []
+        return [
+            f"--stand-ins would train a ReLU in for {len(self.offer.activations)} activations. That saves about "
+            f"{saved:.1f} of {_in_ms(cost)}, and before training adds about {self.offer.added_loss:.0%} to the error."
+        ]
+
+
+_NO_STAND_INS = "No activation is both dearer than a ReLU on this target and near enough to one, so none is replaced."
+
+
+def _in_ms(cost: Cost) -> str:
+    return f"{cost.latency_ms:.2f} ms"
+
+
+def _keep_ranges(network: nn.Module, stored: dict[str, Tensor]) -> None:
+    """Freeze the ranges of a checkpoint, which its weights have learned to suit."""
+    stored = follow_checkpoint(runtime_of(network), stored)
+    observers = runtime_of(network).observers
+    if set(observers.names) == range_names(stored):
+        observers.load_state_dict({key: x for key, x in stored.items() if key != "settings"}, strict=False)
+        if observers.has_ranges():
+            observers.freeze()
+            remark("Keeping the ranges that the model was trained with.")
+    else:
+        message = (
+            "The ranges in --weights are for another target or other overrides, so new ones are measured. "
+            "To keep them, prepare the model as in training, load it, and export it from Python."
+        )
+        warnings.warn(message, BitwrightWarning, stacklevel=4)
