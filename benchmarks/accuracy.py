@@ -1,12 +1,14 @@
-"""The accuracy after each PTQ stage of `bitwright.convert`. Run: python -m benchmarks.accuracy DATA
+"""The accuracy of `bitwright.convert`, as each technique is added. Run: python -m benchmarks.accuracy DATA
 
-DATA holds photos/, coco128/ (each with train/ and val/) and weights/. The conversion sees only train/, without its
-labels. The exported files are scored on val/ in the simulator, against the original float model.
+DATA holds photos/ and coco128/ (each with train/ and val/), models/ and weights/. The conversion sees only train/,
+without its labels. The exported files are scored on val/, by code that the library does not share.
 """
 
 import argparse
 import tempfile
 import time
+import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,10 +16,11 @@ import torch
 import torch.nn.functional as F
 
 import bitwright as bw
-from bitwright.nnie import Preprocess, Simulator
+from bitwright.errors import BitwrightWarning
+from bitwright.nnie import Preprocess
 from examples.boxes import map50, truth
 
-from .detection import detections, on_host
+from .detection import detections, yolox_detections
 from .photos import find_photos, load_photos
 from .timing import default_device, describe, print_row
 
@@ -28,7 +31,8 @@ class Case:
     weights: str | None
     preprocess: Preprocess
     images: str = "photos"
-    size: int = 224
+    size: tuple[int, int] = (224, 224)
+    decode: Callable | None = None  # without it, a model of coco128 is scored by its outputs' error
     crop: float | None = None  # the centre crop that the model's library states, and so `convert` uses
 
     def input_options(self):
@@ -50,44 +54,70 @@ CASES = {
     "efficientnet-lite0": Case(
         "timm:tf_efficientnet_lite0", "tf_efficientnet_lite0.fp16.safetensors", Preprocess(0.5, 0.5), crop=0.875
     ),
-    "fastestdet": Case("FastestDet.onnx", None, Preprocess(order="BGR"), "coco128", 352),
+    "yolox-nano": Case(
+        "models/yolox_nano.onnx", None, Preprocess(scale=1, order="BGR"), "coco128", (416, 416), yolox_detections
+    ),
+    "fastestdet": Case("weights/FastestDet.onnx", None, Preprocess(order="BGR"), "coco128", (352, 352), detections),
+    "yunet": Case("models/yunet.onnx", None, Preprocess(scale=1, order="BGR"), "coco128", (320, 320)),
+    "ultraface": Case("models/ultraface_rfb.onnx", None, Preprocess(127, 128, scale=1), "coco128", (240, 320)),
 }
 # `steps=1` isolates GPTQ: the one step has a tenth of the learning rate, and moves no weight to another level.
-STAGES = {"calibrated": {"steps": 0}, "gptq": {"steps": 1}, "distilled": {}}
+STAGES = {
+    "calibrated": {"steps": 0, "per": "tensor", "equalize": False},
+    "per-channel": {"steps": 0, "equalize": False},
+    "equalized": {"steps": 0},
+    "gptq": {"steps": 1},
+    "distilled": {},
+    "max-loss": {"max_loss": 0.01},
+}
 
 
 def divergence(logits, exact):
     return F.kl_div(logits.log_softmax(1), exact.log_softmax(1), reduction="batchmean", log_target=True)
 
 
-def scores(outputs, exact, paths):
-    if outputs.dim() > 2:
-        return "", "", f"{map50(map(detections, outputs), [truth(path) for path in paths]):.3f}"
-    return f"{divergence(outputs, exact):.4f}", f"{(outputs.argmax(1) == exact.argmax(1)).float().mean():.1%}", ""
+def figure(case, outputs, exact, paths):
+    if case.decode is not None:
+        return f"mAP50 {map50(map(case.decode, outputs[0]), [truth(path) for path in paths]):.3f}"
+    if case.images == "photos":
+        logits, wanted = outputs[0].flatten(1), exact[0]
+        return f"KL {divergence(logits, wanted):.4f}, {(logits.argmax(1) == wanted.argmax(1)).float().mean():.1%} same"
+    errors = [(got.reshape(each.shape) - each).norm() / each.norm() for got, each in zip(outputs, exact, strict=True)]
+    return f"error {torch.stack(errors).mean():.2%}"
 
 
 @torch.no_grad()
-def measure(name, stages, data, device):
-    case, step = CASES[name], CASES[name].preprocess
-    model = str(data / "weights" / case.model) if case.model.endswith(".onnx") else case.model
+def outputs_of(run, batches, step):
+    results = (run(step(batch)) for batch in batches)
+    listed = ([each.cpu()] if isinstance(each, torch.Tensor) else [y.cpu() for y in each] for each in results)
+    return [torch.cat(each) for each in zip(*listed, strict=True)]
+
+
+def measure(name, stages, target, data, device):
+    case = CASES[name]
+    model = str(data / case.model) if case.model.endswith(".onnx") else case.model
     weights = data / "weights" / (case.weights or f"{name}.safetensors")
     weights = weights if case.weights or weights.exists() else None  # otherwise, from the hub
     paths = find_photos(data / case.images / "val")
-    pixels = load_photos(paths, case.size).to(device).split(16)
-    original = bw.load(model, weights=weights).to(device)
-    exact = torch.cat([original(step(batch)) for batch in pixels]).cpu()
-    if exact.dim() > 2:
-        print_row(name, "float", *scores(exact, exact, paths), "")
-    options = {"weights": weights, "device": device, "progress": False, **case.input_options()}
+    batches = load_photos(paths, case.size).to(device).split(16)
+    exact = outputs_of(bw.load(model, weights=weights).to(device), batches, case.preprocess)
+    if case.decode is not None:
+        print_row(name, "float", figure(case, exact, exact, paths), "", "", "", "")
+    options = {"weights": weights, "size": case.size, "device": device, "progress": False, **case.input_options()}
     for stage in stages:
         with tempfile.TemporaryDirectory() as folder:
             start = time.perf_counter()
-            conversion = bw.convert(model, data / case.images / "train", folder, **options, **STAGES[stage])
+            with warnings.catch_warnings(action="ignore", category=BitwrightWarning):  # the verdict has a column
+                done = bw.convert(
+                    model, data / case.images / "train", folder, target=target, **options, **STAGES[stage]
+                )
             seconds = time.perf_counter() - start
-            simulator = Simulator(conversion.export.cfg)
-            results = [list(simulator.run(simulator.from_pixels(batch)).values()) for batch in pixels]
-        outputs = torch.cat([on_host(*each) if len(each) > 1 else each[0].flatten(1) for each in results]).cpu()
-        print_row(name, stage, *scores(outputs, exact, paths), f"{seconds:.0f}")
+            run = {"nnie": bw.NNIE, "int8": bw.Int8}[target]().load_export(done.export, done.model, device)
+            outputs = outputs_of(lambda x, run=run: run([x]), batches, case.preprocess)
+        report = done.report
+        latency, wide = report.cost and f"{report.cost.latency_ms:.2f}", sum("16" in row.format for row in report.rows)
+        verdict = f"{'fine' if report.verdict.fine else 'not fine'}, {report.evaluation.loss:.3f}"
+        print_row(name, stage, figure(case, outputs, exact, paths), verdict, latency or "", wide, f"{seconds:.0f}")
 
 
 def main():
@@ -95,13 +125,14 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("--models", nargs="+", choices=list(CASES), default=list(CASES))
     parser.add_argument("--stages", nargs="+", choices=list(STAGES), default=list(STAGES))
+    parser.add_argument("--target", choices=["nnie", "int8"], default="nnie")
     parser.add_argument("--device", type=torch.device, default=default_device())
     args = parser.parse_args()
     torch.backends.cudnn.allow_tf32 = False
     print(describe(args.device) + "\n")
-    print_row("Model", "Stage", "KL from float", "Same top class", "mAP50", "Seconds", header=True)
+    print_row("Model", "Stage", "On val", "Verdict, its loss", "Estimated ms", "16-bit inputs", "Seconds", header=True)
     for name in args.models:
-        measure(name, args.stages, args.data, args.device)
+        measure(name, args.stages, args.target, args.data, args.device)
 
 
 if __name__ == "__main__":

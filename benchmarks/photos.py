@@ -20,11 +20,12 @@ def evenly_spaced(items, count):
 
 
 def load_photos(paths, size, crop=None):
-    """Return uint8 (N, 3, size, size). A photo that has that size already is left as it is.
+    """Return uint8 (N, 3, height, width), for one side or for both. A photo that has that size already is left as it is.
 
     `crop` is the share of the shorter side that a centre crop keeps. None stretches the whole photo.
     """
-    return torch.stack([pil_to_tensor(_resized(pil_loader(path), (size, size), crop)) for path in paths])
+    sides = (size, size) if isinstance(size, int) else size[::-1]
+    return torch.stack([pil_to_tensor(_resized(pil_loader(path), sides, crop)) for path in paths])
 
 
 def _resized(image, size, crop):
