@@ -28,7 +28,7 @@ def test_a_box_in_a_crowd_is_no_mistake():
     found = Detections(
         torch.tensor([[52.0, 52, 58, 58], [0, 0, 8, 8]]), torch.tensor([0.9, 0.8]), torch.zeros(2).long()
     )
-    truth = Objects(torch.tensor([[0.0, 0, 8, 8], [50, 50, 90, 90]]), found.classes, torch.tensor([False, True]), None)
+    truth = Objects(torch.tensor([[0.0, 0, 8, 8], [50, 50, 90, 90]]), found.classes, torch.tensor([False, True]))
     assert coco_map([(found, truth)])["mAP50"] == pytest.approx(1)
     assert coco_map([(found.at(torch.tensor([], dtype=int)), truth)]) == {"mAP50": 0, "mAP50-95": 0}
 
@@ -47,7 +47,9 @@ def test_a_classifiers_estimate_is_what_labels_from_its_probabilities_show():
     got, labels = exact + torch.randn_like(exact), exact.softmax(1).multinomial(1)[:, 0]
     lost = (exact.argmax(1) == labels).float().mean() - (got.argmax(1) == labels).float().mean()
     for form in (lambda y: y, lambda y: y.softmax(1)):
-        assert Classification(form(exact)).against_float(form(exact), form(got))[1] == pytest.approx(float(lost), abs=0.01)
+        assert Classification(form(exact)).against_float(form(exact), form(got))[1] == pytest.approx(
+            float(lost), abs=0.01
+        )
 
 
 def test_miou_and_its_estimate():
@@ -63,6 +65,11 @@ def test_miou_and_its_estimate():
     (metric,), loss = task.against_float(exact, got)
     assert metric.quantized == pytest.approx(theirs(exact.argmax(1), got))
     assert loss == pytest.approx(theirs(labels, exact) - theirs(labels, got), abs=0.01)
+
+
+def test_masks_of_one_class_are_no_truth():
+    task = Segmentation(empty := torch.zeros(2, 1, 8, 8), (8, 8))
+    assert [bool(task.unfit_as_truth(task.read([y], 2))) for y in (empty, torch.rand_like(empty))] == [True, False]
 
 
 def test_psnr():

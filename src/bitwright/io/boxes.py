@@ -19,7 +19,6 @@ class Objects(NamedTuple):
     corners: Tensor  # (N, 4): left, top, right and bottom
     classes: Tensor
     crowd: Tensor
-    extent: Tensor  # the corners of the part of the input that shows the image
 
 
 @dataclass(frozen=True)
@@ -32,15 +31,14 @@ class BoxLabels:
         return {path: _framed(rows, framing, image_size(path)) for path, rows in self.by_image.items()}
 
 
-def clipped(corners: Tensor, extent: Tensor) -> Tensor:
-    return corners.clamp(extent[:2].repeat(2), extent[2:].repeat(2))
+def clipped(corners: Tensor, height: int, width: int) -> Tensor:
+    return corners.clamp(min=0).minimum(torch.tensor([width, height] * 2))
 
 
 def _framed(rows: list[Row], framing: Framing, size: tuple[int, int]) -> Objects:
     left, top, width, height = placement(framing, size)
     scale, shift = torch.tensor([width, height] * 2).float(), torch.tensor([left, top] * 2).float()
-    extent = clipped(torch.tensor([0, 0, 1, 1]) * scale + shift, torch.tensor([0.0, 0, framing.width, framing.height]))
     table = torch.tensor(rows, dtype=torch.float32).reshape(-1, 6)
-    corners = clipped(table[:, :4] * scale + shift, extent)
+    corners = clipped(table[:, :4].clamp(0, 1) * scale + shift, framing.height, framing.width)
     seen = (corners[:, 2:] > corners[:, :2]).all(1)
-    return Objects(corners[seen], table[seen, 4].long(), table[seen, 5].bool(), extent)
+    return Objects(corners[seen], table[seen, 4].long(), table[seen, 5].bool())

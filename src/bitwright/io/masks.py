@@ -55,7 +55,7 @@ def read_masks(folder: Path, images: Path, framing: Framing, classes: int) -> di
         if wrong := [each for each in used if each != _VOID and not 0 <= each < classes]:
             raise ArgumentError(f"{path} has the value {wrong[0]}, but the model has {classes} classes. {_FORM}")
         pairs[image] = path
-    is_binary = classes == 2 and 1 not in used
+    is_binary = used == {0, _VOID} and classes <= _VOID
     remark(f"Masks for {len(pairs)} images in {images}" + "; 255 is the foreground" * is_binary)
     white = _VOID if classes > _VOID else 1 if is_binary else IGNORED
     return {image: Mask(path, image, framing, white) for image, path in pairs.items()}

@@ -27,11 +27,7 @@ class Detection(Task[Detections]):
     name, figure, limit = "detection", "mAP50", 0.03
 
     def read(self, outputs: list[Tensor], count: int) -> list[Detections]:
-        return [each._replace(corners=clipped(each.corners, self._frame)) for each in self.decode(outputs, count)]
-
-    @property
-    def _frame(self) -> Tensor:
-        return torch.tensor([0.0, 0, self.size[1], self.size[0]])
+        return self.decode(outputs, count)
 
     def unfit_as_truth(self, exact: Sequence[Detections]) -> str:
         if any((each.scores > 1).any() for each in exact):
@@ -42,14 +38,11 @@ class Detection(Task[Detections]):
 
     def against_float(self, exact: Sequence[Detections], got: Sequence[Detections]) -> tuple[list[Metric], float]:
         truths = [
-            Objects(each.corners, each.classes, torch.zeros_like(each.classes, dtype=torch.bool), self._frame)
+            Objects(each.corners, each.classes, torch.zeros_like(each.classes, dtype=torch.bool))
             for each in map(self._confident, exact)
         ]
         figures = coco_map(list(zip(got, truths, strict=True)))
         return [Metric(name, None, value) for name, value in figures.items()], expected_loss(exact, got)
-
-    def match(self, result: Detections, label: Objects) -> tuple[Detections, Objects]:
-        return result._replace(corners=clipped(result.corners, label.extent)), label
 
     def against_labels(self, matches: Sequence[tuple[Detections, Objects]]) -> dict[str, float]:
         return coco_map(matches)
@@ -62,7 +55,8 @@ class Detection(Task[Detections]):
         return found.at((found.scores >= CONFIDENT) & (found.corners[:, 2:] > found.corners[:, :2]).all(1))
 
     def _drawn(self, view: View, found: Detections) -> View:
-        scale, columns = view.width / self.size[1], (x.tolist() for x in self._confident(found).best(_MAX_DRAWN))
+        found = self._confident(found._replace(corners=clipped(found.corners, *self.size))).best(_MAX_DRAWN)
+        scale, columns = view.width / self.size[1], (x.tolist() for x in found)
         boxes = [
             Box([round(scale * each, 1) for each in corners], n, self.names.get(n, f"#{n}")[:40], round(score, 2))
             for corners, score, n in zip(*columns, strict=True)

@@ -35,6 +35,12 @@ class Segmentation(Task[Tensor]):
         y = y.float().nan_to_num()
         return list(torch.cat([torch.zeros_like(y) if self.are_logits else 1 - y, y], 1) if self.is_binary else y)
 
+    def unfit_as_truth(self, exact: Sequence[Tensor]) -> str:
+        first = int(self._mask(exact[0])[0, 0])
+        if all(bool((self._mask(each) == first).all()) for each in exact):
+            return "The float model gives every pixel the same class. Check the images and the preprocessing."
+        return ""
+
     def against_float(self, exact: Sequence[Tensor], got: Sequence[Tensor]) -> tuple[list[Metric], float]:
         hard, own, soft = torch.zeros(3, 3, self.classes, dtype=torch.float64)
         for wanted, found in zip(exact, got, strict=True):
