@@ -157,7 +157,7 @@ def test_the_reported_map_agrees_with_an_independent_one(outside_data, tmp_path)
     files = [on_host(*map(simulator.run(simulator.load(each)).get, done.export.outputs))[0] for each in paths]
     theirs = [map50(list(map(detections, each)), list(map(truth, paths))) for each in (exact, files)]
     reported = done.report.evaluation.metrics[0]
-    assert [reported.original, reported.quantized] == pytest.approx(theirs, abs=0.002)
+    assert [reported.original, reported.quantized] == pytest.approx(theirs, abs=0.001)
 
 
 @pytest.mark.thorough
