@@ -28,7 +28,7 @@ def test_a_box_in_a_crowd_is_no_mistake():
     found = Detections(
         torch.tensor([[52.0, 52, 58, 58], [0, 0, 8, 8]]), torch.tensor([0.9, 0.8]), torch.zeros(2).long()
     )
-    truth = Objects(torch.tensor([[0.0, 0, 8, 8], [50, 50, 90, 90]]), found.classes, torch.tensor([False, True]), None)
+    truth = Objects(torch.tensor([[0.0, 0, 8, 8], [50, 50, 90, 90]]), found.classes, torch.tensor([False, True]))
     assert coco_map([(found, truth)])["mAP50"] == pytest.approx(1)
     assert coco_map([(found.at(torch.tensor([], dtype=int)), truth)]) == {"mAP50": 0, "mAP50-95": 0}
 
@@ -65,6 +65,11 @@ def test_miou_and_its_estimate():
     (metric,), loss = task.against_float(exact, got)
     assert metric.quantized == pytest.approx(theirs(exact.argmax(1), got))
     assert loss == pytest.approx(theirs(labels, exact) - theirs(labels, got), abs=0.01)
+
+
+def test_masks_of_one_class_are_no_truth():
+    task = Segmentation(empty := torch.zeros(2, 1, 8, 8), (8, 8))
+    assert [bool(task.unfit_as_truth(task.read([y], 2))) for y in (empty, torch.rand_like(empty))] == [True, False]
 
 
 def test_psnr():
