@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sized
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -151,13 +151,12 @@ class Tuner:
 
     def _note_rescaling(self, rescaling: dict[str, Tensor], effect: str) -> None:
         self.recipe.rescaling = rescaling
-        made = {key.rpartition("/")[0] for key in rescaling if "/input_" not in key and "/output_" in key}
-        count = len(made) or len(rescaling)
-        self.changes.append((f"Equalized the channels of {count} tensor{'s' * (count > 1)}{effect}.", self.plain_cost))
+        made = {key.rpartition("/")[0] for key in rescaling if "/output_" in key}
+        self.changes.append((f"Equalized the channels of {_counted(made, 'layer')}{effect}.", self.plain_cost))
 
     def _put_stand_ins(self, paths: list[str], effect: str) -> None:
         self.recipe.stand_ins, self.offer = paths, Offer([], 0.0)
-        text = f"A ReLU stands in for {len(paths)} activations{effect}." if paths else _NO_STAND_INS
+        text = f"A ReLU stands in for {_counted(paths, 'activation')}{effect}." if paths else _NO_STAND_INS
         self.changes.append((text, self._cost_now()))
         if paths:
             put_stand_ins(self.network, paths, self._prepare)
@@ -220,12 +219,16 @@ class Tuner:
         if cost is None or saved < _MIN_SAVING * cost.latency_ms:
             return []
         return [
-            f"--stand-ins would train a ReLU in for {len(self.offer.activations)} activations. That saves about "
-            f"{saved:.1f} of {_in_ms(cost)}, and before training adds about {self.offer.added_loss:.0%} to the error."
+            f"--stand-ins would train a ReLU in for {_counted(self.offer.activations, 'activation')}. That saves "
+            f"about {saved:.2f} of {_in_ms(cost)}, and before training adds about {self.offer.added_loss:.0%} to the error."
         ]
 
 
 _NO_STAND_INS = "No activation is both dearer than a ReLU on this target and near enough to one, so none is replaced."
+
+
+def _counted(items: Sized, noun: str) -> str:
+    return f"{len(items)} {noun}{'s' * (len(items) != 1)}"
 
 
 def _in_ms(cost: Cost) -> str:

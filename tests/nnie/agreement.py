@@ -99,9 +99,8 @@ def replay(chip, ops, inputs, training):
                 chip.z[layer.name] = torch.cat(each_z)
                 z = chip.z[layer.name].amax(0, keepdim=True)
             if layer.type in WEIGHTED and op in training.weight_z:
-                assert weight_z(layer, chip.formats[layer.name]).tolist() == training.weight_z[op].flatten().tolist(), (
-                    op
-                )
+                widest = training.weight_z[op].reshape(layer.groups, -1).amax(1)  # if each channel has its own
+                assert weight_z(layer, chip.formats[layer.name]).tolist() == widest.tolist(), op
                 weighted.add(op)
             results = chip.step(layer, operands, quantized=True)
             tensors.update(zip(layer.tops, results, strict=True))

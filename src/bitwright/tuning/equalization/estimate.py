@@ -16,6 +16,7 @@ from ...plan.plan import Plan
 from ...plan.target import Target
 from ...runtime.prepared import runtime_of
 from .channels import FIXED, Channels, Layer, follow_channels
+from .rescaling import Rescaling
 from .statistics import Statistics, measure
 
 Source = Value | Layer  # of an error
@@ -72,6 +73,24 @@ class Estimate:
             exact, got = (y - self.shift(source)[:, None]) * self.scale(source)[:, None], self._activated(activation)
         got = _rounded(got, self.formats.get(source))
         return self.statistics[source].loss((got - exact) / self.scale(source)[:, None])
+
+    def rescaling(self) -> Rescaling:
+        """Return the choices by module."""
+        found = {}
+
+        def note(prefix: str, value: Value, always: bool = False) -> None:
+            if always or (self.scale(value) != 1).any():
+                found[f"{prefix}scale"] = self.scale(value)
+            if value in self.shifts:
+                found[f"{prefix}shift"] = self.shifts[value].clone()
+
+        for layer in self.channels.layers:
+            note(f"{layer.path}/input_", layer.input)
+            note(f"{layer.path}/output_", layer.output)
+        for each in self.channels.activations.values():
+            if each.output in self.shifts or (each.function != "relu" and (self.scale(each.output) != 1).any()):
+                note(f"{each.path}/", each.output, always=True)
+        return found
 
     def _activated(self, activation: Activation) -> Tensor:
         """Run the chip's form of the activation on the samples of its input."""

@@ -50,7 +50,7 @@ def choose_rescaling(estimate: Estimate, uncentred: Collection[str] = ()) -> Res
             unit.centred = [] if any(each.function in uncentred for each in unit.activations) else unit.centred
         while search.improve():
             pass
-        return search.rescaling()
+        return estimate.rescaling()
 
 
 def _traffic(estimate: Estimate) -> int:
@@ -159,23 +159,6 @@ class _Search:
         for value, own in peaks.items():
             shares.scatter_reduce_(0, self.estimate.channels.variables[value], own / own.max().clamp(min=1e-30), "amax")
         return -shares[unit.variables].where(shares[unit.variables] > 0, 1.0).log2()
-
-    def rescaling(self) -> Rescaling:
-        estimate, found = self.estimate, {}
-
-        def note(prefix: str, value: Value, always: bool = False) -> None:
-            if always or (estimate.scale(value) != 1).any():
-                found[f"{prefix}scale"] = estimate.scale(value)
-            if value in estimate.shifts:
-                found[f"{prefix}shift"] = estimate.shifts[value].clone()
-
-        for layer in estimate.channels.layers:
-            note(f"{layer.path}/input_", layer.input)
-            note(f"{layer.path}/output_", layer.output)
-        for each in estimate.channels.activations.values():
-            if each.output in estimate.shifts or (each.function != "relu" and (estimate.scale(each.output) != 1).any()):
-                note(f"{each.path}/", each.output, always=True)
-        return found
 
 
 def _units(channels: Channels, estimate: Estimate, sources: list[Source]) -> Iterator[_Unit]:

@@ -1,0 +1,201 @@
+"""What `convert` does before and after fine-tuning: ranges for channels, equalization, stand-ins and 16-bit layers."""
+
+import re
+import shutil
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+import bitwright as bw
+from bitwright.graph.rescaled import Rescaled
+from bitwright.graph.stand_in import StandIn
+from bitwright.nnie import Preprocess
+from bitwright.reporting import Report
+from bitwright.tuning.mixed_precision import fewest_modules
+from tests import writing
+from tests.models import conv, photos, relative_error
+from tests.tuning.test_equalization import lopsided
+
+DATA = Path(__file__).parent / "data"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    (found := tmp_path / "photos").mkdir()
+    for index, photo in enumerate(photos(32).sigmoid()):
+        Image.fromarray((255 * photo).byte().permute(1, 2, 0).numpy()).save(found / f"{index}.png")
+    return found
+
+
+def convert(model, folder, out="out", **options):
+    return writing.convert(folder, folder.parent / out, model, **{"size": 16, "mean": 0.5, **options})
+
+
+def uneven():
+    torch.manual_seed(1)
+    return lopsided(nn.SiLU)
+
+
+def kinds(model):
+    return [type(each) for each in model.modules()]
+
+
+def run_files(done, x, target=bw.NNIE):
+    return target().load_export(done.export, done.model, x.device)([x])[0]
+
+
+@pytest.mark.parametrize("target", [bw.NNIE, bw.Int8])
+@pytest.mark.filterwarnings("ignore:The export is not fine")
+def test_equalization_lowers_the_files_error_and_keeps_the_float_function(target, folder, device):
+    model, x = uneven(), Preprocess(0.5)((255 * photos(8).sigmoid()).round()).to(device)
+    plain, done = (
+        convert(model, folder, str(on), target=target.name, equalize=on, device=device) for on in (False, True)
+    )
+    expected = model.to(device)(x)
+    with bw.float_mode(done.model):
+        assert relative_error(done.model(x), expected) < 1e-5
+    errors = [relative_error(run_files(each, x, target).to(device), expected) for each in (plain, done)]
+    assert errors[1] < errors[0] / 2
+    assert [Rescaled in kinds(each) for each in (model, plain.model, done.model)] == [False, False, True]
+    assert "Equalized the channels" in str(done)
+    assert "Equalized" not in str(plain)
+
+
+def test_a_range_for_each_channel_is_the_default_and_keeps_the_outputs_names(folder):
+    done = {per: convert(writing.tiny(), folder, str(per), per=per) for per in (None, "tensor")}
+    assert [each.report.target for each in done.values()] == ["NNIE(bits=8, per='channel')", "NNIE(bits=8)"]
+    assert ["Scale" in each.export.cfg.with_suffix(".prototxt").read_text() for each in done.values()] == [True, False]
+    assert done[None].export.outputs == done["tensor"].export.outputs
+
+
+@pytest.mark.parametrize("per", ["tensor", "channel"])
+@pytest.mark.filterwarnings("ignore:The export is not fine")
+def test_a_checkpoint_is_exported_as_it_was_trained(per, folder, tmp_path):
+    model = bw.prepare(uneven(), photos(1), bw.NNIE(per=per), preprocess=Preprocess(0.5))
+    bw.calibrate(model, [photos(8)])
+    torch.save(model.state_dict(), tmp_path / "trained.pth")
+    done = convert(uneven(), folder, weights=tmp_path / "trained.pth")
+    assert (done.report.target, Rescaled in kinds(done.model)) == (repr(bw.NNIE(per=per)), False)
+
+
+def with_relu6():
+    """Only the second ReLU6 ever reaches its ceiling."""
+    torch.manual_seed(2)
+    model = nn.Sequential(conv(3, 64), nn.ReLU6(), conv(64, 64, groups=64), nn.ReLU6(), conv(64, kernel=1))
+    model[2].weight.data *= 100
+    return model.eval()
+
+
+@pytest.mark.parametrize("build", [uneven, with_relu6])
+def test_the_converted_model_is_stored_and_exported_again(build, folder, tmp_path):
+    done = convert(build(), folder, stand_ins=True, steps=2)
+    torch.save(done.model.state_dict(), tmp_path / "state.pth")
+    torch.save(done.model, tmp_path / "whole.pth")
+    again = convert(build(), folder, "again", weights=tmp_path / "state.pth")
+    assert {Rescaled, StandIn} & set(kinds(again.model))
+    files = [each.export.cfg.with_suffix(".caffemodel").read_bytes() for each in (done, again)]
+    assert files[0] == files[1]
+    assert torch.equal(torch.load(tmp_path / "whole.pth", weights_only=False)(x := photos(2)), done.model(x))
+
+
+def test_stand_ins_are_offered_with_both_prices_and_then_trained_in(folder):
+    plain = convert(with_relu6(), folder, size=64)
+    saving = re.search(r"--stand-ins .* for 1 activation. That saves about (\S+) of .* adds about \d+%", str(plain))
+    done = convert(with_relu6(), folder, "cheap", size=64, stand_ins=True, steps=2)
+    assert (type(done.model[1]), type(done.model[3]) is StandIn, StandIn in kinds(plain.model)) == (
+        StandIn,
+        False,
+        False,
+    )
+    assert plain.report.cost.latency_ms - done.report.cost.latency_ms == pytest.approx(float(saving[1]), abs=0.05)
+    assert re.search(r"A ReLU stands in for 1 activation.*\n.*latency from", str(done))
+
+
+def test_the_teacher_keeps_the_activation_that_a_relu_stands_in_for():
+    model, x = with_relu6(), photos(16)
+    expected = model(x)
+    model[3] = StandIn(nn.functional.relu6)
+    before = relative_error(model(x), expected)
+    bw.finetune(bw.prepare(model, x[:1]), x, steps=30, progress=False)
+    assert relative_error(model(x), expected) < 0.95 * before
+
+
+def interrupted(model, folder, **options):
+    with mock.patch.object(Report, "save", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        convert(model, folder, **options)
+
+
+def test_a_resumed_run_makes_the_same_choices_on_other_images(folder):
+    options = {"high_precision": 1, "stand_ins": True}
+    interrupted(uneven(), folder, steps=3, **options)
+    for path in list(folder.iterdir())[:8]:
+        path.unlink()
+    with pytest.raises(bw.BitwrightError, match="other weights or settings"):
+        convert(uneven(), folder, steps=1, equalize=False, **options)
+    with mock.patch("bitwright.conversion_tuning.survey", side_effect=AssertionError):
+        assert "3 steps took" in str(convert(uneven(), folder, steps=1, **options))
+
+
+def test_an_older_resume_file_goes_on_after_a_second_stop(folder, tmp_path):
+    (tmp_path / "out").mkdir()
+    shutil.copy(DATA / "released/convert_nnie.resume", tmp_path / "out/model.resume")
+    options = {"weights": DATA / "released/convert.pth", "size": 8, "std": "0.2,0.3,0.4", "mean": None, "output": "2"}
+    interrupted("tests.released.models:plain", folder, steps=4, **options)
+    assert "4 steps took" in str(convert("tests.released.models:plain", folder, steps=1, **options))
+
+
+def test_the_stored_resume_file_and_checkpoint_of_an_equalized_model(folder, tmp_path):
+    (tmp_path / "out").mkdir()
+    shutil.copy(DATA / "equalized/model.resume", tmp_path / "out")
+    done = convert(uneven(), folder, weights=DATA / "equalized/float.safetensors", steps=1)
+    assert "3 steps took" in str(done)
+    trained = bw.load(f"{__name__}:uneven", weights=DATA / "equalized/converted.safetensors")
+    original = bw.load(f"{__name__}:uneven", weights=DATA / "equalized/float.safetensors")
+    assert relative_error(trained(x := photos(4) / 4), original(x)) < 0.05
+
+
+def delicate():
+    """The third layer takes a small difference of large values. The others are harmless."""
+    torch.manual_seed(3)
+    model = nn.Sequential(conv(3), conv(kernel=1), conv(groups=8), conv(kernel=1), nn.Flatten()).eval()
+    with torch.no_grad():
+        model[1].bias.fill_(3.0)
+        model[2].weight -= model[2].weight.mean((2, 3), keepdim=True)
+    model[2].padding = (0, 0)
+    return model
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+def test_an_accepted_loss_gets_the_fewest_wide_layers(steps, folder):
+    options = {"task": "other", "equalize": False, "steps": steps}
+    with pytest.warns(bw.BitwrightWarning, match="not fine"):
+        plain = convert(delicate(), folder, **options).report.evaluation.loss
+    done = convert(delicate(), folder, max_loss=plain / 3, **options)
+    assert (done.report.verdict.fine, done.report.evaluation.loss < plain / 3) == (True, True)
+    assert re.search(r"16 bits for: 2\n.*latency from", str(done))
+    assert "16 bits" not in str(convert(delicate(), folder, max_loss=2 * plain, **options))
+
+
+def test_a_loss_that_is_out_of_reach_is_not_fine(folder):
+    with pytest.warns(bw.BitwrightWarning, match="over the limit"):
+        done = convert(delicate(), folder, task="other", max_loss=1e-9)
+    assert {row.format for row in done.report.rows} == {"GFPQ-16"}
+
+
+@pytest.mark.parametrize("needed", range(1, 12))
+def test_the_search_finds_the_fewest(needed):
+    benefits = {frozenset([f"{rank:02}"]): 1 / (1 + rank) for rank in range(11)}
+    assert fewest_modules(benefits, lambda paths: len(paths) >= needed) == [f"{rank:02}" for rank in range(needed)]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"max_loss": each} for each in (0, -1, "1%", float("nan"), True)] + [{"max_loss": 1, "high_precision": 1}],
+)
+def test_a_bad_limit_is_refused(options, folder):
+    with pytest.raises(bw.BitwrightError, match="--max-loss"):
+        convert(writing.tiny(), folder, **options)
