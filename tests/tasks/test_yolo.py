@@ -41,8 +41,6 @@ def test_nms_is_torchvisions():
 def test_yolov8():
     head = pytest.importorskip("ultralytics.nn.modules").Detect(nc=5, ch=(8, 8, 8)).eval()
     head.stride, features = torch.tensor(STRIDES).float(), [30 * x for x in maps(8)]
-    for branch in head.cv3:
-        branch[-1].bias.data.fill_(-4)
     returned = head(list(features))
     centres, scores = returned[0].mT.split([4, 5], 2)
     assert_decodes(returned, centres, scores, "YOLOv8's layout, decoded")

@@ -55,7 +55,7 @@ def _joined(y: Tensor, size: Size) -> Iterator[Layout]:
         if scores and _is_decoded(rows, cells):
             # Only objectness keeps YOLOX's background down, since its class scores learn from objects alone.
             gated = scores > 1 and float(rows[..., 5 : 4 + scores].amax(2).median()) > 0.05
-            yield Layout("yolov8", "decoded", scores, partial(decoded, False, None), transposed and not gated)
+            yield Layout("yolov8", "decoded", scores, partial(decoded, False, None), transposed)
             if scores > 1:
                 yield Layout("yolox", "decoded", scores - 1, partial(decoded, True, None), gated and not transposed)
         elif rows.shape[2] > 5 and float(rows[..., :4].abs().median()) < 4:
