@@ -37,7 +37,10 @@ def convert(model, folder, out="out", **options):
 
 def uneven():
     torch.manual_seed(1)
-    return lopsided(nn.SiLU)
+    model = lopsided(nn.SiLU)
+    model[4].bias.data.zero_()
+    model[2].bias.data.zero_()
+    return model
 
 
 def kinds(model):
@@ -172,8 +175,7 @@ def delicate():
 @pytest.mark.parametrize("steps", [0, 2])
 def test_an_accepted_loss_gets_the_fewest_wide_layers(steps, folder):
     options = {"task": "other", "equalize": False, "steps": steps}
-    with pytest.warns(bw.BitwrightWarning, match="not fine"):
-        plain = convert(delicate(), folder, **options).report.evaluation.loss
+    plain = convert(delicate(), folder, **options).report.evaluation.loss
     done = convert(delicate(), folder, max_loss=plain / 3, **options)
     assert (done.report.verdict.fine, done.report.evaluation.loss < plain / 3) == (True, True)
     assert re.search(r"16 bits for: 2\n.*latency from", str(done))

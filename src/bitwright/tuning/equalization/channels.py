@@ -112,8 +112,8 @@ class _Ties:
         return {value: roots[own] for value, own in self.variables.items() if roots[own].any()}
 
     def _root(self, variable: int) -> int:
-        while (parent := self.parents[variable]) != variable:
-            variable = self.parents[variable] = parent
+        while self.parents[variable] != variable:
+            variable = self.parents[variable]
         return variable
 
 

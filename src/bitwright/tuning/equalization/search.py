@@ -44,13 +44,12 @@ class _Option(NamedTuple):
 @torch.no_grad()
 def choose_rescaling(estimate: Estimate, uncentred: Collection[str] = ()) -> Rescaling:
     """Leave the choices in the estimate too. Activations of the `uncentred` functions get no shift."""
-    with torch.device("cpu"):
-        search = _Search(estimate)
-        for unit in search.units:
-            unit.centred = [] if any(each.function in uncentred for each in unit.activations) else unit.centred
-        while search.improve():
-            pass
-        return estimate.rescaling()
+    search = _Search(estimate)
+    for unit in search.units:
+        unit.centred = [] if any(each.function in uncentred for each in unit.activations) else unit.centred
+    while search.improve():
+        pass
+    return estimate.rescaling()
 
 
 def _traffic(estimate: Estimate) -> int:
@@ -123,7 +122,7 @@ class _Search:
         )
 
     def _options(self, unit: _Unit) -> list[_Option]:
-        ones, found = torch.ones(len(unit.variables)), []
+        ones, found = torch.ones(len(unit.variables), device="cpu"), []
         for shift in [None, *(self._shifts(unit) if unit.centred else ())]:
             self._set(unit, _Option(ones, shift))
             found += [_Option(each, shift) for each in torch.stack([ones, *self._scales(unit)]).unique(dim=0)]
@@ -155,7 +154,7 @@ class _Search:
 
     def _room(self, unit: _Unit, peaks: dict[Value, Tensor]) -> Tensor:
         """Return by how many octaves each variable can grow before it widens one of these tensors."""
-        shares = torch.zeros(self.estimate.channels.count)
+        shares = torch.zeros_like(self.estimate.scales)
         for value, own in peaks.items():
             shares.scatter_reduce_(0, self.estimate.channels.variables[value], own / own.max().clamp(min=1e-30), "amax")
         return -shares[unit.variables].where(shares[unit.variables] > 0, 1.0).log2()
@@ -176,7 +175,7 @@ def _units(channels: Channels, estimate: Estimate, sources: list[Source]) -> Ite
         activations = [channels.activations[each] for each in values if each in channels.activations]
         reached = [each for each in sources if each in values or each in layers or each in readers]
         centred = _centred(layers, activations, readers, values, estimate)
-        yield _Unit(torch.tensor(sorted(group)), layers, values, activations, reached, centred)
+        yield _Unit(torch.tensor(sorted(group), device="cpu"), layers, values, activations, reached, centred)
 
 
 def _centred(

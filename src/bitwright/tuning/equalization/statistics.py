@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -29,11 +30,11 @@ class Statistics:
     noise: Tensor  # if it is drawn anew for each value
     offset: Tensor  # if it is the same all over the channel
 
-    @property
+    @cached_property
     def mean(self) -> Tensor:
         return self.samples[:, 2:].mean(1)
 
-    @property
+    @cached_property
     def variance(self) -> Tensor:
         return self.samples[:, 2:].var(1, correction=0)
 
