@@ -20,7 +20,7 @@ def evenly_spaced(items, count):
 
 
 def load_photos(paths, size, crop=None):
-    """Return uint8 (N, 3, height, width), for one side or for both. A photo that has that size already is left as it is.
+    """Return uint8 (N, 3, height, width), given one side or both. A photo of that size is left as it is.
 
     `crop` is the share of the shorter side that a centre crop keeps. None stretches the whole photo.
     """

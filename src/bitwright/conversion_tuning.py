@@ -220,7 +220,8 @@ class Tuner:
             return []
         return [
             f"--stand-ins would train a ReLU in for {_counted(self.offer.activations, 'activation')}. That saves "
-            f"about {saved:.2f} of {_in_ms(cost)}, and before training adds about {self.offer.added_loss:.0%} to the error."
+            f"about {saved:.2f} of {_in_ms(cost)}, and before training adds about {self.offer.added_loss:.0%} "
+            "to the error."
         ]
 
 
