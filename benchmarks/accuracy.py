@@ -16,7 +16,6 @@ import torch
 import torch.nn.functional as F
 
 import bitwright as bw
-from bitwright.errors import BitwrightWarning
 from bitwright.nnie import Preprocess
 from examples.boxes import map50, truth
 
@@ -107,7 +106,7 @@ def measure(name, stages, target, data, device):
     for stage in stages:
         with tempfile.TemporaryDirectory() as folder:
             start = time.perf_counter()
-            with warnings.catch_warnings(action="ignore", category=BitwrightWarning):  # the verdict has a column
+            with warnings.catch_warnings(action="ignore", category=bw.BitwrightWarning):  # the verdict has a column
                 done = bw.convert(
                     model, data / case.images / "train", folder, target=target, **options, **STAGES[stage]
                 )

@@ -134,7 +134,8 @@ def test_an_option_that_contradicts_the_checkpoint_is_refused(folder, tmp_path, 
         ({"steps": -1}, "--steps"),
         ({"batch": 0}, "--batch"),
         ({"target": "tpu"}, "nnie or int8"),
-        ({"per": "tensor"}, "only for --target int8"),
+        ({"per": "group"}, "--per"),
+        ({"reduce_range": True}, "only for --target int8"),
         ({"classes": 3}, "--classes"),
         ({"name": "a/b"}, "--name"),
         ({"weights": {}}, "file's path"),
@@ -150,7 +151,7 @@ def test_bad_arguments(folder, tmp_path, options, named):
 
 def test_mixed_precision_and_outputs_use_the_plans_graph(folder):
     with mock.patch.object(trace, "join_patterns", wraps=trace.join_patterns) as traces:
-        done = convert(TinyResNet(), folder, size=16, high_precision=2, output="blocks")
+        done = convert(TinyResNet(), folder, size=16, high_precision=2, output="blocks", equalize=False)
     assert (list(done.export.outputs.values()), traces.call_count) == (
         [(1, 16, 4, 4)],
         4,

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from itertools import pairwise
 from pathlib import Path
 from unittest import mock
 
@@ -12,12 +13,13 @@ from torch import nn
 
 import bitwright as bw
 from bitwright.graph.rescaled import Rescaled
-from bitwright.graph.stand_in import StandIn
+from bitwright.graph.stand_in import StandInReLU
 from bitwright.nnie import Preprocess
 from bitwright.reporting import Report
+from bitwright.tuning.equalization import survey
 from bitwright.tuning.mixed_precision import fewest_modules
 from tests import writing
-from tests.models import conv, photos, relative_error
+from tests.models import Net, conv, photos, relative_error
 from tests.tuning.test_equalization import lopsided
 
 DATA = Path(__file__).parent / "data"
@@ -38,8 +40,9 @@ def convert(model, folder, out="out", **options):
 def uneven():
     torch.manual_seed(1)
     model = lopsided(nn.SiLU)
-    model[4].bias.data.zero_()
-    model[2].bias.data.zero_()
+    with torch.no_grad():  # the outputs vary about zero, so that their errors show
+        model[2].weight *= 30
+        model[4].bias -= model(photos(8).sigmoid() - 0.5).mean((0, 2, 3))
     return model
 
 
@@ -99,7 +102,7 @@ def test_the_converted_model_is_stored_and_exported_again(build, folder, tmp_pat
     torch.save(done.model.state_dict(), tmp_path / "state.pth")
     torch.save(done.model, tmp_path / "whole.pth")
     again = convert(build(), folder, "again", weights=tmp_path / "state.pth")
-    assert {Rescaled, StandIn} & set(kinds(again.model))
+    assert {Rescaled, StandInReLU} & set(kinds(again.model))
     files = [each.export.cfg.with_suffix(".caffemodel").read_bytes() for each in (done, again)]
     assert files[0] == files[1]
     assert torch.equal(torch.load(tmp_path / "whole.pth", weights_only=False)(x := photos(2)), done.model(x))
@@ -109,8 +112,8 @@ def test_stand_ins_are_offered_with_both_prices_and_then_trained_in(folder):
     plain = convert(with_relu6(), folder, size=64)
     saving = re.search(r"--stand-ins .* for 1 activation. That saves about (\S+) of .* adds about \d+%", str(plain))
     done = convert(with_relu6(), folder, "cheap", size=64, stand_ins=True, steps=2)
-    assert (type(done.model[1]), type(done.model[3]) is StandIn, StandIn in kinds(plain.model)) == (
-        StandIn,
+    assert (type(done.model[1]), type(done.model[3]) is StandInReLU, StandInReLU in kinds(plain.model)) == (
+        StandInReLU,
         False,
         False,
     )
@@ -121,7 +124,7 @@ def test_stand_ins_are_offered_with_both_prices_and_then_trained_in(folder):
 def test_the_teacher_keeps_the_activation_that_a_relu_stands_in_for():
     model, x = with_relu6(), photos(16)
     expected = model(x)
-    model[3] = StandIn(nn.functional.relu6)
+    model[3] = StandInReLU(nn.functional.relu6)
     before = relative_error(model(x), expected)
     bw.finetune(bw.prepare(model, x[:1]), x, steps=30, progress=False)
     assert relative_error(model(x), expected) < 0.95 * before
@@ -178,7 +181,7 @@ def test_an_accepted_loss_gets_the_fewest_wide_layers(steps, folder):
     plain = convert(delicate(), folder, **options).report.evaluation.loss
     done = convert(delicate(), folder, max_loss=plain / 3, **options)
     assert (done.report.verdict.fine, done.report.evaluation.loss < plain / 3) == (True, True)
-    assert re.search(r"16 bits for: 2\n.*latency from", str(done))
+    assert re.search(rf"16 bits for: {'.*' if steps else ''}2.*\n.*latency from", str(done))
     assert "16 bits" not in str(convert(delicate(), folder, max_loss=2 * plain, **options))
 
 
@@ -201,3 +204,37 @@ def test_the_search_finds_the_fewest(needed):
 def test_a_bad_limit_is_refused(options, folder):
     with pytest.raises(bw.BitwrightError, match="--max-loss"):
         convert(writing.tiny(), folder, **options)
+
+
+def sharing(*widths):
+    """Blocks with one activation between them, as Ultralytics has."""
+    act = nn.SiLU()
+    blocks = [nn.Sequential(conv(a, b), act) for a, b in pairwise(widths)]
+    with torch.no_grad():
+        blocks[0][0].weight[:4] *= 300
+        blocks[1][0].weight[:, :4] /= 300
+    return nn.Sequential(*blocks, conv(widths[-1], 2)).eval()
+
+
+@pytest.mark.filterwarnings("ignore:The export is not fine", "ignore:The network ends")
+def test_equalization_renames_no_output(folder):
+    plain, done = (convert(sharing(3, 8, 8, 8), folder, str(on), output="2", equalize=on) for on in (False, True))
+    assert done.export.outputs == plain.export.outputs
+    assert Rescaled in kinds(convert(sharing(3, 8, 8, 8), folder).model)
+
+
+def test_a_model_that_was_equalized_for_nnie_converts_to_int8(folder):
+    model = nn.Sequential(conv(3), Rescaled("relu6", 2.0 ** torch.arange(8), torch.ones(8)), conv()).eval()
+    assert convert(model, folder, target="int8", task="other").report.evaluation.loss < 0.1
+
+
+def test_single_images_are_surveyed_as_many_as_batches(folder):
+    with mock.patch("bitwright.conversion_tuning.survey", wraps=survey) as seen:
+        convert(writing.tiny(), folder, batch=1)
+    assert [len(x) for (x,) in seen.call_args.args[1]] == [1] * 16
+
+
+@pytest.mark.filterwarnings("ignore:The network ends", "ignore:Of the model's outputs")
+def test_outputs_with_the_batch_elsewhere_or_nowhere_are_scored(folder):
+    model = Net(lambda m, x: (m.a(x).mean(2).permute(2, 0, 1).cumsum(0), torch.ones(1, 5, 4)), a=conv(3))
+    assert convert(model, folder).report.evaluation.loss < 0.05

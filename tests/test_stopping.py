@@ -23,7 +23,7 @@ from bitwright import cli, demo
 from bitwright.conversion import export_claim
 from bitwright.io.ownership import tensor_notes
 from bitwright.io.staging import claimed, staged
-from bitwright.tuning import run as tuning_run
+from bitwright.tuning import resume
 from bitwright.tuning.distillation import Distillation
 from tests.writing import contents, convert, export, other, save_photos, tiny
 
@@ -96,7 +96,7 @@ def test_a_stopped_convert_saves_its_progress_and_goes_on(tmp_path, monkeypatch,
 
 def test_a_second_signal_does_not_stop_the_saving(tmp_path, monkeypatch):
     def stop():
-        before_each(monkeypatch, tuning_run, "save_file", lambda *_: send(signal.SIGHUP))
+        before_each(monkeypatch, resume, "save_file", lambda *_: send(signal.SIGHUP))
         send(signal.SIGTERM)
 
     at_step_3(monkeypatch, stop)

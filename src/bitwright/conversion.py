@@ -203,6 +203,7 @@ def convert(
                 _protect(claims, list(scoring.labels))
             price = partial(_dry_run, export_files, network, example, claim, name, source.any_batch)
             tuner = Tuner(network, example, batches, effort, price)
+            later.callback(tuner.forget_replaced)
             with _resumable(resume):
                 tuned, evaluator = tuner.run(recipe, source.observers, resume, scoring.evaluator)
         if not leads:
@@ -223,7 +224,7 @@ def convert(
         if steps != 0 and resume_claim(resume).find_ours():
             resume.unlink()
         export = _relocated(export, scratch, folder)
-        lines += [as_text(report, by_layer=False), "", *tuner.finish(report.cost)]
+        lines += [as_text(report, by_layer=False), "", *tuner.summary(report.cost)]
         if steps != 0:
             lines.append(
                 f"{tuned.steps} steps took the held-out error from {tuned.calibrated_error:.2g} to {tuned.error:.2g}."

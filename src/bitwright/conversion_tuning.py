@@ -14,7 +14,7 @@ from . import distributed
 from .console import remark
 from .errors import ArgumentError, BitwrightWarning
 from .graph.inputs import Inputs
-from .graph.stand_in import StandIn
+from .graph.stand_in import StandInReLU
 from .nnie.cost import Cost
 from .runtime.batches import Batches, first_batches
 from .runtime.calibration import calibrate
@@ -74,7 +74,7 @@ class Tuner:
         self.settings = runtime_of(network).settings  # without the wide layers
         self.recipe = Recipe(options.choices())
         self.plain_cost = price()
-        self.changes: list[tuple[str, Cost | None]] = []  # each with the cost before it
+        self.changes: dict[str, tuple[str, Cost | None]] = {}  # in order, each one's text and the cost before it
         self.offer = Offer([], 0.0)
 
     def run(
@@ -125,7 +125,7 @@ class Tuner:
             paths = [each.path for each in self.offer.activations]
             found, paths, few = distributed.broadcast_object((found, paths, few))
             if found and (losses := rescale_if_better(self.network, found, self._prepare, few)):
-                self._note_rescaling(found, ", which took the calibrated error from {:.2g} to {:.2g}".format(*losses))
+                self._note_rescaling(found, ", which took the calibrated error from {:.3g} to {:.3g}".format(*losses))
             if options.stand_ins:
                 self._put_stand_ins(
                     paths, f", and before training added about {self.offer.added_loss:.0%} to the error"
@@ -152,19 +152,19 @@ class Tuner:
     def _note_rescaling(self, rescaling: dict[str, Tensor], effect: str) -> None:
         self.recipe.rescaling = rescaling
         made = {key.rpartition("/")[0] for key in rescaling if "/output_" in key}
-        self.changes.append((f"Equalized the channels of {_counted(made, 'layer')}{effect}.", self.plain_cost))
+        self.changes["equalize"] = f"Equalized the channels of {_counted(made, 'layer')}{effect}.", self.plain_cost
 
     def _put_stand_ins(self, paths: list[str], effect: str) -> None:
         self.recipe.stand_ins, self.offer = paths, Offer([], 0.0)
         text = f"A ReLU stands in for {_counted(paths, 'activation')}{effect}." if paths else _NO_STAND_INS
-        self.changes.append((text, self._cost_now()))
+        self.changes["stand-ins"] = text, self._cost_now()
         if paths:
             put_stand_ins(self.network, paths, self._prepare)
 
     def _widen(self, paths: list[str]) -> None:
         self._plan_wide([])
-        before = self.changes.pop()[1] if self.recipe.wide else self._cost_now()
-        self.changes.append((f"16 bits for: {', '.join(path or '(model)' for path in paths) or 'nothing'}", before))
+        before = self.changes["widen"][1] if "widen" in self.changes else self._cost_now()
+        self.changes["widen"] = f"16 bits for: {', '.join(path or '(model)' for path in paths) or 'nothing'}", before
         self.recipe.wide = paths
         self._plan_wide(paths)
 
@@ -201,13 +201,16 @@ class Tuner:
         left = distributed.broadcast_object({group: each for group, each in left.items() if group})
         return [*self.recipe.wide, *fewest_modules(left, is_enough)] if left else []
 
-    def finish(self, cost: Cost | None) -> list[str]:
-        """Part from the teacher's activations. Return a line for each change, given the export's cost."""
+    def forget_replaced(self) -> None:
+        """Drop the activations that the teacher ran in place of the stand-ins."""
         for module in self.network.modules():
-            if isinstance(module, StandIn):
+            if isinstance(module, StandInReLU):
                 module.original = None
-        lines, costs = [], [*(before for _, before in self.changes), cost]
-        for (text, before), after in zip(self.changes, costs[1:], strict=True):
+
+    def summary(self, cost: Cost | None) -> list[str]:
+        """Return a line for each change, given the export's cost."""
+        lines, costs = [], [*(before for _, before in self.changes.values()), cost]
+        for (text, before), after in zip(self.changes.values(), costs[1:], strict=True):
             lines.append(text)
             if before and after and not math.isclose(before.latency_ms, after.latency_ms, rel_tol=1e-3):
                 lines.append(f"  That takes the estimated latency from {_in_ms(before)} to {_in_ms(after)}.")

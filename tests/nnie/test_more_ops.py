@@ -197,7 +197,7 @@ def layer_types(export):
 
 
 def test_every_entry_has_a_case():
-    assert {*VARIANTS, *MORE, *STAND_INS} == LOWERINGS.keys()
+    assert {*VARIANTS, *MORE, *STAND_INS, "rescaled"} == LOWERINGS.keys()  # that one is in test_channel_ranges.py
 
 
 @pytest.mark.parametrize("op", CASES)

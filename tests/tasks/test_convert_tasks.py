@@ -129,7 +129,7 @@ def test_other_tasks(photos, tmp_path, build, given, task, pictures):
     ],
 )
 def test_bad_options_stop_it_before_the_work(photos, tmp_path, monkeypatch, options, message):
-    monkeypatch.delattr("bitwright.conversion.finetune")
+    monkeypatch.delattr("bitwright.conversion.Tuner")
     with pytest.raises(bw.BitwrightError, match=message):
         convert(photos, tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()

@@ -28,7 +28,7 @@ def scaled_at_random(model, inputs):
     """Give every channel that may have a scale one. Check the outputs, and return how many scales layers read."""
     with torch.no_grad():
         expected = tensors_in(model.eval()(*copy.deepcopy(inputs)))
-    runtime, channels = runtime_of(bw.prepare(model, inputs)), follow_channels(model)
+    runtime, channels = runtime_of(bw.prepare(model, inputs)), follow_channels(model, inputs)
     estimate = Estimate(runtime.plan, runtime.settings.target, channels, {})
     estimate.scales = 2.0 ** torch.randint(1, 4, (channels.count,))
     estimate.scales[FIXED] = 1
@@ -119,7 +119,7 @@ CASES = {
 
 @pytest.mark.parametrize(("name", "kind"), [(name, kind) for name, (_, kinds) in CASES.items() for kind in kinds])
 def test_the_error_falls_on_other_images(name, kind, device, monkeypatch):
-    monkeypatch.setattr("bitwright.tuning.equalization.search.MAX_EXTRA_TRAFFIC", 1.0)
+    monkeypatch.setattr(type(TARGETS[kind]), "max_extra_traffic", 1.0)
     model, x, others = CASES[name][0]().to(device), photos(16).to(device), photos(16).to(device)
     expected, errors = model(others), []
 
@@ -161,3 +161,23 @@ def test_a_forward_that_relies_on_an_activation_in_place_is_left_alone():
     with pytest.warns(bw.BitwrightWarning, match="would change this model's outputs"):
         rescale_if_better(model, choose_rescaling(survey(model, [(x,)])), lambda: bw.prepare(model, x[:1]), [(x,)])
     assert type(model.act) is nn.SiLU
+
+
+def test_a_shared_activation_is_replaced_where_it_is_called():
+    act = nn.SiLU()
+    model = nn.Sequential(nn.Sequential(conv(3), act, conv(8, 12)), nn.Sequential(act, conv(12, 16), act, conv(16)))
+    assert scaled_at_random(model, (photos(2),)) == 36
+    aliased = Net(lambda m, x: m.body(x), act=act, body=nn.Sequential(conv(3), act, conv()))
+    assert (scaled_at_random(aliased, (photos(2),)), aliased.act) == (8, act)
+
+
+@pytest.mark.parametrize(
+    ("padding", "is_padded"), [(1, True), (0, False), ([0, 1], True), ("same", True), ("valid", False)]
+)
+def test_padding_is_seen_however_it_is_given(padding, is_padded):
+    class Own(nn.Conv2d):
+        def forward(self, x):
+            return F.conv2d(x, self.weight, self.bias, padding=padding)
+
+    x = photos(1)
+    assert follow_channels(bw.prepare(Own(3, 8, 3), x), (x,)).layers[0].is_padded == is_padded

@@ -1,16 +1,18 @@
 """Find the modules that are one activation, however they spell it, so that another module can take their place."""
 
+import copy
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
 
 from ..torch_internals import children_of, has_hooks
+from .inputs import Inputs
 from .nodes import Graph, Node, Value
 from .rescaled import FUNCTIONS
-from .trace import MODEL_ERRORS
+from .trace import MODEL_ERRORS, trace
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,42 +39,58 @@ def function_of(module: nn.Module) -> str | None:
     return next((name for name, each in FUNCTIONS.items() if fits and torch.allclose(y, each(x), 1e-5, 1e-5)), None)
 
 
-def find_activations(graph: Graph, modules: Mapping[str, nn.Module]) -> list[Activation]:
-    """`modules` has each module under all its paths."""
-    by_module: dict[str, list[Node]] = {}
+def find_activations(model: nn.Module, example: Inputs, graph: Graph, outputs: Sequence[Value]) -> list[Activation]:
+    """`graph` is the model's trace, and the exported network ends at or before `outputs`."""
+    modules, by_module = dict(model.named_modules(remove_duplicate=False)), dict[str, list[Node]]()
     for node in graph.nodes:
         by_module.setdefault(node.module, []).append(node)
+    inner = graph.ancestors(node for node in graph.needed_for(outputs) if node.op.weighted)
     found = []
     for path, nodes in by_module.items():
         results = graph.results.get(path, [])
         is_pointwise = all(node.op.pointwise or node.kind in ("add", "mul", "affine", "identity") for node in nodes)
         if not (path and results and is_pointwise) or len(nodes) % len(results):
             continue
-        if (function := function_of(modules[path])) is None:
-            continue
-        length, paths = len(nodes) // len(results), [name for name, each in modules.items() if each is modules[path]]
-        calls = [nodes[start : start + length] for start in range(0, len(nodes), length)]
-        places = [_nearest(paths, call[0].producers) for call in calls]
-        counts = Counter(places)
-        # Calls of one module are numbered, and an output's name must not change with that.
-        if len(calls) > 1 and any(each.escapes for each in results):
-            continue
-        found += [
-            Activation(function, place, tuple(call), call[0].inputs[0], result)
-            for call, place, result in zip(calls, places, results, strict=True)
-            if counts[place] == 1 and result in call[-1].outputs and _is_closed(call)
-        ]
-    return found
+        # An output is named after the number of its call, which must not change.
+        may_end = any(each.escapes or each in outputs or not inner.issuperset(each.consumers) for each in results)
+        if not may_end and (function := function_of(modules[path])) is not None:
+            length = len(nodes) // len(results)
+            calls = (tuple(nodes[start : start + length]) for start in range(0, len(nodes), length))
+            found += [
+                Activation(function, path, call, call[0].inputs[0], y) for call, y in zip(calls, results, strict=True)
+            ]
+    found = _with_own_paths(found, model, modules, example, graph)
+    counts = Counter(each.path for each in found)
+    return [
+        each
+        for each in found
+        if counts[each.path] == 1 and each.output in each.nodes[-1].outputs and _is_closed(each.nodes)
+    ]
 
 
-def _nearest(paths: list[str], producers: list[Node]) -> str:
-    """Return the path through which a shared module was called: the one beside the module before it."""
-    before = producers[0].module if producers else ""
-    beside = [path for path in paths if f"{before}.".startswith(path[: path.rfind(".") + 1])]
-    return max(beside, key=lambda path: path.count("."), default=paths[0])
+def _with_own_paths(
+    found: list[Activation], model: nn.Module, modules: dict[str, nn.Module], example: Inputs, graph: Graph
+) -> list[Activation]:
+    """A trace knows a shared module by its first path. So trace again, with a copy under each of the others."""
+    counts = Counter(modules.values())
+    shared = {modules[each.path] for each in found if counts[modules[each.path]] > 1}
+    places = {path: module for path, module in modules.items() if module in shared}
+    if not places:
+        return found
+    try:
+        for path, module in places.items():
+            vars(twin := copy.copy(module)).pop("forward", None)
+            model.set_submodule(path, twin)
+        again = trace(model, example)
+    finally:
+        for path, module in places.items():
+            model.set_submodule(path, module)
+    paths = {node: twin.module for node, twin in zip(graph.nodes, again.nodes, strict=False)}
+    own = (replace(each, path=paths.get(each.nodes[0], "")) if each.path in places else each for each in found)
+    return [each for each in own if modules.get(each.path) is modules[each.nodes[0].module]]
 
 
-def _is_closed(call: list[Node]) -> bool:
+def _is_closed(call: Sequence[Node]) -> bool:
     """Return whether nothing else reads the input, or anything on the way."""
     values = [call[0].inputs[0], *(value for node in call[:-1] for value in node.outputs)]
     return all(not value.escapes and set(value.consumers) <= set(call) for value in values)

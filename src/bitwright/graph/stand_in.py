@@ -12,7 +12,7 @@ from .activations import function_of
 from .rescaled import Rescaled
 
 
-class StandIn(nn.Module):
+class StandInReLU(nn.Module):
     """Whole-model pickles name this class. While fine-tuning runs, the teacher computes `original` instead."""
 
     def __init__(self, original: Callable[[Tensor], Tensor] | None = None) -> None:
@@ -33,7 +33,7 @@ def activations_as_in(model: nn.Module, state: Mapping[str, Any]) -> Iterator[No
         is_mark = name in ("equalized_scale", "relu_stands_in") and isinstance(x, Tensor) and path in modules
         if is_mark and path and (function := function_of(modules[path])) is not None:
             shift = torch.zeros(x.shape) if f"{path}.equalized_shift" in state else None
-            new = StandIn() if name == "relu_stands_in" else Rescaled(function, torch.ones(x.shape), shift)
+            new = StandInReLU() if name == "relu_stands_in" else Rescaled(function, torch.ones(x.shape), shift)
             old[path] = modules[path]
             model.set_submodule(path, new.to(next(model.parameters(), x).device).train(old[path].training))
     try:

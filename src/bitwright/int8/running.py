@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..graph.signature import Signature
+from ..graph.signature import Signature, signature_of
 from ..runtime.batches import split_batch
+from ..runtime.joining import OutputJoiner
 from .export import Export
 
 
@@ -18,14 +18,19 @@ def as_file_takes(inputs: Sequence[Tensor], signature: Signature | None) -> list
 
 
 class ExportRunner:
-    def __init__(self, export: Export, signature: Signature | None) -> None:
+    def __init__(self, export: Export, model: nn.Module) -> None:
         from .session import Session
 
-        self.session, self.signature, self.takes_batches = Session(export.path), signature, export.dynamic_batch
+        self.session, self.signature, self.takes_batches = (
+            Session(export.path),
+            signature_of(model),
+            export.dynamic_batch,
+        )
+        self.join = OutputJoiner(model)
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         given = tuple(as_file_takes(inputs, self.signature))
         if self.takes_batches:
             return self.session(given)
-        rows = map(self.session, split_batch(given, 1))
-        return [torch.cat([torch.atleast_1d(y) for y in each]) for each in zip(*rows, strict=True)]
+        rows = list(map(self.session, split_batch(given, 1)))
+        return rows[0] if len(rows) == 1 else self.join(rows, inputs)

@@ -108,7 +108,7 @@ class Int8(Target):
     def load_export(self, export: Export, model: nn.Module, device: torch.device) -> ExportRunner:
         if not isinstance(export, Export):  # a subclass's own
             raise CannotRun(f"{self!r} has no load_export method for its files")
-        return ExportRunner(export, signature_of(model))
+        return ExportRunner(export, model)
 
     def describe_export(self, export: Export, device: torch.device) -> str:
         lines = [

@@ -14,6 +14,7 @@ from ..io.embedded import session_of
 from ..io.onnx_export import numbered
 from ..plan.target import CannotRun
 from ..preprocess import Preprocess, to_pixels
+from ..runtime.joining import OutputJoiner
 from .export import Export
 from .simulator import Simulator
 
@@ -33,6 +34,7 @@ class ExportRunner:
         self.host = None if export.host is None else session_of(export.host.read_bytes())
         if self.host is None and not self.outputs:
             raise CannotRun("the network ends early, and there is no file for the host's part")
+        self.join = OutputJoiner(model)
         self.simulator = Simulator(export.cfg)
         self.simulator.chip.move_weights(device)
 
@@ -49,7 +51,8 @@ class ExportRunner:
             )
             for index in range(count)  # the file takes one image
         ]
-        return [torch.cat([torch.atleast_1d(torch.as_tensor(y)) for y in each]) for each in zip(*rows, strict=True)]
+        outputs = [[torch.as_tensor(y) for y in each] for each in rows]
+        return outputs[0] if count == 1 else self.join(outputs, inputs)
 
     def _fed(self, index: int, x: Tensor) -> Tensor:
         """Return what the cfg makes of the bytes that the board would be given."""

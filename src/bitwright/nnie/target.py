@@ -56,12 +56,13 @@ class NNIE(Target):
     cuts_network = True
     merges_branches = True
     scale_steps = 1
+    max_extra_traffic = 0.08  # which keeps the estimated latency within a tenth
     export_options = ("yuv", "keep_names")
 
     def __post_init__(self) -> None:
         GFPQ(self.bits)  # refuses other widths
         if self.per not in ("tensor", "channel"):
-            raise ArgumentError(f'For NNIE, per must be "tensor" or "channel", not {self.per!r}.')
+            raise ArgumentError(f'For NNIE, per (--per) must be "tensor" or "channel", not {self.per!r}.')
 
     def __repr__(self) -> str:  # reports hold it, so the default stays unsaid
         return f"{type(self).__name__}(bits={self.bits}" + (")" if self.per == "tensor" else f", per={self.per!r})")

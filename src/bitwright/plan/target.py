@@ -100,6 +100,7 @@ class Target(ABC):
         cuts_network: Whether `export` ends the network at the modules that `convert(output=)` names.
         merges_branches: Whether parallel convolutions whose results are added become one layer.
         scale_steps: How many scales in each octave equalization may give a channel.
+        max_extra_traffic: The share that it may add to the values that the network reads and writes.
         export_options: The keywords of `convert` that `export` takes too, if the user gives them.
     """
 
@@ -109,6 +110,7 @@ class Target(ABC):
     cuts_network: ClassVar[bool] = False
     merges_branches: ClassVar[bool] = False
     scale_steps: ClassVar[int] = 4
+    max_extra_traffic: ClassVar[float] = 0.25
     export_options: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, **options: Any) -> None:

@@ -54,9 +54,13 @@ def model_inputs(batches: Batches, form: CallForm) -> Iterator[Inputs]:
 
 
 def first_batches(batches: Batches, form: CallForm, count: int, max_size: int) -> list[Inputs]:
-    """Return about the first `count` examples, in batches of at most `max_size`."""
-    parts = (part for batch in model_inputs(batches, form) for part in split_batch(batch, max_size))
-    return list(islice(parts, count // max_size))
+    """Return the first `count` examples, in batches of at most `max_size`."""
+    found: list[Inputs] = []
+    for part in (part for batch in model_inputs(batches, form) for part in split_batch(batch, max_size)):
+        found += split_batch(part, count)[:1]
+        if (count := count - example_count(part)) <= 0:
+            break
+    return found
 
 
 def moved(inputs: Inputs, device: torch.device | str) -> Inputs:

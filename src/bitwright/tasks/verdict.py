@@ -48,8 +48,8 @@ def _reason(found: Evaluation, limit: float) -> str:
     bound = "within" if found.loss <= limit else "over"
     if found.task == OutputError.name:
         return (
-            f"The outputs are {found.loss:.1%} from the float model's, {bound} the limit of {limit:.1%}. That is only "
-            "a loose guide to the task's own figure."
+            f"The outputs are {100 * found.loss:.3g}% from the float model's, {bound} the limit of {100 * limit:.3g}%. "
+            "That is only a loose guide to the task's own figure."
         )
     unit = " dB" if found.task == ImageOutput.name else ""
     if found.loss <= 0:

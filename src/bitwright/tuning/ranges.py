@@ -1,5 +1,6 @@
 """Where the ranges come from while a model is fine-tuned. The target's `exports_ranges` picks one of two ways."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -77,6 +78,8 @@ def _floors(model: nn.Module) -> dict[int, Tensor]:
             found |= {each.row: torch.tensor(FLAT_BELOW[node.kind]) for _, each in site.inputs}
         elif node.kind == "rescaled" and (site := plan.site_of(node.producers[0].call)) and site.output:
             own = runtime.modules[node.module]
-            floor = FLAT_BELOW[own.function] - (0 if own.equalized_shift is None else own.equalized_shift)
+            floor = FLAT_BELOW.get(own.function, -math.inf) - (
+                0 if own.equalized_shift is None else own.equalized_shift
+            )
             found[site.output.row] = (own.equalized_scale * floor).reshape(-1, 1, 1)
     return found

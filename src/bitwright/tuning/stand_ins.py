@@ -10,7 +10,7 @@ from torch import nn
 from ..errors import ArgumentError
 from ..graph.activations import Activation, function_of
 from ..graph.rescaled import FUNCTIONS, Rescaled, rescaled
-from ..graph.stand_in import StandIn
+from ..graph.stand_in import StandInReLU
 from ..runtime.install import uninstall
 from ..runtime.prepared import runtime_of
 from .equalization import Estimate
@@ -44,9 +44,9 @@ def put_stand_ins(model: nn.Module, paths: Iterable[str], prepare: Callable[[], 
     uninstall(model)
     for path in paths:
         if isinstance(old := runtime.modules.get(path, model), Rescaled):
-            new = StandIn(partial(rescaled, function=old.function, scale=old.equalized_scale, shift=None))
+            new = StandInReLU(partial(rescaled, function=old.function, scale=old.equalized_scale, shift=None))
         elif function := function_of(old):
-            new = StandIn(FUNCTIONS[function])
+            new = StandInReLU(FUNCTIONS[function])
         else:
             raise ArgumentError(f"The resume file replaces {path!r}, which is no activation here. Delete the file.")
         model.set_submodule(path, new.to(runtime.device).eval())

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..graph.inputs import Inputs, call_on_copy
 from ..graph.ops import Call
-from ..graph.stand_in import StandIn
+from ..graph.stand_in import StandInReLU
 from ..plan.plan import Site
 from ..runtime.batches import explaining_bad_batches
 from ..runtime.executors import NO_CALLBACKS, Callbacks
@@ -98,7 +98,9 @@ class Teacher:
     def __init__(self, model: nn.Module, state: State) -> None:
         self.model, self.state, self.runtime = model, state, runtime_of(model)
         modules = self.runtime.modules.items()
-        self.originals = {path: each.original for path, each in modules if isinstance(each, StandIn) and each.original}
+        self.originals = {
+            path: each.original for path, each in modules if isinstance(each, StandInReLU) and each.original
+        }
 
     @contextmanager
     def active(self, callbacks: Callbacks = NO_CALLBACKS) -> Iterator[None]:

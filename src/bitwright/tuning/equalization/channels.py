@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from ...graph.activations import Activation, find_activations
+from ...graph.inputs import Inputs
 from ...graph.nodes import Node, Value
+from ...graph.ops import per_axis
 from ...runtime.prepared import runtime_of
 from ..layers import TunableLayer, tunable_layers
 
@@ -39,7 +41,7 @@ class Channels:
     activations: dict[Value, Activation]  # by input, those after a layer that the target can rescale
 
 
-def follow_channels(model: nn.Module) -> Channels:
+def follow_channels(model: nn.Module, example: Inputs) -> Channels:
     runtime = runtime_of(model)
     graph, settings = runtime.plan.graph, runtime.settings
     assert graph is not None
@@ -47,7 +49,7 @@ def follow_channels(model: nn.Module) -> Channels:
     made = {layer.output for layer in layers.values()}
     activations = {
         each.input: each
-        for each in find_activations(graph, runtime.modules)
+        for each in find_activations(model, example, graph, graph.results_of(settings.outputs) or graph.outputs)
         if each.input in made and settings.target.rescaling_passes(each.function) and _is_map(each.input)
     }
     ties = _Ties()
@@ -78,7 +80,9 @@ def _layers(model: nn.Module) -> dict[Node, Layer]:
         is_own = not has_offset or tunable.offset is (runtime.modules[site.module] if norm is None else norm).bias
         if spec.fold.is_plain and is_batch and is_own and (not has_offset or tunable.offset is not None):
             padding = node.arguments.get("padding", 0)
-            is_padded = "padded_by" in node.arguments or (padding not in (0, "valid") and set(padding or [1]) != {0})
+            is_padded = (
+                "padded_by" in node.arguments or padding == "same" or (padding != "valid" and any(per_axis(padding, 1)))
+            )
             last = nodes[spec.fold.steps[-1].call] if spec.fold.steps else node
             found[node] = Layer(site.module, tunable, node.inputs[0], last.outputs[0], is_padded, has_offset)
     return found

@@ -14,6 +14,7 @@ from ...graph.rescaled import FLAT_BELOW, FUNCTIONS, GATED, rescaled
 from ...graph.trace import evaluating
 from ...plan.plan import Plan
 from ...plan.target import Target
+from ...runtime.batches import moved, split_batch
 from ...runtime.prepared import runtime_of
 from .channels import FIXED, Channels, Layer, follow_channels
 from .rescaling import Rescaling
@@ -117,7 +118,8 @@ class Estimate:
 
 def survey(model: nn.Module, batches: Sequence[Inputs]) -> Estimate:
     """Measure a prepared model in float on a few batches. It is not changed."""
-    runtime, channels = runtime_of(model), follow_channels(model)
+    runtime = runtime_of(model)
+    channels = follow_channels(model, moved(split_batch(batches[0], 1)[0], runtime.device))
     values = {*_rounded_values(runtime.plan), *channels.variables}
     values.update(each for layer in channels.layers for each in (layer.input, layer.output))
     with evaluating(model), torch.inference_mode(False):

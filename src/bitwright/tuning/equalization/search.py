@@ -16,7 +16,6 @@ from .estimate import Estimate, Source
 from .rescaling import Rescaling
 
 MAX_OCTAVES = 7  # of a scale. NNIE undoes it with weights, whose range is under 8
-MAX_EXTRA_TRAFFIC = 0.08  # the share that new layers may add to the values that the network reads and writes
 # A change must remove this share of the whole loss, and this many times the share that it adds to the traffic.
 _MIN_GAIN, _GAIN_FOR_TRAFFIC = 0.003, 1.5
 _MIN_LOSS = 1e-4  # under this nothing is worth changing, as with 16 bits
@@ -69,7 +68,8 @@ class _Search:
 
     def improve(self) -> bool:
         """Make the change that gains most for its cost. Return False if none gains enough."""
-        total, left = sum(self.losses.values()), MAX_EXTRA_TRAFFIC - sum(each.cost for each in self.units)
+        total = sum(self.losses.values())
+        left = self.estimate.target.max_extra_traffic - sum(each.cost for each in self.units)
         offers = [
             (gain / price, unit, option)
             for unit in self.units
