@@ -56,9 +56,10 @@ def test_the_files_round_as_training_does(after, bits, tmp_path):
     assert (export.outputs, export.cost.hardware_layers) == (plain.outputs, plain.cost.hardware_layers)
 
 
-def test_each_channel_rounds_as_a_tensor_by_itself_would(tmp_path):
+def test_each_channel_has_the_levels_under_the_one_nearest_to_its_largest_weight(tmp_path):
     layer, x, fmt = uneven(conv(3, bias=False)), images(), bw.GFPQ()
-    weight = torch.stack([bw.fake_quantize(each, fmt) for each in layer.weight.detach()])
+    exponents = 16 * layer.weight.detach().abs().amax((1, 2, 3)).double().log2()
+    weight = fmt.round(layer.weight.detach(), exponents.round().clamp(max=exponents.max().floor()).int() - 127)
     expected = F.conv2d(bw.fake_quantize(x, fmt), weight, padding=1)
     model = calibrated(layer, x, target=BY_CHANNEL)
     assert relative_error(model(x)[:, -1], expected[:, -1]) < 1e-5

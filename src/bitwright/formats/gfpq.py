@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import ArgumentError
-from ..kernels.gfpq import GFPQ_SPECS, MIN_CHANNEL_SHARE, gfpq_decode, gfpq_encode, gfpq_round, gfpq_z
+from ..kernels.gfpq import GFPQ_SPECS, MIN_CHANNEL_SHARE, gfpq_channel_z, gfpq_decode, gfpq_encode, gfpq_round, gfpq_z
 from .base import Format, Granularity, check_rows, check_type, max_level
 
 
@@ -103,7 +103,7 @@ class GFPQ(Format):
         if self.per != "channel":
             return super().weight_qparams(weight, groups, biases)
         peaks = weight.detach().abs().nan_to_num(0.0, 0.0).reshape(groups, len(weight) // groups, -1).amax(2)
-        return gfpq_z(peaks.maximum(peaks.amax(1, keepdim=True) * MIN_CHANNEL_SHARE).flatten(), self.bits)
+        return gfpq_channel_z(peaks, peaks.amax(1, keepdim=True), MIN_CHANNEL_SHARE, self.bits).flatten()
 
     def rescaled(self, qparams: Tensor, octaves: float) -> Tensor:
         return qparams + round(octaves * GFPQ_SPECS[self.bits].steps)

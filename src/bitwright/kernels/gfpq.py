@@ -79,6 +79,15 @@ def gfpq_z(peak: Tensor, bits: int) -> Tensor:
     return (kernel or _z)(peak.contiguous(), GFPQ_SPECS[bits])
 
 
+def gfpq_channel_z(peaks: Tensor, widest: Tensor, min_share: Tensor | float, bits: int) -> Tensor:
+    """Return z for channels with these largest magnitudes, in groups whose largest is `widest`.
+
+    A tensor's top level lies under its largest value, which so always rounds down. A channel's is the nearest level.
+    """
+    half_a_step = 2 ** (0.5 / GFPQ_SPECS[bits].steps)
+    return gfpq_z((peaks * half_a_step).maximum(widest * min_share).minimum(widest), bits)
+
+
 @opaque(fake=lambda x, z, bits: torch.empty_like(_by_rows(x, z)))
 def gfpq_round(x: Tensor, z: Tensor, bits: int) -> Tensor:
     """Round each value to its nearest level. NaN and infinity pass through."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from . import affine
 from .backends import backend_for, opaque
-from .gfpq import gfpq_decode, gfpq_encode, gfpq_round, gfpq_z
+from .gfpq import gfpq_channel_z, gfpq_decode, gfpq_encode, gfpq_round
 from .strides import laid_out_like, rows
 
 BLOCK = 4096  # each layer's result starts on a multiple of this
@@ -88,7 +88,7 @@ def fold_and_round(
     def qparams_for(peaks: Tensor) -> Tensor:
         if not is_affine:
             widest = peaks.scatter_reduce(0, scale_groups, peaks, "amax")[scale_groups]
-            return gfpq_z(peaks.maximum(widest * min_shares), 8)
+            return gfpq_channel_z(peaks, widest, min_shares, 8)
         needs = torch.stack([peaks, bias.abs() / input_scale])
         shared = needs.scatter_reduce(1, scale_groups.expand(2, -1), needs, "amax")[:, scale_groups]
         amax = affine.weight_amax(shared[0], shared[1], 8)

@@ -18,6 +18,7 @@ from .rescaling import Rescaling
 MAX_OCTAVES = 7  # of a scale. NNIE undoes it with weights, whose range is under 8
 # A change must remove this share of the whole loss, and this many times the share that it adds to the traffic.
 _MIN_GAIN, _GAIN_FOR_TRAFFIC = 0.003, 1.5
+_FINE_SCALES = [2 ** (eighths / 8 / 16) for eighths in range(8)]  # within one step of 8-bit GFPQ
 _MIN_LOSS = 1e-4  # under this nothing is worth changing, as with 16 bits
 
 
@@ -48,6 +49,7 @@ def choose_rescaling(estimate: Estimate, uncentred: Collection[str] = ()) -> Res
         unit.centred = [] if any(each.function in uncentred for each in unit.activations) else unit.centred
     while search.improve():
         pass
+    search.fit_to_levels()
     return estimate.rescaling()
 
 
@@ -81,12 +83,37 @@ class _Search:
         if not offers:
             return False
         _, unit, option = max(offers, key=lambda offer: offer[0])
+        self._take(unit, option)
+        return True
+
+    def fit_to_levels(self) -> None:
+        """Give each channel the small scale under which its weights' errors cancel best on its inputs' means.
+
+        It goes from the first layer on, since a scale also changes how the next layer's weights round.
+        """
+        estimate = self.estimate
+        for unit in self.units:
+            own, total = [each for each in unit.layers if each in estimate.weights], sum(self.losses.values())
+            if total <= _MIN_LOSS or sum(self.losses[each] for each in own) < _MIN_GAIN * total:
+                continue
+            if any(each.function in GATED for each in unit.activations):  # whose scales a chip must hold exactly
+                continue
+            present, losses = self._present(unit), torch.zeros(len(_FINE_SCALES), estimate.channels.count, device="cpu")
+            for row, factor in zip(losses, _FINE_SCALES, strict=True):
+                self._set(unit, present._replace(scales=present.scales * factor))
+                for layer in own:
+                    row.index_add_(0, estimate.channels.variables[layer.output], estimate.loss(layer))
+            least, best = losses[:, unit.variables].min(0)
+            factors = least.new_tensor(_FINE_SCALES)[best]
+            gains = float((losses[0, unit.variables] - least).sum()) > _MIN_GAIN * total
+            self._take(unit, present._replace(scales=present.scales * factors) if gains else present)
+
+    def _take(self, unit: _Unit, option: _Option) -> None:
         self._set(unit, option)
         unit.cost = self._cost(unit, option)
         self.losses |= {source: float(self.estimate.loss(source).sum()) for source in unit.sources}
         for each in self.units:
             each.offers = None if set(each.sources) & set(unit.sources) else each.offers
-        return True
 
     def _loss(self, unit: _Unit) -> float:
         return sum(self.losses[source] for source in unit.sources)
@@ -168,7 +195,7 @@ def _units(channels: Channels, estimate: Estimate, sources: list[Source]) -> Ite
             *(each for each in groups if each.isdisjoint(own)),
             own.union(*(each for each in groups if each & own)),
         ]
-    for group in groups:
+    for group in sorted(groups, key=min):
         values = [value for value, own in sets.items() if not own.isdisjoint(group)]
         layers = [layer for layer in channels.layers if layer.output in values]
         readers = [layer for layer in channels.layers if layer.input in values]
