@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 import bitwright as bw
 from bitwright.cuda_graphs import replayer
 from bitwright.errors import BitwrightWarning, PlanError
+from bitwright.runtime.observers import Observers
 from tests.cuda_graphs.pairs import Loop, compare, replays, small
 from tests.models import Net, calibrated, conv, images, loss_of, unit
 
@@ -334,7 +335,10 @@ def test_on_a_cpu():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("is_host_bound", [True, False])
-def test_only_a_loop_that_waits_for_python_gets_a_hint(is_host_bound):
+def test_only_a_loop_that_waits_for_python_gets_a_hint(is_host_bound, monkeypatch):
+    if is_host_bound:  # whatever else shares the GPU, it is done by the end of the host's work
+        update = Observers.update
+        monkeypatch.setattr(Observers, "update", lambda *given: (update(*given), torch.cuda.synchronize()))
     build = ending_in(lambda m, y: y if is_host_bound else torch.cuda._sleep(100_000_000) or y)
     loop = Loop(calibrated(build().cuda(), images(4, 8, "cuda"), target=bw.NNIE()), "cuda")
     with warnings.catch_warnings(record=True) as caught:

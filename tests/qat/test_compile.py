@@ -1,12 +1,14 @@
 """`torch.compile` and CUDA graphs give eager's results."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 
 import bitwright as bw
+from bitwright.kernels import weights
 from tests.models import (
     Block,
     Net,
@@ -197,3 +199,11 @@ def test_a_step_captured_by_hand(name, target):
         torch.testing.assert_close(y, expected)
         assert_same_gradients(model, eager, 1e-3)
         torch.testing.assert_close(ranges(model), ranges(eager))
+
+
+def test_the_compiler_is_told_the_true_shapes_of_the_rounded_weights(target):
+    model = calibrated(MODELS["resnet"](), images()).train()
+    with mock.patch.object(weights, "fold_and_round", wraps=weights.fold_and_round) as seen:
+        model(images())
+    real, fake = (each(*seen.call_args.args) for each in (weights.fold_and_round, weights._fake))
+    assert [(x.shape, x.dtype) for x in fake] == [(x.shape, x.dtype) for x in real]

@@ -246,6 +246,7 @@ def test_a_non_finite_value_reaches_the_output_and_leaves_no_trace(device, bad, 
     assert NOISE < error_to_float(model, x) < 0.1
 
 
+@pytest.mark.filterwarnings("ignore:The GPU is waiting for Python")  # as it is, in so long a loop of a tiny model
 @pytest.mark.parametrize("steps_before", [0, 2])
 def test_ranges_recover_from_an_outlier(device, steps_before):
     x = images(device=device)

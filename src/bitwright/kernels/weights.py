@@ -51,7 +51,7 @@ def layer_table(shapes: Sequence[Sequence[int]]) -> tuple[list[list[int]], list[
 
 
 def _fake(weights: list[Tensor], vectors: list[Tensor], vector_index: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    *_, block_layers, _, is_affine, _, dtype = rest
+    _eps, _table, block_layers, _scale_groups, _min_shares, is_affine, _input_scales, dtype = rest
     new, channels = vector_index.new_empty, vector_index.shape[1]
     qparams = new((channels, 4), dtype=torch.float32) if is_affine else new(channels, dtype=torch.int32)
     return new(block_layers.shape[0] * BLOCK, dtype=dtype), new((4, channels), dtype=torch.float32), qparams
