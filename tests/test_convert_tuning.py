@@ -175,7 +175,7 @@ def delicate():
     return model
 
 
-@pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.parametrize("steps", [0, pytest.param(2, marks=pytest.mark.thorough)])
 def test_an_accepted_loss_gets_the_fewest_wide_layers(steps, folder):
     options = {"task": "other", "equalize": False, "steps": steps}
     plain = convert(delicate(), folder, **options).report.evaluation.loss

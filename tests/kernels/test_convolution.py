@@ -122,7 +122,7 @@ def hook(m, y):
     y.register_hook(lambda grad: vars(m).update(seen=grad))
 
 
-@pytest.mark.parametrize("look", [keep, hook])
+@pytest.mark.parametrize("look", [keep, pytest.param(hook, marks=pytest.mark.thorough)])
 def test_whoever_can_ask_for_a_gradient_gets_it(look):
     def seen(**options):
         model = calibrated(plain, x, **options).train()
