@@ -48,6 +48,7 @@ def test_a_crash_costs_one_task():
     assert results == [Lost("the process ended with code 7", crashed=True), 1, 2]
 
 
+@pytest.mark.thorough
 def test_the_command_counts_and_says_what_it_left_out(monkeypatch, capsys):
     monkeypatch.setattr(os, "environ", os.environ.copy())
     monkeypatch.setitem(checks.CHECKS, "opencv/nnie", checks.CHECKS["opencv/nnie"]._replace(needs=("os:absent",)))

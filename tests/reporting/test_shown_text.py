@@ -36,7 +36,7 @@ def run(*arguments):
     return stop.value.code
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "ascii"])
+@pytest.mark.parametrize("encoding", ["utf-8", pytest.param("cp1252", marks=pytest.mark.thorough), "ascii"])
 def test_the_commands_show_names_as_text(tmp_path, monkeypatch, encoding):
     photos, out, shown = save_photos(tmp_path / NAME), tmp_path / f"out{NAME}", console(monkeypatch, encoding)
     given = ["--images", photos, "--out", out, "--size=8", "--steps=1", "--device=cpu"]
