@@ -34,7 +34,7 @@ def pytest_runtest_setup(item):
         pytest.skip("needs --thorough")
 
 
-@pytest.fixture(autouse=True, scope="module")
+@pytest.fixture(autouse=True)
 def _quick_collections():
     """`prepare` collects garbage, which would walk all that earlier tests imported and compiled."""
     gc.collect()

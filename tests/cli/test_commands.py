@@ -158,6 +158,7 @@ def test_convert_tells_the_cost_and_the_doubtful_forms_and_takes_yuv(run, photos
     assert "--yuv does not apply to Int8" in run(*command, "--out", tmp_path / "int8", "--target", "int8")[1]
 
 
+@pytest.mark.thorough
 def test_onnx_input_against_onnxruntime(run, tmp_path, outside_data):
     pytest.importorskip("onnxruntime")
     runtime = pytest.importorskip("onnxruntime")

@@ -118,6 +118,7 @@ def test_older_resizes(op, opset, mode, tmp_path):
     assert_read_right(path, torch.randn(1, 2, 5, 4))
 
 
+@pytest.mark.thorough
 def test_windows_agree_with_onnxruntime_at_random(tmp_path):
     draw = random.Random(0)
     for _ in range(200):

@@ -104,6 +104,7 @@ def trained(model, x, **options):
     return model, y
 
 
+@pytest.mark.thorough
 def test_a_model_gives_the_unfused_values(target, monkeypatch):
     calls, kernel = [], gpu.gated_input_gradient
     monkeypatch.setattr(gpu, "gated_input_gradient", lambda *args: calls.append(1) or kernel(*args))

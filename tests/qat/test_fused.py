@@ -131,6 +131,7 @@ def step_both(model, x, dtype=torch.float32, **options):
 def test_fused_equals_reference(request, backend_device, target, name, dtype, layout):
     is_interpreted = request.node.callspec.params["backend_device"] == "triton" and backend_device == "cpu"
     is_its_turn = list(MODELS).index(name) % 4 == 2 * (dtype == torch.float32) + (target == bw.Int8())
+    is_its_turn &= dtype == torch.float32 or name not in ("gated", "silu")  # the slowest, and like hardswish
     if is_interpreted and not is_its_turn and not request.config.getoption("thorough"):
         pytest.skip("Triton's interpreter is slow, so without --thorough each model has one target and type")
     model = randomize_norms(MODELS[name]()).to(backend_device, memory_format=layout)
