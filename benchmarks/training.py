@@ -26,6 +26,8 @@ CASES = {
     "resnet50-fp32": Case("resnet50", 256, "float32"),
     "cpu": Case("resnet18", 16, "float32"),
 }
+DEFAULT_CASES = {"cpu": ["cpu"], "cuda": [name for name, case in CASES.items() if case.dtype == "bfloat16"]}
+COMPILED_CASES = [CASES["resnet50"], CASES["mobilenet-v2"]]  # by default only these, since each takes a minute
 
 
 def torchao_qat(model, x):
@@ -94,11 +96,11 @@ def measure_alone(case, method, model, x, device):
     return {"seconds": seconds, "bytes": torch.cuda.max_memory_reserved(device)}
 
 
-def measure_on_gpu(cases, methods, device):
+def measure_on_gpu(cases, methods, device, compiled_cases):
     """Yield each case, method and figures. Float goes first in all cases, before any graph has left a workspace."""
     built = {case: [each.cpu() for each in build(case, device)] for case in cases}
     for name in methods:
-        for case in cases:
+        for case in compiled_cases if name.endswith("compiled") else cases:
             release()
             yield case, name, measure_alone(case, METHODS[name], *built[case], device)
             if name.endswith("compiled"):
@@ -115,24 +117,22 @@ def print_table(results, methods):
     print_row("Case", "float: ms / MiB", *methods[1:], header=True)
     for case, rows in results.items():
         seconds, size = rows["float"]["seconds"], rows["float"]["bytes"]
-        ratios = (f"{rows[name]['seconds'] / seconds:.2f} / {rows[name]['bytes'] / size:.2f}" for name in methods[1:])
-        print_row(case, f"{seconds * 1e3:.1f} / {size / MIB:.0f}", *ratios)
+        ratios = {name: f"{row['seconds'] / seconds:.2f} / {row['bytes'] / size:.2f}" for name, row in rows.items()}
+        print_row(case, f"{seconds * 1e3:.1f} / {size / MIB:.0f}", *(ratios.get(name, "") for name in methods[1:]))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; by default, all for the device"
-    )
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}")
     parser.add_argument("--device", type=torch.device, default=default_device())
     parser.add_argument("--methods", nargs="+", choices=list(METHODS), help="float is always measured")
     parser.add_argument("--json", type=Path, help="also write the figures here, for benchmarks.plot")
     args = parser.parse_args()
     torch.backends.cudnn.benchmark = True
-    on_cpu, results = args.device.type == "cpu", {}
-    cases = [CASES[name] for name in args.cases or [name for name in CASES if (name == "cpu") == on_cpu]]
+    cases, results = [CASES[name] for name in args.cases or DEFAULT_CASES[args.device.type]], {}
     methods = [name for name in METHODS if name in ("float", *(args.methods or DEFAULT_METHODS[args.device.type]))]
-    for case, name, row in (measure_on_cpu if on_cpu else measure_on_gpu)(cases, methods, args.device):
+    on_gpu = partial(measure_on_gpu, compiled_cases=cases if args.cases else COMPILED_CASES)
+    for case, name, row in (measure_on_cpu if args.device.type == "cpu" else on_gpu)(cases, methods, args.device):
         results.setdefault(str(case), {})[name] = row
         if args.json:
             args.json.write_text(json.dumps({"machine": describe(args.device), "cases": results}, indent=1))
