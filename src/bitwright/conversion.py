@@ -343,7 +343,7 @@ def _dry_run(
         with quiet, claimed(claim), rehearsed(claim.folder) as scratch:
             written = export(network, example, scratch, name, [], any_batch)
             cost = runtime.settings.target.report_fields(written).get("cost")
-    runtime.observers.reset(torch.zeros_like(runtime.observers.min_max))
+    runtime.observers.clear()
     return cost
 
 

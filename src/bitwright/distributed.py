@@ -71,13 +71,13 @@ def exact_device(name: str | torch.device | None) -> Iterator[torch.device]:
     except (RuntimeError, AssertionError) as error:
         cause = str(error).splitlines()[0]
         raise ArgumentError(f"Cannot use the device {name!r}: {cause} Try --device cpu.") from error
-    with without_tf32():
+    with tf32(False):
         yield device
 
 
 @contextmanager
-def without_tf32() -> Iterator[None]:
-    """Keep convolutions on a GPU from using TF32 in a block."""
+def tf32(is_allowed: bool) -> Iterator[None]:
+    """Let convolutions on a GPU use TF32 in a block, or forbid it."""
     cudnn: Any = torch.backends.cudnn
 
     def choose(for_convolutions: str, for_rnns: str) -> None:
@@ -85,7 +85,7 @@ def without_tf32() -> Iterator[None]:
         cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = for_convolutions, for_rnns
 
     before = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
-    choose("ieee", "ieee")
+    choose(*["tf32" if is_allowed else "ieee"] * 2)
     try:
         yield
     finally:

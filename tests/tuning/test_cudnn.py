@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from bitwright.distributed import without_tf32
+from bitwright.distributed import tf32
 from bitwright.tuning.cudnn import with_cudnn, without_cudnn
 
 cudnn = torch.backends.cudnn
@@ -18,12 +18,12 @@ def test_cudnn_is_set_aside_and_brought_back_only_if_it_was_on(is_enabled, group
     with without_cudnn(model), without_cudnn(model):
         assert cudnn.enabled == (is_enabled and groups == 2)
         with with_cudnn():
-            assert (cudnn.enabled, cudnn.allow_tf32) == (is_enabled, False)
+            assert (cudnn.enabled, cudnn.allow_tf32) == (is_enabled, True)
     assert (cudnn.enabled, cudnn.allow_tf32) == (is_enabled, False)
 
 
 def test_the_newer_precision_settings_come_back():
     cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision = "ieee", "tf32"
-    with without_tf32():
+    with tf32(False):
         assert not cudnn.allow_tf32
     assert (cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision) == ("ieee", "tf32")

@@ -140,6 +140,10 @@ class Observers(nn.Module):
         self.pending.zero_()
         self._refresh()
 
+    def clear(self) -> None:
+        """Forget the ranges."""
+        self.reset(torch.zeros_like(self.min_max))
+
     def take_ranges(self, other: "Observers", rows: Mapping[int, int]) -> None:
         """Start from another plan's ranges. `rows` maps the rows here to those there."""
         if other.min_max.is_meta or not other.has_ranges():

@@ -11,6 +11,7 @@ from contextvars import ContextVar
 import torch
 from torch import nn
 
+from ..distributed import tf32
 from ..torch_internals import ConvBase
 
 _is_set_aside = ContextVar("is_set_aside", default=False)
@@ -37,6 +38,6 @@ def without_cudnn(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def with_cudnn() -> Iterator[None]:
-    """Bring cuDNN back for gradient descent."""
-    with _cudnn(torch.backends.cudnn.enabled or _is_set_aside.get()):
+    """Bring cuDNN back for gradient descent, with TF32, whose noise is far below the rounding's."""
+    with _cudnn(torch.backends.cudnn.enabled or _is_set_aside.get()), tf32(True):
         yield

@@ -28,7 +28,10 @@ _MAX_FLOAT_LOSS = 1e-6
 def rescale_if_better(
     model: nn.Module, rescaling: Rescaling, prepare: Callable[[], object], batches: Sequence[Inputs]
 ) -> tuple[float, float] | None:
-    """Rescale a prepared model, and return its calibrated loss before and after. If that is no lower, undo it."""
+    """Rescale a prepared model, and return its calibrated loss before and after. If that is no lower, undo it.
+
+    It is left without ranges. Those of so few examples would clip, and fine-tuning would take them for the user's.
+    """
     modules = {
         path: runtime_of(model).modules[path] for key in rescaling if (path := key.removesuffix("/scale")) != key
     }
@@ -44,6 +47,7 @@ def rescale_if_better(
         calibrate(model, batches)
         after = loss()
     if is_same and after < before:
+        runtime_of(model).observers.clear()
         return before, after
     if not is_same:
         message = "Equalization would change this model's outputs, so it is left out. Pass --no-equalize to skip it."
