@@ -179,7 +179,9 @@ def epilogue_into(args: EpilogueArgs) -> bool:
     bounds = np.float32(args.slope or 0), np.float32(np.nan if args.ceiling is None else args.ceiling)
     numbers = (inner, *z_or_rows, args.out_row >= 0, args.slope is not None, *bounds)
     values = None if args.tables is None else args.tables[args.table_row]
-    floats = [flat(each, NO_FLOATS) for each in (source, args.bias, args.residual, values)]
+    # Repeated, so that a run of channels is as long as a tile.
+    bias = args.bias.repeat(TILE // len(args.bias) + 1) if args.bias is not None and inner == 1 else args.bias
+    floats = [flat(each, NO_FLOATS) for each in (source, bias, args.residual, values)]
     written = (flat(args.out), flat(args.codes, NO_BYTES), flat(args.gate, NO_BYTES))
     qparams = flat(args.qparams if is_affine else None, NO_FLOATS)
     amax = run_parallel(_forward, count, count, *written, *floats, octave(16), qparams, numbers)
