@@ -9,18 +9,20 @@ from unittest import mock
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 import bitwright as bw
 from bitwright.graph.rescaled import Rescaled
 from bitwright.graph.stand_in import StandInReLU
+from bitwright.io.weights import load_weights
 from bitwright.nnie import Preprocess
 from bitwright.reporting import Report
 from bitwright.tuning.equalization import survey
 from bitwright.tuning.mixed_precision import fewest_modules
 from tests import writing
-from tests.models import Net, conv, photos, relative_error
-from tests.tuning.test_equalization import lopsided
+from tests.models import Net, assert_same_state, conv, photos, relative_error
+from tests.tuning.test_equalization import edges, lopsided, with_means
 
 DATA = Path(__file__).parent / "data"
 
@@ -106,6 +108,35 @@ def test_the_converted_model_is_stored_and_exported_again(build, folder, tmp_pat
     files = [each.export.cfg.with_suffix(".caffemodel").read_bytes() for each in (done, again)]
     assert files[0] == files[1]
     assert torch.equal(torch.load(tmp_path / "whole.pth", weights_only=False)(x := photos(2)), done.model(x))
+
+
+def with_edges():
+    torch.manual_seed(4)
+    model = with_means(nn.ReLU6, edges(8))
+    model.insert(1, nn.BatchNorm2d(8).eval())
+    return model
+
+
+def test_a_constant_channel_is_exported_resumed_and_stored(folder, tmp_path, device, monkeypatch):
+    monkeypatch.setattr(bw.NNIE, "max_extra_traffic", 1.0)
+    interrupted(with_edges(), folder, steps=2, device=device)
+    done, x = convert(with_edges(), folder, steps=2, device=device), photos(4).sigmoid().to(device) - 0.5
+    assert (done.model[0].out_channels, done.model[3].weight.shape) == (9, (8, 9, 3, 3))
+    assert relative_error(run_files(done, x).to(device), with_edges().to(device)(x)) < 0.05
+    torch.save(done.model.state_dict(), tmp_path / "state.pth")
+    again = convert(with_edges(), folder, "again", weights=tmp_path / "state.pth", device=device)
+    assert len({each.export.cfg.with_suffix(".caffemodel").read_bytes() for each in (done, again)}) == 1
+
+
+def test_a_constant_channel_goes_again_if_the_checkpoint_does_not_fit(tmp_path):
+    model, state = with_edges(), load_file(DATA / "equalized/constant.safetensors")
+    loaded = bw.load(f"{__name__}:with_edges", weights=DATA / "equalized/constant.safetensors")
+    assert (loaded[3].in_channels, relative_error(loaded(x := photos(4) / 4), model(x)) < 0.02) == (9, True)
+    save_file(state | {"6.bias": torch.zeros(3)}, tmp_path / "wrong.safetensors")
+    with pytest.raises(bw.BitwrightError, match="6.bias"):
+        load_weights(model, tmp_path / "wrong.safetensors")
+    assert_same_state(model.state_dict(), with_edges().state_dict())
+    assert model[3].groups == 8
 
 
 def test_stand_ins_are_offered_with_both_prices_and_then_trained_in(folder):

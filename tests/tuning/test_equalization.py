@@ -97,13 +97,22 @@ def lopsided(activation, groups=1):
     return model
 
 
-def with_means(activation):
+def with_means(activation, reader=None):
     """The channels hardly vary, and the next layer takes their means out again."""
-    model = nn.Sequential(conv(3), activation(), conv(kernel=1), nn.BatchNorm2d(8), nn.ReLU(), conv(8, 64)).eval()
+    reader = reader or conv(kernel=1)
+    model = nn.Sequential(conv(3), activation(), reader, nn.BatchNorm2d(8), nn.ReLU(), conv(8, 64)).eval()
     with torch.no_grad():
         model[0].weight /= 5
         model[0].bias.copy_(torch.linspace(3, 5, 8))
     return settle_norms(model, photos(16))
+
+
+def edges(groups, **options):
+    """Padded filters that give nothing for a constant. They are symmetric, so that rounded weights keep that."""
+    layer = nn.Conv2d(8, 8, 3, padding=1, groups=groups, **options)
+    with torch.no_grad():
+        layer.weight.copy_(layer.weight - layer.weight.flip(2, 3))
+    return layer
 
 
 CASES = {
@@ -113,6 +122,9 @@ CASES = {
     "silu with means": (lambda: with_means(nn.SiLU), TARGETS),
     "relu with means": (lambda: with_means(nn.ReLU), ["nnie"]),
     "relu6 with means": (lambda: with_means(nn.ReLU6), ["nnie"]),
+    "means under padding": (lambda: with_means(nn.Identity, edges(1)), ["nnie"]),
+    "means under padding, relu6 and depthwise": (lambda: with_means(nn.ReLU6, edges(8)), ["nnie"]),
+    "means under padding, silu and groups": (lambda: with_means(nn.SiLU, edges(2, bias=False)), ["nnie"]),
     "means alone": (lambda: with_means(nn.Identity), ["nnie"]),
 }
 
@@ -129,16 +141,35 @@ def test_the_error_falls_on_other_images(name, kind, device, monkeypatch):
 
     prepare()
     assert rescale_if_better(model, choose_rescaling(survey(model, [(x,)])), prepare, [(x,)])
+    assert not runtime_of(model).observers.has_ranges()
     with bw.float_mode(model):
         assert relative_error(model(others), expected) < 1e-4
     assert errors[1] < errors[0] / 2
 
 
-def test_a_mean_stays_where_padding_would_show_it():
-    model, x = with_means(nn.Identity), photos(16)
-    model[2] = conv()
-    found = choose_rescaling(survey(bw.prepare(settle_norms(model, x), x, TARGETS["nnie"]), [(x,)]))
-    assert "0/output_shift" not in found
+@pytest.mark.parametrize(("kind", "groups"), [("nnie", 1), ("nnie", 3), ("int8", 1)])
+def test_a_mean_passes_padding_only_with_a_constant_channel(kind, groups, monkeypatch):
+    monkeypatch.setattr(type(TARGETS[kind]), "max_extra_traffic", 1.0)
+    model, x = nn.Sequential(nn.Conv2d(3, 6, 3, groups=groups), conv(6)).eval(), photos(16)
+    model[0].bias.data += 20
+    found = choose_rescaling(survey(bw.prepare(model, x, TARGETS[kind]), [(x,)]))
+    assert ("0/output_shift" in found, "1/input_constant" in found) == ((kind, groups) == ("nnie", 1),) * 2
+
+
+def test_a_forward_that_counts_channels_is_left_alone(monkeypatch):
+    monkeypatch.setattr(bw.NNIE, "max_extra_traffic", 1.0)
+
+    def forward(m, x):
+        assert (y := m.first(x)).shape[1] == 8
+        return m.rest(y)
+
+    plain, x = with_means(nn.ReLU6, edges(8)), photos(16)
+    model = bw.prepare(Net(forward, first=plain[:2], rest=plain[2:]), x[:1])
+    found, before = choose_rescaling(survey(model, [(x,)])), copy.deepcopy(model.rest.state_dict())
+    with pytest.warns(bw.BitwrightWarning, match="would change this model's outputs"):
+        assert rescale_if_better(model, found, lambda: bw.prepare(model, x[:1]), [(x,)]) is None
+    assert_same_state(model.rest.state_dict(), before)
+    assert (plain[0].out_channels, plain[2].groups, model(x).shape[1]) == (8, 8, 64)
 
 
 def test_new_layers_keep_to_their_budget():

@@ -14,7 +14,7 @@ from torch.nn.parameter import is_lazy
 
 from ..console import remark
 from ..errors import ArgumentError, BitwrightError, BitwrightWarning
-from ..graph.stand_in import activations_as_in
+from ..graph.converted import converted_as_in
 from ..runtime.observers import OBSERVERS
 from .checkpoints import Checkpoint, StandIn, read_checkpoint
 from .kinds import Kind, expecting
@@ -65,7 +65,7 @@ def load_weights(model: nn.Module, source: Path | Checkpoint) -> dict[str, Tenso
             raise ArgumentError(
                 f"{path} has the model as {chosen.name!r}, and more layers beside it: {_listed(sorted(layers))}. {_FIT}"
             )
-        with activations_as_in(model, entries):
+        with converted_as_in(model, entries):
             if faults := _load(model, model.state_dict(keep_vars=True), entries, _versions(chosen, wanted)):
                 if not fitting:
                     checkpoint.refuse_whole_model()

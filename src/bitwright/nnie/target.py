@@ -23,6 +23,7 @@ from ..preprocess import Preprocess, PreprocessArgument, as_steps
 from ..runtime.prepared import find_runtime, runtime_of, unwrapped
 from . import released
 from .calibration import Calibration, pick_examples
+from .cost import MS_A_MAC, MS_A_VALUE
 from .export import Export, write_mapper_files
 from .limits import IMAGE_SIDES
 from .lowering import spec_for
@@ -57,6 +58,7 @@ class NNIE(Target):
     merges_branches = True
     scale_steps = 1
     max_extra_traffic = 0.08  # which keeps the estimated latency within a tenth
+    macs_per_value = MS_A_VALUE / MS_A_MAC
     export_options = ("yuv", "keep_names")
 
     def __post_init__(self) -> None:

@@ -101,6 +101,7 @@ class Target(ABC):
         merges_branches: Whether parallel convolutions whose results are added become one layer.
         scale_steps: How many scales in each octave equalization may give a channel.
         max_extra_traffic: The share that it may add to the values that the network reads and writes.
+        macs_per_value: How many products take as long as moving one value. None rules constant channels out.
         export_options: The keywords of `convert` that `export` takes too, if the user gives them.
     """
 
@@ -111,6 +112,7 @@ class Target(ABC):
     merges_branches: ClassVar[bool] = False
     scale_steps: ClassVar[int] = 4
     max_extra_traffic: ClassVar[float] = 0.25
+    macs_per_value: ClassVar[float | None] = None
     export_options: ClassVar[tuple[str, ...]] = ()
 
     def __init_subclass__(cls, **options: Any) -> None:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ...graph.activations import Activation, find_activations
+from ...graph.constant_channel import has_constant_channel
 from ...graph.inputs import Inputs
 from ...graph.nodes import Node, Value
 from ...graph.ops import per_axis
@@ -31,6 +32,7 @@ class Layer:
     output: Value  # after its BatchNorm
     is_padded: bool
     can_shift: bool  # whether it has a bias or a BatchNorm
+    can_grow: bool  # by a constant channel
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,15 @@ class Channels:
     count: int  # of those numbers
     layers: list[Layer]
     activations: dict[Value, Activation]  # by input, those after a layer that the target can rescale
+
+    def maker(self, value: Value) -> Layer:
+        """Return the layer that makes this tensor, by itself or with its activation."""
+        made = next((each.input for each in self.activations.values() if each.output is value), value)
+        return next(each for each in self.layers if each.output is made)
+
+    def needs_constant(self, value: Value) -> bool:
+        """Return whether a shift of this tensor must come back through a constant channel, and not in biases."""
+        return any(each.is_padded or not each.can_shift for each in self.layers if each.input is value)
 
 
 def follow_channels(model: nn.Module, example: Inputs) -> Channels:
@@ -74,17 +85,19 @@ def _layers(model: nn.Module) -> dict[Node, Layer]:
     assert runtime.plan.graph is not None
     nodes = {node.call: node for node in runtime.plan.graph.nodes if node.kind != "other"}
     for site, tunable in tunable_layers(model).items():
-        node, norm, spec = nodes[site.call], tunable.norm, tunable.spec
+        node, norm, spec, module = nodes[site.call], tunable.norm, tunable.spec, runtime.modules[site.module]
         has_offset = norm is not None or node.arguments["bias"] is not None
         is_batch = len(node.inputs[0].shape) == len(spec.shape)
-        is_own = not has_offset or tunable.offset is (runtime.modules[site.module] if norm is None else norm).bias
+        is_own = not has_offset or tunable.offset is (module if norm is None else norm).bias
         if spec.fold.is_plain and is_batch and is_own and (not has_offset or tunable.offset is not None):
             padding = node.arguments.get("padding", 0)
             is_padded = (
                 "padded_by" in node.arguments or padding == "same" or (padding != "valid" and any(per_axis(padding, 1)))
             )
             last = nodes[spec.fold.steps[-1].call] if spec.fold.steps else node
-            found[node] = Layer(site.module, tunable, node.inputs[0], last.outputs[0], is_padded, has_offset)
+            can_grow = isinstance(module, nn.Conv2d) and (norm is None or isinstance(norm, nn.BatchNorm2d))
+            can_grow = can_grow and module.groups == spec.channels.groups and not has_constant_channel(module)
+            found[node] = Layer(site.module, tunable, node.inputs[0], last.outputs[0], is_padded, has_offset, can_grow)
     return found
 
 

@@ -85,13 +85,26 @@ class Estimate:
             if value in self.shifts:
                 found[f"{prefix}shift"] = self.shifts[value].clone()
 
+        constants = {each: self._constant(each) for each in self.shifts if self.channels.needs_constant(each)}
         for layer in self.channels.layers:
             note(f"{layer.path}/input_", layer.input)
             note(f"{layer.path}/output_", layer.output)
+            if layer.input in constants:
+                found[f"{layer.path}/input_constant"] = constants[layer.input]
+        for value, constant in constants.items():
+            maker = self.channels.maker(value)  # of a channel of zeros, which it shifts up, or else its activation does
+            found[f"{maker.path}/output_constant"] = constant * (maker.output in self.shifts)
         for each in self.channels.activations.values():
             if each.output in self.shifts or (each.function != "relu" and (self.scale(each.output) != 1).any()):
                 note(f"{each.path}/", each.output, always=True)
+            if (constant := constants.get(each.output)) is not None:
+                for key, last in {f"{each.path}/scale": constant**0, f"{each.path}/shift": -constant}.items():
+                    found[key] = torch.cat([found[key], last])
         return found
+
+    def _constant(self, value: Value) -> Tensor:
+        """Return a power of two, which a logarithmic format holds exactly, well inside the tensor's range."""
+        return (self.samples(value).abs().max().log2().floor() - 1).clamp(min=-8).exp2().reshape(1)
 
     def _activated(self, activation: Activation) -> Tensor:
         """Run the chip's form of the activation on the samples of its input."""
@@ -105,14 +118,20 @@ class Estimate:
         return rewrite.run(lambda _, y: _rounded(y, fmt), given, x)[0, :, 0]
 
     def _weight_loss(self, layer: Layer) -> Tensor:
-        (weight, factors), spec = self.weight(layer), layer.tunable.spec
-        errors = (
-            spec.format.round(weight, spec.format.weight_qparams(weight, spec.channels.groups)) - weight
-        ) / factors
-        given, made = self.statistics[layer.input], self.statistics[layer.output]
-        moments = given.variance, given.mean - self.shift(layer.input)
-        variance, mean = (spec.channels.per_input(each, weight) for each in moments)
+        (weight, factors), channels, fmt = self.weight(layer), layer.tunable.spec.channels, layer.tunable.spec.format
+        given, made, shift = self.statistics[layer.input], self.statistics[layer.output], self.shift(layer.input)
+        variance, mean = (channels.per_input(each, weight) for each in (given.variance, given.mean - shift))
+        groups, inputs, scale = channels.groups, weight.shape[1], channels.per_output(self.scale(layer.output), weight)
+        if layer.input in self.shifts and self.channels.needs_constant(layer.input):
+            constant = self._constant(layer.input)  # whose weights are rounded too, in what is then a dense layer
+            means = (self.weights[layer] * channels.per_input(shift, weight)).sum(1, keepdim=True)
+            weight = torch.cat([weight, means * scale / constant], 1)
+            fmt, groups = self.channels.maker(layer.input).tunable.spec.format, 1
+        errors = fmt.round(weight, fmt.weight_qparams(weight, groups)) - weight
+        errors, on_constant = errors[:, :inputs] / factors, errors[:, inputs:] / scale
         noise, offset = (errors.square() * variance).flatten(1).sum(1), (errors * mean).flatten(1).sum(1)
+        if on_constant.numel():
+            offset += on_constant.flatten(1).sum(1) * constant
         return made.noise * noise + made.offset * offset.square()
 
 

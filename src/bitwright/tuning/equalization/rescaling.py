@@ -2,12 +2,14 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...errors import ArgumentError, BitwrightWarning
 from ...graph.activations import function_of
+from ...graph.constant_channel import add_input_channel, add_output_channel, channels_restorer
 from ...graph.inputs import Inputs
 from ...graph.rescaled import Rescaled
 from ...graph.trace import evaluating
@@ -20,6 +22,7 @@ from ..teacher import Teacher, snapshot
 
 # By "<module path>/<what>", a vector with a number for each channel. A tensor t becomes scale * (t - shift).
 # A layer has "input_scale", "input_shift", "output_scale" and "output_shift", and an activation "scale" and "shift".
+# "input_constant" and "output_constant" are one number: the value of one more channel, where a layer reads or makes it.
 Rescaling = dict[str, Tensor]
 _MAX_FLOAT_LOSS = 1e-6
 
@@ -36,23 +39,29 @@ def rescale_if_better(
         path: runtime_of(model).modules[path] for key in rescaling if (path := key.removesuffix("/scale")) != key
     }
     tensors = [(x, x.clone()) for x in (*model.parameters(), *model.buffers())]
+    restore_channels = channels_restorer(model.modules())
     with evaluating(model):
         loss = ValidationLoss(Teacher(model, snapshot(model)), batches)
         calibrate(model, batches)
         before = loss()
-    rescale(model, rescaling, prepare)
-    with evaluating(model):
-        with runtime_of(model).measuring():
+    try:
+        rescale(model, rescaling, prepare)
+        with evaluating(model), runtime_of(model).measuring():
             is_same = loss() < _MAX_FLOAT_LOSS
-        calibrate(model, batches)
-        after = loss()
-    if is_same and after < before:
-        runtime_of(model).observers.clear()
-        return before, after
-    if not is_same:
+    except ArgumentError:  # as from a forward that counts on a number of channels
+        is_same = False
+    if is_same:
+        with evaluating(model):
+            calibrate(model, batches)
+            after = loss()
+        if after < before:
+            runtime_of(model).observers.clear()
+            return before, after
+    else:
         message = "Equalization would change this model's outputs, so it is left out. Pass --no-equalize to skip it."
         warnings.warn(message, BitwrightWarning, stacklevel=1)
     uninstall(model)
+    restore_channels()
     for x, old in tensors:
         x.copy_(old)
     for path, module in modules.items():
@@ -83,24 +92,35 @@ def rescale(model: nn.Module, rescaling: Rescaling, prepare: Callable[[], object
 
 def _fits(layer: TunableLayer, vectors: dict[str, Tensor]) -> bool:
     outputs, inputs = layer.spec.shape[0], layer.spec.shape[1] * layer.spec.channels.groups
-    return all(x.shape == (inputs if name.startswith("input") else outputs,) for name, x in vectors.items())
+    sizes = {name: 1 if "constant" in name else inputs if "input" in name else outputs for name in vectors}
+    return all(x.shape == (sizes[name],) for name, x in vectors.items())
 
 
-def _rescale_layer(layer: TunableLayer, module: nn.Module, vectors: dict[str, Tensor]) -> None:
+def _rescale_layer(layer: TunableLayer, module: Any, vectors: dict[str, Tensor]) -> None:
     weight, offset, channels = layer.weight, layer.offset, layer.spec.channels
+    norm: Any = layer.norm
+    on_constant = None
     if (shift := vectors.get("input_shift")) is not None:
         # On the host and in float64, so that a resumed run gets the same bits.
-        lost = (weight.cpu().double() * channels.per_input(shift.double(), weight)).flatten(1).sum(1)
-        if layer.norm is None:
-            module.get_parameter("bias").add_(lost.to(weight))
+        lost = weight.cpu().double() * channels.per_input(shift.double(), weight)
+        if "input_constant" in vectors:
+            on_constant = (lost.sum(1) / vectors["input_constant"]).to(weight)
+        elif norm is None:
+            module.bias.add_(lost.flatten(1).sum(1).to(weight))
         else:
-            layer.norm.get_buffer("running_mean").sub_(lost.to(weight))
+            norm.running_mean.sub_(lost.flatten(1).sum(1).to(weight))
     if (scale := vectors.get("input_scale")) is not None:
         weight.div_(channels.per_input(scale.to(weight), weight))
     if (shift := vectors.get("output_shift")) is not None:
         assert offset is not None
         offset.sub_(shift.to(offset))
     if (scale := vectors.get("output_scale")) is not None:
-        gain = weight if layer.norm is None else layer.norm.get_parameter("weight")
-        for x in [gain] if offset is None else [gain, offset]:
-            x.mul_(scale.to(x).reshape(-1, *[1] * (x.dim() - 1)))
+        for x in [weight, offset, on_constant] if norm is None else [norm.weight, offset]:
+            if x is not None:
+                x.mul_(scale.to(x).reshape(-1, *[1] * (x.dim() - 1)))
+    if on_constant is not None:
+        add_input_channel(module, on_constant)
+    if (constant := vectors.get("output_constant")) is not None:
+        add_output_channel(module, float(constant) if norm is None else 0.0)
+        if norm is not None:
+            add_output_channel(norm, float(constant))

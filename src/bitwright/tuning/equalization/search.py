@@ -19,6 +19,7 @@ MAX_OCTAVES = 7  # of a scale. NNIE undoes it with weights, whose range is under
 # A change must remove this share of the whole loss, and this many times the share that it adds to the traffic.
 _MIN_GAIN, _GAIN_FOR_TRAFFIC = 0.003, 1.5
 _FINE_SCALES = [2 ** (eighths / 8 / 16) for eighths in range(8)]  # within one step of 8-bit GFPQ
+_CHANNEL_BLOCK = 16  # chips work on so many input channels at once
 _MIN_LOSS = 1e-4  # under this nothing is worth changing, as with 16 bits
 
 
@@ -54,12 +55,15 @@ def choose_rescaling(estimate: Estimate, uncentred: Collection[str] = ()) -> Res
 
 
 def _traffic(estimate: Estimate) -> int:
-    """Return about how many values a chip reads and writes. A gate and its product make five passes."""
+    """Return about how many values a chip reads and writes."""
     assert estimate.plan.graph is not None
     nodes = estimate.plan.graph.nodes
     layers = [node for node in nodes if node.op.weighted or node.op.pool or node.kind == "add"]
     sizes = [math.prod(each.shape) for node in layers for each in node.inputs + node.outputs]
-    return sum(sizes) + sum(5 * math.prod(node.outputs[0].shape) for node in nodes if node.kind in GATED)
+    passes = dict.fromkeys(GATED, 5) | ({"relu6": 6} if estimate.target.rescaling_passes("relu6") else {})
+    return sum(sizes) + sum(
+        passes[each.kind] * math.prod(each.outputs[0].shape) for each in nodes if each.kind in passes
+    )
 
 
 class _Search:
@@ -144,9 +148,17 @@ class _Search:
             return 0.0
         passes = [self.estimate.target.rescaling_passes(each.function) or (0, 0) for each in unit.activations]
         sizes = [math.prod(each.input.shape) for each in unit.activations]
-        return (
-            sum(each[option.shift is not None] * size for each, size in zip(passes, sizes, strict=True)) / self.traffic
-        )
+        added = sum(each[option.shift is not None] * size for each, size in zip(passes, sizes, strict=True))
+        return (added + (0 if option.shift is None else self._constant_cost(unit.centred[-1]))) / self.traffic
+
+    def _constant_cost(self, value: Value) -> float:
+        """Return, as values moved, the products that a constant channel adds, if the tensor's shift needs one."""
+        channels, rate = self.estimate.channels, self.estimate.target.macs_per_value
+        if rate is None or not channels.needs_constant(value):
+            return 0.0
+        inputs = math.ceil((value.shape[1] + 1) / _CHANNEL_BLOCK) * _CHANNEL_BLOCK
+        readers = [(each.tunable.spec.shape, each.output.shape) for each in channels.layers if each.input is value]
+        return sum((inputs - weight[1]) * math.prod(weight[2:] + output) for weight, output in readers) / rate
 
     def _options(self, unit: _Unit) -> list[_Option]:
         ones, found = torch.ones(len(unit.variables), device="cpu"), []
@@ -208,10 +220,13 @@ def _units(channels: Channels, estimate: Estimate, sources: list[Source]) -> Ite
 def _centred(
     layers: list[Layer], activations: list[Activation], readers: list[Layer], values: list[Value], estimate: Estimate
 ) -> list[Value]:
-    """A shift is exact between one layer, or its activation, and readers that have a bias and no padding."""
+    """A shift is exact between one layer, or its activation, and the layers that read that."""
     last = activations[0].output if activations else layers[0].output
-    exact = [each for each in readers if each.input is last and each.can_shift and not each.is_padded]
-    is_chain = len(values) == 1 + len(activations) and len(layers) == 1 and len(exact) == len(last.consumers)
+    direct = [each for each in readers if each.input is last]
+    is_chain = len(values) == 1 + len(activations) and len(layers) == 1 and len(direct) == len(last.consumers)
     if not (is_chain and layers[0].can_shift and last in estimate.statistics and not last.escapes):
+        return []
+    can_grow = layers[0].tunable.spec.channels.groups == 1 and all(each.can_grow for each in layers + direct)
+    if estimate.channels.needs_constant(last) and not (can_grow and estimate.target.macs_per_value):
         return []
     return [last] if not activations or activations[0].function not in GATED else [activations[0].input, last]
