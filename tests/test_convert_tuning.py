@@ -133,7 +133,7 @@ def test_a_constant_channel_goes_again_if_the_checkpoint_does_not_fit(tmp_path):
     loaded = bw.load(f"{__name__}:with_edges", weights=DATA / "equalized/constant.safetensors")
     assert (loaded[3].in_channels, relative_error(loaded(x := photos(4) / 4), model(x)) < 0.02) == (9, True)
     save_file(state | {"6.bias": torch.zeros(3)}, tmp_path / "wrong.safetensors")
-    with pytest.raises(bw.BitwrightError, match="6.bias"):
+    with pytest.raises(bw.BitwrightError, match=r"6\.bias"):
         load_weights(model, tmp_path / "wrong.safetensors")
     assert_same_state(model.state_dict(), with_edges().state_dict())
     assert model[3].groups == 8

@@ -160,7 +160,8 @@ def test_a_forward_that_counts_channels_is_left_alone(monkeypatch):
     monkeypatch.setattr(bw.NNIE, "max_extra_traffic", 1.0)
 
     def forward(m, x):
-        assert (y := m.first(x)).shape[1] == 8
+        y = m.first(x)
+        assert y.shape[1] == 8
         return m.rest(y)
 
     plain, x = with_means(nn.ReLU6, edges(8)), photos(16)
