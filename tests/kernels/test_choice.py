@@ -197,6 +197,16 @@ def test_a_launcher_of_another_shape_is_not_called_directly(monkeypatch):
 
 
 @pytest.mark.gpu
+def test_a_repeated_launch_goes_straight_to_the_compiled_kernel():
+    from bitwright.kernels.gpu import sums
+
+    parts = torch.randn(7, 24, device="cuda")
+    for _ in range(2):
+        torch.testing.assert_close(sums.sum_parts(parts), parts.sum(0))
+    assert sums._launch(7, 24, parts.get_device()).direct is not None
+
+
+@pytest.mark.gpu
 def test_the_probe_neither_waits_nor_disturbs_a_capture(monkeypatch, tmp_path):
     from bitwright.kernels.gpu import probing
 

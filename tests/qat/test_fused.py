@@ -12,6 +12,7 @@ import bitwright as bw
 from benchmarks.detectors import yolov5s_style, yolov8n_style
 from bitwright.errors import PlanError
 from bitwright.graph.inputs import tensors_in
+from bitwright.runtime import fused
 from bitwright.runtime.prepared import runtime_of
 from tests.models import (
     NOISE,
@@ -363,3 +364,12 @@ def test_fused_ranges_differ_only_by_the_dip_of_an_activation(activation, target
         assert not gap.any()
     assert 0 <= min(gaps) <= max(gaps) <= 0.39
     assert any(gaps)
+
+
+def test_biases_are_aligned_after_a_layer_of_odd_width(monkeypatch):
+    model, x = nn.Sequential(nn.Conv2d(3, 5, 1), nn.Conv2d(5, 8, 1), nn.Conv2d(8, 2, 1)), torch.randn(2, 3, 4, 4)
+    bw.calibrate(bw.prepare(model, x), [x])
+    addresses, run = [], fused.epilogue_into
+    monkeypatch.setattr(fused, "epilogue_into", lambda *args: addresses.append(args[5]) or run(*args))
+    model.eval()(x)
+    assert [each.data_ptr() % 16 for each in addresses if each is not None] == [0, 0, 0]

@@ -68,6 +68,15 @@ class WeightIndex:
             sharers.append(len(eps) + torch.arange(count) // sharing * sharing)
             eps += [self.norms[-1][1]] * count
         self.table, owners = kernel.layer_table(self.shapes)
+        # Each layer's biases start on 16 bytes. Other addresses would take Triton's slow launch, and a slower kernel.
+        self.bias_pieces: list[int] = []  # the lengths of the layers' biases, and of the gaps between them
+        self.bias_numbers: list[int] = []  # each layer's piece
+        places: list[int] = []
+        for (count, *_), entry in zip(self.shapes, self.table, strict=True):
+            first, gap = entry[kernel.FIRST_CHANNEL], -count % 4
+            self.bias_numbers.append(len(self.bias_pieces))
+            self.bias_pieces += [count, gap] if gap else [count]
+            places += [*range(first, first + count), *[first] * gap]
         self.constants = {}
         if sites:
             self.constants = {
@@ -76,6 +85,7 @@ class WeightIndex:
                 "table": torch.tensor(self.table),
                 "owners": torch.tensor(owners),
                 "input_rows": torch.tensor([site.inputs[0][1].row for site in sites]),
+                "bias_places": torch.tensor(places),
                 "sharers": torch.cat(sharers),
                 "min_shares": torch.tensor(min_shares, dtype=torch.float32),
             }
@@ -108,7 +118,7 @@ class WeightBatch:
         # On a GPU, two more launches for each layer would cost more than the bytes are worth.
         self.keeps_codes = self.joined.is_cpu and not torch.compiler.is_compiling()
         self.versions = [version(weight) for weight in self.weights]
-        self.biases = self.folds[kernel.BIAS].split([shape[0] for shape in index.shapes])
+        self.biases = self.folds[kernel.BIAS].index_select(0, constants["bias_places"]).split(index.bias_pieces)
         self.dtype, self.vectors = dtype, [*self.vectors, None]
 
     def get(self, layer: int, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> ChainWeights | None:
@@ -123,10 +133,11 @@ class WeightBatch:
             return None
         place = self.index.table[layer]
         start = place[kernel.FIRST_BLOCK] * kernel.BLOCK
-        rounded = self.joined.as_strided(self.index.shapes[layer], weight.stride(), start)
-        first = place[kernel.FIRST_CHANNEL]
-        qparams = self.qparams[first : first + len(rounded)] if self.keeps_codes else None
+        shape, first = self.index.shapes[layer], place[kernel.FIRST_CHANNEL]
+        rounded = self.joined.as_strided(shape, weight.stride(), start)
+        qparams = self.qparams[first : first + shape[0]] if self.keeps_codes else None
+        biases = self.biases[self.index.bias_numbers[layer]]
         if mean < 0:
-            return ChainWeights(rounded, None if bias is None else self.biases[layer], weight, bias, qparams=qparams)
+            return ChainWeights(rounded, None if bias is None else biases, weight, bias, qparams=qparams)
         folding = (self.vectors[gamma], self.vectors[beta], self.folds, first)
-        return ChainWeights(rounded, self.biases[layer], weight, bias, *folding, qparams)
+        return ChainWeights(rounded, biases, weight, bias, *folding, qparams)

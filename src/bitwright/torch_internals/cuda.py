@@ -1,5 +1,6 @@
 """The private APIs of CUDA, cuDNN and Triton. Most are short cuts, with a public route that gives the same values."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -20,11 +21,20 @@ def triton_launcher(compiled: Any, arguments: tuple[Any, ...]) -> tuple[Callable
     Return None if this Triton calls it in another way. A launch of no programs shows that, and does nothing.
     """
     try:
-        run, handles = compiled.run, (compiled.function, compiled.packed_metadata, None, None, None)
+        run, options = compiled.run, tuple[Any, ...]()
+        if _wraps_only_scratch(run):
+            run, options = run.launch, (run.launch_cooperative_grid, run.launch_pdl, None, None)
+        handles = compiled.function, *options, compiled.packed_metadata, None, None, None
         run(0, 1, 1, current_stream(current_device()), *handles, *arguments)
     except Exception:
         return None
     return run, handles
+
+
+def _wraps_only_scratch(run: Any) -> bool:
+    """Return whether this is Triton 3.6's Python launcher, with no scratch memory to allocate before its C one."""
+    is_known = type(run).__name__ == "CudaLauncher" and sys.modules["triton"].__version__.startswith("3.6.")
+    return is_known and not (run.global_scratch_size or run.profile_scratch_size)
 
 
 def cudnn_shortcut(x: Tensor, weight: Tensor, *geometry: Any) -> Callable[[Tensor, Tensor], Tensor] | None:

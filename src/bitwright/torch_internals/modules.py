@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -52,9 +53,8 @@ def own_tensors(places: Sequence[tuple[nn.Module, str, bool]]) -> list[Any]:
         return [own_tensor(module, name) for module, name, _ in places]
 
 
-def children_of(module: nn.Module) -> dict[str, Any]:
-    """Return the module's own table of children. `named_children` leaves repeats out, and is slow."""
-    return module._modules
+# Returns a module's own table of children. `named_children` leaves repeats out, and is slow.
+children_of: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 
 
 def parameters_of(module: nn.Module) -> dict[str, Any]:
