@@ -97,7 +97,8 @@ class Estimate:
         for each in self.channels.activations.values():
             if each.output in self.shifts or (each.function != "relu" and (self.scale(each.output) != 1).any()):
                 note(f"{each.path}/", each.output, always=True)
-            if (constant := constants.get(each.output)) is not None:
+            if each.output in constants:
+                constant = constants[each.output]
                 for key, last in {f"{each.path}/scale": constant**0, f"{each.path}/shift": -constant}.items():
                     found[key] = torch.cat([found[key], last])
         return found
