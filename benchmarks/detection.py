@@ -4,11 +4,6 @@ import torch
 from torchvision.ops import batched_nms, box_convert
 
 
-def on_host(presence, boxes, classes):
-    """Apply the model's last three ops, before which the exported network ends."""
-    return torch.cat([presence.sigmoid(), boxes, classes.softmax(1)], 1)
-
-
 def detections(output):
     """Return boxes, scores and classes from one (85, cells, cells) map."""
     cells = output.shape[-1]

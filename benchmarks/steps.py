@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -79,12 +80,22 @@ class Trainer:
         return sum(event.self_cpu_memory_usage for event in profile.events()), None
 
 
+@contextmanager
+def without_cudnn():
+    """For setting up. cuDNN would try its algorithms for each batch size, which takes longer than all the steps."""
+    torch.backends.cudnn.enabled = False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = True
+
+
 def build(case, device):
     model = yolov5s_style() if case.model == "yolov5s_style" else torchvision.models.get_model(case.model)
     memory_format = torch.channels_last if case.channels_last else torch.contiguous_format
     model = model.to(device, memory_format=memory_format)
     x = torch.randn(case.batch, 3, case.size, case.size, device=device).contiguous(memory_format=memory_format)
-    with torch.no_grad():
+    with torch.no_grad(), without_cudnn():
         for _ in range(30):  # so that the running statistics fit, as a pretrained model's do
             model(x[:4])
     return model, x

@@ -10,7 +10,7 @@ import torch
 
 import bitwright as bw
 
-from .steps import Case, Trainer, build, checkpointed, measure, release
+from .steps import Case, Trainer, build, checkpointed, measure, release, without_cudnn
 from .timing import default_device, describe, interleaved_seconds, print_row
 
 MIB = 1 << 20
@@ -87,7 +87,8 @@ DEFAULT_METHODS = {
 def measure_alone(case, method, model, x, device):
     """Return the time of a step, and all the memory that torch reserves for it while nothing else is on the GPU."""
     x = x.to(device)
-    trainer = Trainer(method(copy.deepcopy(model).to(device), x), x, case)
+    with without_cudnn():
+        trainer = Trainer(method(copy.deepcopy(model).to(device), x), x, case)
     for _ in range(4):
         trainer.step()
     release()  # of what cuDNN's trials took

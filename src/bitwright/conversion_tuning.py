@@ -162,8 +162,11 @@ class Tuner:
             put_stand_ins(self.network, paths, self._prepare)
 
     def _widen(self, paths: list[str]) -> None:
-        self._plan_wide([])
-        before = self.changes["widen"][1] if "widen" in self.changes else self._cost_now()
+        if "widen" in self.changes:
+            before = self.changes["widen"][1]
+        else:
+            self._plan_wide([])  # a search has left others
+            before = self._cost_now()
         self.changes["widen"] = f"16 bits for: {', '.join(path or '(model)' for path in paths) or 'nothing'}", before
         self.recipe.wide = paths
         self._plan_wide(paths)

@@ -10,7 +10,7 @@ from PIL import Image
 from torch import nn
 
 import bitwright as bw
-from benchmarks.detection import detections, on_host
+from benchmarks.detection import detections
 from bitwright.int8.session import Session
 from bitwright.io.images import Framing, ImageBatches, find_images
 from bitwright.nnie import Preprocess, Simulator
@@ -154,7 +154,8 @@ def test_the_reported_map_agrees_with_an_independent_one(outside_data, tmp_path)
     model, simulator, paths = bw.load(path), Simulator(done.export.cfg), find_images(folder / "val")
     with torch.no_grad():
         exact = [model(step(simulator.pixels_of(each)))[0] for each in paths]
-    files = [on_host(*map(simulator.run(simulator.load(each)).get, done.export.outputs))[0] for each in paths]
+    maps = (map(simulator.run(simulator.load(each)).get, done.export.outputs) for each in paths)
+    files = [torch.cat([presence.sigmoid(), boxes, classes.softmax(1)], 1)[0] for presence, boxes, classes in maps]
     theirs = [map50(list(map(detections, each)), list(map(truth, paths))) for each in (exact, files)]
     reported = done.report.evaluation.metrics[0]
     assert [reported.original, reported.quantized] == pytest.approx(theirs, abs=0.001)

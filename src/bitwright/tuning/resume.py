@@ -55,7 +55,8 @@ def save_resume_file(path: Path, progress: Progress, groups: dict[str, State]) -
         save_file(tensors, scratch / path.name, {"bitwright": json.dumps(asdict(progress) | {"version": VERSION})})
 
 
-def load_resume_file(path: Path) -> tuple[Progress, dict[str, State]]:
+def load_resume_file(path: Path, only: str | None = None) -> tuple[Progress, dict[str, State]]:
+    """Return the progress and the tensors by group: all of those, or `only` one."""
     groups: dict[str, State] = {}
     try:
         with safe_open(path, "pt") as file:
@@ -65,7 +66,8 @@ def load_resume_file(path: Path) -> tuple[Progress, dict[str, State]]:
             progress = Progress(**notes)
             for key in file.keys():  # noqa: SIM118 (it is no dict)
                 group, _, name = key.partition("/")
-                groups.setdefault(group, {})[name] = file.get_tensor(key)
+                if only in (None, group):
+                    groups.setdefault(group, {})[name] = file.get_tensor(key)
     except ArgumentError:
         raise
     except (OSError, SafetensorError, KeyError, TypeError, ValueError, AttributeError) as error:
@@ -77,5 +79,5 @@ def load_resume_file(path: Path) -> tuple[Progress, dict[str, State]]:
 
 def saved_recipe(path: Path) -> Recipe | None:
     """Return None if the file is from a version that chose nothing, or from `finetune` itself."""
-    progress, groups = load_resume_file(path)
+    progress, groups = load_resume_file(path, RESCALING)
     return Recipe(**progress.recipe, rescaling=groups.get(RESCALING, {})) if progress.recipe else None

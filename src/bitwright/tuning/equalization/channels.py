@@ -23,7 +23,7 @@ _GATES = ("sigmoid", "hardsigmoid")
 
 
 @dataclass(frozen=True, eq=False)
-class Layer:
+class ScalableLayer:
     """A convolution or Linear whose parameters can take scales in."""
 
     path: str
@@ -36,13 +36,13 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Channels:
+class ChannelMap:
     variables: dict[Value, Tensor]  # for each channel, the number of its scale
     count: int  # of those numbers
-    layers: list[Layer]
+    layers: list[ScalableLayer]
     activations: dict[Value, Activation]  # by input, those after a layer that the target can rescale
 
-    def maker(self, value: Value) -> Layer:
+    def maker(self, value: Value) -> ScalableLayer:
         """Return the layer that makes this tensor, by itself or with its activation."""
         made = next((each.input for each in self.activations.values() if each.output is value), value)
         return next(each for each in self.layers if each.output is made)
@@ -52,7 +52,7 @@ class Channels:
         return any(each.is_padded or not each.can_shift for each in self.layers if each.input is value)
 
 
-def follow_channels(model: nn.Module, example: Inputs) -> Channels:
+def follow_channels(model: nn.Module, example: Inputs) -> ChannelMap:
     runtime = runtime_of(model)
     graph, settings = runtime.plan.graph, runtime.settings
     assert graph is not None
@@ -73,14 +73,14 @@ def follow_channels(model: nn.Module, example: Inputs) -> Channels:
             _pass_through(node, ties)
     for value in [*(each for each in ties.variables if each.escapes), *graph.results_of(settings.outputs)]:
         ties.fix(value)
-    return Channels(ties.resolved(), len(ties.parents), list(layers.values()), activations)
+    return ChannelMap(ties.resolved(), len(ties.parents), list(layers.values()), activations)
 
 
 def _is_map(value: Value) -> bool:
     return len(value.shape) == 4 and min(value.shape[1:]) > 1
 
 
-def _layers(model: nn.Module) -> dict[Node, Layer]:
+def _layers(model: nn.Module) -> dict[Node, ScalableLayer]:
     runtime, found = runtime_of(model), {}
     assert runtime.plan.graph is not None
     nodes = {node.call: node for node in runtime.plan.graph.nodes if node.kind != "other"}
@@ -97,7 +97,9 @@ def _layers(model: nn.Module) -> dict[Node, Layer]:
             last = nodes[spec.fold.steps[-1].call] if spec.fold.steps else node
             can_grow = isinstance(module, nn.Conv2d) and (norm is None or isinstance(norm, nn.BatchNorm2d))
             can_grow = can_grow and module.groups == spec.channels.groups and not has_constant_channel(module)
-            found[node] = Layer(site.module, tunable, node.inputs[0], last.outputs[0], is_padded, has_offset, can_grow)
+            found[node] = ScalableLayer(
+                site.module, tunable, node.inputs[0], last.outputs[0], is_padded, has_offset, can_grow
+            )
     return found
 
 

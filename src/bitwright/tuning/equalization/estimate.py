@@ -16,17 +16,19 @@ from ...plan.plan import Plan
 from ...plan.target import Target
 from ...runtime.batches import moved, split_batch
 from ...runtime.prepared import runtime_of
-from .channels import FIXED, Channels, Layer, follow_channels
+from .channels import FIXED, ChannelMap, ScalableLayer, follow_channels
 from .rescaling import Rescaling
-from .statistics import Statistics, measure
+from .statistics import ChannelStatistics, measure
 
-Source = Value | Layer  # of an error
+ErrorSource = Value | ScalableLayer  # of an error
 
 
 class Estimate:
     """Holds the scales and shifts that are being tried."""
 
-    def __init__(self, plan: Plan, target: Target, channels: Channels, statistics: dict[Value, Statistics]) -> None:
+    def __init__(
+        self, plan: Plan, target: Target, channels: ChannelMap, statistics: dict[Value, ChannelStatistics]
+    ) -> None:
         self.plan, self.target, self.channels, self.statistics = plan, target, channels, statistics
         self.formats = {value: fmt for value, fmt in _rounded_values(plan).items() if value in statistics}
         self.activations = {each.output: each for each in channels.activations.values() if each.input in statistics}
@@ -37,7 +39,7 @@ class Estimate:
         self.scales = torch.ones(channels.count, device="cpu")  # by variable
         self.shifts: dict[Value, Tensor] = {}
 
-    def sources(self) -> list[Source]:
+    def sources(self) -> list[ErrorSource]:
         """An activation's input counts with its output."""
         inner = {each.input for each in self.activations.values() if each.output in self.statistics}
         values = dict.fromkeys([*self.formats, *(each for each in self.activations if each in self.statistics)])
@@ -56,16 +58,16 @@ class Estimate:
         """Return a tensor's samples as the chip would get them."""
         return (self.statistics[value].samples - self.shift(value)[:, None]) * self.scale(value)[:, None]
 
-    def weight(self, layer: Layer) -> tuple[Tensor, Tensor]:
+    def weight(self, layer: ScalableLayer) -> tuple[Tensor, Tensor]:
         """Return a layer's weight as the chip would get it, and the factors that made it so."""
         weight, channels = self.weights[layer], layer.tunable.spec.channels
         outputs, inputs = self.scale(layer.output), self.scale(layer.input)
         factors = channels.per_output(outputs, weight) / channels.per_input(inputs, weight)
         return weight * factors, factors
 
-    def loss(self, source: Source) -> Tensor:
+    def loss(self, source: ErrorSource) -> Tensor:
         """Return the loss by channel."""
-        if isinstance(source, Layer):
+        if isinstance(source, ScalableLayer):
             return self._weight_loss(source)
         if (activation := self.activations.get(source)) is None:
             exact = got = self.samples(source)
@@ -118,7 +120,7 @@ class Estimate:
             return rescaled(x, activation.function, self.scale(output), self.shifts.get(output))[0, :, 0]
         return rewrite.run(lambda _, y: _rounded(y, fmt), given, x)[0, :, 0]
 
-    def _weight_loss(self, layer: Layer) -> Tensor:
+    def _weight_loss(self, layer: ScalableLayer) -> Tensor:
         (weight, factors), channels, fmt = self.weight(layer), layer.tunable.spec.channels, layer.tunable.spec.format
         given, made, shift = self.statistics[layer.input], self.statistics[layer.output], self.shift(layer.input)
         variance, mean = (channels.per_input(each, weight) for each in (given.variance, given.mean - shift))

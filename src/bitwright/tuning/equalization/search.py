@@ -11,8 +11,8 @@ from torch import Tensor
 from ...graph.activations import Activation
 from ...graph.nodes import Value
 from ...graph.rescaled import GATED
-from .channels import FIXED, Channels, Layer
-from .estimate import Estimate, Source
+from .channels import FIXED, ChannelMap, ScalableLayer
+from .estimate import ErrorSource, Estimate
 from .rescaling import Rescaling
 
 MAX_OCTAVES = 7  # of a scale. NNIE undoes it with weights, whose range is under 8
@@ -28,10 +28,10 @@ class _Unit:
     """The channels of some layers, which sums tie together, and all that their scales reach."""
 
     variables: Tensor
-    layers: list[Layer]
+    layers: list[ScalableLayer]
     values: list[Value]
     activations: list[Activation]
-    sources: list[Source]
+    sources: list[ErrorSource]
     centred: list[Value]  # the tensors that a shift would move; empty if that is not exact
     cost: float = 0.0  # of what has been chosen for it
     offers: "list[tuple[float, _Option]] | None" = None  # each with its gain, until a neighbour changes
@@ -199,7 +199,7 @@ class _Search:
         return -shares[unit.variables].where(shares[unit.variables] > 0, 1.0).log2()
 
 
-def _units(channels: Channels, estimate: Estimate, sources: list[Source]) -> Iterator[_Unit]:
+def _units(channels: ChannelMap, estimate: Estimate, sources: list[ErrorSource]) -> Iterator[_Unit]:
     sets = {value: set(own.tolist()) - {FIXED} for value, own in channels.variables.items()}
     groups: list[set[int]] = []
     for own in (sets[layer.output] for layer in channels.layers if layer.output in sets):
@@ -218,7 +218,11 @@ def _units(channels: Channels, estimate: Estimate, sources: list[Source]) -> Ite
 
 
 def _centred(
-    layers: list[Layer], activations: list[Activation], readers: list[Layer], values: list[Value], estimate: Estimate
+    layers: list[ScalableLayer],
+    activations: list[Activation],
+    readers: list[ScalableLayer],
+    values: list[Value],
+    estimate: Estimate,
 ) -> list[Value]:
     """A shift is exact between one layer, or its activation, and the layers that read that."""
     last = activations[0].output if activations else layers[0].output

@@ -23,7 +23,7 @@ _PROJECTIONS = 2
 
 
 @dataclass(frozen=True)
-class Statistics:
+class ChannelStatistics:
     """One tensor, with its channels first. The last two say what a unit error adds to the validation loss."""
 
     samples: Tensor  # (channels, 2 + samples), of which the first two are the min and the max
@@ -44,7 +44,7 @@ class Statistics:
         return self.noise * variance + self.offset * mean.square()
 
 
-def measure(model: nn.Module, batches: Sequence[Inputs], values: Collection[Value]) -> dict[Value, Statistics]:
+def measure(model: nn.Module, batches: Sequence[Inputs], values: Collection[Value]) -> dict[Value, ChannelStatistics]:
     """Return the statistics of those of the values that a site reads or makes. Call it in eval mode."""
     runtime, count = runtime_of(model), sum(map(example_count, batches))
     recorder = _Recorder(model, values)
@@ -108,11 +108,11 @@ class _Recorder:
         if x.requires_grad:
             x.register_hook(add)
 
-    def statistics(self) -> dict[Value, Statistics]:
+    def statistics(self) -> dict[Value, ChannelStatistics]:
         found = {}
         for value, parts in self.samples.items():
             ends = torch.stack([each[:2] for each in parts])
             samples = torch.cat([ends[:, :1].amin(0), ends[:, 1:].amax(0), *(each[2:] for each in parts)])
             sums = (self.sums[value] / _PROJECTIONS).nan_to_num(0.0, 0.0).cpu()
-            found[value] = Statistics(samples.T.nan_to_num(0.0, 0.0, 0.0).contiguous().cpu(), *sums)
+            found[value] = ChannelStatistics(samples.T.nan_to_num(0.0, 0.0, 0.0).contiguous().cpu(), *sums)
         return found
