@@ -117,6 +117,10 @@ def with_edges():
     return model
 
 
+def half_with_edges():
+    return with_edges().half()
+
+
 def test_a_constant_channel_is_exported_resumed_and_stored(folder, tmp_path, device, monkeypatch):
     monkeypatch.setattr(bw.NNIE, "max_extra_traffic", 1.0)
     interrupted(with_edges(), folder, steps=2, device=device)
@@ -137,6 +141,32 @@ def test_a_constant_channel_goes_again_if_the_checkpoint_does_not_fit(tmp_path):
         load_weights(model, tmp_path / "wrong.safetensors")
     assert_same_state(model.state_dict(), with_edges().state_dict())
     assert model[3].groups == 8
+
+
+def test_a_checkpoint_with_a_constant_channel_fits_lazy_and_half_layers_and_spares_others():
+    path, lazy, other = DATA / "equalized/constant.safetensors", with_edges(), with_edges()
+    lazy[0], lazy[3] = nn.LazyConv2d(8, 3, padding=1), nn.LazyConv2d(8, 3, padding=1, groups=8)
+    load_weights(lazy, path)
+    assert torch.equal(lazy.eval()(x := photos(2)), bw.load(f"{__name__}:half_with_edges", weights=path)(x))
+    other[1] = nn.BatchNorm2d(8, affine=False)
+    with pytest.raises(bw.BitwrightError, match="does not fit"):
+        load_weights(other, path)
+    assert other(x).shape[1] == 64
+
+
+@pytest.mark.filterwarnings("ignore:The export is not fine")
+def test_a_model_that_cannot_take_a_constant_channel_is_equalized_without(folder, monkeypatch):
+    monkeypatch.setattr(bw.NNIE, "max_extra_traffic", 1.0)
+
+    def forward(m, x):
+        return m.rest(m.first(x).view(-1, 8, 16, 16) if m.first[0].out_channels != 8 else m.first(x))
+
+    plain, tail = with_edges(), nn.Sequential(conv(64), nn.ReLU(), conv(kernel=1))
+    tail[0].weight.data[:4] *= 300
+    tail[2].weight.data[:, :4] /= 300
+    with torch.inference_mode():
+        done = convert(Net(forward, first=plain[:3], rest=plain[3:] + tail).eval(), folder, steps=1)
+    assert ("Equalized" in str(done), done.model.first[0].out_channels) == (True, 8)
 
 
 def test_stand_ins_are_offered_with_both_prices_and_then_trained_in(folder):

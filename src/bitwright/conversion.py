@@ -150,6 +150,7 @@ def convert(
     folder, images, model, weights = typed_path(out), typed_path(images), _expanded(model), _expanded(weights)
     with (
         stops_as_ctrl_c(),
+        torch.inference_mode(False),
         explaining_no_memory(_SMALLER),
         showing_progress(progress),
         distributed.exact_device(device) as chosen_device,

@@ -23,11 +23,11 @@ from .runtime.migration import follow_checkpoint
 from .runtime.observers import range_names
 from .runtime.prepared import runtime_of
 from .tasks.evaluator import Evaluator
-from .tuning.equalization import choose_rescaling, rescale, rescale_if_better, survey
+from .tuning.equalization import Estimate, choose_rescaling, has_constants, rescale, rescale_if_better, survey
 from .tuning.finetune import Finetuning, run_stages
 from .tuning.mixed_precision import benefits_of_widening, fewest_modules, most_sensitive_modules, overrides_for
 from .tuning.resume import Recipe
-from .tuning.stand_ins import Offer, choose_stand_ins, put_stand_ins
+from .tuning.stand_ins import UNCENTRED, Offer, choose_stand_ins, put_stand_ins
 
 _SURVEYED = {"cpu": (16, 4), "cuda": (32, 8)}  # examples, and their batch size
 _MAX_SEARCHES = 3
@@ -120,12 +120,10 @@ class Tuner:
             remark("Measuring each channel.")
             few = first_batches(self.batches, runtime.form, *_SURVEYED.get(runtime.device.type, _SURVEYED["cpu"]))
             estimate = survey(self.network, few)
-            found = choose_rescaling(estimate, ["relu6"] * options.stand_ins) if options.equalize else {}
+            if options.equalize:
+                self._equalize(estimate, distributed.broadcast_object(few))
             self.offer = choose_stand_ins(estimate)
-            paths = [each.path for each in self.offer.activations]
-            found, paths, few = distributed.broadcast_object((found, paths, few))
-            if found and (losses := rescale_if_better(self.network, found, self._prepare, few)):
-                self._note_rescaling(found, ", which took the calibrated error from {:.3g} to {:.3g}".format(*losses))
+            paths = distributed.broadcast_object([each.path for each in self.offer.activations])
             if options.stand_ins:
                 self._put_stand_ins(
                     paths, f", and before training added about {self.offer.added_loss:.0%} to the error"
@@ -133,6 +131,17 @@ class Tuner:
         if options.high_precision:
             benefits = benefits_of_widening(self.network, self.batches)
             self._widen(distributed.broadcast_object(most_sensitive_modules(benefits, options.high_precision)))
+
+    def _equalize(self, estimate: Estimate, batches: list[Inputs], constants: bool = True) -> None:
+        """Leave in the estimate only what the network has taken."""
+        uncentred = UNCENTRED if self.options.stand_ins else ()
+        found = distributed.broadcast_object(choose_rescaling(estimate, uncentred, constants))
+        if found and (losses := rescale_if_better(self.network, found, self._prepare, batches)):
+            self._note_rescaling(found, ", which took the calibrated error from {:.3g} to {:.3g}".format(*losses))
+            return
+        estimate.reset()
+        if has_constants(found):
+            self._equalize(estimate, batches, constants=False)
 
     def _follow(self, recipe: Recipe) -> None:
         if recipe.rescaling:

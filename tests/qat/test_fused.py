@@ -373,3 +373,11 @@ def test_biases_are_aligned_after_a_layer_of_odd_width(monkeypatch):
     monkeypatch.setattr(fused, "epilogue_into", lambda *args: addresses.append(args[5]) or run(*args))
     model.eval()(x)
     assert [each.data_ptr() % 16 for each in addresses if each is not None] == [0, 0, 0]
+
+
+def test_a_pool_that_torch_refuses_is_refused():
+    model, x = nn.Sequential(nn.Conv2d(3, 4, 1), nn.MaxPool2d(3, 1, 1), nn.Conv2d(4, 4, 1)), torch.randn(2, 3, 8, 8)
+    bw.calibrate(bw.prepare(model, x), [x])
+    model[1].padding = 4
+    with pytest.raises(RuntimeError, match="pad should be at most half"):
+        model(x)

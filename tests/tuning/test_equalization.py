@@ -167,8 +167,7 @@ def test_a_forward_that_counts_channels_is_left_alone(monkeypatch):
     plain, x = with_means(nn.ReLU6, edges(8)), photos(16)
     model = bw.prepare(Net(forward, first=plain[:2], rest=plain[2:]), x[:1])
     found, before = choose_rescaling(survey(model, [(x,)])), copy.deepcopy(model.rest.state_dict())
-    with pytest.warns(bw.BitwrightWarning, match="would change this model's outputs"):
-        assert rescale_if_better(model, found, lambda: bw.prepare(model, x[:1]), [(x,)]) is None
+    assert rescale_if_better(model, found, lambda: bw.prepare(model, x[:1]), [(x,)]) is None
     assert_same_state(model.rest.state_dict(), before)
     assert (plain[0].out_channels, plain[2].groups, model(x).shape[1]) == (8, 8, 64)
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 # Buffers that show a checkpoint's reader which modules have it.
 MAKES, READS = "makes_constant_channel", "reads_constant_channel"
@@ -24,25 +25,30 @@ def add_output_channel(module: nn.Conv2d | nn.BatchNorm2d, bias: float = 0.0) ->
     """Append a channel that is `bias`. A BatchNorm's is that if it is given zeros."""
     is_layer = isinstance(module, nn.Conv2d)
     for name, filler in {**_FILLERS, "weight": float(not is_layer), "bias": bias}.items():
-        if (x := getattr(module, name, None)) is not None:
+        if (x := getattr(module, name, None)) is not None and not is_lazy(x):
             _replace(module, name, torch.cat([x, torch.full_like(x[:1], filler)]))
     count = "out_channels" if is_layer else "num_features"
     setattr(module, count, getattr(module, count) + 1)
-    module.register_buffer(MAKES, module.weight.new_ones(1))
+    module.register_buffer(MAKES, _mark(module))
 
 
 @torch.no_grad()
 def add_input_channel(layer: nn.Conv2d, weights: Tensor | None = None) -> None:
     """Append an input with these (outputs, height, width) weights. A grouped layer becomes a dense one."""
-    old = layer.weight
-    dense = old.new_zeros(len(old), layer.in_channels + 1, *old.shape[2:])
-    for group, (target, source) in enumerate(zip(dense.chunk(layer.groups), old.chunk(layer.groups), strict=True)):
-        target.narrow(1, group * old.shape[1], old.shape[1]).copy_(source)
-    if weights is not None:
-        dense[:, -1] = weights
-    _replace(layer, "weight", dense)
-    layer.in_channels, layer.groups = layer.in_channels + 1, 1
-    layer.register_buffer(READS, old.new_ones(1))
+    if not is_lazy(old := layer.weight):  # or it takes its shape from the checkpoint
+        dense = old.new_zeros(len(old), old.shape[1] * layer.groups + 1, *old.shape[2:])
+        for group, (target, source) in enumerate(zip(dense.chunk(layer.groups), old.chunk(layer.groups), strict=True)):
+            target.narrow(1, group * old.shape[1], old.shape[1]).copy_(source)
+        if weights is not None:
+            dense[:, -1] = weights
+        _replace(layer, "weight", dense)
+        layer.in_channels = dense.shape[1]
+    layer.groups = 1
+    layer.register_buffer(READS, _mark(layer))
+
+
+def _mark(module: nn.Module) -> Tensor:
+    return torch.ones(1, device=next((x.device for x in (*module.parameters(), *module.buffers())), None))
 
 
 def _replace(module: nn.Module, name: str, x: Tensor) -> None:

@@ -20,18 +20,18 @@ def converted_as_in(model: nn.Module, state: Mapping[str, Any]) -> Iterator[None
     marks = [(*key.rpartition(".")[::2], x) for key, x in state.items() if isinstance(x, Tensor)]
     marks = [(path, name, x) for path, name, x in marks if path and path in modules]
     restore_channels = channels_restorer(modules[path] for path, name, _ in marks if name in (MAKES, READS))
-    for path, name, x in marks:
-        module = modules[path]
-        if name == READS and isinstance(module, nn.Conv2d) and not hasattr(module, name):
-            add_input_channel(module)
-        elif name == MAKES and isinstance(module, nn.Conv2d | nn.BatchNorm2d) and not hasattr(module, name):
-            add_output_channel(module)
-        elif name in ("equalized_scale", "relu_stands_in") and (function := function_of(module)) is not None:
-            shift = torch.zeros(x.shape) if f"{path}.equalized_shift" in state else None
-            new = StandInReLU() if name == "relu_stands_in" else Rescaled(function, torch.ones(x.shape), shift)
-            old[path] = module
-            model.set_submodule(path, new.to(next(model.parameters(), x).device).train(module.training))
     try:
+        for path, name, x in marks:
+            module = modules[path]
+            if name == READS and isinstance(module, nn.Conv2d) and not hasattr(module, name):
+                add_input_channel(module)
+            elif name == MAKES and isinstance(module, nn.Conv2d | nn.BatchNorm2d) and not hasattr(module, name):
+                add_output_channel(module)
+            elif name in ("equalized_scale", "relu_stands_in") and (function := function_of(module)) is not None:
+                shift = torch.zeros(x.shape) if f"{path}.equalized_shift" in state else None
+                new = StandInReLU() if name == "relu_stands_in" else Rescaled(function, torch.ones(x.shape), shift)
+                old[path] = module
+                model.set_submodule(path, new.to(next(model.parameters(), x).device).train(module.training))
         yield
     except BaseException:
         restore_channels()

@@ -202,7 +202,7 @@ def _read(weights: PathLike | None) -> Checkpoint | None:
 
 def _with_weights(source: Source, weights: PathLike | Checkpoint | None) -> Source:
     if (checkpoint := weights if isinstance(weights, Checkpoint) else _read(weights)) is not None:
-        source.observers = load_weights(source.model, checkpoint)
+        source.observers = load_weights(source.model.float(), checkpoint)
     source.model.eval().float()
     return source
 

@@ -432,6 +432,8 @@ def _max_pool(call: Call, x: Tensor) -> Tensor | None:
     kernel, padding, dilation = (per_axis(arguments[name], 2) for name in ("kernel_size", "padding", "dilation"))
     stride = per_axis(arguments["stride"] or kernel, 2)
     plain = x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last)
+    if min(stride) < 1 or not all(0 <= 2 * each <= side for each, side in zip(padding, kernel, strict=True)):
+        return None  # torch refuses these
     size = [pooled_length(x.shape[2 + i], kernel[i], stride[i], padding[i], arguments["ceil_mode"]) for i in (0, 1)]
     if not plain or dilation != (1, 1) or kernel[0] * kernel[1] > pooling.MAX_WINDOW or min(size) < 1:
         return None

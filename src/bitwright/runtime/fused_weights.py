@@ -118,7 +118,10 @@ class WeightBatch:
         # On a GPU, two more launches for each layer would cost more than the bytes are worth.
         self.keeps_codes = self.joined.is_cpu and not torch.compiler.is_compiling()
         self.versions = [version(weight) for weight in self.weights]
-        self.biases = self.folds[kernel.BIAS].index_select(0, constants["bias_places"]).split(index.bias_pieces)
+        biases = self.folds[kernel.BIAS]
+        if len(index.bias_pieces) > len(index.shapes):  # there are gaps
+            biases = biases.index_select(0, constants["bias_places"])
+        self.biases = biases.split(index.bias_pieces)
         self.dtype, self.vectors = dtype, [*self.vectors, None]
 
     def get(self, layer: int, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> ChainWeights | None:

@@ -15,6 +15,7 @@ from ..runtime.install import uninstall
 from ..runtime.prepared import runtime_of
 from .equalization import Estimate
 
+UNCENTRED = ("relu6",)  # get no shift if stand-ins are asked for, since a plain ReLU has none
 MAX_ADDED_LOSS = 1.0  # before training, as a multiple of what rounding loses
 
 
@@ -27,7 +28,8 @@ def choose_stand_ins(estimate: Estimate) -> Offer:
     """Take the largest tensors for their estimated loss first."""
     losses = {}
     for output, each in estimate.activations.items():
-        if each.function != "relu" and output in estimate.statistics and output not in estimate.shifts:
+        keeps_shift = output in estimate.shifts and each.function not in UNCENTRED
+        if each.function != "relu" and output in estimate.statistics and not keeps_shift:
             x = estimate.statistics[each.input].samples
             losses[each] = float(estimate.statistics[output].loss(x.relu() - FUNCTIONS[each.function](x)).sum())
     chosen, added, total = [], 0.0, estimate.total() if losses else 0.0

@@ -4,7 +4,7 @@ A channel is scaled up in the layer that makes it, and down in those that read i
 """
 
 from .estimate import Estimate, survey
-from .rescaling import Rescaling, rescale, rescale_if_better
+from .rescaling import Rescaling, has_constants, rescale, rescale_if_better
 from .search import choose_rescaling
 
-__all__ = ["Estimate", "Rescaling", "choose_rescaling", "rescale", "rescale_if_better", "survey"]
+__all__ = ["Estimate", "Rescaling", "choose_rescaling", "has_constants", "rescale", "rescale_if_better", "survey"]

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...formats import Format
@@ -20,7 +21,7 @@ from .channels import FIXED, ChannelMap, ScalableLayer, follow_channels
 from .rescaling import Rescaling
 from .statistics import ChannelStatistics, measure
 
-ErrorSource = Value | ScalableLayer  # of an error
+ErrorSource = Value | ScalableLayer
 
 
 class Estimate:
@@ -36,7 +37,10 @@ class Estimate:
             statistics[each.input].samples.clamp_(min=FLAT_BELOW.get(each.function, -torch.inf))
         known = (each for each in channels.layers if {each.input, each.output} <= statistics.keys())
         self.weights = {layer: layer.tunable.folded().float().cpu().contiguous() for layer in known}
-        self.scales = torch.ones(channels.count, device="cpu")  # by variable
+        self.reset()
+
+    def reset(self) -> None:
+        self.scales = torch.ones(self.channels.count, device="cpu")  # by variable
         self.shifts: dict[Value, Tensor] = {}
 
     def sources(self) -> list[ErrorSource]:
@@ -94,15 +98,15 @@ class Estimate:
             if layer.input in constants:
                 found[f"{layer.path}/input_constant"] = constants[layer.input]
         for value, constant in constants.items():
-            maker = self.channels.maker(value)  # of a channel of zeros, which it shifts up, or else its activation does
-            found[f"{maker.path}/output_constant"] = constant * (maker.output in self.shifts)
+            # Where an activation takes the means out, the layer makes zeros, and the activation shifts those up.
+            maker = self.channels.maker(value)
+            found[f"{maker.path}/output_constant"] = constant if maker.output in self.shifts else constant.new_zeros(1)
         for each in self.channels.activations.values():
             if each.output in self.shifts or (each.function != "relu" and (self.scale(each.output) != 1).any()):
                 note(f"{each.path}/", each.output, always=True)
             if each.output in constants:
-                constant = constants[each.output]
-                for key, last in {f"{each.path}/scale": constant**0, f"{each.path}/shift": -constant}.items():
-                    found[key] = torch.cat([found[key], last])
+                for name, last in {"scale": 1.0, "shift": -float(constants[each.output])}.items():
+                    found[f"{each.path}/{name}"] = F.pad(found[f"{each.path}/{name}"], (0, 1), value=last)
         return found
 
     def _constant(self, value: Value) -> Tensor:

@@ -27,6 +27,10 @@ Rescaling = dict[str, Tensor]
 _MAX_FLOAT_LOSS = 1e-6
 
 
+def has_constants(rescaling: Rescaling) -> bool:
+    return any(key.endswith("/input_constant") for key in rescaling)
+
+
 @torch.no_grad()
 def rescale_if_better(
     model: nn.Module, rescaling: Rescaling, prepare: Callable[[], object], batches: Sequence[Inputs]
@@ -57,7 +61,7 @@ def rescale_if_better(
         if after < before:
             runtime_of(model).observers.clear()
             return before, after
-    else:
+    elif not has_constants(rescaling):  # for which the caller tries again without
         message = "Equalization would change this model's outputs, so it is left out. Pass --no-equalize to skip it."
         warnings.warn(message, BitwrightWarning, stacklevel=1)
     uninstall(model)

@@ -43,11 +43,16 @@ class _Option(NamedTuple):
 
 
 @torch.no_grad()
-def choose_rescaling(estimate: Estimate, uncentred: Collection[str] = ()) -> Rescaling:
-    """Leave the choices in the estimate too. Activations of the `uncentred` functions get no shift."""
-    search = _Search(estimate)
+def choose_rescaling(estimate: Estimate, uncentred: Collection[str] = (), constants: bool = True) -> Rescaling:
+    """Leave the choices in the estimate too. Activations of the `uncentred` functions get no shift.
+
+    `constants` allows constant channels, if the target has a price for them.
+    """
+    search, constants = _Search(estimate), constants and estimate.target.macs_per_value is not None
     for unit in search.units:
-        unit.centred = [] if any(each.function in uncentred for each in unit.activations) else unit.centred
+        needs_constant = unit.centred and estimate.channels.needs_constant(unit.centred[-1])
+        if any(each.function in uncentred for each in unit.activations) or (needs_constant and not constants):
+            unit.centred = []
     while search.improve():
         pass
     search.fit_to_levels()
@@ -231,6 +236,6 @@ def _centred(
     if not (is_chain and layers[0].can_shift and last in estimate.statistics and not last.escapes):
         return []
     can_grow = layers[0].tunable.spec.channels.groups == 1 and all(each.can_grow for each in layers + direct)
-    if estimate.channels.needs_constant(last) and not (can_grow and estimate.target.macs_per_value):
+    if estimate.channels.needs_constant(last) and not can_grow:
         return []
     return [last] if not activations or activations[0].function not in GATED else [activations[0].input, last]
