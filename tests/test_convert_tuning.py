@@ -1,5 +1,6 @@
 """What `convert` does before and after fine-tuning: ranges for channels, equalization, stand-ins and 16-bit layers."""
 
+import copy
 import re
 import shutil
 from itertools import pairwise
@@ -20,6 +21,7 @@ from bitwright.nnie import Preprocess
 from bitwright.reporting import Report
 from bitwright.tuning.equalization import survey
 from bitwright.tuning.mixed_precision import fewest_modules
+from bitwright.tuning.stand_ins import added_loss
 from tests import writing
 from tests.models import Net, assert_same_state, conv, photos, relative_error
 from tests.tuning.test_equalization import edges, lopsided, with_means
@@ -171,7 +173,7 @@ def test_a_model_that_cannot_take_a_constant_channel_is_equalized_without(folder
 
 def test_stand_ins_are_offered_with_both_prices_and_then_trained_in(folder):
     plain = convert(with_relu6(), folder, size=64)
-    saving = re.search(r"--stand-ins .* for 1 activation. That saves about (\S+) of .* adds about \d+%", str(plain))
+    saving = re.search(r"--stand-ins .* for 1 activation. That saves about (\S+) of .* adds \d+%", str(plain))
     done = convert(with_relu6(), folder, "cheap", size=64, stand_ins=True, steps=2)
     assert (type(done.model[1]), type(done.model[3]) is StandInReLU, StandInReLU in kinds(plain.model)) == (
         StandInReLU,
@@ -180,6 +182,17 @@ def test_stand_ins_are_offered_with_both_prices_and_then_trained_in(folder):
     )
     assert plain.report.cost.latency_ms - done.report.cost.latency_ms == pytest.approx(float(saving[1]), abs=0.05)
     assert re.search(r"A ReLU stands in for 1 activation.*\n.*latency from", str(done))
+
+
+def test_the_error_of_stand_ins_is_measured_and_they_go_again():
+    model, x = with_relu6(), photos(8)
+    expected, errors = model(x), []
+    for own in (model[3], nn.ReLU()):
+        tried = bw.prepare(copy.deepcopy(nn.Sequential(*model[:3], own, model[4])).eval(), x)
+        bw.calibrate(tried, [x])
+        errors.append(relative_error(tried(x), expected) ** 2)
+    added = added_loss(bw.prepare(model, x), ["3"], lambda: bw.prepare(model, x), [(x,)])
+    assert (added, type(model[3])) == (pytest.approx(errors[1] / errors[0] - 1, rel=1e-3), nn.ReLU6)
 
 
 def test_the_teacher_keeps_the_activation_that_a_relu_stands_in_for():
@@ -249,6 +262,7 @@ def test_an_accepted_loss_gets_the_fewest_wide_layers(steps, folder):
 def test_a_loss_that_is_out_of_reach_is_not_fine(folder):
     with pytest.warns(bw.BitwrightWarning, match="over the limit"):
         done = convert(delicate(), folder, task="other", max_loss=1e-9)
+    assert ("16 bits already" in str(done), "--high-precision" in str(done)) == (True, False)
     assert {row.format for row in done.report.rows} == {"GFPQ-16"}
 
 
@@ -260,7 +274,7 @@ def test_the_search_finds_the_fewest(needed):
 
 @pytest.mark.parametrize(
     "options",
-    [{"max_loss": each} for each in (0, -1, "1%", float("nan"), True)] + [{"max_loss": 1, "high_precision": 1}],
+    [{"max_loss": each} for each in (0, -1, "1%", float("nan"), True, 5)] + [{"max_loss": 1, "high_precision": 1}],
 )
 def test_a_bad_limit_is_refused(options, folder):
     with pytest.raises(bw.BitwrightError, match="--max-loss"):

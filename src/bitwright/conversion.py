@@ -200,6 +200,7 @@ def convert(
             _check_network_fits(network, min(batches.size, len(own)))
             float_model = FloatModel(original, where, preprocess, feeds.feeds.index(None))
             scoring = Scoring(float_model, replace(batches, paths=paths), images, wishes)
+            scoring.check_limit(max_loss)
             if scoring.labels:
                 _protect(claims, list(scoring.labels))
             price = partial(_dry_run, export_files, network, example, claim, name, source.any_batch)
@@ -217,7 +218,7 @@ def convert(
             report = measured_report(network, scoring.class_batches() or tuned.held_out, detailed)
             evaluator = evaluator or scoring.evaluator(tuned.held_out)
             evaluation = evaluate_export(evaluator, settings.target, export, network, where)
-            spent = Effort(len(paths), tuned.steps, tuner.can_widen, len(tuner.recipe.wide))
+            spent = Effort(len(paths), tuned.steps, tuner.can_widen, len(tuner.recipe.wide), tuner.is_all_wide)
             verdict = judge(evaluation, spent, max_loss)
             report = replace(report, evaluation=evaluation, verdict=verdict, **settings.target.report_fields(export))
             report.save(scratch / f"{name}.report.html")

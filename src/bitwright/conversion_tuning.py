@@ -27,7 +27,7 @@ from .tuning.equalization import Estimate, choose_rescaling, has_constants, resc
 from .tuning.finetune import Finetuning, run_stages
 from .tuning.mixed_precision import benefits_of_widening, fewest_modules, most_sensitive_modules, overrides_for
 from .tuning.resume import Recipe
-from .tuning.stand_ins import UNCENTRED, Offer, choose_stand_ins, put_stand_ins
+from .tuning.stand_ins import UNCENTRED, added_loss, choose_stand_ins, put_stand_ins
 
 _SURVEYED = {"cpu": (16, 4), "cuda": (32, 8)}  # examples, and their batch size
 _MAX_SEARCHES = 3
@@ -75,7 +75,7 @@ class Tuner:
         self.recipe = Recipe(options.choices())
         self.plain_cost = price()
         self.changes: dict[str, tuple[str, Cost | None]] = {}  # in order, each one's text and the cost before it
-        self.offer = Offer([], 0.0)
+        self.offer = ""
 
     def run(
         self,
@@ -114,20 +114,21 @@ class Tuner:
     def can_widen(self) -> bool:
         return self.settings.target.high_precision() not in (None, self.settings.target)
 
+    @property
+    def is_all_wide(self) -> bool:
+        wide, plan = self.settings.target.high_precision(), runtime_of(self.network).plan
+        return wide is not None and all(each.format == wide.activation_format for each in plan.quantizers)
+
     def _choose(self) -> None:
         options, runtime = self.options, runtime_of(self.network)
         if options.equalize or options.stand_ins:
             remark("Measuring each channel.")
             few = first_batches(self.batches, runtime.form, *_SURVEYED.get(runtime.device.type, _SURVEYED["cpu"]))
             estimate = survey(self.network, few)
+            few = distributed.broadcast_object(few)
             if options.equalize:
-                self._equalize(estimate, distributed.broadcast_object(few))
-            self.offer = choose_stand_ins(estimate)
-            paths = distributed.broadcast_object([each.path for each in self.offer.activations])
-            if options.stand_ins:
-                self._put_stand_ins(
-                    paths, f", and before training added about {self.offer.added_loss:.0%} to the error"
-                )
+                self._equalize(estimate, few)
+            self._weigh_stand_ins(estimate, few)
         if options.high_precision:
             benefits = benefits_of_widening(self.network, self.batches)
             self._widen(distributed.broadcast_object(most_sensitive_modules(benefits, options.high_precision)))
@@ -142,6 +143,24 @@ class Tuner:
         estimate.reset()
         if has_constants(found):
             self._equalize(estimate, batches, constants=False)
+        else:
+            self.changes["equalize"] = "Equalization changed nothing.", self.plain_cost
+
+    def _weigh_stand_ins(self, estimate: Estimate, batches: list[Inputs]) -> None:
+        """Put them in if they are asked for, or else note an offer if they would save enough."""
+        found, cost = choose_stand_ins(estimate), self.plain_cost
+        labels = {str(node) for each in found for node in each.nodes}
+        saved = sum(each.latency_ms for each in cost.layers if each.op in labels) if cost else 0.0
+        is_wanted = self.options.stand_ins or (cost is not None and saved >= _MIN_SAVING * cost.latency_ms)
+        paths = distributed.broadcast_object([each.path for each in found if is_wanted])
+        added = added_loss(self.network, paths, self._prepare, batches) if paths else 0.0
+        if self.options.stand_ins:
+            self._put_stand_ins(paths, f", and before training added {added:.0%} to the error")
+        elif paths and cost is not None:
+            self.offer = (
+                f"--stand-ins would train a ReLU in for {_counted(paths, 'activation')}. That saves about "
+                f"{saved:.2f} of {_in_ms(cost)}, and before training adds {added:.0%} to the error."
+            )
 
     def _follow(self, recipe: Recipe) -> None:
         if recipe.rescaling:
@@ -156,7 +175,7 @@ class Tuner:
         install(self.network, self.example, self.settings)
 
     def _cost_now(self) -> Cost | None:
-        return self.price() if self.changes and self.plain_cost else self.plain_cost
+        return self.price() if (self.recipe.rescaling or self.recipe.stand_ins) and self.plain_cost else self.plain_cost
 
     def _note_rescaling(self, rescaling: dict[str, Tensor], effect: str) -> None:
         self.recipe.rescaling = rescaling
@@ -164,7 +183,7 @@ class Tuner:
         self.changes["equalize"] = f"Equalized the channels of {_counted(made, 'layer')}{effect}.", self.plain_cost
 
     def _put_stand_ins(self, paths: list[str], effect: str) -> None:
-        self.recipe.stand_ins, self.offer = paths, Offer([], 0.0)
+        self.recipe.stand_ins = paths
         text = f"A ReLU stands in for {_counted(paths, 'activation')}{effect}." if paths else _NO_STAND_INS
         self.changes["stand-ins"] = text, self._cost_now()
         if paths:
@@ -226,18 +245,7 @@ class Tuner:
             lines.append(text)
             if before and after and not math.isclose(before.latency_ms, after.latency_ms, rel_tol=1e-3):
                 lines.append(f"  That takes the estimated latency from {_in_ms(before)} to {_in_ms(after)}.")
-        return lines + self._offered()
-
-    def _offered(self) -> list[str]:
-        labels, cost = {str(node) for each in self.offer.activations for node in each.nodes}, self.plain_cost
-        saved = sum(each.latency_ms for each in cost.layers if each.op in labels) if cost else 0.0
-        if cost is None or saved < _MIN_SAVING * cost.latency_ms:
-            return []
-        return [
-            f"--stand-ins would train a ReLU in for {_counted(self.offer.activations, 'activation')}. That saves "
-            f"about {saved:.2f} of {_in_ms(cost)}, and before training adds about {self.offer.added_loss:.0%} "
-            "to the error."
-        ]
+        return [*lines, self.offer] if self.offer else lines
 
 
 _NO_STAND_INS = "No activation is both dearer than a ReLU on this target and near enough to one, so none is replaced."

@@ -91,7 +91,12 @@ def test_more_loss_is_never_milder():
 
 @pytest.mark.parametrize(
     ("changes", "message"),
-    [({"output_error": 0.8}, "by 80%"), ({"metrics": [Metric("mAP50", 0.001, 0.001)]}, "float model itself")],
+    [
+        ({"output_error": 0.8}, "by 80%"),
+        ({"truth": "labels", "metrics": [Metric("mAP50", 0.025, 0.025)]}, "float model itself"),
+        ({"truth": "labels", "task": "classification", "metrics": [Metric("accuracy", 0, 0)]}, "float model itself"),
+        ({"truth": "function", "task": "custom", "metrics": [Metric("Score", 0, 0)]}, "float model itself"),
+    ],
 )
 def test_no_loss_is_not_fine_where_it_means_nothing(changes, message):
     verdict = judge(replace(FOUND, **changes), EFFORT)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from ..console import remark
@@ -40,16 +40,16 @@ class Mask:
 
 def read_masks(folder: Path, images: Path, framing: Framing, classes: int) -> dict[Path, Mask]:
     """Pair masks with the images of the same name: those in `images`, unless the folder has images/ and masks/."""
+    cure = ", or give --labels a folder with images/ and masks/"
     if (folder / "images").is_dir() and (folder / "masks").is_dir():
-        folder, images = folder / "masks", folder / "images"
+        folder, images, cure = folder / "masks", folder / "images", ""
     by_name = {path.relative_to(images).with_suffix(""): path for path in find_images(images)}
     pairs, used = {}, set[int]()
     for path in find_images(folder):
         image = by_name.get(path.relative_to(folder).with_suffix(""))
         if image is None or image.samefile(path):
             raise ArgumentError(
-                f"The mask {path} has no image of its name in {images}. Name them alike, or give --labels a folder "
-                "with images/ and masks/."
+                f"The mask {path} has no image of its name in {images}. Name them alike but for the ending{cure}."
             )
         used.update(np.unique(_values(path)).tolist())
         if wrong := [each for each in used if each != _VOID and not 0 <= each < classes]:
@@ -68,6 +68,8 @@ def _values(path: Path) -> np.ndarray:
                 raise ValueError(f"it has over {MAX_PIXELS:,} pixels")
             upright = ImageOps.exif_transpose(file)
             values = np.atleast_3d(np.asarray(upright))[..., : 1 if upright.mode == "LA" else 3]
+    except UnidentifiedImageError as error:
+        raise ArgumentError(f"The mask {path} is in no lossless format, so its values may be off. {_FORM}") from error
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise ArgumentError(f"Cannot read the mask {path}: {error}. {_FORM}") from error
     if (values != values[..., :1]).any():

@@ -84,9 +84,10 @@ def _label_of(image: Path) -> Path:
 def _read_all(source: Path, files: dict[Path, Path], classes: int | None) -> dict[Path, list[Row]]:
     found = {image: _rows(file, classes) for image, file in files.items() if file.is_file()}
     if not any(found.values()):
+        example = next((f", such as {each}" for each in sorted(source.glob("*.json"))), "")
         raise ArgumentError(
             f"{source} gives no boxes. Put each image's .txt beside it, or in labels/ beside images/; or give "
-            "--labels a dataset's .yaml or a COCO .json."
+            f"--labels a dataset's .yaml or a COCO .json{example}."
         )
     bare = len(files) - len(found)
     remark(f"Boxes for {len(files)} images in {source}" + f"; {bare} have no .txt, and so no objects" * bool(bare))

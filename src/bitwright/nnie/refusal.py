@@ -83,8 +83,8 @@ def _advice(graph: Graph, problems: Mapping[Node, str]) -> str:
         flags = " ".join(f"--output {shlex.quote(name)}" for name in ends)
         ways.insert(
             0,
-            f"End the chip's part before them, with {flags} (outputs= in Python). It then has {kept} of the "
-            f"{len(layers)} layers, and the rest is written as ONNX for the host.",
+            f"End the chip's part before them, with {flags} (convert's output=, or else outputs=). It then has {kept} "
+            f"of the {len(layers)} layers, and the rest is written as ONNX for the host.",
         )
     if any(map(family_of, problems)):
         ways.append("Or train a model that has BatchNorm and convolutions in their place.")

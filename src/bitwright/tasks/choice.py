@@ -59,8 +59,7 @@ def chosen_task(
     fitting = [each for each in layouts if (each.is_sure if decode is None else each.family == decode)]
     if len(fitting) == 1 or (fitting and decode):
         return _yolo_detection(sample, fitting[0]), ""
-    families = " or ".join(dict.fromkeys(each.family for each in layouts))
-    cure = f"--decode {families + ', or ' if families else ''}FILE.py:function"
+    cure = decoding_cure(sample)
     if decode is not None or name == Detection.name:
         kind = f"no {FAMILIES[decode]} layout" if decode else "no one layout for certain"
         raise ArgumentError(f"The model's outputs, {sample.shapes}, fit {kind} at this size. Give {cure}.")
@@ -76,6 +75,12 @@ def chosen_task(
         f"The task was not recognized, so only the outputs' error is measured. Give --task, or for a detector {cure}."
     )
     return OutputError(), note
+
+
+def decoding_cure(sample: Sample) -> str:
+    """Return the flag that could read the outputs as boxes."""
+    families = " or ".join(dict.fromkeys(each.family for each in layouts_of(sample.outputs, sample.size, sample.model)))
+    return f"--decode {families + ', or ' if families else ''}FILE.py:function"
 
 
 def _guess(sample: Sample, has_labels: bool) -> str:

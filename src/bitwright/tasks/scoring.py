@@ -19,12 +19,13 @@ from ..io.masks import read_masks
 from ..io.yolo_labels import read_yolo_dataset, read_yolo_folder
 from ..plan.target import CannotRun, Target
 from ..runtime.batches import moved
-from .choice import TASKS, Sample, chosen_task
+from .choice import TASKS, Sample, chosen_task, decoding_cure
 from .classification import Classification
 from .detection import Detection
 from .evaluator import AgainstFloat, AgainstLabels, ByFunction, Evaluator, FloatModel, OtherOutputs
 from .figures import Evaluation
 from .segmentation import Segmentation
+from .similarity import ImageOutput
 from .task import Task
 from .user_code import Decode, Evaluate, chosen_decoder
 
@@ -80,6 +81,15 @@ class Scoring:
             self.task, self.labels = _labelled(self.task, wishes.labels, folder, images, sample)
         self._by_function = None if wishes.evaluate is None else ByFunction(original, wishes.evaluate, structure)
 
+    def check_limit(self, max_loss: float | None) -> None:
+        """Refuse a limit that no loss could pass, which is meant as a percentage."""
+        is_share = self._by_function is None and not isinstance(self.task, ImageOutput)
+        if is_share and max_loss is not None and max_loss >= 1:
+            raise ArgumentError(
+                f"--max-loss is {max_loss}, but this model's {self.task.figure} counts from 0 to 1. For {max_loss}%, "
+                f"give {max_loss / 100}."
+            )
+
     def class_batches(self) -> ImageBatches | None:
         """Return a classifier's labelled images, as `report` takes them."""
         is_labelled = self.labels and isinstance(self.task, Classification)
@@ -109,7 +119,8 @@ def _labelled(
         raise ArgumentError(
             f"--labels {source} does not suit this model, whose outputs, {sample.shapes}, are read as "
             f"{task.description}. A classifier takes a table or class folders, a detector a folder of YOLO labels, a "
-            ".yaml or a COCO .json, and a segmenter a folder of masks. Give --task or --decode, or leave it out."
+            ".yaml or a COCO .json, and a segmenter a folder of masks. Give --task segmentation, or for a detector "
+            f"{decoding_cure(sample)}; or leave --labels out."
         )
     if source.is_dir():
         boxes = read_yolo_folder(source, folder, task.classes)

@@ -9,7 +9,7 @@ from .similarity import Embedding, ImageOutput, OutputError
 _ROUGH_IMAGES = 50
 _ENOUGH_TO_LEARN = 500
 _MAX_OUTPUT_ERROR = 0.5  # whatever the task, in case it was guessed wrongly
-_MIN_FLOAT_MAP = 0.02
+_MIN_FLOAT_FIGURE = 0.05  # against labels. Under it the preprocessing or the labels are most likely wrong
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Effort:
     steps: int
     can_widen: bool  # whether the target has wider layers
     wide_layers: int = 0
+    is_all_wide: bool = False
 
 
 def judge(found: Evaluation, effort: Effort, max_loss: float | None = None) -> Verdict:
@@ -27,15 +28,18 @@ def judge(found: Evaluation, effort: Effort, max_loss: float | None = None) -> V
     limit = found.limit if max_loss is None else max_loss
     rough = f" Figures from {found.images} images are rough." if 0 < found.images < _ROUGH_IMAGES else ""
     original = found.metrics[0].original
-    if found.task == Detection.name and original is not None and original < _MIN_FLOAT_MAP:
-        reason = f"The float model itself has an mAP50 of only {original:.3f}, so the loss tells nothing."
+    if found.truth == "function" and original == 0:
+        return Verdict(False, "The float model itself scores 0, so the loss tells nothing.", ["Check evaluate."])
+    if found.truth == "labels" and original is not None and original < _MIN_FLOAT_FIGURE:
+        reason = f"The float model itself has an {found.figure} of only {original:.3f}, so the loss tells nothing."
+        decoding = " --decode, and" if found.task == Detection.name else ""
         return Verdict(
-            False, reason, [_INPUT, "Check --decode, and that the labels number the classes as the model does."]
+            False, reason, [_INPUT, f"Check{decoding} that the labels number the classes as the model does."]
         )
     fine, reason = found.loss <= limit, _reason(found, limit)
     if fine and found.task != OutputError.name and (error := found.output_error or 0.0) > _MAX_OUTPUT_ERROR:
         fine, reason = False, f"Rounding changes the outputs greatly, by {error:.0%} of their size."
-    advice = [] if fine else _cures(effort, max_loss is not None)
+    advice = [] if fine else [_INPUT] * (found.truth == "float") + _cures(effort, max_loss is not None)
     if found.truth == "float" and found.task not in (OutputError.name, Embedding.name, ImageOutput.name):
         advice += ["To measure the loss, and not estimate it, give --labels."] * (not fine or bool(rough))
     return Verdict(fine, reason + rough, advice)
@@ -60,12 +64,14 @@ def _reason(found: Evaluation, limit: float) -> str:
 
 
 def _cures(effort: Effort, has_limit: bool) -> list[str]:
-    cures = [_INPUT]
+    cures = []
     if not effort.steps:
         cures.append("Fine-tune: leave out --steps 0, or give more --steps.")
-    if effort.can_widen:
+    if effort.is_all_wide:
+        cures.append("All layers have 16 bits already." + " To accept the loss, raise --max-loss." * has_limit)
+    elif effort.can_widen:
         count = max(2 * effort.wide_layers, 4)
-        search = "" if has_limit else ", or --max-loss X to find the fewest that lose at most X"
+        search = ", in place of --max-loss" if has_limit else ", or --max-loss X to find the fewest that lose at most X"
         cures.append(f"Give 16 bits to the layers that lose most: --high-precision {count}{search}.")
     if effort.steps:
         cures.append(f"Fine-tune for longer than these {effort.steps} steps: --steps {max(4 * effort.steps, 400)}.")
