@@ -134,6 +134,14 @@ def test_a_constant_channel_is_exported_resumed_and_stored(folder, tmp_path, dev
     assert len({each.export.cfg.with_suffix(".caffemodel").read_bytes() for each in (done, again)}) == 1
 
 
+def test_a_constant_channel_without_an_activation_is_saved_for_two_readers(folder, monkeypatch):
+    monkeypatch.setattr(bw.NNIE, "max_extra_traffic", 1.0)
+    first = with_means(nn.Identity)[0]
+    model = Net(lambda m, x: m.a(y := m.first(x)) + m.b(y), first=first, a=edges(1), b=edges(8))
+    done = convert(model.eval(), folder, steps=1)
+    assert (done.model.a.in_channels, done.model.b.in_channels) == (9, 9)
+
+
 def test_a_constant_channel_goes_again_if_the_checkpoint_does_not_fit(tmp_path):
     model, state = with_edges(), load_file(DATA / "equalized/constant.safetensors")
     loaded = bw.load(f"{__name__}:with_edges", weights=DATA / "equalized/constant.safetensors")

@@ -96,7 +96,7 @@ class Estimate:
             note(f"{layer.path}/input_", layer.input)
             note(f"{layer.path}/output_", layer.output)
             if layer.input in constants:
-                found[f"{layer.path}/input_constant"] = constants[layer.input]
+                found[f"{layer.path}/input_constant"] = constants[layer.input].clone()  # a file holds none twice
         for value, constant in constants.items():
             # Where an activation takes the means out, the layer makes zeros, and the activation shifts those up.
             maker = self.channels.maker(value)
