@@ -23,6 +23,7 @@ from .runtime.migration import follow_checkpoint
 from .runtime.observers import range_names
 from .runtime.prepared import runtime_of
 from .tasks.evaluator import Evaluator
+from .tasks.verdict import cautious_loss
 from .tuning.equalization import Estimate, choose_rescaling, has_constants, rescale, rescale_if_better, survey
 from .tuning.finetune import Finetuning, run_stages
 from .tuning.mixed_precision import benefits_of_widening, fewest_modules, most_sensitive_modules, overrides_for
@@ -212,7 +213,7 @@ class Tuner:
 
         def meets_limit() -> bool:
             assert self.options.max_loss is not None
-            return distributed.broadcast_object(evaluator(self.network).loss <= self.options.max_loss)
+            return distributed.broadcast_object(cautious_loss(evaluator(self.network)) <= self.options.max_loss)
 
         def is_enough(paths: list[str]) -> bool:
             self._plan_wide([*self.recipe.wide, *paths])

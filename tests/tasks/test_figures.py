@@ -14,7 +14,7 @@ from bitwright.tasks.classification import Classification
 from bitwright.tasks.figures import Evaluation, Metric
 from bitwright.tasks.segmentation import Segmentation
 from bitwright.tasks.similarity import ImageOutput, output_error
-from bitwright.tasks.verdict import Effort, judge
+from bitwright.tasks.verdict import Effort, cautious_loss, judge
 
 FOUND = Evaluation("detection", "", "float", 64, [Metric("mAP50", None, 0.9)], 0.0, "mAP50", 0.03, 0.1)
 EFFORT = Effort(1000, 400, can_widen=True)
@@ -111,3 +111,16 @@ def test_the_advice_is_what_has_not_been_tried():
     )
     words = ("--steps 0", "--images", "rough", "--high-precision 8", "--steps 1600")
     assert [(each in first, each in later) for each in words] == [(True, False)] * 3 + [(False, True)] * 2
+
+
+@pytest.mark.parametrize(
+    ("truth", "task", "images", "factor"),
+    [
+        ("float", "detection", 16, 3),
+        ("float", "detection", 64, 2),
+        ("labels", "detection", 16, 1),
+        ("float", "other", 16, 1),
+    ],
+)
+def test_only_an_estimated_loss_gets_a_margin(truth, task, images, factor):
+    assert cautious_loss(replace(FOUND, truth=truth, task=task, images=images, loss=0.25)) == factor / 4

@@ -82,7 +82,7 @@ class Int8(Target):
             return QuantSpec("own" if op.reduces else "pass", "shared")
         return QuantSpec("own") if op.reduces or op.pointwise or node.kind in _OTHER_INTEGER_OPS else _FLOAT
 
-    def rescaling_passes(self, function: str) -> tuple[int, int] | None:
+    def rescaling_passes(self, function: str, after_depthwise: bool = False) -> tuple[int, int] | None:
         return (2, 4) if function in GATED else None  # a ReLU is a part of its layer, and must stay so
 
     def export(

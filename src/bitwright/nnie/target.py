@@ -95,8 +95,9 @@ class NNIE(Target):
     def input_scales(self, preprocess: Preprocess) -> tuple[float, ...] | None:
         return split_scale(preprocess)[1]
 
-    def rescaling_passes(self, function: str) -> tuple[int, int] | None:
-        return EXTRA_PASSES[function]
+    def rescaling_passes(self, function: str, after_depthwise: bool = False) -> tuple[int, int] | None:
+        # No BatchNorm merges into a DepthwiseConv, so a plain ReLU6 after one has all the layers already.
+        return (0, 0) if function == "relu6" and after_depthwise else EXTRA_PASSES[function]
 
     def released(self) -> "NNIE":
         return _ReleasedNNIE(self.bits, self.per)

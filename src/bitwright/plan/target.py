@@ -150,7 +150,7 @@ class Target(ABC):
         """Return the factors, one or one a channel, that the chip's preprocessing leaves for the network to apply."""
         return None
 
-    def rescaling_passes(self, function: str) -> tuple[int, int] | None:
+    def rescaling_passes(self, function: str, after_depthwise: bool = False) -> tuple[int, int] | None:
         """Return how many passes over its tensor an activation gains with scaled channels, and with centred ones.
 
         None keeps equalization from putting the op "rescaled" in the place of "relu", "relu6", "silu" or "hardswish".

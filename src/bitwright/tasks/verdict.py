@@ -1,5 +1,6 @@
 """The verdict: whether an export is fine, why, and what to try next."""
 
+import math
 from dataclasses import dataclass
 
 from .detection import Detection
@@ -23,6 +24,16 @@ class Effort:
     is_all_wide: bool = False
 
 
+def cautious_loss(found: Evaluation) -> float:
+    """Return the loss, with a margin where it is estimated. From 16 images it can be a third of the truth."""
+    return found.loss * (1 + 8 / math.sqrt(found.images)) if _is_estimate(found) else found.loss
+
+
+def _is_estimate(found: Evaluation) -> bool:
+    """Return whether labels would show the loss itself."""
+    return found.truth == "float" and found.task not in (OutputError.name, Embedding.name, ImageOutput.name)
+
+
 def judge(found: Evaluation, effort: Effort, max_loss: float | None = None) -> Verdict:
     """`max_loss` is the user's own limit. More loss never gives a milder verdict."""
     limit = found.limit if max_loss is None else max_loss
@@ -40,7 +51,7 @@ def judge(found: Evaluation, effort: Effort, max_loss: float | None = None) -> V
     if fine and found.task != OutputError.name and (error := found.output_error or 0.0) > _MAX_OUTPUT_ERROR:
         fine, reason = False, f"Rounding changes the outputs greatly, by {error:.0%} of their size."
     advice = [] if fine else [_INPUT] * (found.truth == "float") + _cures(effort, max_loss is not None)
-    if found.truth == "float" and found.task not in (OutputError.name, Embedding.name, ImageOutput.name):
+    if _is_estimate(found):
         advice += ["To measure the loss, and not estimate it, give --labels."] * (not fine or bool(rough))
     return Verdict(fine, reason + rough, advice)
 

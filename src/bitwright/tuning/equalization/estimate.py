@@ -69,10 +69,10 @@ class Estimate:
         factors = channels.per_output(outputs, weight) / channels.per_input(inputs, weight)
         return weight * factors, factors
 
-    def loss(self, source: ErrorSource) -> Tensor:
-        """Return the loss by channel."""
+    def loss(self, source: ErrorSource, offset_share: float = 1.0) -> Tensor:
+        """Return the loss by channel. Of the constant error that weights cause, only that share counts."""
         if isinstance(source, ScalableLayer):
-            return self._weight_loss(source)
+            return self._weight_loss(source, offset_share)
         if (activation := self.activations.get(source)) is None:
             exact = got = self.samples(source)
         else:
@@ -124,7 +124,7 @@ class Estimate:
             return rescaled(x, activation.function, self.scale(output), self.shifts.get(output))[0, :, 0]
         return rewrite.run(lambda _, y: _rounded(y, fmt), given, x)[0, :, 0]
 
-    def _weight_loss(self, layer: ScalableLayer) -> Tensor:
+    def _weight_loss(self, layer: ScalableLayer, offset_share: float) -> Tensor:
         (weight, factors), channels, fmt = self.weight(layer), layer.tunable.spec.channels, layer.tunable.spec.format
         given, made, shift = self.statistics[layer.input], self.statistics[layer.output], self.shift(layer.input)
         variance, mean = (channels.per_input(each, weight) for each in (given.variance, given.mean - shift))
@@ -139,7 +139,7 @@ class Estimate:
         noise, offset = (errors.square() * variance).flatten(1).sum(1), (errors * mean).flatten(1).sum(1)
         if on_constant.numel():
             offset += on_constant.flatten(1).sum(1) * constant
-        return made.noise * noise + made.offset * offset.square()
+        return made.noise * noise + offset_share * made.offset * offset.square()
 
 
 def survey(model: nn.Module, batches: Sequence[Inputs]) -> Estimate:

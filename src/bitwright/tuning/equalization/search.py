@@ -18,6 +18,8 @@ from .rescaling import Rescaling
 MAX_OCTAVES = 7  # of a scale. NNIE undoes it with weights, whose range is under 8
 # A change must remove this share of the whole loss, and this many times the share that it adds to the traffic.
 _MIN_GAIN, _GAIN_FOR_TRAFFIC = 0.003, 1.5
+_MIN_TOTAL_GAIN = 0.1  # less is within the estimate's own error, and a few images understate a rare channel's peak
+_LEFT_BY_FITTING = 0.2  # of the constant error that a layer's rounded weights cause
 _FINE_SCALES = [2 ** (eighths / 8 / 16) for eighths in range(8)]  # within one step of 8-bit GFPQ
 _CHANNEL_BLOCK = 16  # chips work on so many input channels at once
 _MIN_LOSS = 1e-4  # under this nothing is worth changing, as with 16 bits
@@ -36,6 +38,10 @@ class _Unit:
     cost: float = 0.0  # of what has been chosen for it
     offers: "list[tuple[float, _Option]] | None" = None  # each with its gain, until a neighbour changes
 
+    def can_be_fitted(self) -> bool:
+        """A chip must hold the scales before a gated activation exactly."""
+        return not any(each.function in GATED for each in self.activations)
+
 
 class _Option(NamedTuple):
     scales: Tensor  # for a unit's variables
@@ -53,8 +59,11 @@ def choose_rescaling(estimate: Estimate, uncentred: Collection[str] = (), consta
         needs_constant = unit.centred and estimate.channels.needs_constant(unit.centred[-1])
         if any(each.function in uncentred for each in unit.activations) or (needs_constant and not constants):
             unit.centred = []
+    before = sum(search.losses.values())
     while search.improve():
         pass
+    if sum(search.losses.values()) > (1 - _MIN_TOTAL_GAIN) * before:
+        estimate.reset()
     search.fit_to_levels()
     return estimate.rescaling()
 
@@ -74,8 +83,12 @@ def _traffic(estimate: Estimate) -> int:
 class _Search:
     def __init__(self, estimate: Estimate) -> None:
         self.estimate, self.traffic = estimate, _traffic(estimate)
-        self.losses = {source: float(estimate.loss(source).sum()) for source in estimate.sources()}
-        self.units = list(_units(estimate.channels, estimate, list(self.losses)))
+        self.units = list(_units(estimate.channels, estimate, sources := estimate.sources()))
+        self.to_be_fitted = {layer for unit in self.units if unit.can_be_fitted() for layer in unit.layers}
+        self.losses = {source: self._estimated(source) for source in sources}
+
+    def _estimated(self, source: ErrorSource) -> float:
+        return float(self.estimate.loss(source, _LEFT_BY_FITTING if source in self.to_be_fitted else 1.0).sum())
 
     def improve(self) -> bool:
         """Make the change that gains most for its cost. Return False if none gains enough."""
@@ -100,12 +113,11 @@ class _Search:
 
         It goes from the first layer on, since a scale also changes how the next layer's weights round.
         """
-        estimate = self.estimate
-        for unit in self.units:
+        estimate, self.to_be_fitted = self.estimate, set()
+        self.losses = {source: self._estimated(source) for source in self.losses}
+        for unit in filter(_Unit.can_be_fitted, self.units):
             own, total = [each for each in unit.layers if each in estimate.weights], sum(self.losses.values())
             if total <= _MIN_LOSS or sum(self.losses[each] for each in own) < _MIN_GAIN * total:
-                continue
-            if any(each.function in GATED for each in unit.activations):  # whose scales a chip must hold exactly
                 continue
             present, losses = self._present(unit), torch.zeros(len(_FINE_SCALES), estimate.channels.count, device="cpu")
             for row, factor in zip(losses, _FINE_SCALES, strict=True):
@@ -120,7 +132,7 @@ class _Search:
     def _take(self, unit: _Unit, option: _Option) -> None:
         self._set(unit, option)
         unit.cost = self._cost(unit, option)
-        self.losses |= {source: float(self.estimate.loss(source).sum()) for source in unit.sources}
+        self.losses |= {source: self._estimated(source) for source in unit.sources}
         for each in self.units:
             each.offers = None if set(each.sources) & set(unit.sources) else each.offers
 
@@ -132,8 +144,7 @@ class _Search:
             present, unit.offers = self._present(unit), []
             for option in self._options(unit):
                 self._set(unit, option)
-                loss = sum(float(self.estimate.loss(each).sum()) for each in unit.sources)
-                unit.offers.append((self._loss(unit) - loss, option))
+                unit.offers.append((self._loss(unit) - sum(map(self._estimated, unit.sources)), option))
             self._set(unit, present)
         return unit.offers
 
@@ -151,7 +162,9 @@ class _Search:
         """Return the share that it adds to the traffic."""
         if option.shift is None and (option.scales == 1).all():
             return 0.0
-        passes = [self.estimate.target.rescaling_passes(each.function) or (0, 0) for each in unit.activations]
+        target, specs = self.estimate.target, (each.tunable.spec for each in unit.layers)
+        is_depthwise = all(1 < each.channels.groups == each.shape[0] and each.shape[1] == 1 for each in specs)
+        passes = [target.rescaling_passes(each.function, is_depthwise) or (0, 0) for each in unit.activations]
         sizes = [math.prod(each.input.shape) for each in unit.activations]
         added = sum(each[option.shift is not None] * size for each, size in zip(passes, sizes, strict=True))
         return (added + (0 if option.shift is None else self._constant_cost(unit.centred[-1]))) / self.traffic
