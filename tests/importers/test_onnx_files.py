@@ -306,6 +306,19 @@ def test_a_loaded_model_trains_copies_and_pickles(tmp_path, target, device):
         torch.testing.assert_close(twin(x), model(x))
 
 
+def test_a_prepared_model_with_a_channel_shuffle_pickles(tmp_path):
+    body = """
+        w = Constant<value = float[4, 4, 1, 1] {1, 2, 3, 4, 5, 6, 7, 8, 9, 1, 2, 3, 4, 5, 6, 7}>()
+        apart = Constant<value = int64[5] {1, 2, 2, 4, 4}>()
+        whole = Constant<value = int64[4] {1, 4, 4, 4}>()
+        a = Conv(x, w)  b = Reshape(a, apart)  c = Transpose<perm = [0, 2, 1, 3, 4]>(b)  d = Reshape(c, whole)
+        y = Conv(d, w)"""
+    model, x = bw.load(written(tmp_path, "float[1, 4, 4, 4] x", "y", body, 13)), torch.rand(1, 4, 4, 4)
+    bw.calibrate(bw.prepare(model, x), [x])
+    torch.save(model, tmp_path / "model.pt")
+    assert torch.equal(torch.load(tmp_path / "model.pt", weights_only=False)(x), model(x))
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [

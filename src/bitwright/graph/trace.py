@@ -80,13 +80,13 @@ def trace(model: nn.Module, example_inputs: Any, keep_values: bool = False) -> G
                 "name in a dict."
             ) from error
     recorder.mark_escapes()  # with `arguments` alive, since the caller sees what was written into those
-    graph = recorder.graph
+    graph, recorded = recorder.graph, list(recorder.graph.nodes)
     join_patterns(graph)
     if (signature := signature_of(model)) is not None:
         graph.named = _named_values(graph, signature, keywords_of(arguments))
     graph.unused_weights = _unused_weights(graph, recorder.modules)
     if not keep_values:
-        for node in graph.nodes:
+        for node in {*recorded, *graph.nodes}:  # a named result can still lead to one that was joined away
             node.arguments, node.move = tree_map_only(Tensor, _stand_in, node.arguments), None
     return graph
 
