@@ -39,6 +39,8 @@ from tests.models import (
 
 pytestmark = pytest.mark.usefixtures("target")
 either_batchnorm = pytest.mark.parametrize("batchnorm", ["frozen", "live"])
+# A tiny model is bound by the host, so whether so long a loop gets that hint depends only on the GPU's other users.
+long_loop = pytest.mark.filterwarnings("ignore:The GPU is waiting for Python")
 fused_or_not = pytest.mark.parametrize("fuse", [True, False])
 
 
@@ -246,7 +248,7 @@ def test_a_non_finite_value_reaches_the_output_and_leaves_no_trace(device, bad, 
     assert NOISE < error_to_float(model, x) < 0.1
 
 
-@pytest.mark.filterwarnings("ignore:The GPU is waiting for Python")  # as it is, in so long a loop of a tiny model
+@long_loop
 @pytest.mark.parametrize("steps_before", [0, 2])
 def test_ranges_recover_from_an_outlier(device, steps_before):
     x = images(device=device)
@@ -260,6 +262,7 @@ def test_ranges_recover_from_an_outlier(device, steps_before):
     assert NOISE < error_to_float(model, x) < 0.1
 
 
+@long_loop
 @either_batchnorm
 @pytest.mark.parametrize("steps_before", [0, 2])
 @pytest.mark.parametrize("count", [0, 4], ids=["empty", "zeros"])
