@@ -211,16 +211,21 @@ class Tuner:
     def _more_wide(self, evaluator: Evaluator, tuned: Finetuning) -> list[str]:
         """Return the fewest wide modules with which the model meets `max_loss`; none if it does, or all are wide."""
 
-        def meets_limit() -> bool:
+        def excess() -> float:
+            """Return the loss as a multiple of the limit."""
             assert self.options.max_loss is not None
-            return distributed.broadcast_object(cautious_loss(evaluator(self.network)) <= self.options.max_loss)
+            return distributed.broadcast_object(cautious_loss(evaluator(self.network)) / self.options.max_loss)
 
         def is_enough(paths: list[str]) -> bool:
+            if tuned.steps:
+                # Tuned weights suit their 8 bits, and do worse with more. So take the loss to fall with the error.
+                remaining = sum(each for group, each in left.items() if not group <= set(paths))
+                return remaining * over <= sum(left.values())
             self._plan_wide([*self.recipe.wide, *paths])
             calibrate(self.network, tuned.calibration)
-            return meets_limit()
+            return excess() <= 1
 
-        if meets_limit():
+        if (over := excess()) <= 1:
             return []
         remark("The loss is over --max-loss. Searching for the fewest 16-bit layers that meet it.")
         runtime = runtime_of(self.network)
