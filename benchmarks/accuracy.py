@@ -68,6 +68,7 @@ STAGES = {
     "gptq": {"steps": 1},
     "distilled": {},
     "max-loss": {"max_loss": 0.01},
+    "distilled-alone": {"per": "tensor", "equalize": False},
 }
 
 
