@@ -24,6 +24,7 @@ from bitwright.tuning.mixed_precision import fewest_modules
 from bitwright.tuning.stand_ins import added_loss
 from tests import writing
 from tests.models import Net, assert_same_state, conv, photos, relative_error
+from tests.nnie.opencv import run_in_opencv
 from tests.tuning.test_equalization import edges, lopsided, with_means
 
 DATA = Path(__file__).parent / "data"
@@ -134,6 +135,13 @@ def test_a_constant_channel_is_exported_resumed_and_stored(folder, tmp_path, dev
     assert len({each.export.cfg.with_suffix(".caffemodel").read_bytes() for each in (done, again)}) == 1
 
 
+def test_opencv_runs_a_constant_channel_as_the_original_model(folder, monkeypatch):
+    monkeypatch.setattr(bw.NNIE, "max_extra_traffic", 1.0)
+    done, x = convert(with_edges(), folder, mean=0, scale=1 / 256), photos(4).sigmoid()
+    assert done.model[0].out_channels == 9
+    assert relative_error(run_in_opencv(done.export, x)[0], with_edges()(x)) < 1e-4
+
+
 def test_a_constant_channel_without_an_activation_is_saved_for_two_readers(folder, monkeypatch):
     monkeypatch.setattr(bw.NNIE, "max_extra_traffic", 1.0)
     first = with_means(nn.Identity)[0]
@@ -192,15 +200,14 @@ def test_stand_ins_are_offered_with_both_prices_and_then_trained_in(folder):
     assert re.search(r"A ReLU stands in for 1 activation.*\n.*latency from", str(done))
 
 
-def test_the_error_of_stand_ins_is_measured_and_they_go_again():
+@pytest.mark.parametrize("activation", [nn.ReLU6(inplace=True), nn.Hardswish(), Net(lambda m, x: x * x.sigmoid())])
+def test_the_error_of_stand_ins_is_measured(activation):
     model, x = with_relu6(), photos(8)
-    expected, errors = model(x), []
-    for own in (model[3], nn.ReLU()):
-        tried = bw.prepare(copy.deepcopy(nn.Sequential(*model[:3], own, model[4])).eval(), x)
-        bw.calibrate(tried, [x])
-        errors.append(relative_error(tried(x), expected) ** 2)
-    added = added_loss(bw.prepare(model, x), ["3"], lambda: bw.prepare(model, x), [(x,)])
-    assert (added, type(model[3])) == (pytest.approx(errors[1] / errors[0] - 1, rel=1e-3), nn.ReLU6)
+    model[3] = copy.deepcopy(activation)
+    expected, replaced = model(x), nn.Sequential(*model[:3], nn.ReLU(), model[4])(x)
+    bw.calibrate(bw.prepare(model, x), [x])
+    share = (relative_error(replaced, expected) / relative_error(model(x), expected)) ** 2
+    assert added_loss(model, ["3"], [(x,)]) == pytest.approx(share, rel=1e-3)
 
 
 def test_the_teacher_keeps_the_activation_that_a_relu_stands_in_for():

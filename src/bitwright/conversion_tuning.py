@@ -154,7 +154,7 @@ class Tuner:
         saved = sum(each.latency_ms for each in cost.layers if each.op in labels) if cost else 0.0
         is_wanted = self.options.stand_ins or (cost is not None and saved >= _MIN_SAVING * cost.latency_ms)
         paths = distributed.broadcast_object([each.path for each in found if is_wanted])
-        added = added_loss(self.network, paths, self._prepare, batches) if paths else 0.0
+        added = added_loss(self.network, paths, batches) if paths else 0.0
         if self.options.stand_ins:
             self._put_stand_ins(paths, f", and before training added {added:.0%} to the error")
         elif paths and cost is not None:

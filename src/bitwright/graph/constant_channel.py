@@ -12,7 +12,7 @@ from torch.nn.parameter import is_lazy
 
 # Buffers that show a checkpoint's reader which modules have it.
 MAKES, READS = "makes_constant_channel", "reads_constant_channel"
-_FILLERS = {"weight": 1.0, "bias": 0.0, "running_mean": 0.0, "running_var": 1.0}
+_FILLERS = {"running_mean": 0.0, "running_var": 1.0}
 _SIZES = ("in_channels", "out_channels", "num_features", "groups")
 
 
@@ -61,7 +61,7 @@ def _replace(module: nn.Module, name: str, x: Tensor) -> None:
 
 def channels_restorer(modules: Iterable[nn.Module]) -> Callable[[], None]:
     """Return what takes the channels out again that these modules get from now on."""
-    names = (*_FILLERS, *_SIZES, MAKES, READS)
+    names = ("weight", "bias", *_FILLERS, *_SIZES, MAKES, READS)
     saved = {
         each: {name: getattr(each, name) for name in names if hasattr(each, name)}
         for each in modules

@@ -69,7 +69,7 @@ def _values(path: Path) -> np.ndarray:
             upright = ImageOps.exif_transpose(file)
             values = np.atleast_3d(np.asarray(upright))[..., : 1 if upright.mode == "LA" else 3]
     except UnidentifiedImageError as error:
-        raise ArgumentError(f"The mask {path} is in no lossless format, so its values may be off. {_FORM}") from error
+        raise ArgumentError(f"The mask {path} is damaged, or in no lossless format. {_FORM}") from error
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise ArgumentError(f"Cannot read the mask {path}: {error}. {_FORM}") from error
     if (values != values[..., :1]).any():

@@ -154,6 +154,7 @@ class Target(ABC):
         """Return how many passes over its tensor an activation gains with scaled channels, and with centred ones.
 
         None keeps equalization from putting the op "rescaled" in the place of "relu", "relu6", "silu" or "hardswish".
+        `after_depthwise` says that a depthwise convolution makes its input.
         """
         return None
 

@@ -149,7 +149,8 @@ def evaluation_title(found: Evaluation) -> str:
     if found.truth == "function":
         return f"By your function {found.description}"
     truth = "labels" if found.truth == "labels" else "the float model"
-    return f"Task: {found.task}, read as {found.description}. Against {truth}, on {found.images} images"
+    images = "1 image" if found.images == 1 else f"{found.images} images"
+    return f"Task: {found.task}, read as {found.description}. Against {truth}, on {images}"
 
 
 def evaluation_table(found: Evaluation) -> Content:

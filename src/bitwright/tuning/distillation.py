@@ -24,7 +24,7 @@ from .teacher import Teacher, ends_of
 
 # The most that a step moves a bias, in deviations of its layer's output; and another parameter, in its own size.
 BIAS_RATE, WEIGHT_RATE = 3e-4, 6e-4
-_NARROW = 128  # inputs. A wider layer's weights move less, since their steps' noise adds up in its output
+_FULL_RATE_INPUTS = 128  # a wider layer's weights move less, since their steps' noise adds up in its output
 _WARM_UP = 10
 _MOMENTUM, _MEMORY = 0.9, 0.99  # Adam's betas
 _VALIDATIONS = 4
@@ -73,7 +73,7 @@ def _learning_rates(teacher: Teacher, inputs: Inputs) -> dict[Tensor, Tensor]:
         if each.requires_grad and each not in folded
     }
     for site, layer in layers.items():
-        share = min(1.0, (_NARROW / layer.weight[0].numel()) ** 0.5)
+        share = min(1.0, (_FULL_RATE_INPUTS / layer.weight[0].numel()) ** 0.5)
         rates[layer.weight] = share * rates[layer.weight] * ~layer.anchors().flatten()
         if layer.offset is not None:
             rates[layer.offset] = BIAS_RATE * deviations.get(

@@ -1,19 +1,23 @@
 """Choose the activations that a ReLU can stand in for, which costs the chip nothing."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..errors import ArgumentError
 from ..graph.activations import Activation, function_of
 from ..graph.inputs import Inputs
+from ..graph.ops import Call
 from ..graph.rescaled import FUNCTIONS, Rescaled, rescaled
 from ..graph.stand_in import StandInReLU
 from ..graph.trace import evaluating
+from ..plan.plan import Site
 from ..runtime.calibration import calibrate
+from ..runtime.executors import Callbacks
 from ..runtime.install import uninstall
 from ..runtime.prepared import runtime_of
 from .equalization import Estimate
@@ -41,22 +45,31 @@ def choose_stand_ins(estimate: Estimate) -> list[Activation]:
 
 
 @torch.no_grad()
-def added_loss(model: nn.Module, paths: list[str], prepare: Callable[[], object], batches: Sequence[Inputs]) -> float:
-    """Try the stand-ins, and return the share that they add to the calibrated loss. The estimate is often too low."""
-    modules = {path: runtime_of(model).modules[path] for path in paths}
+def added_loss(model: nn.Module, paths: Collection[str], batches: Sequence[Inputs]) -> float:
+    """Return the float model's loss with the stand-ins, as a share of the calibrated loss. It is left without ranges.
+
+    The estimate is often too low.
+    """
+    runtime, results = runtime_of(model), dict[str, Tensor]()
+
+    def before(site: Site, call: Call, operands: list[Any]) -> None:
+        if site.module in paths and site.module not in results:  # the first of its calls, which may work in place
+            own, x = runtime.modules[site.module], operands[0]
+            is_rescaled = isinstance(own, Rescaled)
+            results[site.module] = (
+                rescaled(x, "relu", own.equalized_scale, own.equalized_shift) if is_rescaled else x.relu()
+            )
+        elif site.module not in paths:
+            results.clear()
+
     with evaluating(model):
         loss = ValidationLoss(Teacher(model, snapshot(model)), batches)
+        with runtime.measuring(Callbacks(before=before, after=lambda site, *_: results.get(site.module))):
+            added = loss()
         calibrate(model, batches)
-        before = loss()
-    put_stand_ins(model, modules, prepare)
-    with evaluating(model):
-        calibrate(model, batches)
-        after = loss()
-    uninstall(model)
-    for path, module in modules.items():
-        model.set_submodule(path, module)
-    prepare()
-    return max(after / before - 1, 0.0) if before else 0.0
+        rounding = loss()
+    runtime.observers.clear()
+    return added / rounding if rounding else 0.0
 
 
 def put_stand_ins(model: nn.Module, paths: Iterable[str], prepare: Callable[[], object]) -> None:

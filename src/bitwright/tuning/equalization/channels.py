@@ -32,7 +32,7 @@ class ScalableLayer:
     output: Value  # after its BatchNorm
     is_padded: bool
     can_shift: bool  # whether it has a bias or a BatchNorm
-    can_grow: bool  # by a constant channel
+    takes_constant: bool  # whether it can make or read one more channel
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class ChannelMap:
     layers: list[ScalableLayer]
     activations: dict[Value, Activation]  # by input, those after a layer that the target can rescale
 
-    def maker(self, value: Value) -> ScalableLayer:
+    def producer(self, value: Value) -> ScalableLayer:
         """Return the layer that makes this tensor, by itself or with its activation."""
         made = next((each.input for each in self.activations.values() if each.output is value), value)
         return next(each for each in self.layers if each.output is made)
@@ -95,10 +95,12 @@ def _layers(model: nn.Module) -> dict[Node, ScalableLayer]:
                 "padded_by" in node.arguments or padding == "same" or (padding != "valid" and any(per_axis(padding, 1)))
             )
             last = nodes[spec.fold.steps[-1].call] if spec.fold.steps else node
-            can_grow = isinstance(module, nn.Conv2d) and (norm is None or isinstance(norm, nn.BatchNorm2d))
-            can_grow = can_grow and module.groups == spec.channels.groups and not has_constant_channel(module)
+            takes_constant = isinstance(module, nn.Conv2d) and (norm is None or isinstance(norm, nn.BatchNorm2d))
+            takes_constant = (
+                takes_constant and module.groups == spec.channels.groups and not has_constant_channel(module)
+            )
             found[node] = ScalableLayer(
-                site.module, tunable, node.inputs[0], last.outputs[0], is_padded, has_offset, can_grow
+                site.module, tunable, node.inputs[0], last.outputs[0], is_padded, has_offset, takes_constant
             )
     return found
 

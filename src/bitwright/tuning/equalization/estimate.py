@@ -99,8 +99,10 @@ class Estimate:
                 found[f"{layer.path}/input_constant"] = constants[layer.input].clone()  # a file holds none twice
         for value, constant in constants.items():
             # Where an activation takes the means out, the layer makes zeros, and the activation shifts those up.
-            maker = self.channels.maker(value)
-            found[f"{maker.path}/output_constant"] = constant if maker.output in self.shifts else constant.new_zeros(1)
+            producer = self.channels.producer(value)
+            found[f"{producer.path}/output_constant"] = (
+                constant if producer.output in self.shifts else constant.new_zeros(1)
+            )
         for each in self.channels.activations.values():
             if each.output in self.shifts or (each.function != "relu" and (self.scale(each.output) != 1).any()):
                 note(f"{each.path}/", each.output, always=True)
@@ -133,7 +135,7 @@ class Estimate:
             constant = self._constant(layer.input)  # whose weights are rounded too, in what is then a dense layer
             means = (self.weights[layer] * channels.per_input(shift, weight)).sum(1, keepdim=True)
             weight = torch.cat([weight, means * scale / constant], 1)
-            fmt, groups = self.channels.maker(layer.input).tunable.spec.format, 1
+            fmt, groups = self.channels.producer(layer.input).tunable.spec.format, 1
         errors = fmt.round(weight, fmt.weight_qparams(weight, groups)) - weight
         errors, on_constant = errors[:, :inputs] / factors, errors[:, inputs:] / scale
         noise, offset = (errors.square() * variance).flatten(1).sum(1), (errors * mean).flatten(1).sum(1)

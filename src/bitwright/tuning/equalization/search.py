@@ -248,7 +248,9 @@ def _centred(
     is_chain = len(values) == 1 + len(activations) and len(layers) == 1 and len(direct) == len(last.consumers)
     if not (is_chain and layers[0].can_shift and last in estimate.statistics and not last.escapes):
         return []
-    can_grow = layers[0].tunable.spec.channels.groups == 1 and all(each.can_grow for each in layers + direct)
-    if estimate.channels.needs_constant(last) and not can_grow:
+    takes_constant = layers[0].tunable.spec.channels.groups == 1 and all(
+        each.takes_constant for each in layers + direct
+    )
+    if estimate.channels.needs_constant(last) and not takes_constant:
         return []
     return [last] if not activations or activations[0].function not in GATED else [activations[0].input, last]
