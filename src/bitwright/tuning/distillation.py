@@ -86,7 +86,7 @@ class Distillation:
     """Adam on one float32 vector of all parameters, so that a half model learns too, and ranks reduce once."""
 
     def __init__(self, teacher: Teacher, loss: ValidationLoss) -> None:
-        self.teacher, self.model, self.loss_weights = teacher, teacher.model, loss.weights
+        self.teacher, self.model, self.loss_weights = teacher, teacher.model, loss.balanced_weights()
         rates = _learning_rates(teacher, loss.cases[0][0])
         self.parameters = list(rates)
         empty = [teacher.runtime.observers.min_max.new_zeros(0)]
@@ -99,11 +99,11 @@ class Distillation:
 
     def tensors(self) -> dict[str, Tensor]:
         """Return what a later run needs to go on."""
-        return {"values": self.values, "mean": self.mean, "square": self.square}
+        return {"values": self.values, "mean": self.mean, "square": self.square, "loss_weights": self.loss_weights}
 
     def load(self, tensors: Mapping[str, Tensor]) -> None:
         for name, x in self.tensors().items():
-            x.copy_(tensors[name])
+            x.copy_(tensors.get(name, x) if name == "loss_weights" else tensors[name])  # older files lack those
         self._write()
 
     def step(self, inputs: Inputs, number: int, done: float) -> bool:

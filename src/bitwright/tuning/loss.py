@@ -15,6 +15,8 @@ from ..errors import ArgumentError, BitwrightWarning
 from ..graph.inputs import Inputs
 from .teacher import Teacher, ends_of
 
+_MAX_BALANCING = 10.0  # a layer that is nearly exact must not take over
+
 
 def squared_errors(got: Sequence[Tensor], wanted: Sequence[Tensor]) -> Tensor:
     """Return one sum for each of the last layers."""
@@ -74,7 +76,17 @@ class ValidationLoss:
             raise ArgumentError("The float model gives NaN or infinity on these batches. Check them, and its weights.")
         self.weights = loss_weights(sums)
 
-    @torch.no_grad()
     def __call__(self) -> float:
+        return float((self._errors() @ self.weights).nan_to_num(torch.inf, torch.inf))
+
+    def balanced_weights(self) -> Tensor:
+        """Return weights under which the last layers now add alike to the loss, so that none is traded for another."""
+        if len(self.weights) == 1:
+            return self.weights.clone()
+        shares = self._errors() * self.weights
+        return self.weights * (shares.mean() / shares).nan_to_num(1.0).clamp(1 / _MAX_BALANCING, _MAX_BALANCING)
+
+    @torch.no_grad()
+    def _errors(self) -> Tensor:
         errors = torch.stack([squared_errors(ends_of(self.model, batch), wanted) for batch, wanted in self.cases])
-        return float((distributed.all_sum(errors.sum(0)) @ self.weights).nan_to_num(torch.inf, torch.inf))
+        return distributed.all_sum(errors.sum(0))
