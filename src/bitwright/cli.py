@@ -81,9 +81,22 @@ def convert(
         typer.Option(help="A weight range per tensor or channel, or for int8 group.", show_default="channel"),
     ] = None,
     reduce_range: Annotated[bool, typer.Option("--reduce-range", help="For int8 on x86 CPUs without VNNI.")] = False,
-    high_precision: Annotated[int, typer.Option(min=0, help="Give 16 bits to this many layers that gain most.")] = 0,
+    engine: Annotated[
+        str | None,
+        typer.Option(help="Write int8 for onnxruntime, openvino, rknn, qnn or tensorrt.", show_default="onnxruntime"),
+    ] = None,
+    symmetric: Annotated[bool, typer.Option("--symmetric", help="For int8, signed activations around 0.")] = False,
+    weight_bits: Annotated[
+        int | None,
+        typer.Option(help="For int8, 4 to 8. With 4, the first, last and depthwise layers keep 8.", show_default="8"),
+    ] = None,
+    activation_bits: Annotated[int | None, typer.Option(help="For int8, 8 or 16.", show_default="8")] = None,
+    fixed_batch: Annotated[bool, typer.Option("--fixed-batch", help="For int8, one image at a time.")] = False,
+    high_precision: Annotated[
+        int, typer.Option(min=0, help="Give 16 bits, or else float, to this many layers that gain most.")
+    ] = 0,
     max_loss: Annotated[
-        float | None, typer.Option(help="The loss of mAP, accuracy or the like to accept. Finds the 16-bit layers.")
+        float | None, typer.Option(help="The loss of mAP, accuracy or the like to accept. Finds the wide layers.")
     ] = None,
     equalize: Annotated[bool, typer.Option(help="Even out the channels of activations, where that helps.")] = True,
     stand_ins: Annotated[

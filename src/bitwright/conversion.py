@@ -85,6 +85,11 @@ def convert(
     bits: int | None = None,
     per: str | None = None,
     reduce_range: bool = False,
+    engine: str | None = None,
+    symmetric: bool = False,
+    weight_bits: int | None = None,
+    activation_bits: int | None = None,
+    fixed_batch: bool = False,
     high_precision: int = 0,
     max_loss: float | None = None,
     equalize: bool = True,
@@ -120,10 +125,13 @@ def convert(
         mean: With `std` and `scale`, input = (pixel * scale - mean) / std. By default the source's, or pixels / 255.
             Text may have fractions, as in "1/255".
         bgr: Whether the model takes BGR. `mean` and `std` are then in that order too.
-        target: "nnie", which is the default, "int8", or a target object. `bits`, `per` and `reduce_range` set its
-            fields. Unless a checkpoint or a target object says otherwise, `per` is "channel".
-        high_precision: How many of the most sensitive modules get 16-bit inputs and weights.
-        max_loss: How much of the task's figure may be lost. The fewest modules that meet it get 16 bits.
+        target: "nnie", which is the default, "int8", or a target object. `bits`, `per`, `reduce_range`, `symmetric`,
+            `weight_bits` and `activation_bits` set its fields. Unless a checkpoint or a target object says otherwise,
+            `per` is "channel". With 4-bit weights, the first, last and depthwise layers keep 8.
+        engine: As for `Int8`, which it makes the default target.
+        fixed_batch: For int8, makes the file take one image at a time.
+        high_precision: How many of the most sensitive modules get 16 bits, or stay float if the engine has no 16 bits.
+        max_loss: How much of the task's figure may be lost. The fewest modules that meet it get that precision.
         equalize: Whether to even out the channels of a float model's activations, which keeps its function.
         stand_ins: Trains a ReLU in for dearer activations that are near enough to one.
         output: Modules, or tensors of the model's file, at which the exported network ends.
@@ -146,6 +154,7 @@ def convert(
     _check_arguments(images, out, name, steps, batch, high_precision)
     _check_types(labels=labels, output=output, grey=grey, bgr=bgr, augment=augment, keep_names=keep_names)
     _check_types(yuv=yuv or False, letterbox=letterbox or False, equalize=equalize, stand_ins=stand_ins)
+    _check_types(symmetric=symmetric, fixed_batch=fixed_batch)
     effort = TuningOptions(steps, augment, equalize, stand_ins, high_precision, max_loss)
     folder, images, model, weights = typed_path(out), typed_path(images), _expanded(model), _expanded(weights)
     with (
@@ -164,7 +173,8 @@ def convert(
         if (signature := signature_of(source.model)) is not None:
             image_port(signature.inputs)  # or it would be asked for a size
         saved = saved_settings(source.observers)
-        options = {"bits": bits, "per": per, "reduce_range": reduce_range or None}
+        options = {"bits": bits, "per": per, "reduce_range": reduce_range or None, "symmetric": symmetric or None}
+        options |= {"engine": engine, "weight_bits": weight_bits, "activation_bits": activation_bits}
         inputs = {"mean": mean, "std": std, "scale": scale, "order": "BGR" if bgr else None}
         resume = folder / f"{name}.resume"
         resumes = steps != 0 and bool(resume_claim(resume).find_ours())
@@ -180,7 +190,7 @@ def convert(
         assert isinstance(preprocess, Preprocess)
         settings.target.check_image_size(framing.height, framing.width)
         yuv = source.yuv and "yuv" in settings.target.export_options if yuv is None else yuv
-        export_files = _exporter(settings.target, {"yuv": yuv, "keep_names": keep_names})
+        export_files = _exporter(settings.target, {"yuv": yuv, "keep_names": keep_names, "fixed_batch": fixed_batch})
         claim = export_claim(settings.target, folder, name, _OTHER)
         read = [Path(each) for each in (model, weights, labels) if isinstance(each, str | os.PathLike)]
         paths = claim.inputs_among(images, paths)
@@ -204,7 +214,7 @@ def convert(
             if scoring.labels:
                 _protect(claims, list(scoring.labels))
             price = partial(_dry_run, export_files, network, example, claim, name, source.any_batch)
-            tuner = Tuner(network, example, batches, effort, price)
+            tuner = Tuner(network, example, batches, effort, price, saved is not None)
             later.callback(tuner.forget_replaced)
             with _resumable(resume):
                 tuned, evaluator = tuner.run(recipe, source.observers, resume, scoring.evaluator)
@@ -218,7 +228,9 @@ def convert(
             report = measured_report(network, scoring.class_batches() or tuned.held_out, detailed)
             evaluator = evaluator or scoring.evaluator(tuned.held_out)
             evaluation = evaluate_export(evaluator, settings.target, export, network, where)
-            spent = Effort(len(paths), tuned.steps, tuner.can_widen, len(tuner.recipe.wide), tuner.is_all_wide)
+            spent = Effort(
+                len(paths), tuned.steps, tuner.can_widen, len(tuner.recipe.wide), tuner.is_all_wide, tuner.precision
+            )
             verdict = judge(evaluation, spent, max_loss)
             report = replace(report, evaluation=evaluation, verdict=verdict, **settings.target.report_fields(export))
             report.save(scratch / f"{name}.report.html")

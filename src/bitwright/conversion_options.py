@@ -73,10 +73,10 @@ def chosen_settings(
     ):
         chosen = replace(chosen, bits=source.bits or chosen.bits)
         overrides = {glob.escape(path): NNIE(16, chosen.per) for path in source.wide}
-    if high_precision and chosen.high_precision() is None:
+    if high_precision and chosen.high_precision() is None and not chosen.widens_to_float:
         raise ArgumentError(f"--high-precision needs wider activations, which {chosen!r} lacks. Leave it out.")
     if high_precision and chosen.high_precision() == chosen:
-        raise ArgumentError("With --bits 16 every layer has high precision. Leave out --high-precision.")
+        raise ArgumentError("With 16 bits for all, every layer has high precision. Leave out --high-precision.")
     outputs = outputs or tuple(saved.outputs if saved else ())
     if outputs and not (chosen.cuts_network or isinstance(source.model, ImportedModel)):
         raise ArgumentError(f"For {chosen!r}, --output cuts only ONNX and Caffe models. Leave it out.")
@@ -86,7 +86,7 @@ def chosen_settings(
 
 def _target(target: Target | str | None, options: dict[str, Any], trained: Target | None) -> Target:
     if target is None:
-        base = trained or _BUILT_IN[0]()
+        base = trained or (Int8() if "engine" in options else _BUILT_IN[0]())
     elif isinstance(target, Target):
         base = target
     elif isinstance(target, str) and (kind := TARGETS.get(target) or TARGETS.get(target.lower())):
@@ -98,12 +98,17 @@ def _target(target: Target | str | None, options: dict[str, Any], trained: Targe
             owners = " or ".join(name for name, each in TARGETS.items() if key in _field_names(each))
             raise ArgumentError(f"--{key.replace('_', '-')} is only for --target {owners}. Leave it out.")
     chosen = replace(base, **options) if options and is_dataclass(base) else base
-    if trained is not None and chosen != trained:
+    if trained is not None and chosen != trained and not _is_same_arithmetic(chosen, trained):
         raise ArgumentError(
             f"The weights were trained for {trained!r}, and the options ask for {chosen!r}. Leave the target's options "
             "out; or to change the target, give a checkpoint without its `bitwright.` keys."
         )
     return chosen
+
+
+def _is_same_arithmetic(a: Target, b: Target) -> bool:
+    """Return whether two targets differ only in the form of their files."""
+    return isinstance(a, Int8) and isinstance(b, Int8) and type(a) is type(b) and a.rounds_as(b)
 
 
 def _field_names(kind: type) -> set[str]:

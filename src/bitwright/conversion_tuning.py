@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterable, Sized
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -29,6 +30,7 @@ from .tuning.finetune import Finetuning, run_stages
 from .tuning.mixed_precision import benefits_of_widening, fewest_modules, most_sensitive_modules, overrides_for
 from .tuning.resume import Recipe
 from .tuning.stand_ins import UNCENTRED, added_loss, choose_stand_ins, put_stand_ins
+from .tuning.teacher import kept_teacher, swapped_in
 
 _SURVEYED = {"cpu": (16, 4), "cuda": (32, 8)}  # examples, and their batch size
 _MAX_SEARCHES = 3
@@ -52,7 +54,7 @@ class TuningOptions:
         if type(self.max_loss) not in (int, float) or not 0 < self.max_loss < math.inf:
             raise ArgumentError(f"--max-loss is {self.max_loss!r:.60}. Give a number above 0, such as 0.01.")
         if self.high_precision:
-            raise ArgumentError("--max-loss chooses the 16-bit layers itself. Leave out --high-precision.")
+            raise ArgumentError("--max-loss chooses the wide layers itself. Leave out --high-precision.")
 
     def choices(self) -> dict[str, Any]:
         """Return those that a recipe depends on."""
@@ -69,13 +71,16 @@ class Tuner:
         batches: Batches,
         options: TuningOptions,
         price: Callable[[], Cost | None],
+        has_saved_settings: bool,
     ) -> None:
         """`price` makes a dry run of the export, so whatever would stop that does so here."""
         self.network, self.example, self.batches, self.options, self.price = network, example, batches, options, price
         self.settings = runtime_of(network).settings  # without the wide layers
         self.recipe = Recipe(options.choices())
-        self.plain_cost = price()
         self.changes: dict[str, tuple[str, Cost | None]] = {}  # in order, each one's text and the cost before it
+        if not has_saved_settings:
+            self._spare_layers()
+        self.plain_cost = price()
         self.offer = ""
 
     def run(
@@ -113,12 +118,26 @@ class Tuner:
 
     @property
     def can_widen(self) -> bool:
-        return self.settings.target.high_precision() not in (None, self.settings.target)
+        target = self.settings.target
+        return target.widens_to_float or target.high_precision() not in (None, target)
+
+    @property
+    def precision(self) -> str:
+        """What a wide layer has."""
+        return "float precision" if self.settings.target.widens_to_float else "16 bits"
 
     @property
     def is_all_wide(self) -> bool:
         wide, plan = self.settings.target.high_precision(), runtime_of(self.network).plan
         return wide is not None and all(each.format == wide.activation_format for each in plan.quantizers)
+
+    def _spare_layers(self) -> None:
+        graph = runtime_of(self.network).plan.graph
+        if graph is not None and (spared := self.settings.target.spared_layers(graph)):
+            self.settings = replace(self.settings, overrides=overrides_for(self.network, self.settings, *spared))
+            self._plan_wide([])
+            text = f"Weights keep {spared[1].weight_format.bits} bits in {_counted(spared[0], 'layer')}"
+            self.changes["spare"] = f"{text}: the first, the last, and any that are depthwise.", None
 
     def _choose(self) -> None:
         options, runtime = self.options, runtime_of(self.network)
@@ -131,7 +150,7 @@ class Tuner:
                 self._equalize(estimate, few)
             self._weigh_stand_ins(estimate, few)
         if options.high_precision:
-            benefits = benefits_of_widening(self.network, self.batches)
+            benefits = benefits_of_widening(self.network, self.batches, self._has_coarse_weights)
             self._widen(distributed.broadcast_object(most_sensitive_modules(benefits, options.high_precision)))
 
     def _equalize(self, estimate: Estimate, batches: list[Inputs], constants: bool = True) -> None:
@@ -172,6 +191,11 @@ class Tuner:
         if recipe.wide or self.options.high_precision:
             self._widen(recipe.wide)
 
+    @property
+    def _has_coarse_weights(self) -> bool:
+        """Whether fine-tuning leaves much of the weights' error."""
+        return self.settings.target.weight_format.bits < 7
+
     def _prepare(self) -> None:
         install(self.network, self.example, self.settings)
 
@@ -196,14 +220,16 @@ class Tuner:
         else:
             self._plan_wide([])  # a search has left others
             before = self._cost_now()
-        self.changes["widen"] = f"16 bits for: {', '.join(path or '(model)' for path in paths) or 'nothing'}", before
+        self.changes["widen"] = (
+            f"{self.precision.capitalize()} for: {', '.join(path or '(model)' for path in paths) or 'nothing'}",
+            before,
+        )
         self.recipe.wide = paths
         self._plan_wide(paths)
 
     def _plan_wide(self, paths: list[str]) -> None:
         """Plan the network's graph again, with wide inputs and weights for these modules."""
         wide, runtime = self.settings.target.high_precision(), runtime_of(self.network)
-        assert wide is not None
         overrides = overrides_for(self.network, self.settings, paths, wide)
         uninstall(self.network)
         install(self.network, self.example, replace(self.settings, overrides=overrides), runtime.plan.graph)
@@ -227,10 +253,12 @@ class Tuner:
 
         if (over := excess()) <= 1:
             return []
-        remark("The loss is over --max-loss. Searching for the fewest 16-bit layers that meet it.")
+        remark("The loss is over --max-loss. Searching for the fewest wide layers that meet it.")
         runtime = runtime_of(self.network)
         amax = runtime.observers.amax().clone()
-        found = benefits_of_widening(self.network, self.batches, with_weights=not tuned.steps)
+        untuned = kept_teacher(self.network) if self._has_coarse_weights else None  # tuned weights show no error
+        with swapped_in(self.network, untuned) if untuned else nullcontext():
+            found = benefits_of_widening(self.network, self.batches, with_weights=not tuned.steps or bool(untuned))
         runtime.observers.reset(amax)
         left = {group - set(self.recipe.wide): 0.0 for group in found}
         for group, benefit in found.items():

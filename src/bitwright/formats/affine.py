@@ -1,7 +1,7 @@
 """Affine integers, as FBGEMM defines them."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal
 
 import torch
@@ -15,10 +15,11 @@ from .base import Format, Granularity, check_rows, check_type, scale_count
 
 @dataclass(frozen=True)
 class Affine(Format):
-    """Levels (code - zero point) * scale, for unsigned codes of 2 to 8 bits.
+    """Levels (code - zero point) * scale, for unsigned codes of 2 to 8 bits, or of 16.
 
-    Symmetric codes are signed, with zero point 0, and leave the most negative one out: -127 to 127 at 8 bits. `per`
-    says whether a weight has one scale, one for each convolution group, or one for each output channel.
+    Symmetric codes are signed, with zero point 0, and leave the most negative one out: -127 to 127 at 8 bits.
+    `full_range` keeps it, at the same scale, as an engine's saturation does. `per` says whether a weight has one scale,
+    one for each convolution group, or one for each output channel.
 
     `window` gives the qparams, z, that the other methods take. With k sets in z, the data is read as k rows. No
     method carries a gradient.
@@ -33,14 +34,17 @@ class Affine(Format):
     _: KW_ONLY
     symmetric: bool = False
     per: Granularity = "tensor"
+    full_range: bool = field(default=False, repr=False)  # resume files hold a hash of the repr
 
     def __post_init__(self) -> None:
-        if type(self.bits) is not int or not 2 <= self.bits <= 8:
-            raise ArgumentError(f"Affine has no {self.bits!r}-bit form. Use bits from 2 to 8.")
+        if type(self.bits) is not int or self.bits not in (*range(2, 9), 16):
+            raise ArgumentError(f"Affine has no {self.bits!r}-bit form. Use bits from 2 to 8, or 16.")
         if self.per not in ("tensor", "group", "channel"):
             raise ArgumentError(f'per must be "tensor", "group" or "channel", not {self.per!r}.')
         if not isinstance(self.symmetric, bool):
             raise ArgumentError(f"symmetric must be True or False, not {self.symmetric!r}.")
+        if self.full_range and not self.symmetric:
+            raise ArgumentError("full_range is for signed codes. Pass symmetric=True with it.")
 
     def __str__(self) -> str:
         return f"{'int' if self.symmetric else 'uint'}{self.bits}" + (
@@ -51,11 +55,18 @@ class Affine(Format):
     def _max_code(self) -> int:
         return 2 ** (self.bits - self.symmetric) - 1
 
+    @property
+    def _code_type(self) -> torch.dtype:
+        return ((torch.uint8, torch.int8), (torch.uint16, torch.int16))[self.bits > 8][self.symmetric]
+
     def window(self, low: Tensor, high: Tensor) -> Tensor:
         """Return the qparams for each pair of bounds, which are first stretched to include 0."""
         if low.shape != high.shape or low.dtype != high.dtype or not low.is_floating_point():
             low, high = torch.broadcast_tensors(low.double(), high.double())
-        return affine.affine_qparams(low.detach(), high.detach(), self.bits, self.symmetric)
+        z = affine.affine_qparams(low.detach(), high.detach(), self.bits, self.symmetric)
+        if self.full_range:
+            z[..., QMIN].sub_(1)
+        return z
 
     def unit(self, z: Tensor) -> Tensor:
         """Return the scales."""
@@ -71,27 +82,35 @@ class Affine(Format):
         return affine.affine_round(x, z)
 
     def encode(self, x: Tensor, z: Tensor) -> Tensor:
-        """Return each value's code: uint8, or int8 if symmetric."""
+        """Return each value's code: uint8 or uint16, or if symmetric int8 or int16."""
         _check(x, z)
+        if self.bits > 8:  # the kernels write bytes
+            _, inverse, qmin, qmax = z.view(-1, 4).split(1, 1)
+            steps = (x.detach().reshape(len(qmin), -1) * inverse).round().nan_to_num(0.0).clamp(qmin, qmax)
+            return (steps if self.symmetric else steps - qmin).to(self._code_type).reshape(x.shape)
         codes = affine.affine_encode(x, z)
-        return (codes - self._max_code).view(torch.int8) if self.symmetric else codes
+        return (codes - (self._max_code + self.full_range)).view(torch.int8) if self.symmetric else codes
 
     def decode(self, codes: Tensor, z: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         """Return each code's level."""
         check_rows(codes, z, torch.float32, 4)
-        if codes.dtype != (torch.int8 if self.symmetric else torch.uint8):
+        if codes.dtype != self._code_type:
             raise ArgumentError(f"{self} has no codes of {codes.dtype}. Pass what encode() returned.")
-        return affine.affine_decode(codes.view(torch.uint8) + self._max_code if self.symmetric else codes, z, dtype)
+        if self.bits > 8:
+            steps = codes.float().reshape(z.numel() // 4, -1) - self.zero_point(z).reshape(-1, 1)
+            return (steps * self.unit(z).reshape(-1, 1)).to(dtype).reshape(codes.shape)
+        from_lowest = codes.view(torch.uint8) + (self._max_code + self.full_range) if self.symmetric else codes
+        return affine.affine_decode(from_lowest, z, dtype)
 
     # The rest implements `Format`, which documents it.
 
     @property
-    def kernel(self) -> Literal["affine"]:
-        return "affine"
+    def kernel(self) -> Literal["affine"] | None:
+        return "affine" if self.bits <= 8 else None
 
     @property
     def weight_kernel(self) -> Literal["int8"] | None:
-        return "int8" if self.symmetric and self.bits == 8 else None
+        return "int8" if self.symmetric and self.bits <= 8 and not self.full_range else None
 
     @property
     def octaves(self) -> float:
@@ -111,7 +130,7 @@ class Affine(Format):
         return ~affine.affine_round_with_mask(x, qparams)[1]
 
     def round_with_mask(self, x: Tensor, qparams: Tensor) -> tuple[Tensor, Tensor | None]:
-        if self.kernel is None:  # a subclass, which may have its own `round`
+        if self.kernel is None and type(self) is not Affine:  # a subclass, which may have its own `round`
             return super().round_with_mask(x, qparams)
         _check(x, qparams)
         return affine.affine_round_with_mask(x, qparams)

@@ -10,6 +10,7 @@ from types import MethodType
 from typing import Any, Protocol
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.jit import ScriptModule
@@ -17,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..errors import BitwrightWarning
 from ..torch_internals import dynamo_is_watching, pickled_by_name, run_while_tracing, show_to_modes_when_traced
+from .composite import COMPOSITES
 from .ops import OPS_BY_FUNCTION
 
 Forward = Callable[..., Any]
@@ -40,9 +42,8 @@ def is_intercepting() -> bool:
 
 @run_while_tracing
 def _see_every_op() -> None:
-    show_to_modes_when_traced(
-        function for function in OPS_BY_FUNCTION if inspect.isfunction(function) or inspect.isbuiltin(function)
-    )
+    functions = (*OPS_BY_FUNCTION, *COMPOSITES, F.embedding)
+    show_to_modes_when_traced(each for each in functions if inspect.isfunction(each) or inspect.isbuiltin(each))
 
 
 class Owner(Protocol):
@@ -78,6 +79,10 @@ class Interceptor(TorchFunctionMode):
 
     def intercept(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
+
+    def run_part(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Intercept one of the calls that a composite is spelled out into."""
+        return self.intercept(function, args, {})
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if _thread.interceptor is not self:  # another model runs inside this one's forward

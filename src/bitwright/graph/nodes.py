@@ -57,6 +57,7 @@ class Node:
     move: Callable[[torch.Tensor], torch.Tensor] | None = None  # repeats the call, if it only moves elements
     keeps_view: bool = False  # its result is a view, and the memory is written through one tensor and read by another
     constant: Any = None  # the recipe of an operand that is one number, or one for each channel; a norm has several
+    part_of: str = ""  # the name of the composite call that was spelled out into this one and others
 
     def __str__(self) -> str:
         return f"{self.module or '(model)'}: {self.name}" + (f" #{self.call.number + 1}" if self.call.number else "")
@@ -109,6 +110,12 @@ class Graph:
             fields = {name: x for name, x in vars(each).items() if name not in ("call", "log", "constant", "calls")}
             vars(each).update(tree_map_only((Node, Value), lambda x: twins.get(x, x), fields))
         return graph
+
+    def hide_composites(self) -> None:
+        """Make the parts of composite calls unknown ops, as the whole calls would be."""
+        for node in self.nodes:
+            if node.part_of:
+                node.kind, node.name, node.positions, node.arguments = "other", node.part_of, [], {}
 
     def ancestors(self, nodes: Iterable[Node]) -> set[Node]:
         """Return these nodes and all that feed them."""

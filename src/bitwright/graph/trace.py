@@ -16,6 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..errors import ArgumentError, BitwrightError
 from ..torch_internals import own_tensor, tree_flatten, tree_leaves, tree_map_only, version, view_base
+from .composite import COMPOSITES
 from .constants import Recipes, compacted, is_outer_product, is_vector
 from .inputs import Inputs, call_model, keywords_of, readings, tensors_in
 from .intercept import Forward, Interceptor, attached
@@ -213,6 +214,13 @@ class _Recorder(Interceptor):
     def intercept(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if self.paused or function in METADATA or not tensors_in((args, kwargs)):
             return function(*args, **kwargs)
+        if function in COMPOSITES:
+            start = len(self.graph.nodes)
+            result = COMPOSITES[function](self.run_part, *args, **kwargs)
+            for node in self.graph.nodes[start:]:
+                node.part_of = function.__name__
+            if result is not None:
+                return result
         node = self._describe(function, args, kwargs)
         first = args[0] if args and isinstance(args[0], Tensor) else None
         targets = tensors_in((kwargs.get("out"), first))

@@ -1,34 +1,33 @@
 """Run PyTorch's ONNX exporter on a prepared model, with a mark wherever a quantized tensor belongs."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..errors import ExportError
 from ..formats import Affine
-from ..graph.inputs import call_model, keywords_of, tensors_in
+from ..graph.inputs import call_model, tensors_in
 from ..graph.ops import Call
-from ..io.onnx_export import cause_of, numbered, to_onnx
-from ..plan.plan import Quantizer, Site
+from ..io.onnx_export import cause_of, to_onnx
+from ..plan.plan import Quantizer, Site, Weights
 from ..runtime.executors import Executor, LayerWeights
 from ..torch_internals import tree_map_only
+from .ports import BATCH, FreeAxes, ShapeError, with_batch
 
 DOMAIN = "bitwright"
-ACTIVATION, WEIGHT, BIAS = "Activation", "Weight", "Bias"  # each has the attribute `index`
-
-
-class BatchError(ExportError):
-    """A failure that a fixed batch size may cure. Wrong outputs are not one."""
+ACTIVATION, WEIGHT, BIAS, EMBEDDING = "Activation", "Weight", "Bias", "Embedding"  # each has the attribute `index`
+FIX_SHAPES = "pass dynamic_batch=False, or fewer dynamic_axes."
 
 
 @dataclass(frozen=True)
 class Integers:
-    """One layer's numbers. The weight has its output channels first, and a scale is one value or one for each."""
+    """One layer's numbers. A scale is one value, or one for each output channel, which the weight has on `axis`."""
 
     site: Site
     weight: Tensor
+    axis: int
     weight_scale: Tensor
     bias: Tensor | None
     bias_scale: Tensor | None
@@ -51,20 +50,31 @@ class IntegerLayers(dict[Site, Integers]):
             bias_scale = spread(weights.bias_scale)
             bias = (weights.folded_bias / bias_scale).round().int()
         codes, scale = fmt.encode(rows, weights.qparams), spread(fmt.scale(weights.qparams))
-        self[site] = Integers(site, codes, scale, bias, bias_scale)
+        axis = int(site.weights.channels.transposed and not _needs_reshape(site.weights))
+        codes = site.weights.channels.outputs_first(codes) if axis else codes
+        self[site] = Integers(site, codes, axis, scale, bias, bias_scale)
+
+
+def _needs_reshape(spec: Weights) -> bool:
+    """Return whether the weight has several scales, and no axis for them."""
+    return spec.channels.transposed and spec.channels.groups > 1 and spec.format.per != "tensor"
 
 
 class Marking(Executor):
     """Runs each site as the ONNX file will, with marks in place of quantizers and weights."""
 
-    def __init__(self, layers: IntegerLayers) -> None:
+    def __init__(self, layers: IntegerLayers, embeddings: list[str]) -> None:
         super().__init__()
+        self.embeddings = embeddings
         self.layers = {site.index: (index, each.bias is not None) for index, (site, each) in enumerate(layers.items())}
         steps = [step for site in layers if site.weights is not None for step in site.weights.fold.steps]
         self.positions = {step.call: step.position for step in steps}
 
     def quantize(self, x: Tensor, quantizer: Quantizer, site: Site | None = None) -> Tensor:
         return _mark(ACTIVATION, quantizer.row, x, x.shape)
+
+    def embedded(self, path: str, rows: Tensor, args: Sequence[Any]) -> Tensor:
+        return _mark(EMBEDDING, self.embeddings.index(path), args[0], rows.shape)
 
     def run(self, site: Site, call: Call) -> Any:
         operands = call.operands()
@@ -90,14 +100,18 @@ class Marking(Executor):
         source = self.quantize(x.reshape(-1, spec.shape[1]) if flattens else x, site.inputs[0][1])
         groups, (first, second, *kernel) = spec.channels.groups, spec.shape
         shape = (second * groups, first // groups, *kernel) if spec.channels.transposed else spec.shape
-        weight = spec.channels.outputs_first(_mark(WEIGHT, index, source, shape))
+        if _needs_reshape(spec):
+            weight = spec.channels.outputs_first(_mark(WEIGHT, index, source, shape))
+        else:
+            weight = _mark(WEIGHT, index, source, spec.shape)
         y = call.run_on([source, weight, _mark(BIAS, index, source, shape[:1]) if has_bias else None])
         return y.reshape(*x.shape[:-1], shape[0]) if flattens else y
 
 
 def _mark(kind: str, index: int, x: Tensor, shape: Any) -> Tensor:
     """Return a placeholder op. A weight's reads x too, so that the exporter does not fold it as a constant."""
-    marked = torch.onnx.ops.symbolic(f"{DOMAIN}::{kind}", [x], {"index": index}, dtype=x.dtype, shape=shape, version=1)
+    dtype = torch.float32 if kind == EMBEDDING else x.dtype
+    marked = torch.onnx.ops.symbolic(f"{DOMAIN}::{kind}", [x], {"index": index}, dtype=dtype, shape=shape, version=1)
     return marked.to(x.device)  # it is always made on the CPU
 
 
@@ -113,37 +127,22 @@ class _Flat(nn.Module):
         return tensors_in(call_model(self.model, self.fill(iter(tensors))))
 
 
-def _is_batched(x: Tensor, tensors: list[Tensor]) -> bool:
-    """Return whether x has the batch axis: the first input's first, and that of every other that is as long."""
-    return x.dim() > 0 and x.shape[:1] == tensors[0].shape[:1]
-
-
-def with_batch(tensors: list[Tensor], count: int) -> list[Tensor]:
-    return [torch.cat([x[:1]] * count) if _is_batched(x, tensors) else x.clone() for x in tensors]
-
-
-def traced(model: nn.Module, arguments: tuple[Any, ...], dynamic_batch: bool) -> Any:
+def traced(model: nn.Module, arguments: tuple[Any, ...], axes: FreeAxes, opset: int) -> Any:
     """Return the ONNX model, with its marks."""
-    tensors = tensors_in(arguments)
-    # The tracer takes a length of 1 for fixed.
-    examples = with_batch(tensors, 2) if dynamic_batch else [x.clone() for x in tensors]
-    axes = [{0: "batch"} if dynamic_batch and _is_batched(x, tensors) else None for x in tensors]
+    examples = with_batch(tensors_in(arguments), axes, 2)  # the tracer takes a length of 1 for fixed
     try:
-        proto = to_onnx(_Flat(model, arguments), examples, axes)
+        proto = to_onnx(_Flat(model, arguments), examples, [own or None for own in axes], opset)
     except torch.onnx.OnnxExporterError as error:
-        cure = "If the model takes only one batch size, pass dynamic_batch=False. " if dynamic_batch else ""
-        raise BatchError(
+        cure = f"If the model takes only one size, {FIX_SHAPES} " if any(axes) else ""
+        raise ShapeError(
             f"PyTorch cannot export this model to ONNX, so nothing was written: {cause_of(error)}\n"
             f"{cure}If it branches on its data, export the part before that."
         ) from error
-    if dynamic_batch and not proto.graph.input[0].type.tensor_type.shape.dim[0].dim_param:
-        raise BatchError("The model fixes its batch size, so nothing was written. Pass dynamic_batch=False.")
+    for port, own in zip(proto.graph.input, axes, strict=True):
+        for axis, name in own.items():
+            # A batch axis was only guessed for the other inputs.
+            if not port.type.tensor_type.shape.dim[axis].dim_param and (name != BATCH or own is axes[0]):
+                raise ShapeError(
+                    f"The model fixes the size of {name!r}, so nothing was written. To keep it, {FIX_SHAPES}"
+                )
     return proto
-
-
-def input_names(arguments: tuple[Any, ...]) -> list[str]:
-    """Keyword arguments keep their names."""
-    by_name = [
-        each for name, given in keywords_of(arguments).items() for each in numbered(name, len(tensors_in(given)))
-    ]
-    return by_name or numbered("input", len(tensors_in(arguments)))

@@ -1,4 +1,4 @@
-"""Turn the marks in an ONNX graph into QuantizeLinear and DequantizeLinear, placed so that engines can fuse them."""
+"""Turn the marks in an ONNX graph into QuantizeLinear and DequantizeLinear, in the form that an engine takes."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -9,43 +9,75 @@ from onnx import ModelProto
 from onnx_ir.passes import common as passes
 from torch import Tensor
 
-from .marks import ACTIVATION, DOMAIN, WEIGHT, Integers
-
-_LAYERS = ("Conv", "ConvTranspose", "Gemm")
-_MOVES = ("Reshape", "Transpose", "MaxPool", "Squeeze", "Unsqueeze", "Slice")  # onnxruntime carries quantizers across
+from ..formats import Affine, Format
+from .editing import constant_input, index_of, initializer, input_of, is_activation_mark, new_node
+from .engines import Engine
+from .marks import ACTIVATION, BIAS, DOMAIN, EMBEDDING, WEIGHT, Integers
+from .workarounds import suit_engine
 
 
 class ActivationQParams(NamedTuple):
-    """Describes one activation's quantizer. `qmin` and `qmax` are its lowest and highest uint8 code."""
+    """Describes one activation's quantizer. `qmin` and `qmax` are its lowest and highest code."""
 
     name: str
     scale: float
     zero_point: int
     qmin: int
     qmax: int
+    dtype: Any
+
+    @staticmethod
+    def of(name: str, fmt: Format, qparams: Tensor) -> "ActivationQParams":
+        assert isinstance(fmt, Affine)
+        dtype = np.dtype(f"{'int' if fmt.full_range else 'uint'}{16 if fmt.bits > 8 else 8}")
+        scale, zero = float(fmt.scale(qparams)), int(fmt.zero_point(qparams))
+        if fmt.symmetric and not fmt.full_range:  # it needs a Clip anyway, and onnxruntime prefers unsigned codes
+            zero = np.iinfo(dtype).max // 2 + 1
+        qmin, qmax = (zero + round(float(level) / scale) for level in fmt.limits(qparams))
+        return ActivationQParams(name, scale, zero, qmin, qmax, dtype)
 
 
-def write_qdq(model: ModelProto, activations: Sequence[ActivationQParams], layers: Sequence[Integers]) -> None:
-    """Replace the marks in place. A mark's `index` selects its entry of `activations` or `layers`."""
+class Table(NamedTuple):
+    """An embedding's int8 codes, with a scale for each row."""
+
+    path: str
+    codes: Tensor
+    scales: Tensor
+
+    @staticmethod
+    def of(path: str, fmt: Format, weight: Tensor) -> "Table":
+        assert isinstance(fmt, Affine)
+        qparams = fmt.weight_qparams(weight, 1)
+        return Table(path, fmt.encode(weight.detach(), qparams), fmt.scale(qparams))
+
+
+def write_qdq(
+    model: ModelProto,
+    engine: Engine,
+    activations: Sequence[ActivationQParams],
+    layers: Sequence[Integers],
+    tables: Sequence[Table],
+) -> None:
+    """Replace the marks in place. A mark's `index` selects its entry of `activations`, `layers` or `tables`."""
     edited = ir.from_proto(model)
     graph = edited.graph
     for node in graph:
-        if node.domain == DOMAIN and node.op_type != ACTIVATION:
-            node.resize_inputs(0)  # a weight's mark reads the activation only to get through the exporter
+        if node.domain == DOMAIN and node.op_type in (WEIGHT, BIAS):
+            node.resize_inputs(0)  # it reads the activation only to get through the exporter
     passes.LiftConstantsToInitializersPass(size_limit=0)(edited)
     passes.RemoveUnusedNodesPass()(edited)
-    _fold_pads(graph)
-    _spell_out_ceil_mode(graph)
-    passes.CommonSubexpressionEliminationPass()(edited)  # a layer is fused only if its result has one quantizer
-    _shield_float_layers(graph)
-    _shield_quantizers(graph, activations)
-    _keep_cubic_resizes_planar(graph)
+    suit_engine(edited, engine, [each[1:3] for each in activations])
     for mark in [node for node in graph if node.domain == DOMAIN]:
         if mark.op_type == ACTIVATION:
-            nodes = _activation_nodes(graph, mark, activations[_index(mark)])
+            nodes = _activation_nodes(graph, mark, activations[index_of(mark)], engine)
+        elif mark.op_type == EMBEDDING:
+            nodes = _embedding_nodes(graph, mark, tables[index_of(mark)], engine)
         else:
-            nodes = [_parameter_node(graph, mark, layers[_index(mark)])]
+            build = _weight_nodes if mark.op_type == WEIGHT else _bias_nodes
+            nodes = build(graph, mark, layers[index_of(mark)], engine)
         ir.convenience.replace_nodes_and_values(graph, mark, [mark], nodes, mark.outputs, nodes[-1].outputs)
+    if engine.float_bias:
+        passes.IdentityEliminationPass()(edited)
     passes.RemoveUnusedNodesPass()(edited)
     passes.RemoveUnusedOpsetsPass()(edited)
     model.CopyFrom(ir.to_proto(edited))
@@ -54,138 +86,22 @@ def write_qdq(model: ModelProto, activations: Sequence[ActivationQParams], layer
 
 def marked_rows(model: ModelProto) -> set[int]:
     """Return the indices of the activation quantizers that came through the exporter."""
-    return {_index(node) for node in ir.from_proto(model).graph if _is_activation_mark(node)}
+    return {index_of(node) for node in ir.from_proto(model).graph if is_activation_mark(node)}
 
 
-def _is_activation_mark(node: ir.Node | None) -> bool:
-    return node is not None and node.domain == DOMAIN and node.op_type == ACTIVATION
-
-
-def _index(mark: ir.Node) -> int:
-    return mark.attributes["index"].as_int()
-
-
-def _input(node: ir.Node, position: int = 0) -> ir.Value:
-    """Return an input that the op requires."""
-    value = node.inputs[position]
-    assert value is not None
-    return value
-
-
-def _constant_input(node: ir.Node, position: int, default: Any) -> Any:
-    """Return an input as an array, `default` if it is omitted, or None if it is computed."""
-    if position >= len(node.inputs) or (value := node.inputs[position]) is None:
-        return default
-    return None if value.const_value is None else value.const_value.numpy()
-
-
-def _fold_pads(graph: ir.Graph) -> None:
-    """Move zero padding that precedes a convolution's quantizer into the convolution."""
-    for mark in filter(_is_activation_mark, graph):
-        pad, result = _input(mark).producer(), mark.outputs[0]
-        if pad is None or pad.op_type != "Pad" or pad.attributes.get_string("mode", "constant") != "constant":
-            continue
-        sides = _constant_input(pad, 1, None)
-        if sides is None or len(pad.inputs) > 3 or _constant_input(pad, 2, 0) != 0 or sides.min() < 0:
-            continue
-        sides, layers = sides.reshape(2, -1), result.consumers()
-        explicit = all(each.op_type == "Conv" and "pads" in each.attributes for each in layers)
-        if explicit and not sides[:, :2].any() and not result.is_graph_output():
-            mark.replace_input_with(0, _input(pad))
-            for layer in layers:
-                pads = sides[:, 2:].flatten() + layer.attributes["pads"].as_ints()
-                layer.attributes["pads"] = ir.AttrInt64s("pads", pads.tolist())
-
-
-def _spell_out_ceil_mode(graph: ir.Graph) -> None:
-    """Pad each pool's far side in place of `ceil_mode`, under which this opset keeps a last window that torch drops."""
-    for pool in graph:
-        if pool.op_type not in ("MaxPool", "AveragePool") or not pool.attributes.get_int("ceil_mode", 0):
-            continue
-        kernel, sizes = (
-            pool.attributes["kernel_shape"].as_ints(),
-            [each.shape for each in (_input(pool), pool.outputs[0])],
-        )
-        strides, dilations = (pool.attributes.get_ints(name, [1] * len(kernel)) for name in ("strides", "dilations"))
-        pads = list(pool.attributes.get_ints("pads", [0, 0] * len(kernel)))
-        lengths: list[Any] = [each[2 + axis] for axis in range(len(kernel)) for each in sizes if each is not None]
-        counts_pads = pool.attributes.get_int("count_include_pad", 0) and any(pads)
-        if len(lengths) < 2 * len(kernel) or not all(isinstance(each, int) for each in lengths):
-            continue
-        spans = zip(lengths[::2], lengths[1::2], kernel, strides, dilations, pads, pads[len(kernel) :], strict=False)
-        ends = [
-            max(end, (count - 1) * s + (k - 1) * d + 1 - length - begin) for length, count, k, s, d, begin, end in spans
-        ]
-        if (counts_pads and ends != pads[len(kernel) :]) or any(map(int.__ge__, ends, kernel)):
-            continue
-        pool.attributes["pads"] = ir.AttrInt64s("pads", pads[: len(kernel)] + ends)
-        for name in ("ceil_mode", *(() if counts_pads else ("count_include_pad",))):
-            pool.attributes.pop(name, None)
-
-
-def _shield_float_layers(graph: ir.Graph) -> None:
-    """Put a sum of one term before each op that onnxruntime must not run in integers, such as a float layer."""
-    for layer in graph:
-        is_float_layer = layer.op_type in _LAYERS and _input(layer, 1).is_initializer()
-        if (is_float_layer and _follows_quantizer(layer)) or _is_wrong_in_integers(layer):
-            _shield(layer)
-
-
-def _shield_quantizers(graph: ir.Graph, activations: Sequence[ActivationQParams]) -> None:
-    """Keep onnxruntime from merging two unlike quantizers, and from moving one up onto an output of the model."""
-    for mark in list(filter(_is_activation_mark, graph)):
-        value, passes_output = _input(mark), False
-        while (source := value.producer()) is not None and source.op_type in (*_MOVES, "Relu", "Clip"):
-            value = _input(source)
-            passes_output |= value.is_graph_output() and source.op_type in _MOVES
-        if source is not None and _is_activation_mark(source):
-            if activations[_index(source)][1:3] != activations[_index(mark)][1:3]:
-                _shield(mark)
-        elif passes_output:
-            _shield(mark)
-
-
-def _shield(node: ir.Node) -> None:
-    shield = _node("Sum", [_input(node)], f"{node.outputs[0].name}/input")
-    node.prepend(shield)
-    node.replace_input_with(0, shield.outputs[0])
-
-
-def _follows_quantizer(node: ir.Node) -> bool:
-    source = _input(node).producer()
-    return source is not None and (
-        _is_activation_mark(source) or (source.op_type in _MOVES and _follows_quantizer(source))
-    )
-
-
-def _is_wrong_in_integers(node: ir.Node) -> bool:
-    """onnxruntime's integer Softmax can be far off, and its average counts a window's overhang in ceil mode."""
-    if node.op_type == "Softmax":
-        return _follows_quantizer(node)
-    get = node.attributes.get_int
-    return node.op_type == "AveragePool" and bool(get("ceil_mode", 0) and get("count_include_pad", 0))
-
-
-def _keep_cubic_resizes_planar(graph: ir.Graph) -> None:
-    """Put a reshape before each bicubic resize. onnxruntime would make it channels-last, and then refuse to shrink."""
-    for resize in graph:
-        if resize.op_type == "Resize" and resize.attributes.get_string("mode", "") == "cubic":
-            shape = _initializer(graph, "same_shape", [0, 0, 0, -1], np.int64)
-            barrier = _node("Reshape", [_input(resize), shape], f"{resize.outputs[0].name}/input")
-            resize.prepend(barrier)
-            resize.replace_input_with(0, barrier.outputs[0])
-
-
-def _activation_nodes(graph: ir.Graph, mark: ir.Node, qparams: ActivationQParams) -> list[ir.Node]:
-    """Build the QuantizeLinear and DequantizeLinear, with a Clip between them unless all 256 codes are used."""
-    result, (source, low, high) = mark.outputs[0].name, _fold_clamp(_input(mark), qparams)
-    scale = _initializer(graph, f"{qparams.name}/scale", qparams.scale, np.float32)
-    zero_point = _initializer(graph, f"{qparams.name}/zero_point", qparams.zero_point, np.uint8)
-    nodes = [_node("QuantizeLinear", [source, scale, zero_point], f"{result}/codes")]
-    if (low, high) != (0, 255):
-        limits = [_initializer(graph, f"code{each}", each, np.uint8) for each in (low, high)]
-        nodes.append(_node("Clip", [nodes[0].outputs[0], *limits], f"{result}/clipped"))
-    return [*nodes, _node("DequantizeLinear", [nodes[-1].outputs[0], scale, zero_point], result)]
+def _activation_nodes(graph: ir.Graph, mark: ir.Node, qparams: ActivationQParams, engine: Engine) -> list[ir.Node]:
+    """Build the QuantizeLinear and DequantizeLinear, with a Clip between them unless all codes are used."""
+    result, (source, *limits) = mark.outputs[0].name, _fold_clamp(input_of(mark), qparams)
+    every_code = [np.iinfo(qparams.dtype).min, np.iinfo(qparams.dtype).max]
+    if limits != every_code and not (engine.computes_on_codes and qparams.dtype.itemsize == 1):
+        source, limits = input_of(mark), [qparams.qmin, qparams.qmax]  # the clamp stays as it is
+    scale = initializer(graph, f"{qparams.name}/scale", qparams.scale, np.float32)
+    zero_point = initializer(graph, f"{qparams.name}/zero_point", qparams.zero_point, qparams.dtype)
+    nodes = [new_node("QuantizeLinear", [source, scale, zero_point], f"{result}/codes")]
+    if limits != every_code:
+        ends = [initializer(graph, f"{qparams.dtype}_code{each}", each, qparams.dtype) for each in limits]
+        nodes.append(new_node("Clip", [nodes[0].outputs[0], *ends], f"{result}/clipped"))
+    return [*nodes, new_node("DequantizeLinear", [nodes[-1].outputs[0], scale, zero_point], result)]
 
 
 def _fold_clamp(source: ir.Value, qparams: ActivationQParams) -> tuple[ir.Value, int, int]:
@@ -195,33 +111,53 @@ def _fold_clamp(source: ir.Value, qparams: ActivationQParams) -> tuple[ir.Value,
     """
     clamp = source.producer()
     if clamp is not None and clamp.op_type in ("Relu", "Clip"):
-        ends = [_constant_input(clamp, 1, 0 if clamp.op_type == "Relu" else -np.inf), _constant_input(clamp, 2, np.inf)]
+        ends = [constant_input(clamp, 1, 0 if clamp.op_type == "Relu" else -np.inf), constant_input(clamp, 2, np.inf)]
         if all(end is not None for end in ends):
             codes = np.rint(np.array(ends, np.float32) * (1 / np.float32(qparams.scale))) + qparams.zero_point
             low, high = codes.clip(qparams.qmin, qparams.qmax).astype(int).tolist()
-            return _input(clamp), low, high
+            return input_of(clamp), low, high
     return source, qparams.qmin, qparams.qmax
 
 
-def _parameter_node(graph: ir.Graph, mark: ir.Node, layer: Integers) -> ir.Node:
-    """Store a weight as int8 or a bias as int32, and build its DequantizeLinear."""
-    is_weight = mark.op_type == WEIGHT
-    codes, scale = (layer.weight, layer.weight_scale) if is_weight else (layer.bias, layer.bias_scale)
-    assert scale is not None
-    name, dtype = f"{layer.site.name}:{mark.op_type.lower()}", np.int8 if is_weight else np.int32
-    inputs = [_initializer(graph, name, codes, dtype), _initializer(graph, f"{name}/scale", scale, np.float32)]
-    if is_weight:
-        inputs.append(_initializer(graph, f"{name}/zero_point", np.zeros(scale.shape), dtype))
-    return _node("DequantizeLinear", inputs, mark.outputs[0].name, **({"axis": 0} if scale.dim() else {}))
+def _weight_nodes(graph: ir.Graph, mark: ir.Node, layer: Integers, engine: Engine) -> list[ir.Node]:
+    assert layer.site.weights is not None
+    name, result = f"{layer.site.name}:weight", mark.outputs[0].name
+    dtype = ir.DataType.INT4.numpy() if layer.site.weights.format.bits <= 4 else np.int8
+    codes, nodes = initializer(graph, name, layer.weight, dtype), []
+    if dtype != np.int8 and engine.computes_on_codes:  # onnxruntime then unpacks them once, for its integer kernels
+        nodes = [new_node("Cast", [codes], f"{result}/unpacked", to=ir.DataType.INT8.value)]
+        codes, dtype = nodes[0].outputs[0], np.int8
+    return [*nodes, _dequantizer(graph, name, codes, layer.weight_scale, dtype, layer.axis, result)]
 
 
-def _initializer(graph: ir.Graph, name: str, values: Any, dtype: Any) -> ir.Value:
-    """Return the initializer of that name, and add it if it is new."""
-    if name not in graph.initializers:
-        array = np.asarray(values.cpu().numpy() if isinstance(values, Tensor) else values, dtype)
-        graph.register_initializer(ir.Value(name=name, const_value=ir.tensor(array, name=name)))
-    return graph.initializers[name]
+def _bias_nodes(graph: ir.Graph, mark: ir.Node, layer: Integers, engine: Engine) -> list[ir.Node]:
+    assert layer.bias is not None
+    assert layer.bias_scale is not None
+    name, result = f"{layer.site.name}:bias", mark.outputs[0].name
+    if engine.float_bias:
+        return [new_node("Identity", [initializer(graph, name, layer.bias * layer.bias_scale, np.float32)], result)]
+    return [
+        _dequantizer(graph, name, initializer(graph, name, layer.bias, np.int32), layer.bias_scale, np.int32, 0, result)
+    ]
 
 
-def _node(op: str, inputs: list[ir.Value], output: str | None, **attributes: Any) -> ir.Node:
-    return ir.node(op, inputs, attributes, outputs=[ir.Value(name=output)], name=f"{output}/{op}")
+def _dequantizer(
+    graph: ir.Graph, name: str, codes: ir.Value, scale: Tensor, dtype: Any, axis: int, result: str | None
+) -> ir.Node:
+    """The zero point is written though it is the default, since some engines fail without it."""
+    zero_point = initializer(graph, f"{name}/zero_point", np.zeros(scale.shape), dtype)
+    inputs = [codes, initializer(graph, f"{name}/scale", scale, np.float32), zero_point]
+    return new_node("DequantizeLinear", inputs, result, **({"axis": axis} if scale.dim() else {}))
+
+
+def _embedding_nodes(graph: ir.Graph, mark: ir.Node, table: Table, engine: Engine) -> list[ir.Node]:
+    name, result = f"{table.path}:embedding", mark.outputs[0].name
+    codes, ids = initializer(graph, name, table.codes, np.int8), input_of(mark)
+    if not engine.computes_on_codes:
+        whole = _dequantizer(graph, name, codes, table.scales, np.int8, 0, f"{result}/table")
+        return [whole, new_node("Gather", [whole.outputs[0], ids], result)]
+    # onnxruntime would dequantize the whole table on every run.
+    scales = initializer(graph, f"{name}/scale", table.scales[:, None], np.float32)
+    nodes = [new_node("Gather", [x, ids], f"{result}/{part}") for part, x in {"scales": scales, "codes": codes}.items()]
+    nodes.append(new_node("Cast", [nodes[1].outputs[0]], f"{result}/steps", to=ir.DataType.FLOAT.value))
+    return [*nodes, new_node("Mul", [nodes[2].outputs[0], nodes[0].outputs[0]], result)]

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from ..graph.signature import Signature, signature_of
 from ..runtime.batches import split_batch
 from ..runtime.joining import OutputJoiner
+from .engines import ONNXRUNTIME
 from .export import Export
 
 
@@ -22,7 +23,7 @@ class ExportRunner:
         from .session import Session
 
         self.session, self.signature, self.takes_batches = (
-            Session(export.path),
+            Session(export.path, fuses=export.engine == ONNXRUNTIME.name),
             signature_of(model),
             export.dynamic_batch,
         )

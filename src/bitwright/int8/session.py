@@ -17,11 +17,15 @@ _FLOAT_LAYERS = ("MatMul", "FusedMatMul", "Conv", "FusedConv", "ConvTranspose", 
 class Session:
     """The onnxruntime session that the docs show, on the CPU. It takes and gives torch tensors."""
 
-    def __init__(self, path: Path, precise: bool = True) -> None:
-        """Unless it is `precise`, it saturates on x86 CPUs without VNNI, as a default session does."""
+    def __init__(self, path: Path, precise: bool = True, fuses: bool = True) -> None:
+        """Unless it is `precise`, it saturates on x86 CPUs without VNNI, as a default session does.
+
+        Unless it `fuses`, it runs each op as it is written, which suits a file for another engine.
+        """
         options = onnxruntime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 3, torch.get_num_threads()
         options.add_session_config_entry("session.x64quantprecision", str(int(precise)))
+        options.add_session_config_entry("session.disable_quant_qdq", str(int(not fuses)))
         with tempfile.TemporaryDirectory() as folder:
             options.optimized_model_filepath = str(Path(folder) / "optimized.onnx")
             self.session = onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])

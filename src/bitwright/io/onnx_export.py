@@ -18,12 +18,12 @@ from .embedded import restore_parts
 OPSET = 18
 
 
-def to_onnx(model: nn.Module, examples: list[Tensor], axes: Sequence[Any] = ()) -> Any:
+def to_onnx(model: nn.Module, examples: list[Tensor], axes: Sequence[Any] = (), opset: int = OPSET) -> Any:
     """Return the ModelProto of a module that takes a list of tensors and gives one. `axes` has each one's free axes."""
     with _quiet():
         shapes = (list(axes),) if any(axes) else None
         program = torch.onnx.export(
-            _Respelled(model), (examples,), verbose=False, opset_version=OPSET, dynamic_shapes=shapes
+            _Respelled(model), (examples,), verbose=False, opset_version=opset, dynamic_shapes=shapes
         )
         assert program is not None
         restore_parts(proto := program.model_proto)

@@ -15,7 +15,7 @@ from .strides import by_rows, pieces
 
 SCALE, INVERSE, QMIN, QMAX = range(4)
 MIN_SCALE, ZERO_RANGE_SCALE = 6.1e-5, 0.1  # FBGEMM's
-MIN_SYMMETRIC_SCALE = 2.0**-23  # PyTorch's; FBGEMM's would leave few levels to small weights on large inputs
+MIN_SYMMETRIC_SCALE = 2.0**-23  # PyTorch's; FBGEMM's would leave few levels to small weights, and waste 16 bits
 MAX_BIAS = 2.0**30  # leaves the other half of an int32 to the products
 
 
@@ -35,7 +35,8 @@ def _qparams_into(out: Tensor, low: Tensor, high: Tensor, top: int, symmetric: b
     steps = torch.full_like(below, top)  # a tensor, since CUDA divides by a number through its reciprocal
     scale = ((below.maximum(above) if symmetric else below + above) / steps).float()
     qmin = -(steps if symmetric else (below / scale).where(scale > 0, 0.0).round().clamp(0, top)).float()
-    scale = scale.clamp(min=MIN_SYMMETRIC_SCALE if symmetric else MIN_SCALE).where(scale > 0, ZERO_RANGE_SCALE)
+    floor = MIN_SYMMETRIC_SCALE if symmetric or top > 255 else MIN_SCALE
+    scale = scale.clamp(min=floor).where(scale > 0, ZERO_RANGE_SCALE)
     out.copy_(torch.stack([scale, scale.reciprocal(), qmin, -qmin if symmetric else qmin + top], -1))
 
 

@@ -51,9 +51,9 @@ def layer_table(shapes: Sequence[Sequence[int]]) -> tuple[list[list[int]], list[
 
 
 def _fake(weights: list[Tensor], vectors: list[Tensor], vector_index: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    _eps, _table, block_layers, _scale_groups, _min_shares, is_affine, _input_scales, dtype = rest
+    _eps, _table, block_layers, _scale_groups, _min_shares, _bits, affine_widths, _input_scales, dtype = rest
     new, channels = vector_index.new_empty, vector_index.shape[1]
-    qparams = new((channels, 4), dtype=torch.float32) if is_affine else new(channels, dtype=torch.int32)
+    qparams = new((channels, 4), dtype=torch.float32) if affine_widths else new(channels, dtype=torch.int32)
     return new(block_layers.shape[0] * BLOCK, dtype=dtype), new((4, channels), dtype=torch.float32), qparams
 
 
@@ -67,7 +67,8 @@ def fold_and_round(
     block_layers: Tensor,
     scale_groups: Tensor,
     min_shares: Tensor,
-    is_affine: bool,
+    bits: Tensor,
+    affine_widths: list[int],
     input_scales: Tensor,
     dtype: torch.dtype,
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -76,8 +77,8 @@ def fold_and_round(
     Each weight is dense with its output channel outermost. `folds` is (4, channels). `table` and `block_layers` come
     from `layer_table`. `vector_index` is (6, channels): the index of each channel's gamma, beta, mean, variance and
     bias in [0, 1, *vectors], then its layer. `scale_groups` holds, for each channel, the first channel that shares its
-    qparams. The format is symmetric int8 if it `is_affine`, and else GFPQ-8. In that, a channel has a range of its own
-    down to its entry in `min_shares`, as a share of its group's.
+    qparams. The format is symmetric affine, with each channel's `bits` among `affine_widths`; or GFPQ-8 if there are
+    none. In that, a channel has a range of its own down to its entry in `min_shares`, as a share of its group's.
     """
     joined = torch.cat([torch.arange(2.0, dtype=torch.float32, device=eps.device), *vectors]).float()
     gamma, beta, mean, variance, bias = joined[vector_index[:5]]
@@ -86,17 +87,21 @@ def fold_and_round(
     input_scale = input_scales[vector_index[5]]
 
     def qparams_for(peaks: Tensor) -> Tensor:
-        if not is_affine:
+        if not affine_widths:
             widest = peaks.scatter_reduce(0, scale_groups, peaks, "amax")[scale_groups]
             return gfpq_channel_z(peaks, widest, min_shares, 8)
         needs = torch.stack([peaks, bias.abs() / input_scale])
         shared = needs.scatter_reduce(1, scale_groups.expand(2, -1), needs, "amax")[:, scale_groups]
-        amax = affine.weight_amax(shared[0], shared[1], 8)
-        return affine.affine_qparams(amax, amax, 8, True)
+        found: Any = None
+        for width in affine_widths:
+            amax = affine.weight_amax(shared[0], shared[1], width)
+            own = affine.affine_qparams(amax, amax, width, True)
+            found = own if found is None else own.where(bits[:, None] == width, found)
+        return found
 
     kernel = getattr(backend_for(eps), "round_weights_into", _round_into)
     qparams = kernel(out, weights, scale, table, block_layers, vector_index[5], qparams_for)
-    if is_affine:
+    if affine_widths:
         weight_scale = qparams[:, affine.SCALE]
     else:
         weight_scale = gfpq_decode(torch.zeros_like(qparams, dtype=torch.uint8), qparams, 8, torch.float32)

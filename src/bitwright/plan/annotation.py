@@ -17,6 +17,7 @@ from .branches import merge_branches
 from .folding import Fold, FoldStep, find_folds
 from .settings import Settings, override_for
 from .target import QuantSpec, Target
+from .transformers import embedding_formats, keep_streams_float
 
 MAX_DECODING_WEIGHTS = 64
 AFTER_UNSUPPORTED = "it comes after an op that the chip cannot run"
@@ -42,6 +43,7 @@ class Annotation:
     joins: dict[Node, list[Join]] = field(default_factory=dict)
     # The values that the chip holds without their input's one factor, which the convolutions after them apply.
     unscaled: dict[Value, float] = field(default_factory=dict)
+    embeddings: dict[str, Format] = field(default_factory=dict)  # by path, those whose tables are rounded
 
     def is_folded(self, node: Node) -> bool:
         return node in self.folded_into
@@ -104,6 +106,8 @@ def modules_by_path(model: nn.Module) -> dict[str, nn.Module]:
 def annotate(graph: Graph, modules: dict[str, nn.Module], settings: Settings) -> Annotation:
     """The target's patterns are joined in the graph itself."""
     by_path = targets_by_path(modules, settings)
+    if not settings.takes_transformers:
+        graph.hide_composites()
     on_chip = _cannot_leave_chip(graph, settings)
     _join(graph, modules, settings, by_path, on_chip)
     targets = {node: by_path[node.module] for node in graph.nodes}
@@ -144,6 +148,9 @@ def annotate(graph: Graph, modules: dict[str, nn.Module], settings: Settings) ->
             _check_spec(spec, node, target)
             if spec.inputs != "own":
                 found.unfold(node, "the layer before it runs in float")
+    if settings.takes_transformers:
+        found.specs |= keep_streams_float(graph, found.specs)
+        found.embeddings = embedding_formats(graph, modules, by_path)
     found.joins = _resolve_joined(found.specs, targets)
     found.unrounded = _resolve_if_read(found.specs)
     for value, factors in found.input_scales.items():
@@ -290,7 +297,8 @@ def targets_by_path(modules: dict[str, nn.Module], settings: Settings) -> dict[s
             raise ArgumentError(
                 f"The override {glob!r} matches no module. Use paths from model.named_modules(), such as: {examples}"
             )
-    return {own[0]: override_for(own, settings.overrides, settings.target) for own in paths.values()}
+    overrides = {glob: each and each.within(settings.target) for glob, each in settings.overrides.items()}
+    return {own[0]: override_for(own, overrides, settings.target) for own in paths.values()}
 
 
 def weighted_nodes(graph: Graph) -> list[Node]:

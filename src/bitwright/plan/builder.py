@@ -24,7 +24,7 @@ def build_plan(
     traced, graph = graph, graph.copy()  # the plan keeps the trace as it was, to plan from again
     outputs = graph.results_of(settings.outputs) if settings.outputs else graph.outputs
     annotation = annotate(graph, modules, settings)
-    builder = _Builder(annotation)
+    builder, embeddings = _Builder(annotation), annotation.embeddings
     scaled_inputs = builder.scaled_inputs(settings.target.activation_format) if rounds_scaled_inputs else ()
     for node in graph.nodes:
         builder.visit(node)
@@ -42,8 +42,10 @@ def build_plan(
         scaled_inputs=scaled_inputs,
         ends=_ends(graph, outputs, builder.by_call),
         schedule=schedule_fusion(annotation, builder.sites, formats, settings),
-        floats=(*builder.floats, *_unused_weights(annotation, weighted_modules)),
-        notes=tuple(builder.notes),
+        floats=(*builder.floats, *_unused_weights(annotation, weighted_modules.union(embeddings))),
+        notes=(*((path, f"its table is stored as {fmt}") for path, fmt in embeddings.items()), *builder.notes),
+        embeddings=embeddings,
+        spells_out=any(node.part_of for node in graph.nodes),
         weighted_modules=weighted_modules,
         frozen_norms=_frozen_norms(annotation),
     )
@@ -80,7 +82,7 @@ class _Builder:
         if spec is not None and node.op.weighted and spec.inputs != "own" and not spec.unsupported:
             self.floats.append((str(node), spec.note or "the target runs it in float"))
         if spec is None or (spec.unsupported and spec.inputs != "own"):
-            if not node.op.view:
+            if not node.op.view and (node.name != "embedding" or node.module not in self.annotation.embeddings):
                 self.floats.append((str(node), self._why_float(node)))
             return
         if spec.unsupported:
@@ -245,7 +247,7 @@ def _makes_known_call(module: nn.Module) -> bool:
 
 
 def _unused_weights(annotation: Annotation, weighted_modules: frozenset[str]) -> list[tuple[str, str]]:
-    """List weights that no traced layer used, such as a training-only head's, or those inside a fused attention op."""
+    """List weights that no traced layer used, such as a training-only head's, or those inside an attention op."""
     attention = {
         name
         for path, module in annotation.modules.items()
@@ -257,6 +259,6 @@ def _unused_weights(annotation: Annotation, weighted_modules: frozenset[str]) ->
         if names and path not in weighted_modules and "parametrizations" not in path.split("."):
             reason = f"no convolution or Linear used these weights ({', '.join(names)}) in the example's eval forward"
             if path in attention:
-                reason = "nn.MultiheadAttention runs its projections inside one op. Use Linear layers to quantize them"
+                reason = "with add_bias_kv or add_zero_attn, nn.MultiheadAttention runs as one op"
             found.append((path or "(model)", reason))
     return found

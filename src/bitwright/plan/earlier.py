@@ -19,8 +19,10 @@ def earlier_plans(graph: Graph, modules: dict[str, nn.Module], settings: Setting
     weights = [site.weights for site in build_plan(graph, modules, settings).sites if site.weights is not None]
     is_merged = any(each.fold.has_branches for each in weights)
     choices = [] if is_merged else [settings]  # branches that were trained apart stay apart
+    if settings.takes_transformers:
+        choices.append(replace(settings, knows_transformers=False))
     if settings.folds_constants:
-        choices.append(replace(settings, folds_constants=False))
+        choices.append(replace((choices or [settings])[-1], folds_constants=False))
     for each in choices:
         if each is not settings:
             yield each, build_plan(graph, modules, each)

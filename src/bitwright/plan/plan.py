@@ -138,6 +138,8 @@ class Plan:
     floats: tuple[tuple[str, str], ...]  # what stays float, and why
     notes: tuple[tuple[str, str], ...]  # what the chip runs in another form
     weighted_modules: frozenset[str]  # all that made a weighted call, planned or not
+    embeddings: Mapping[str, Format]  # by path, the nn.Embedding modules whose rows are rounded
+    spells_out: bool  # whether its calls are counted with the parts of composite calls
 
     # Indexes for the forward, which `make_plan` derives.
     groups: tuple[CallGroup, ...]
@@ -187,6 +189,8 @@ def make_plan(
         groups_by_module=by_module,
         single_calls={each.module: each for each in groups if each.module in known and all(map(_skips, each.sites))},
         frozen_norms=rest.pop("frozen_norms", {}),
+        embeddings=rest.pop("embeddings", {}),
+        spells_out=rest.pop("spells_out", False),
         last_weighted=last_weighted,
         readers=tuple(readers),
         is_saved=tuple(is_saved),

@@ -32,6 +32,11 @@ class Settings:
     fuse: bool = True
     cuda_graphs: bool = False
     folds_constants: bool = True  # false for what version 0.1 stored, which folded BatchNorm alone
+    knows_transformers: bool = True  # false likewise: it rounded those as it did a CNN
+
+    @property
+    def takes_transformers(self) -> bool:
+        return self.knows_transformers and self.target.runs_transformers
 
     def __post_init__(self) -> None:
         if self.batchnorm not in ("frozen", "live"):

@@ -99,6 +99,8 @@ class Target(ABC):
         preprocesses: Whether the chip turns pixels into the model's input.
         cuts_network: Whether `export` ends the network at the modules that `convert(output=)` names.
         merges_branches: Whether parallel convolutions whose results are added become one layer.
+        runs_transformers: Whether attention's projections and embeddings are quantized, and the rest of a
+            transformer is left in float.
         scale_steps: How many scales in each octave equalization may give a channel.
         max_extra_traffic: The share that it may add to the values that the network reads and writes.
         macs_per_value: How many products take as long as moving one value. None rules constant channels out.
@@ -110,6 +112,7 @@ class Target(ABC):
     preprocesses: ClassVar[bool] = False
     cuts_network: ClassVar[bool] = False
     merges_branches: ClassVar[bool] = False
+    runs_transformers: ClassVar[bool] = False
     scale_steps: ClassVar[int] = 4
     max_extra_traffic: ClassVar[float] = 0.25
     macs_per_value: ClassVar[float | None] = None
@@ -165,6 +168,19 @@ class Target(ABC):
     def high_precision(self) -> "Target | None":
         """Return the same target with wider activations, for mixed precision, if there is one."""
         return None
+
+    @property
+    def widens_to_float(self) -> bool:
+        """Whether mixed precision leaves layers in float, for want of a `high_precision`."""
+        return False
+
+    def spared_layers(self, graph: Graph) -> "tuple[list[str], Target] | None":
+        """Return the modules to which `convert` gives wider weights than this target has, and the target for those."""
+        return None
+
+    def within(self, model_target: "Target") -> "Target":
+        """Return this override, with whatever it must share with the whole model's target."""
+        return self
 
     def pick_calibration(self, model: nn.Module, examples: Sequence[Inputs], batch_size: int) -> list[Inputs]:
         """Return the examples that the chip's tools get. Only called without `exports_ranges`."""

@@ -1,5 +1,6 @@
 """`calibrate`: measure a prepared model's ranges on data."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Literal, get_args
 
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import distributed
-from ..errors import ArgumentError
+from ..errors import ArgumentError, BitwrightWarning
 from ..formats import Format
 from ..graph.inputs import call_on_copy
 from ..graph.trace import evaluating
@@ -101,10 +102,24 @@ class Statistics:
             # An output's rare large values are the ones that its user looks for.
             outputs = [each.row for each in quantizers if each.is_output]
             amax[outputs] = self.amax[outputs]
+        _warn_of_masks(self.amax, quantizers)
         self.runtime.observers.reset(amax)
         self.runtime.observers.clear_learned_scales()
 
 
+def _warn_of_masks(amax: Tensor, quantizers: Sequence[Quantizer]) -> None:
+    """A plan sees a mask only on its way to a softmax, or where it is filled in. Others show in their size."""
+    for quantizer, (below, above) in zip(quantizers, amax.tolist(), strict=True):
+        if below >= _MIN_MASK and below > _MASK_RATIO * above > 0:
+            message = (
+                f"The tensor at {quantizer.name} goes from {-below:.3g} to {above:.3g}, so rounding destroys its "
+                "small values. If it holds a mask, keep its module in float with overrides."
+            )
+            warnings.warn(message, BitwrightWarning, stacklevel=4)
+            return
+
+
+_MIN_MASK, _MASK_RATIO = 9000.0, 256.0
 _SHIFT = 18
 _BINS = 1 << 31 - _SHIFT  # for each sign
 _FINITE = 0x7F800000 >> _SHIFT

@@ -81,6 +81,10 @@ class Executor:
     def quantize(self, x: Tensor, quantizer: Quantizer, site: Site | None = None) -> Tensor:
         return self._shown(site, quantizer, x, x)
 
+    def embedded(self, path: str, rows: Tensor, args: Sequence[Any]) -> Tensor:
+        """Return the rows that `F.embedding(*args)` has looked up, as its stored table gives them."""
+        return rows
+
     def _shown(self, site: Site | None, quantizer: Quantizer, x: Tensor, rounded: Tensor) -> Tensor:
         callback = self.callbacks.activation
         replaced = None if callback is None else callback(site, quantizer, x, rounded)
@@ -225,6 +229,13 @@ class Reference(Executor):
 
     def quantize(self, x: Tensor, quantizer: Quantizer, site: Site | None = None) -> Tensor:
         return self._shown(site, quantizer, x, self.quantize_shared(x, quantizer)[0])
+
+    def embedded(self, path: str, rows: Tensor, args: Sequence[Any]) -> Tensor:
+        # Each row has its own scale, so rounding those that are looked up equals rounding the table.
+        fmt, flat = self.plan.embeddings[path], widened(rows.detach()).reshape(-1, rows.shape[-1])
+        if not rows.numel():
+            return rows
+        return straight_through(rows, fmt.round(flat, fmt.weight_qparams(flat, 1)).to(rows.dtype).view(rows.shape))
 
     def quantize_shared(self, x: Tensor, quantizer: Quantizer) -> tuple[Tensor, Coded | None]:
         """Return x rounded, and its codes if any were made. The readers of one tensor share the work."""

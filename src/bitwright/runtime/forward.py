@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from .. import distributed
 from ..errors import PlanError
+from ..graph.composite import COMPOSITES, COMPOSITES_BY_NAME
 from ..graph.inputs import tensors_in
 from ..graph.intercept import Forward, Interceptor, Owner, is_intercepting
 from ..graph.ops import METADATA, MODULE_CALLS, OPS_BY_FUNCTION, OPS_BY_FUNCTION_NAME, Call
@@ -110,7 +111,14 @@ class ForwardPass(Interceptor):
                 return self._run_planned(group, call, self.may_recompute and self._is_checkpointed())
             if op.weighted and self.expects_all and self.path not in self.plan.weighted_modules:
                 raise _mismatch(self.path, f"runs a {kind} that it did not run")
-        return self._run_unplanned(function, args, kwargs)
+        elif self.plan.spells_out:
+            composite = COMPOSITES_BY_NAME.get(function.__name__) if self.compiling else COMPOSITES.get(function)
+            if composite is not None and (result := composite(self.run_part, *args, **kwargs)) is not None:
+                return result
+        result = self._run_unplanned(function, args, kwargs)
+        if self.path in self.plan.embeddings and function.__name__ == "embedding":
+            return self.executor.embedded(self.path, result, args)
+        return result
 
     def _run_unplanned(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         self.executor.flush()

@@ -41,8 +41,7 @@ class WeightIndex:
         self.norms: list[tuple[Any, float]] = []  # each with the eps that it had
         self.own: list[list[int]] = []  # which vectors are each layer's gamma, beta, mean, variance and bias, or -1
         eps: list[float] = []
-        self.is_affine = False
-        picks, sharers, min_shares, position = [], [], [], 2
+        picks, sharers, min_shares, bits, is_affine, position = [], [], [], [], False, 2
         for layer, site in enumerate(sites):
             spec = site.weights
             assert spec is not None
@@ -61,12 +60,14 @@ class WeightIndex:
                     self.vectors.append((module, name, _is_parameter(module, name)))
                     position += count
             picks.append(torch.stack([*columns, torch.full((count,), layer)]))
-            self.is_affine, groups = spec.format.weight_kernel == "int8", spec.channels.groups
-            has_floor = spec.format.per == "channel" and not self.is_affine
+            is_affine, groups = spec.format.weight_kernel == "int8", spec.channels.groups
+            has_floor = spec.format.per == "channel" and not is_affine
             sharing = count // (groups if has_floor else scale_count(spec.format, count, groups))
             min_shares += [MIN_CHANNEL_SHARE if has_floor else 1.0] * count
+            bits += [spec.format.bits] * count
             sharers.append(len(eps) + torch.arange(count) // sharing * sharing)
             eps += [self.norms[-1][1]] * count
+        self.affine_widths = sorted(set(bits)) if is_affine else []
         self.table, owners = kernel.layer_table(self.shapes)
         # Each layer's biases start on 16 bytes. Other addresses would take Triton's slow launch, and a slower kernel.
         self.bias_pieces: list[int] = []  # the lengths of the layers' biases, and of the gaps between them
@@ -88,6 +89,7 @@ class WeightIndex:
                 "bias_places": torch.tensor(places),
                 "sharers": torch.cat(sharers),
                 "min_shares": torch.tensor(min_shares, dtype=torch.float32),
+                "bits": torch.tensor(bits),
             }
 
 
@@ -110,10 +112,10 @@ class WeightBatch:
             if weight.shape != shape or weight.dtype == torch.float64 or not has_dense_rows(weight):
                 return
         picks, eps, table, owners = [constants[name] for name in ("picks", "eps", "table", "owners")]
-        ranges = constants["sharers"], constants["min_shares"], index.is_affine, scales[constants["input_rows"]]
+        formats = constants["sharers"], constants["min_shares"], constants["bits"], index.affine_widths
         with torch.no_grad():
             self.joined, self.folds, self.qparams = kernel.fold_and_round(
-                self.weights, self.vectors, picks, eps, table, owners, *ranges, dtype
+                self.weights, self.vectors, picks, eps, table, owners, *formats, scales[constants["input_rows"]], dtype
             )
         # On a GPU, two more launches for each layer would cost more than the bytes are worth.
         self.keeps_codes = self.joined.is_cpu and not torch.compiler.is_compiling()

@@ -367,7 +367,8 @@ class Runtime:
         """Take the state in. The model around this object is not whole yet, so nothing may look into it."""
         if state["version"] > PICKLE_VERSION:
             raise PlanError(f"The model was pickled in format {state['version']}. Upgrade bitwright to load it.")
-        vars(self).update({name: state[name] for name in _PICKLED}, settings=Settings(**state["settings"]))
+        settings = Settings(**{"knows_transformers": False, **state["settings"]})
+        vars(self).update({name: state[name] for name in _PICKLED}, settings=settings)
         self.form = CallForm(*state.get("form") or [state["arity"]])
         self._reset()
         _unplanned.add(self)

@@ -22,6 +22,7 @@ class Effort:
     can_widen: bool  # whether the target has wider layers
     wide_layers: int = 0
     is_all_wide: bool = False
+    precision: str = "16 bits"  # of a wide layer
 
 
 def cautious_loss(found: Evaluation) -> float:
@@ -79,11 +80,13 @@ def _cures(effort: Effort, has_limit: bool) -> list[str]:
     if not effort.steps:
         cures.append("Fine-tune: leave out --steps 0, or give more --steps.")
     if effort.is_all_wide:
-        cures.append("All layers have 16 bits already." + " To accept the loss, raise --max-loss." * has_limit)
+        cures.append(
+            f"All layers have {effort.precision} already." + " To accept the loss, raise --max-loss." * has_limit
+        )
     elif effort.can_widen:
         count = max(2 * effort.wide_layers, 4)
         search = ", in place of --max-loss" if has_limit else ", or --max-loss X to find the fewest that lose at most X"
-        cures.append(f"Give 16 bits to the layers that lose most: --high-precision {count}{search}.")
+        cures.append(f"Give {effort.precision} to the layers that lose most: --high-precision {count}{search}.")
     if effort.steps:
         cures.append(f"Fine-tune for longer than these {effort.steps} steps: --steps {max(4 * effort.steps, 400)}.")
     if effort.images < _ENOUGH_TO_LEARN:

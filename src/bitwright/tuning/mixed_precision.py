@@ -6,9 +6,10 @@ from collections.abc import Callable
 
 from torch import nn
 
-from ..graph.nodes import Node
+from ..graph.nodes import Node, Value
 from ..graph.trace import evaluating
 from ..plan.annotation import modules_by_path, targets_by_path
+from ..plan.folding import find_folds
 from ..plan.plan import Plan
 from ..plan.settings import Settings
 from ..plan.target import Target
@@ -29,8 +30,14 @@ def benefits_of_widening(model: nn.Module, batches: Batches, with_weights: bool 
     with evaluating(model):
         errors = {site.index: sum(parts[: 1 + with_weights]) for site, parts in sensitivities(model, few).items()}
     benefits: Benefits = defaultdict(float)
-    for index, group in _module_groups(runtime_of(model).plan).items():
-        benefits[group] += errors.get(index, 0.0)
+    runtime = runtime_of(model)
+    for index, group in _module_groups(runtime.plan, runtime.settings.target).items():
+        if group:
+            benefits[group] += errors.get(index, 0.0)
+    if runtime.settings.target.widens_to_float:  # a plan needs a layer, so the one that loses least stays
+        layers = [site for site in runtime.plan.sites if site.weights is not None]
+        kept = min(layers, key=lambda site: sum(each for group, each in benefits.items() if site.module in group))
+        return {group: each for group, each in benefits.items() if kept.module not in group}
     return benefits
 
 
@@ -50,12 +57,18 @@ def fewest_modules(benefits: Benefits, is_enough: Callable[[list[str]], bool]) -
     return most_sensitive_modules(benefits, count)
 
 
-def overrides_for(model: nn.Module, settings: Settings, paths: list[str], wide: Target) -> dict[str, Target | None]:
-    """Return the settings' overrides, with `wide` for just these modules.
+def overrides_for(
+    model: nn.Module, settings: Settings, paths: list[str], wide: Target | None
+) -> dict[str, Target | None]:
+    """Return the settings' overrides, with `wide` for just these modules. None is float.
 
     An override covers a module's children too, so those come first, and keep the target that they have.
     """
     present = targets_by_path(modules_by_path(model), settings)
+    if wide is None and (graph := runtime_of(model).plan.graph) is not None:  # or each norm would round its input
+        folds = find_folds(graph, modules_by_path(model))[0]
+        norms = [node.module for layer in folds if layer.module in paths for node in folds[layer]]
+        paths = list(dict.fromkeys([*paths, *norms]))
     chosen: dict[str, Target | None] = dict.fromkeys(paths, wide)
     for path in filter(None, paths):
         for name, _ in model.get_submodule(path).named_modules(prefix=path):
@@ -70,7 +83,7 @@ def _children_first(path: str) -> tuple[int, str]:
     return -path.count("."), path
 
 
-def _module_groups(plan: Plan) -> dict[int, frozenset[str]]:
+def _module_groups(plan: Plan, target: Target) -> dict[int, frozenset[str]]:
     """Return, for each site, the modules that must all be wide for its error to go."""
     assert plan.graph is not None
     sites = {node.call: site for node in plan.graph.nodes if (site := plan.site_of(node.call)) and site.inputs}
@@ -80,7 +93,27 @@ def _module_groups(plan: Plan) -> dict[int, frozenset[str]]:
         is_nearest = node.kind == "resize" and node.arguments["mode"].startswith("nearest")
         readers = node.consumers if node.op.copies or node.op.clamps or is_nearest else []
         needs[node] = frozenset([node.module] if node.call in sites else []).union(*(needs[each] for each in readers))
-    return {sites[node.call].index: group for node, group in needs.items() if node.call in sites}
+    first = next(node for node in plan.graph.nodes if node.op.weighted)
+    groups, rounds_results = {}, target.annotate(first, False).output == "own"
+    for node in plan.graph.nodes:
+        if (site := plan.site_of(node.call)) is not None and (site.inputs or site.output):
+            rounded = [*(node.inputs if site.inputs else ()), *(node.outputs if not site.inputs else ())]
+            groups[site.index] = needs[node].union(
+                *(_rounding_layer(plan, value) for value in rounded if rounds_results)
+            )
+    return groups
+
+
+def _rounding_layer(plan: Plan, value: Value) -> list[str]:
+    """Return the module of the layer whose own result this is, if there is one. That rounds it before any reader."""
+    node = value.producer
+    while node is not None and not node.op.weighted:
+        site = plan.site_of(node.call)
+        is_folded = site is not None and site.folded_into is not None
+        passes = is_folded or node.op.clamps or node.op.view
+        node = node.inputs[0].producer if passes and node.inputs else None
+    site = None if node is None else plan.site_of(node.call)
+    return [site.module] if site is not None and site.weights is not None else []
 
 
 def _choose(benefits: Benefits, count: int) -> frozenset[str]:

@@ -102,7 +102,8 @@ def _qparams(out, low, high, count: tl.int64, TOP: tl.constexpr, SYMMETRIC: tl.c
         whole = tl.full((128,), 2.0**52, tl.float64)  # adding it rounds to even
         zero = below / tl.where(scale > 0, scale, 1.0).to(tl.float64) + whole - whole
         qmin = -tl.minimum(zero.to(tl.float32), TOP)
-    scale = tl.where(scale > 0, tl.maximum(scale, MIN_SYMMETRIC_SCALE if SYMMETRIC else MIN_SCALE), ZERO_RANGE_SCALE)
+    floor: tl.constexpr = MIN_SYMMETRIC_SCALE if SYMMETRIC or TOP > 255 else MIN_SCALE
+    scale = tl.where(scale > 0, tl.maximum(scale, floor), ZERO_RANGE_SCALE)
     tl.store(out + 4 * index, scale, exists)
     tl.store(out + 4 * index + 1, tl.math.div_rn(tl.full((128,), 1, tl.float32), scale), exists)
     tl.store(out + 4 * index + 2, qmin, exists)

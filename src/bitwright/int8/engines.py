@@ -1,0 +1,67 @@
+"""What each engine needs: its settings, where it wants quantizers, and the form of its file."""
+
+from dataclasses import dataclass
+
+from ..errors import ArgumentError
+
+
+@dataclass(frozen=True)
+class Engine:
+    """One runtime or compiler. The defaults are the plainest QDQ form."""
+
+    name: str
+    title: str
+    evidence: str  # what has been checked of its files
+
+    # Settings.
+    symmetric: bool = False  # whether it takes nothing else
+    max_weight_bits: int = 8
+    has_int4: bool = False  # weights
+    has_int16: bool = False  # activations
+
+    # Quantizers.
+    rounds_results: bool = True  # false if it wants them only at the inputs of layers, sums and pools
+
+    # The file.
+    fixed_shapes: bool = False
+    float_bias: bool = False
+    computes_on_codes: bool = False  # whether ops such as Clip, Cast and Gather may take integer codes
+
+
+ONNXRUNTIME = Engine(
+    "onnxruntime", "onnxruntime", "It runs every export.", has_int4=True, has_int16=True, computes_on_codes=True
+)
+_ALL = [
+    ONNXRUNTIME,
+    # Without VNNI, a CPU adds pairs of products in 16 bits. Those of 7-bit weights fit.
+    Engine("openvino", "OpenVINO", "Such files have run on its CPU device.", max_weight_bits=7, has_int4=True),
+    Engine(
+        "rknn",
+        "Rockchip's rknn-toolkit2",
+        "Such files have built and run in its simulator, and none on a board.",
+        fixed_shapes=True,
+    ),
+    Engine(
+        "qnn",
+        "Qualcomm's QNN",
+        "Such files have compiled for its HTP, and none has run.",
+        has_int4=True,
+        has_int16=True,
+        fixed_shapes=True,
+    ),
+    Engine(
+        "tensorrt",
+        "TensorRT",
+        "This file keeps its documented rules. None has been built or run.",
+        symmetric=True,
+        rounds_results=False,
+        float_bias=True,
+    ),
+]
+ENGINES = {each.name: each for each in _ALL}
+
+
+def engine_named(name: object) -> Engine:
+    if not isinstance(name, str) or name not in ENGINES:
+        raise ArgumentError(f"The engine is {name!r:.60}. Give one of {', '.join(ENGINES)}.")
+    return ENGINES[name]
