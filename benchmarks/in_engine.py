@@ -42,7 +42,9 @@ def rknn(path, x):
         if step():
             raise SystemExit(f"rknn-toolkit2 failed to {name} the model.")
     rows = [toolkit.inference([row[None]], data_format="nchw")[0] for row in (() if x is None else x)]
-    return {"size": round(Path("model.rknn").stat().st_size / Path(path).stat().st_size, 2)}, np.concatenate(rows) if rows else None
+    return {"size": round(Path("model.rknn").stat().st_size / Path(path).stat().st_size, 2)}, np.concatenate(
+        rows
+    ) if rows else None
 
 
 def qnn(path, x):

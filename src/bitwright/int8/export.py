@@ -19,6 +19,7 @@ from ..io.staging import staged
 from ..plan.annotation import annotate, modules_by_path
 from ..plan.export_warnings import hidden_outputs, unlike_ranges
 from ..plan.plan import Plan
+from ..plan.transformers import embeds_patches
 from ..runtime.executors import Callbacks
 from ..runtime.observers import StepQParams
 from ..runtime.prepared import Runtime, require_plain, runtime_of
@@ -51,13 +52,17 @@ def write_onnx(model: nn.Module, example_inputs: Any, path: Path, engine: Engine
     _check(runtime, model, arguments, path)
     import onnx
 
-    qparams, layers = runtime.eval_qparams(), IntegerLayers()
     graph = trace(model, arguments, keep_values=True)
     settings = replace(runtime.settings, preprocess=None)  # which is no part of the file
-    notices = hidden_outputs(graph) + unlike_ranges(annotate(graph, modules_by_path(model), settings))
+    annotation = annotate(graph, modules_by_path(model), settings)
+    notices = hidden_outputs(graph) + unlike_ranges(annotation)
+    # onnxruntime has no integer convolution with a float result.
+    unrounded = [node for node, spec in annotation.specs.items() if spec.output == "open" and engine is ONNXRUNTIME]
+    layers = IntegerLayers({node.call for node in unrounded if embeds_patches(node.kind, node.arguments)})
+    qparams = runtime.eval_qparams()
     # Post-processing such as a decoder's loop can turn one code's difference into another result.
     chaotic = {n for n, (value, _) in enumerate(graph.returned) if value and is_embedded(value.producer)}
-    del graph
+    del graph, annotation, unrounded
     with evaluating(model), torch.autocast(runtime.device.type, enabled=False):
         verifier = Verifier(model, arguments, chaotic, qparams, Callbacks(after=layers.collect))
         _check_ranges(runtime.plan, qparams)

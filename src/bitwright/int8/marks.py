@@ -1,14 +1,16 @@
 """Run PyTorch's ONNX exporter on a prepared model, with a mark wherever a quantized tensor belongs."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..formats import Affine
 from ..graph.inputs import call_model, tensors_in
+from ..graph.nodes import CallKey
 from ..graph.ops import Call
 from ..io.onnx_export import cause_of, to_onnx
 from ..plan.plan import Quantizer, Site, Weights
@@ -36,6 +38,11 @@ class Integers:
 class IntegerLayers(dict[Site, Integers]):
     """Filled by a callback in a real forward, since a weight may be computed."""
 
+    def __init__(self, as_products: Collection[CallKey]) -> None:
+        """The convolutions `as_products` embed patches, and are written as a Linear."""
+        super().__init__()
+        self.as_products = as_products
+
     def collect(self, site: Site, call: Call, operands: list[Any], weights: LayerWeights | None, y: Any) -> None:
         if site.weights is None or weights is None:
             return
@@ -52,6 +59,7 @@ class IntegerLayers(dict[Site, Integers]):
         codes, scale = fmt.encode(rows, weights.qparams), spread(fmt.scale(weights.qparams))
         axis = int(site.weights.channels.transposed and not _needs_reshape(site.weights))
         codes = site.weights.channels.outputs_first(codes) if axis else codes
+        codes = codes.flatten(1) if site.call in self.as_products else codes
         self[site] = Integers(site, codes, axis, scale, bias, bias_scale)
 
 
@@ -65,7 +73,7 @@ class Marking(Executor):
 
     def __init__(self, layers: IntegerLayers, embeddings: list[str]) -> None:
         super().__init__()
-        self.embeddings = embeddings
+        self.embeddings, self.as_products = embeddings, layers.as_products
         self.layers = {site.index: (index, each.bias is not None) for index, (site, each) in enumerate(layers.items())}
         steps = [step for site in layers if site.weights is not None for step in site.weights.fold.steps]
         self.positions = {step.call: step.position for step in steps}
@@ -95,6 +103,16 @@ class Marking(Executor):
     def _weighted(self, site: Site, call: Call, x: Tensor) -> Tensor:
         spec, (index, has_bias) = site.weights, self.layers[site.index]
         assert spec is not None
+        if site.call in self.as_products:
+            (outputs, channels, tall, wide), (height, width) = spec.shape, x.shape[-2:]
+            rows, columns = height // tall, width // wide
+            tiles = x[..., : rows * tall, : columns * wide].reshape(-1, channels, rows, tall, columns, wide)
+            source = self.quantize(
+                tiles.permute(0, 2, 4, 1, 3, 5).reshape(-1, channels * tall * wide), site.inputs[0][1]
+            )
+            bias = _mark(BIAS, index, source, (outputs,)) if has_bias else None
+            y = F.linear(source, _mark(WEIGHT, index, source, (outputs, source.shape[1])), bias)
+            return y.reshape(*x.shape[:-3], rows, columns, outputs).movedim(-1, -3).contiguous()
         # Engines run a Linear in integers only as a product of two matrices.
         flattens = site.op.name == "linear" and x.dim() != 2
         source = self.quantize(x.reshape(-1, spec.shape[1]) if flattens else x, site.inputs[0][1])

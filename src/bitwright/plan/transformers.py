@@ -11,6 +11,7 @@ from torch import nn
 
 from ..formats import Affine, Format
 from ..graph.nodes import Graph, Node, Value
+from ..graph.ops import Arguments, per_axis
 from .target import QuantSpec, Target
 
 _FLOAT = QuantSpec(unsupported="it is a part of a transformer's residual stream or attention, or it may hold a mask")
@@ -34,11 +35,26 @@ def keep_streams_float(graph: Graph, specs: Mapping[Node, QuantSpec]) -> dict[No
             floats |= values
     changed = {}
     for node, spec in specs.items():
-        if node.kind == "linear" and node.outputs[0] in floats and spec.output == "own":
-            changed[node] = replace(spec, output="open")  # engines need a quantizer only after a convolution
+        is_product = node.kind == "linear" or (any(in_transformer) and embeds_patches(node.kind, node.arguments))
+        if is_product and node.outputs[0] in floats and spec.output == "own":
+            changed[node] = replace(spec, output="open")  # engines need a quantizer only after a real convolution
         elif not node.op.weighted and spec.inputs in ("own", "if_read") and not floats.isdisjoint(node.inputs):
             changed[node] = _FLOAT
     return changed
+
+
+def embeds_patches(kind: str, arguments: Arguments) -> bool:
+    """Return whether a call is a convolution that is a Linear on tiles of the image, as in a vision transformer."""
+    if kind != "conv" or arguments["weight"].dim() != 4 or arguments["groups"] != 1:
+        return False
+    kernel, padding = tuple(arguments["weight"].shape[2:]), arguments["padding"]
+    is_plain = per_axis(arguments["dilation"], 2) == (1, 1) and padding != "same" and "padded_by" not in arguments
+    return (
+        is_plain
+        and min(kernel) > 1
+        and per_axis(arguments["stride"], 2) == kernel
+        and (padding == "valid" or not any(per_axis(padding, 2)))
+    )
 
 
 def _ends_stretch(node: Node) -> bool:

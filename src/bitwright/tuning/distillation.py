@@ -74,10 +74,13 @@ def _learning_rates(teacher: Teacher, inputs: Inputs) -> dict[Tensor, Tensor]:
     }
     for site, layer in layers.items():
         share = min(1.0, (_FULL_RATE_INPUTS / layer.weight[0].numel()) ** 0.5)
-        rates[layer.weight] = share * rates[layer.weight] * ~layer.anchors().flatten()
+        coarseness = 2.0 ** (8 - min(layer.spec.format.bits, 8))  # a weight has so much further to its next level
+        rates[layer.weight] = share * coarseness * rates[layer.weight] * ~layer.anchors().flatten()
         if layer.offset is not None:
-            rates[layer.offset] = BIAS_RATE * deviations.get(
-                site.index, layer.offset.new_zeros((), dtype=torch.float32)
+            rates[layer.offset] = (
+                BIAS_RATE
+                * coarseness**0.5
+                * deviations.get(site.index, layer.offset.new_zeros((), dtype=torch.float32))
             )
     return rates
 
