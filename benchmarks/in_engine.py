@@ -31,7 +31,7 @@ def rknn(path, x):
     from rknn.api import RKNN
 
     toolkit = RKNN()
-    toolkit.config(target_platform="rk3588")
+    toolkit.config(target_platform="rk3588", optimization_level=2)  # as it advises for a file with scales
     steps = {
         "load": lambda: toolkit.load_onnx(path),
         "build": lambda: toolkit.build(do_quantization=False),  # the file has its own scales

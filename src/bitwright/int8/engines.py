@@ -25,6 +25,7 @@ class Engine:
     # The file.
     fixed_shapes: bool = False
     float_bias: bool = False
+    weight_zero_point: int = 0  # added to the codes too, so the levels stay
     computes_on_codes: bool = False  # whether ops such as Clip, Cast and Gather may take integer codes
 
 
@@ -40,6 +41,7 @@ _ALL = [
         "Rockchip's rknn-toolkit2",
         "Such files have built and run in its simulator, and none on a board.",
         fixed_shapes=True,
+        weight_zero_point=-1,  # with 0 it rounds the weights again, to a scale that is 128/127 of the file's
     ),
     Engine(
         "qnn",

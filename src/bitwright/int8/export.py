@@ -28,7 +28,7 @@ from .marks import IntegerLayers, Marking, traced
 from .ports import BATCH, FreeAxes, Ports, ShapeError
 from .verification import Verifier
 
-_WIDE_OPSET = 21  # the first with 4-bit and 16-bit codes
+_NEWER_OPSET = 21  # it has 4-bit and 16-bit codes, and GELU as one op, which is faster
 
 
 @dataclass(frozen=True)
@@ -100,8 +100,9 @@ def _built(
     runtime = runtime_of(model)
     plan, qparams = runtime.plan, runtime.eval_qparams()
     widths = {fmt.bits for fmt in plan.formats} | {site.weights.format.bits for site in plan.sites if site.weights}
+    has_gelu = engine is ONNXRUNTIME and plan.graph is not None and ("gelu" in {kind for _, kind in plan.graph.calls})
     with runtime.using(Marking(layers, list(plan.embeddings))):
-        proto = traced(model, arguments, axes, OPSET if widths <= set(range(5, 9)) else _WIDE_OPSET)
+        proto = traced(model, arguments, axes, _NEWER_OPSET if has_gelu or widths & {2, 3, 4, 16} else OPSET)
     rename_ports(proto, *names)
     lost = _lost_marks(plan, marked_rows(proto))
     activations = [ActivationQParams.of(each.name, each.format, qparams.of(each)) for each in plan.quantizers]

@@ -123,11 +123,14 @@ def _weight_nodes(graph: ir.Graph, mark: ir.Node, layer: Integers, engine: Engin
     assert layer.site.weights is not None
     name, result = f"{layer.site.name}:weight", mark.outputs[0].name
     dtype = ir.DataType.INT4.numpy() if layer.site.weights.format.bits <= 4 else np.int8
-    codes, nodes = initializer(graph, name, layer.weight, dtype), []
+    codes, nodes = initializer(graph, name, layer.weight + engine.weight_zero_point, dtype), []
     if dtype != np.int8 and engine.computes_on_codes:  # onnxruntime then unpacks them once, for its integer kernels
         nodes = [new_node("Cast", [codes], f"{result}/unpacked", to=ir.DataType.INT8.value)]
         codes, dtype = nodes[0].outputs[0], np.int8
-    return [*nodes, _dequantizer(graph, name, codes, layer.weight_scale, dtype, layer.axis, result)]
+    return [
+        *nodes,
+        _dequantizer(graph, name, codes, layer.weight_scale, dtype, layer.axis, result, engine.weight_zero_point),
+    ]
 
 
 def _bias_nodes(graph: ir.Graph, mark: ir.Node, layer: Integers, engine: Engine) -> list[ir.Node]:
@@ -142,10 +145,10 @@ def _bias_nodes(graph: ir.Graph, mark: ir.Node, layer: Integers, engine: Engine)
 
 
 def _dequantizer(
-    graph: ir.Graph, name: str, codes: ir.Value, scale: Tensor, dtype: Any, axis: int, result: str | None
+    graph: ir.Graph, name: str, codes: ir.Value, scale: Tensor, dtype: Any, axis: int, result: str | None, zero: int = 0
 ) -> ir.Node:
-    """The zero point is written though it is the default, since some engines fail without it."""
-    zero_point = initializer(graph, f"{name}/zero_point", np.zeros(scale.shape), dtype)
+    """The zero point is written even if it is 0, since some engines fail without it."""
+    zero_point = initializer(graph, f"{name}/zero_point", np.full(scale.shape, zero), dtype)
     inputs = [codes, initializer(graph, f"{name}/scale", scale, np.float32), zero_point]
     return new_node("DequantizeLinear", inputs, result, **({"axis": axis} if scale.dim() else {}))
 
