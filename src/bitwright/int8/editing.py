@@ -1,5 +1,6 @@
 """Read and add the nodes of a marked ONNX graph."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -41,5 +42,5 @@ def initializer(graph: ir.Graph, name: str, values: Any, dtype: Any) -> ir.Value
     return graph.initializers[name]
 
 
-def new_node(op: str, inputs: list[ir.Value], output: str | None, **attributes: Any) -> ir.Node:
+def new_node(op: str, inputs: Sequence[ir.Value | None], output: str | None, **attributes: Any) -> ir.Node:
     return ir.node(op, inputs, attributes, outputs=[ir.Value(name=output)], name=f"{output}/{op}")

@@ -21,21 +21,39 @@ class Engine:
 
     # Quantizers.
     rounds_results: bool = True  # false if it wants them only at the inputs of layers, sums and pools
+    float_results: bool = True  # whether an integer Linear can give floats, as a transformer's should
 
     # The file.
     fixed_shapes: bool = False
     float_bias: bool = False
+    adds_bias_apart: bool = False  # if the file reads a free size
+    unsigned_codes: bool = False  # whether symmetric activations are written around 128
+    unpacks_int4: bool = False  # whether 4-bit weights are cast to int8, which it needs for its integer kernels
     weight_zero_point: int = 0  # added to the codes too, so the levels stay
-    computes_on_codes: bool = False  # whether ops such as Clip, Cast and Gather may take integer codes
+    computes_on_codes: bool = False  # whether Clip and Gather may take integer codes
 
 
 ONNXRUNTIME = Engine(
-    "onnxruntime", "onnxruntime", "It runs every export.", has_int4=True, has_int16=True, computes_on_codes=True
+    "onnxruntime",
+    "onnxruntime",
+    "It runs every export.",
+    has_int4=True,
+    has_int16=True,
+    unpacks_int4=True,
+    computes_on_codes=True,
 )
 _ALL = [
     ONNXRUNTIME,
     # Without VNNI, a CPU adds pairs of products in 16 bits. Those of 7-bit weights fit.
-    Engine("openvino", "OpenVINO", "Such files have run on its CPU device.", max_weight_bits=7, has_int4=True),
+    Engine(
+        "openvino",
+        "OpenVINO",
+        "Such files have run on its CPU device.",
+        max_weight_bits=7,
+        has_int4=True,
+        adds_bias_apart=True,
+        unpacks_int4=True,
+    ),
     Engine(
         "rknn",
         "Rockchip's rknn-toolkit2",
@@ -50,6 +68,8 @@ _ALL = [
         has_int4=True,
         has_int16=True,
         fixed_shapes=True,
+        unsigned_codes=True,
+        float_results=False,
     ),
     Engine(
         "tensorrt",

@@ -105,7 +105,7 @@ def _built(
         proto = traced(model, arguments, axes, _NEWER_OPSET if has_gelu or widths & {2, 3, 4, 16} else OPSET)
     rename_ports(proto, *names)
     lost = _lost_marks(plan, marked_rows(proto))
-    activations = [ActivationQParams.of(each.name, each.format, qparams.of(each)) for each in plan.quantizers]
+    activations = [ActivationQParams.of(each.name, each.format, qparams.of(each), engine) for each in plan.quantizers]
     tables = [Table.of(path, fmt, runtime.modules[path].weight) for path, fmt in plan.embeddings.items()]
     write_qdq(proto, engine, activations, list(layers.values()), tables)
     signature = signature_of(model)

@@ -27,11 +27,12 @@ class ActivationQParams(NamedTuple):
     dtype: Any
 
     @staticmethod
-    def of(name: str, fmt: Format, qparams: Tensor) -> "ActivationQParams":
+    def of(name: str, fmt: Format, qparams: Tensor, engine: Engine) -> "ActivationQParams":
         assert isinstance(fmt, Affine)
-        dtype = np.dtype(f"{'int' if fmt.full_range else 'uint'}{16 if fmt.bits > 8 else 8}")
+        is_signed = fmt.full_range and not engine.unsigned_codes  # without the lowest code it needs a Clip anyway
+        dtype = np.dtype(f"{'int' if is_signed else 'uint'}{16 if fmt.bits > 8 else 8}")
         scale, zero = float(fmt.scale(qparams)), int(fmt.zero_point(qparams))
-        if fmt.symmetric and not fmt.full_range:  # it needs a Clip anyway, and onnxruntime prefers unsigned codes
+        if fmt.symmetric and not is_signed:
             zero = np.iinfo(dtype).max // 2 + 1
         qmin, qmax = (zero + round(float(level) / scale) for level in fmt.limits(qparams))
         return ActivationQParams(name, scale, zero, qmin, qmax, dtype)
@@ -90,15 +91,26 @@ def marked_rows(model: ModelProto) -> set[int]:
 
 
 def _activation_nodes(graph: ir.Graph, mark: ir.Node, qparams: ActivationQParams, engine: Engine) -> list[ir.Node]:
-    """Build the QuantizeLinear and DequantizeLinear, with a Clip between them unless all codes are used."""
-    result, (source, *limits) = mark.outputs[0].name, _fold_clamp(input_of(mark), qparams)
-    every_code = [np.iinfo(qparams.dtype).min, np.iinfo(qparams.dtype).max]
-    if limits != every_code and not (engine.computes_on_codes and qparams.dtype.itemsize == 1):
-        source, limits = input_of(mark), [qparams.qmin, qparams.qmax]  # the clamp stays as it is
+    """Build the quantizer. A Relu or Clip before it goes, or moves to where the engine still fuses the layer."""
+    result, (source, low, high) = mark.outputs[0].name, _fold_clamp(input_of(mark), qparams)
+    clips_codes = engine.computes_on_codes and qparams.dtype.itemsize == 1
+    if clips_codes or (low, high) == (qparams.qmin, qparams.qmax):
+        return _quantizer(graph, source, qparams._replace(qmin=low, qmax=high), result)
+    if not engine.rounds_results:
+        return _quantizer(graph, input_of(mark), qparams, result)
+    # Rounding on both sides of a clamp gives the same as rounding after it.
+    first, clamp = _quantizer(graph, source, qparams, f"{result}/unclamped"), input_of(mark).producer()
+    assert clamp is not None
+    again = new_node(clamp.op_type, [first[-1].outputs[0], *clamp.inputs[1:]], f"{result}/clamped")
+    return [*first, again, *_quantizer(graph, again.outputs[0], qparams, result)]
+
+
+def _quantizer(graph: ir.Graph, source: ir.Value, qparams: ActivationQParams, result: str | None) -> list[ir.Node]:
+    """Build a QuantizeLinear and a DequantizeLinear, with a Clip between them unless all codes are used."""
     scale = initializer(graph, f"{qparams.name}/scale", qparams.scale, np.float32)
     zero_point = initializer(graph, f"{qparams.name}/zero_point", qparams.zero_point, qparams.dtype)
-    nodes = [new_node("QuantizeLinear", [source, scale, zero_point], f"{result}/codes")]
-    if limits != every_code:
+    nodes, limits = [new_node("QuantizeLinear", [source, scale, zero_point], f"{result}/codes")], qparams[3:5]
+    if limits != (np.iinfo(qparams.dtype).min, np.iinfo(qparams.dtype).max):
         ends = [initializer(graph, f"{qparams.dtype}_code{each}", each, qparams.dtype) for each in limits]
         nodes.append(new_node("Clip", [nodes[0].outputs[0], *ends], f"{result}/clipped"))
     return [*nodes, new_node("DequantizeLinear", [nodes[-1].outputs[0], scale, zero_point], result)]
@@ -124,7 +136,7 @@ def _weight_nodes(graph: ir.Graph, mark: ir.Node, layer: Integers, engine: Engin
     name, result = f"{layer.site.name}:weight", mark.outputs[0].name
     dtype = ir.DataType.INT4.numpy() if layer.site.weights.format.bits <= 4 else np.int8
     codes, nodes = initializer(graph, name, layer.weight + engine.weight_zero_point, dtype), []
-    if dtype != np.int8 and engine.computes_on_codes:  # onnxruntime then unpacks them once, for its integer kernels
+    if dtype != np.int8 and engine.unpacks_int4:
         nodes = [new_node("Cast", [codes], f"{result}/unpacked", to=ir.DataType.INT8.value)]
         codes, dtype = nodes[0].outputs[0], np.int8
     return [

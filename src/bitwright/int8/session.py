@@ -24,7 +24,9 @@ class Session:
         """
         options = onnxruntime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 3, torch.get_num_threads()
-        options.add_session_config_entry("session.x64quantprecision", str(int(precise)))
+        self.is_signed = _has_signed_activations(path)
+        entry = "session.qdqisint8allowed" if self.is_signed else "session.x64quantprecision"
+        options.add_session_config_entry(entry, str(int(precise)))  # no kernel suits both
         options.add_session_config_entry("session.disable_quant_qdq", str(int(not fuses)))
         with tempfile.TemporaryDirectory() as folder:
             options.optimized_model_filepath = str(Path(folder) / "optimized.onnx")
@@ -44,3 +46,10 @@ class Session:
         names = [each.name for each in self.session.get_inputs()]
         arrays = {name: x.detach().cpu().contiguous().numpy() for name, x in zip(names, inputs, strict=True)}
         return [torch.from_numpy(y) for y in self.session.run(None, arrays)]
+
+
+def _has_signed_activations(path: Path) -> bool:
+    graph = onnx.load(path, load_external_data=False).graph
+    zero_points = {name for node in graph.node if node.op_type == "QuantizeLinear" for name in node.input[2:]}
+    types = {each.data_type for each in graph.initializer if each.name in zero_points}
+    return onnx.TensorProto.INT8 in types and onnx.TensorProto.UINT8 not in types

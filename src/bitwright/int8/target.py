@@ -125,6 +125,10 @@ class Int8(Target):
     def widens_to_float(self) -> bool:
         return not self.record.has_int16
 
+    @property
+    def has_float_results(self) -> bool:
+        return self.record.float_results
+
     def spared_layers(self, graph: Graph) -> "tuple[list[str], Int8] | None":
         """Four bits cost these most, and save least."""
         if self.weight_bits > 4:

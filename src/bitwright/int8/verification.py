@@ -51,7 +51,7 @@ class Verifier:
             onnx.checker.check_model(proto)
             session = Session(path, fuses=fuses)
             got = session(tensors)
-            by_default = Session(path, precise=False)(tensors) if fuses else got
+            by_default = Session(path, precise=False)(tensors) if fuses and not session.is_signed else got
             if any(axes):
                 session(with_batch(tensors, axes, len(tensors[0]) + 1))
         except Exception as error:  # onnxruntime's errors have no common base

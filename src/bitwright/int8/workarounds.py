@@ -18,6 +18,8 @@ def suit_engine(model: ir.Model, engine: Engine, levels: Sequence[object]) -> No
     _fold_pads(model.graph)
     _spell_out_ceil_mode(model.graph)
     passes.CommonSubexpressionEliminationPass()(model)  # a layer is fused only if its result has one quantizer
+    if engine.adds_bias_apart and any(node.op_type == "Shape" for node in model.graph):
+        _add_biases_apart(model.graph)
     if engine is ONNXRUNTIME:
         _shield_float_layers(model.graph)
         _shield_quantizers(model.graph, levels)
@@ -66,6 +68,24 @@ def _spell_out_ceil_mode(graph: ir.Graph) -> None:
         pool.attributes["pads"] = ir.AttrInt64s("pads", pads[: len(kernel)] + ends)
         for name in ("ceil_mode", *(() if counts_pads else ("count_include_pad",))):
             pool.attributes.pop(name, None)
+
+
+def _add_biases_apart(graph: ir.Graph) -> None:
+    """Give each convolution's bias an Add of its own.
+
+    OpenVINO takes a free size, as for a class token's batch, from the result of a convolution that has a bias. It then
+    adds the first channel's bias to all.
+    """
+    for layer in [node for node in graph if node.op_type in ("Conv", "ConvTranspose") and any(node.inputs[2:])]:
+        result, sides = layer.outputs[0], len(layer.attributes["strides"].as_ints())
+        axes = initializer(graph, f"axes_to_{sides}", range(1, sides + 1), np.int64)
+        bias = new_node("Unsqueeze", [input_of(layer, 2), axes], f"{result.name}/bias")
+        total = new_node("Add", [None, bias.outputs[0]], result.name)
+        result.name = f"{result.name}/product"
+        result.replace_all_uses_with(total.outputs[0], replace_graph_outputs=True)
+        total.replace_input_with(0, result)
+        layer.resize_inputs(2)
+        layer.append([bias, total])
 
 
 def _shield_float_layers(graph: ir.Graph) -> None:

@@ -149,7 +149,7 @@ def annotate(graph: Graph, modules: dict[str, nn.Module], settings: Settings) ->
             if spec.inputs != "own":
                 found.unfold(node, "the layer before it runs in float")
     if settings.takes_transformers:
-        found.specs |= keep_streams_float(graph, found.specs)
+        found.specs |= keep_streams_float(graph, found.specs, settings.target)
         found.embeddings = embedding_formats(graph, modules, by_path)
     found.joins = _resolve_joined(found.specs, targets)
     found.unrounded = _resolve_if_read(found.specs)

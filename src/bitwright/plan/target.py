@@ -174,6 +174,11 @@ class Target(ABC):
         """Whether mixed precision leaves layers in float, for want of a `high_precision`."""
         return False
 
+    @property
+    def has_float_results(self) -> bool:
+        """Whether a Linear in a transformer may leave its result unrounded."""
+        return True
+
     def spared_layers(self, graph: Graph) -> "tuple[list[str], Target] | None":
         """Return the modules to which `convert` gives wider weights than this target has, and the target for those."""
         return None

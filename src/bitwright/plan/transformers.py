@@ -22,7 +22,7 @@ _SUMS = ("add", "sub", "rsub")
 _EMBEDDING = Affine(8, symmetric=True, per="channel")
 
 
-def keep_streams_float(graph: Graph, specs: Mapping[Node, QuantSpec]) -> dict[Node, QuantSpec]:
+def keep_streams_float(graph: Graph, specs: Mapping[Node, QuantSpec], target: Target) -> dict[Node, QuantSpec]:
     """Return the specs that change."""
     relevant, stretches = graph.ancestors(specs), _stretches(graph)
     inside = [{node for node in _users(each) if node in relevant and not _ends_stretch(node)} for each in stretches]
@@ -36,7 +36,7 @@ def keep_streams_float(graph: Graph, specs: Mapping[Node, QuantSpec]) -> dict[No
     changed = {}
     for node, spec in specs.items():
         is_product = node.kind == "linear" or (any(in_transformer) and embeds_patches(node.kind, node.arguments))
-        if is_product and node.outputs[0] in floats and spec.output == "own":
+        if is_product and node.outputs[0] in floats and spec.output == "own" and target.has_float_results:
             changed[node] = replace(spec, output="open")  # engines need a quantizer only after a real convolution
         elif not node.op.weighted and spec.inputs in ("own", "if_read") and not floats.isdisjoint(node.inputs):
             changed[node] = _FLOAT
