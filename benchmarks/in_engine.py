@@ -20,7 +20,7 @@ def openvino(path, x):
 
     compiled = ov.Core().compile_model(path, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
     ops = [op.get_rt_info() for op in compiled.get_runtime_model().get_ordered_ops()]
-    layers = [op for op in ops if op["layerType"].astype(str) in ("Convolution", "FullyConnected")]
+    layers = [op for op in ops if op["layerType"].astype(str) in ("Convolution", "Deconvolution", "FullyConnected")]
     integers = sum(op["runtimePrecision"].astype(str) in ("u8", "i8") for op in layers)
     kernels = sorted({op["primitiveType"].astype(str) for op in layers})
     found = {"integer_layers": integers, "float_layers": len(layers) - integers, "kernels": kernels}

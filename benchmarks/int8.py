@@ -5,6 +5,7 @@ DATA is as for `benchmarks.accuracy`. Each method gets the photos of train/ with
 
 import argparse
 import contextlib
+import csv
 import io
 import tempfile
 from functools import partial
@@ -23,6 +24,7 @@ from .timing import default_device, describe, interleaved_seconds, print_row
 MODELS = ["resnet18", "efficientnet-lite0"]
 PEERS = {f"onnxruntime, {name}": getattr(peer.CalibrationMethod, name) for name in ("MinMax", "Percentile", "Entropy")}
 OURS = {"bitwright, calibrated": {"steps": 0}, "bitwright, fine-tuned": {}}
+OURS |= {"4 bits, nearest": {"weight_bits": 4, "steps": 0, "equalize": False}, "4 bits": {"weight_bits": 4}}
 _BATCH = 10
 
 
@@ -65,6 +67,9 @@ def measure(name, methods, data, device, folder):
     torch.onnx.export(model, (val[0].contiguous(),), float_path, opset_version=18, **options)
     in_float = session(float_path)
     exact = torch.cat([in_float(batch) for batch in val])
+    with (data / "photos" / "val.csv").open() as table:
+        labels = torch.tensor([int(row["label"]) for row in sorted(csv.DictReader(table), key=lambda row: row["file"])])
+    print_row(name, "float", f"{(exact.argmax(1) == labels).float().mean():.1%}", "", "", "", "")
     for method in methods:
         path = folder / "model.onnx"
         if method in PEERS:
@@ -80,6 +85,7 @@ def measure(name, methods, data, device, folder):
         print_row(
             name,
             method,
+            f"{(logits.argmax(1) == labels).float().mean():.1%}",
             f"{divergence(logits, exact):.4f}",
             f"{(logits.argmax(1) == exact.argmax(1)).float().mean():.1%}",
             f"{path.stat().st_size / float_path.stat().st_size:.2f}",
@@ -95,7 +101,7 @@ def main():
     parser.add_argument("--device", type=torch.device, default=default_device(), help="for fine-tuning")
     args = parser.parse_args()
     print(f"{describe(torch.device('cpu'))}, onnxruntime {onnxruntime.__version__}\n")
-    print_row("Model", "Method", "KL from float", "Same top class", "Size", "Speed-up at batch 1", header=True)
+    print_row("Model", "Method", "Top-1", "KL from float", "Same top class", "Size", "Speed-up at batch 1", header=True)
     for name in args.models:
         with tempfile.TemporaryDirectory() as folder:
             measure(name, args.methods, args.data, args.device, Path(folder))

@@ -27,13 +27,17 @@ def side_by_side(m, maps, rows):
     scope="module", params=[(per, False) for per in ("tensor", "group", "channel")] + [("channel", True)], ids=str
 )
 def exported(request, tmp_path_factory):
+    return export_side_by_side(bw.Int8(*request.param), tmp_path_factory.mktemp("onnx"))
+
+
+def export_side_by_side(target, folder):
     """Every layer reads the model's input, so one code that differs cannot change others."""
     torch.manual_seed(0)
     layers = {name: make() for name, make in LAYERS.items()}
     for layer in layers.values():  # so that the granularities differ
         layer.weight.data *= torch.logspace(-1, 0, len(layer.weight)).reshape(-1, *[1] * (layer.weight.dim() - 1))
-    inputs, path = (torch.randn(8, 16, 16, 16), torch.randn(256, 64)), tmp_path_factory.mktemp("onnx") / "model.onnx"
-    model = calibrated(Net(side_by_side, **layers), inputs, target=bw.Int8(*request.param)).eval()
+    inputs, path = (torch.randn(8, 16, 16, 16), torch.randn(256, 64)), folder / "model.onnx"
+    model = calibrated(Net(side_by_side, **layers), inputs, target=target).eval()
     bw.export_onnx(model, inputs, path, dynamic_batch=False)
     inputs = tuple(1.2 * x for x in inputs)  # so that some values clip
     with torch.no_grad():
@@ -44,9 +48,9 @@ def stored(path):
     return {each.name: torch.tensor(numpy_helper.to_array(each)) for each in onnx.load(path).graph.initializer}
 
 
-def assert_same_codes(got, expected, scale):
+def assert_same_codes(got, expected, scale, share=1e-3):
     steps = ((got - expected) / scale).round().abs()
-    assert (steps.max() <= 1, steps.mean() < 1e-3, len(expected.unique()) > 50) == (True, True, True)
+    assert (steps.max() <= 1, steps.mean() < share, len(expected.unique()) > 50) == (True, True, True)
 
 
 def output_rows(model):
@@ -59,6 +63,20 @@ def test_onnxruntime(exported):
     assert [runtime.ops[op] for op in ("QLinearConv", "QGemm", "Conv", "Gemm")] == [3, 1, 0, 0]
     for name, got in zip(LAYERS, runtime(inputs), strict=True):
         assert_same_codes(got, expected[name], output_rows(model)[name].scale)
+
+
+@pytest.mark.parametrize(
+    ("options", "integer_layers"),
+    [({"symmetric": True}, 4), ({"weight_bits": 4}, 4), ({"activation_bits": 16}, 0)],
+    ids=str,
+)
+def test_other_settings_in_onnxruntime(tmp_path, options, integer_layers):
+    model, inputs, expected, path = export_side_by_side(bw.Int8(**options), tmp_path)
+    runtime = Session(path)
+    assert runtime.layer_counts() == (integer_layers, 4 - integer_layers)
+    for name, got in zip(LAYERS, runtime(inputs), strict=True):
+        # Float32's own error is a hundredth of a 16-bit step.
+        assert_same_codes(got, expected[name], output_rows(model)[name].scale, 1e-3 if integer_layers else 0.03)
 
 
 def test_the_file_has_the_trained_scales(exported):

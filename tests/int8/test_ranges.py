@@ -13,7 +13,6 @@ from bitwright.reporting import Report
 from bitwright.runtime.prepared import runtime_of
 from tests.models import (
     TinyResNet,
-    calibrated,
     conv,
     images,
     loss_of,
@@ -128,13 +127,6 @@ def test_scores_before_a_softmax_keep_their_extremes():
     extremes = [each.item() for each in model[0](x).aminmax()]
     bw.calibrate(bw.prepare(model, x, bw.Int8()), x, method="percentile", percentile=99)
     assert ranges(model)[1].tolist() == pytest.approx(extremes)
-
-
-def test_attention_is_reported():
-    model = nn.Sequential(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True))
-    report = bw.report(calibrated(model, torch.randn(2, 5, 16), target=bw.Int8()))
-    assert {"0.self_attn", "0.self_attn.out_proj"} <= dict(report.floats).keys()
-    assert {"0.linear1: linear", "0.linear2: linear"} <= {row.site for row in report.rows}
 
 
 @pytest.mark.parametrize(

@@ -44,6 +44,11 @@ long_loop = pytest.mark.filterwarnings("ignore:The GPU is waiting for Python")
 fused_or_not = pytest.mark.parametrize("fuse", [True, False])
 
 
+def coarseness(target):
+    """By how much the bounds on an error widen for 4-bit weights."""
+    return 4 if target.weight_format.bits == 4 else 1
+
+
 def backward(model, x, steps=2):
     for _ in range(steps):
         model.zero_grad()
@@ -214,7 +219,7 @@ class TestCheckpointing:
     ("dtype", "autocast"),
     [(torch.float16, True), (torch.bfloat16, True), (torch.float16, False), (torch.float64, False)],
 )
-def test_types_are_those_of_the_float_model(device, dtype, autocast, fuse, batchnorm):
+def test_types_are_those_of_the_float_model(target, device, dtype, autocast, fuse, batchnorm):
     x, original = images(device=device), TinyResNet().to(device).train(batchnorm == "live")
     model = bw.prepare(copy.deepcopy(original), x, fuse=fuse, batchnorm=batchnorm).train()
     if not autocast:
@@ -224,7 +229,7 @@ def test_types_are_those_of_the_float_model(device, dtype, autocast, fuse, batch
             got, expected = model(x), original(x)
         loss_of(got).backward()
         assert got.dtype == expected.dtype
-        assert relative_error(got, expected) < 0.15
+        assert relative_error(got, expected) < 0.15 * coarseness(target)
     assert ranges(model).dtype == torch.float32
     assert has_finite_gradients(model)
     assert error_to_float(model.float(), x.float()) > NOISE
@@ -388,7 +393,7 @@ def test_functional_and_in_place_ops_are_not_missed(target):
     expected |= set() if target == bw.NNIE() else {"d: conv, output"}
     expected |= {f"(model): {op}, input {index}" for op in ("add", "add #2", "cat") for index in (0, 1)}
     assert expected == {row.site for row in report.rows}
-    assert NOISE < error_to_float(model, x) < 0.1
+    assert NOISE < error_to_float(model, x) < 0.1 * coarseness(target)
 
 
 def test_tied_weights_stay_tied_and_get_both_gradients(device):
@@ -487,10 +492,10 @@ def test_without_ranges_eval_warns_and_training_takes_them_from_the_batch(device
 
 
 @pytest.mark.parametrize("last", [torch.sigmoid, partial(F.avg_pool2d, kernel_size=2)], ids=["sigmoid", "pool"])
-def test_an_op_that_only_eval_runs_works_without_calibration(last):
+def test_an_op_that_only_eval_runs_works_without_calibration(target, last):
     x, model = images(), Net(lambda m, x: m.body(x) if m.training else last(m.body(x)), body=conv(3))
     backward(bw.prepare(model, x), x)
-    assert NOISE < error_to_float(model, x) < 0.1
+    assert NOISE / (1 + (target.activation_format.bits > 8)) < error_to_float(model, x) < 0.1
 
 
 def test_parts_that_are_called_alone_each_take_their_first_ranges():
@@ -511,7 +516,7 @@ def test_a_compiled_model_takes_its_first_ranges_too():
 
 
 @fused_or_not
-def test_dropout_neither_clips_nor_widens_a_range(device, fuse):
+def test_dropout_neither_clips_nor_widens_a_range(target, device, fuse):
     x = 8 * torch.randn(64, 8, device=device)
     original = nn.Sequential(nn.Linear(8, 32), nn.ReLU6(), nn.Dropout(), nn.Flatten(), nn.Linear(32, 4)).to(device)
     model = calibrated(original, 2 * x, fuse=fuse)
@@ -520,7 +525,7 @@ def test_dropout_neither_clips_nor_widens_a_range(device, fuse):
         for each in (model, original):
             torch.manual_seed(1)
             outputs.append(each(x))
-    assert NOISE < relative_error(*outputs) < 0.05
+    assert NOISE < relative_error(*outputs) < 0.05 * coarseness(target)
     assert next(row.high for row in bw.report(model).rows if row.site == "4: linear") == pytest.approx(6, rel=0.03)
 
 

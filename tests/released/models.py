@@ -101,3 +101,16 @@ def imported():
     """What `imported.onnx` was made from."""
     torch.manual_seed(0)
     return _Heads().eval()
+
+
+class Transformer(nn.Module):
+    """Has each part of a transformer that int8 now treats in another way."""
+
+    def __init__(self):
+        super().__init__()
+        self.words, self.layer = nn.Embedding(9, 4), nn.TransformerEncoderLayer(4, 2, 8, 0.0, batch_first=True)
+        self.weight, self.bias, self.fc = nn.Parameter(torch.randn(4, 4)), nn.Parameter(torch.randn(4)), nn.Linear(4, 3)
+
+    def forward(self, ids):
+        x = self.layer(self.words(ids)).flatten(0, 1)
+        return self.fc(x + torch.addmm(self.bias, x, self.weight)).softmax(-1)

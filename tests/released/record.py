@@ -21,7 +21,17 @@ import bitwright as bw
 import nnieqat
 from bitwright.cli import main
 
-from .models import CASES, PREPROCESS, NormAndReLU, OtherLayers, frozen_norms, imported, plain, training_step
+from .models import (
+    CASES,
+    PREPROCESS,
+    NormAndReLU,
+    OtherLayers,
+    Transformer,
+    frozen_norms,
+    imported,
+    plain,
+    training_step,
+)
 
 
 def record_prepared(folder, name, x):
@@ -72,6 +82,17 @@ def record_other_layers(folder, x):
     with tempfile.TemporaryDirectory() as scratch:
         outputs = bw.export_nnie(model, x[:1], scratch).outputs
     torch.save({"state_dict": model.state_dict(), "outputs": outputs}, folder / "other_layers.pth")
+
+
+def record_transformer(folder):
+    torch.manual_seed(0)
+    model, ids = Transformer().eval(), torch.randint(9, (16, 5))
+    untuned = copy.deepcopy(model.state_dict())
+    bw.prepare(model, ids, bw.Int8())
+    bw.finetune(model, ids, steps=2, checkpoint=folder / "transformer.resume", progress=False)
+    with torch.no_grad():
+        stored = {"model": model, "state_dict": model.state_dict(), "untuned": untuned, "ids": ids, "eval": model(ids)}
+    torch.save(stored, folder / "transformer.pickle")
 
 
 def record_others(folder, x):
@@ -137,3 +158,4 @@ if __name__ == "__main__":
     record_frozen_norms(out, PREPROCESS(pixels))
     record_frozen_norms_resume(out, PREPROCESS(pixels))
     record_other_layers(out, PREPROCESS(pixels))
+    record_transformer(out)

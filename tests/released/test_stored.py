@@ -15,7 +15,7 @@ import torch
 import bitwright as bw
 from bitwright.cli import main
 from tests.models import assert_same_state, relative_error
-from tests.released.models import CASES, PREPROCESS, OtherLayers, frozen_norms, training_step
+from tests.released.models import CASES, PREPROCESS, OtherLayers, Transformer, frozen_norms, training_step
 
 FOLDER = Path(__file__).parents[1] / "data/released"
 EXPECTED = torch.load(FOLDER / "expected.pth")
@@ -121,6 +121,20 @@ def test_a_model_whose_frozen_norms_now_fold(target):
     bw.calibrate(bw.prepare(model, X), EXAMPLES)
     assert len(bw.report(model).rows) < len(bw.report(stored["model"]).rows)
     assert 0 < relative_error(model(X), exact) < 1.5 * rounding
+
+
+def test_a_transformer_computes_as_it_was_trained_until_it_is_prepared_again(tmp_path):
+    stored = unpickled("transformer")
+    ids, loaded, resumed = stored["ids"], Transformer().eval(), Transformer().eval()
+    bw.prepare(loaded, ids, bw.Int8()).load_state_dict(stored["state_dict"])
+    resumed.load_state_dict(stored["untuned"])
+    checkpoint = shutil.copy(FOLDER / "transformer.resume", tmp_path)
+    bw.finetune(bw.prepare(resumed, ids, bw.Int8()), ids, steps=2, checkpoint=checkpoint, progress=False)
+    for model in (stored["model"], saved_again(stored["model"]), loaded, saved_again(loaded), resumed):
+        torch.testing.assert_close(model(ids), stored["eval"])
+    assert bw.export_onnx(loaded, ids, tmp_path / "model.onnx").integer_layers == 3
+    bw.calibrate(bw.prepare(loaded, ids, bw.Int8()), ids)
+    assert bw.export_onnx(loaded, ids, tmp_path / "model.onnx").integer_layers == 8
 
 
 def test_a_model_whose_ops_have_other_layers_now_keeps_its_ranges_and_its_outputs_names(tmp_path):

@@ -13,7 +13,7 @@ def is_dense(x: Tensor) -> bool:
     """Return whether x fills one block of memory, without gaps or overlaps."""
     if x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last):
         return True
-    return x.permute(sorted(range(x.dim()), key=x.stride, reverse=True)).is_contiguous()
+    return x.permute(_by_stride(x)).is_contiguous()
 
 
 def dense(x: Tensor) -> Tensor:
@@ -44,7 +44,15 @@ def memory_order(x: Tensor) -> list[int]:
         return list(range(x.dim()))
     if x.is_contiguous(memory_format=torch.channels_last):
         return [0, 2, 3, 1]
-    return sorted(range(x.dim()), key=x.stride, reverse=True)
+    return _by_stride(x)
+
+
+def _by_stride(x: Tensor) -> list[int]:
+    """Return the axes, longest stride first. Dynamo can compare symbolic strides, but `sorted` cannot."""
+    order: list[int] = []
+    for axis in range(x.dim()):
+        order.insert(len([other for other in order if x.stride(other) >= x.stride(axis)]), axis)
+    return order
 
 
 def swap_channels(weight: Tensor, groups: int) -> Tensor:
