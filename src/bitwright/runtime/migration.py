@@ -30,7 +30,8 @@ class Planned(Protocol):
 
 def follow_checkpoint(runtime: Planned, stored: dict[str, Tensor]) -> dict[str, Tensor]:
     """Return a checkpoint's observer keys as this model's plan has them, if they come from an earlier plan."""
-    if not (names := range_names(stored)) or names == set(runtime.observers.names):
+    had_float_embeddings = "settings" not in stored and bool(runtime.plan.embeddings)  # which have no ranges to show it
+    if not (names := range_names(stored)) or (names == set(runtime.observers.names) and not had_float_embeddings):
         return stored
     old = follow_earlier_plan(runtime, lambda plan: names == {each.name for each in plan.quantizers})
     if old is None or [each.name for each in old.quantizers] == runtime.observers.names:
