@@ -75,6 +75,7 @@ METHODS = {
     "float-replayed": InFloat,
     "nnie-replayed": partial(bitwright_qat, target=bw.NNIE(), cuda_graphs=True),
     "int8-replayed": partial(bitwright_qat, target=bw.Int8(), cuda_graphs=True),
+    "symmetric-replayed": partial(bitwright_qat, target=bw.Int8(symmetric=True), cuda_graphs=True),
     "float-compiled": compiled,
     "folded-compiled": lambda model, x: compiled(folded(model, x), x),
 }
