@@ -47,6 +47,17 @@ def passes(found):
     return is_whole and found.get("engine_to_simulation", 0) < found.get("float_to_simulation", 1)
 
 
+def check(name, engine, python, *files):
+    """Print a row for each run in the engine, and return how many failed."""
+    command, failures = [python, in_engine.__file__, engine, *files], 0
+    for variables in [{}, _WITHOUT_VNNI] if engine == "openvino" else [{}]:
+        done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables, check=False)
+        found = done.stderr[-2000:] if done.returncode else json.loads(done.stdout.splitlines()[-1])
+        failures += not (is_fine := not done.returncode and passes(found))
+        print_row(name + ", without VNNI" * bool(variables), "yes" if is_fine else "no", found)
+    return failures
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engine", choices=["openvino", "rknn", "qnn"])
@@ -58,17 +69,7 @@ def main():
     failures = 0
     for name in args.models:
         with tempfile.TemporaryDirectory() as folder:
-            command = [
-                args.python,
-                in_engine.__file__,
-                args.engine,
-                *convert(name, args.engine, args.data, Path(folder)),
-            ]
-            for variables in [{}, _WITHOUT_VNNI] if args.engine == "openvino" else [{}]:
-                done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables, check=False)
-                found = done.stderr[-2000:] if done.returncode else json.loads(done.stdout.splitlines()[-1])
-                failures += not (is_fine := not done.returncode and passes(found))
-                print_row(name + ", without VNNI" * bool(variables), "yes" if is_fine else "no", found)
+            failures += check(name, args.engine, args.python, *convert(name, args.engine, args.data, Path(folder)))
     sys.exit(int(failures > 0))
 
 

@@ -8,6 +8,7 @@ import itertools
 import logging
 import random
 import re
+import sys
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -22,6 +23,7 @@ from onnxruntime.quantization import quantize_dynamic
 
 import bitwright as bw
 
+from . import engines
 from .accuracy import CASES, divergence
 from .photos import evenly_spaced, find_photos, load_photos
 from .timing import describe, interleaved_seconds, print_row
@@ -110,14 +112,16 @@ def measure(name, attention, data, folder):
     bw.export_onnx(model, train[0], folder / "bitwright.onnx")
     runs = {method: session(folder / f"{method}.onnx") for method in ("float", "dynamic", "bitwright")}
     outputs = {method: list(map(run, val)) for method, run in runs.items()}
-    seconds = interleaved_seconds({key: partial(run, val[0]) for key, run in runs.items()}, torch.device("cpu"), 7, 2)
+    seconds = interleaved_seconds({key: partial(run, val[0]) for key, run in runs.items()}, torch.device("cpu"), 21, 2)
     for method in ("dynamic", "bitwright"):
         size = (folder / f"{method}.onnx").stat().st_size / 1e6
         found = figures(name, outputs[method], outputs["float"], val)
         print_row(name, attention, method, *found, f"{size:.1f}", f"{seconds['float'] / seconds[method]:.2f}")
-    if name == "dinov2":  # for benchmarks/in_engine.py
-        x = val[0]["pixel_values"]
+    if name == "dinov2":
+        bw.calibrate(bw.prepare(model, train[0], bw.Int8(engine="openvino")), train)
+        path, x = bw.export_onnx(model, train[0], folder / "openvino.onnx").path, val[0]["pixel_values"]
         np.savez(folder / "io.npz", input=x, simulated=model(x)[0], float=outputs["float"][0])
+        engines.check("dinov2 in OpenVINO", "openvino", sys.executable, path, folder / "io.npz")
 
 
 def main():
@@ -125,16 +129,14 @@ def main():
     parser.add_argument("data", type=Path)
     parser.add_argument("--models", nargs="+", choices=list(MODELS), default=list(MODELS))
     parser.add_argument("--attention", nargs="+", choices=["sdpa", "eager"], default=["sdpa", "eager"])
-    parser.add_argument("--keep", type=Path, help="a folder for the files")
     args = parser.parse_args()
     logging.disable(logging.WARNING)  # the peer's advice on every layer
     transformers.logging.disable_progress_bar()
     print(f"{describe(torch.device('cpu'))}, onnxruntime {onnxruntime.__version__}\n")
     print_row("Model", "Attention", "Method", "Tokens", "Whole inputs", "MB", "Speed-up", header=True)
     for name, attention in itertools.product(args.models, args.attention):
-        with tempfile.TemporaryDirectory() as scratch:
-            (folder := (args.keep or Path(scratch)) / f"{name}-{attention}").mkdir(parents=True, exist_ok=True)
-            measure(name, attention, args.data, folder)
+        with tempfile.TemporaryDirectory() as folder:
+            measure(name, attention, args.data, Path(folder))
 
 
 if __name__ == "__main__":

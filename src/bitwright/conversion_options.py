@@ -98,17 +98,12 @@ def _target(target: Target | str | None, options: dict[str, Any], trained: Targe
             owners = " or ".join(name for name, each in TARGETS.items() if key in _field_names(each))
             raise ArgumentError(f"--{key.replace('_', '-')} is only for --target {owners}. Leave it out.")
     chosen = replace(base, **options) if options and is_dataclass(base) else base
-    if trained is not None and chosen != trained and not _is_same_arithmetic(chosen, trained):
+    if trained is not None and not chosen.rounds_as(trained):
         raise ArgumentError(
             f"The weights were trained for {trained!r}, and the options ask for {chosen!r}. Leave the target's options "
             "out; or to change the target, give a checkpoint without its `bitwright.` keys."
         )
     return chosen
-
-
-def _is_same_arithmetic(a: Target, b: Target) -> bool:
-    """Return whether two targets differ only in the form of their files."""
-    return isinstance(a, Int8) and isinstance(b, Int8) and type(a) is type(b) and a.rounds_as(b)
 
 
 def _field_names(kind: type) -> set[str]:

@@ -81,7 +81,7 @@ class Tuner:
         if not has_saved_settings:
             self._spare_layers()
         self.plain_cost = price()
-        self.offer = ""
+        self.offer, self.is_exhausted = "", False  # whether a search has left nothing to widen
 
     def run(
         self,
@@ -129,7 +129,9 @@ class Tuner:
     @property
     def is_all_wide(self) -> bool:
         wide, plan = self.settings.target.high_precision(), runtime_of(self.network).plan
-        return wide is not None and all(each.format == wide.activation_format for each in plan.quantizers)
+        if wide is None:
+            return self.is_exhausted
+        return all(each.format == wide.activation_format for each in plan.quantizers)
 
     def _spare_layers(self) -> None:
         graph = runtime_of(self.network).plan.graph
@@ -264,6 +266,7 @@ class Tuner:
         for group, benefit in found.items():
             left[group - set(self.recipe.wide)] += benefit
         left = distributed.broadcast_object({group: each for group, each in left.items() if group})
+        self.is_exhausted = not left
         return [*self.recipe.wide, *fewest_modules(left, is_enough)] if left else []
 
     def forget_replaced(self) -> None:

@@ -29,8 +29,8 @@ def with_class_token(m, x):
 
 def network():
     parts = {"stem": unit(3, activation=nn.SiLU), "block": Block(), "up": nn.ConvTranspose2d(8, 6, 2, 2)}
-    head, token = nn.Sequential(nn.LayerNorm(6), nn.Linear(6, 4)), nn.Parameter(torch.randn(1, 1, 6))
-    return randomize_norms(Net(with_class_token, **parts, last=conv(6, 6), head=head, token=token)).eval()
+    head, token = nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 4)), nn.Parameter(torch.randn(1, 1, 16))
+    return randomize_norms(Net(with_class_token, **parts, last=conv(6, 16), head=head, token=token)).eval()
 
 
 def exported(folder, target, model=None, **options):

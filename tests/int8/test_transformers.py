@@ -1,7 +1,5 @@
 """Attention, masks, embeddings and residual streams, against the float model and onnxruntime."""
 
-import copy
-
 import onnx
 import pytest
 import torch
@@ -11,6 +9,7 @@ from torch import nn
 
 import bitwright as bw
 from bitwright.int8.session import Session
+from bitwright.tuning.mixed_precision import benefits_of_widening
 from tests.models import NOISE, Net, calibrated, conv, gradients, images, loss_of, relative_error
 from tests.qat import test_compile, test_fused
 
@@ -57,30 +56,45 @@ def attention_by_hand(masked):
     return Net(forward, **{name: nn.Linear(8, 8) for name in ("q", "k", "v", "out")})
 
 
-MASKINGS = {
-    "-1e4": lambda x, allowed: x + (1 - allowed) * -1e4,
-    "lowest": lambda x, allowed: x + (1 - allowed) * torch.finfo(x.dtype).min,
-    "filled": lambda x, allowed: x.masked_fill(allowed == 0, -torch.inf),
+def after_a_layer(function):
+    return lambda: Net(lambda m, x, mask: function(m.fc(x), mask), fc=nn.Linear(8, 6))
+
+
+MASKED = {
+    "attention": lambda: attention_by_hand(torch.add),
+    "policy": after_a_layer(lambda x, mask: (x + mask).softmax(-1)),
+    "graph attention": after_a_layer(lambda x, mask: F.leaky_relu(x + mask).softmax(-1)),
+    "maximum": after_a_layer(lambda x, mask: (x + mask).amax(-1)),
+    "gate": after_a_layer(lambda x, mask: (x + mask).sigmoid()),
 }
 
 
-@pytest.mark.parametrize("masking", MASKINGS)
-@pytest.mark.parametrize("kind", ["attention", "policy"])
-def test_a_mask_is_never_rounded(masking, kind):
-    policy = Net(lambda m, x, allowed: MASKINGS[masking](m.fc(x), allowed).softmax(-1), fc=nn.Linear(8, 6))
-    original = policy if kind == "policy" else attention_by_hand(MASKINGS[masking])
-    inputs = torch.randn(4, 6, 8), torch.ones(4, 6, 6).tril()
-    assert relative_error(calibrated(original, inputs, **INT8).eval()(*inputs), original(*inputs)) < 0.02
+@pytest.mark.parametrize("size", [1e4, torch.finfo().max, torch.inf])
+@pytest.mark.parametrize("kind", MASKED)
+def test_a_mask_is_never_rounded(kind, size):
+    original, inputs = MASKED[kind](), (torch.randn(4, 6, 8), torch.full((4, 6, 6), -size).triu(1))
+    model = calibrated(original, inputs, **INT8).eval()
+    assert relative_error(model(*inputs), original(*inputs)) < 0.02
+    assert min(row.low for row in bw.report(model).rows) > -10
 
 
-def test_a_mask_before_a_pool_is_kept_if_it_is_filled_in_and_else_named():
-    def pooled(masking):
-        return Net(lambda m, x, allowed: m.b(F.max_pool2d(masking(m.a(x), allowed), 16)), a=conv(3), b=conv())
+def pooled(masking):
+    return Net(
+        lambda m, x: m.b(F.max_pool2d(masking(m.a(x), torch.ones(8, 16, 16).tril() == 0), 16)), a=conv(3), b=conv()
+    )
 
-    inputs, original = (images(), torch.ones(4, 8, 16, 16).tril()), pooled(lambda x, y: x.masked_fill(y == 0, -1e9))
-    assert relative_error(calibrated(original, inputs, **INT8).eval()(*inputs), original(*inputs)) < 0.02
+
+def test_a_constant_mask_before_a_pool_is_kept_if_it_is_filled_in():
+    original, x = pooled(lambda x, hidden: x.masked_fill(hidden, -1e9)), images()
+    assert relative_error(calibrated(original, x, **INT8).eval()(x), original(x)) < 0.02
+
+
+@pytest.mark.parametrize("size", [1e3, torch.inf])
+def test_a_mask_that_the_graph_does_not_show_is_named(size):
+    original = pooled(lambda x, hidden: x + torch.where(hidden, -size, 0.0))
     with pytest.warns(bw.BitwrightWarning, match="If it holds a mask"):
-        calibrated(pooled(MASKINGS["-1e4"]), inputs, **INT8)
+        calibrated(original, images(), **INT8)
+    calibrated(original, images())  # NNIE has no float to offer
 
 
 def test_outliers_in_a_residual_stream_are_not_rounded():
@@ -144,7 +158,7 @@ def test_what_stays_float_is_reported():
     parts = {"attention": nn.MultiheadAttention(8, 2, add_bias_kv=True), "words": nn.Embedding(9, 8, max_norm=1.0)}
     model = Net(lambda m, ids: m.fc(m.attention(x := m.words(ids), x, x)[0]), **parts, fc=nn.Linear(8, 2))
     floats = dict(bw.report(bw.prepare(model, torch.ones(3, 2).long(), bw.Int8())).floats)
-    assert ("add_bias_kv" in floats["attention"], "words" in floats) == (True, True)
+    assert ("inside one op" in floats["attention"], "words" in floats) == (True, True)
 
 
 def encoder():
@@ -199,6 +213,51 @@ def test_a_length_that_the_model_fixes_stays_fixed_unless_it_was_asked_for(tmp_p
         bw.export_onnx(model, ids, path, dynamic_axes={"input": [1]})
 
 
+def test_a_branch_on_the_length_keeps_it_fixed(tmp_path):
+    def forward(m, ids):
+        x = m.words(ids)
+        return m.fc(x.flip(1) if ids.shape[1] > 16 else x)
+
+    model = calibrated(
+        Net(forward, words=nn.Embedding(9, 4), fc=nn.Linear(4, 2)), ids := torch.randint(9, (4, 6)), **INT8
+    )
+    assert bw.export_onnx(model, ids, tmp_path / "model.onnx").dynamic_axes == {"input": {0: "batch"}}
+
+
+def test_a_file_whose_outputs_have_other_shapes_at_other_sizes_is_refused(tmp_path):
+    model = Net(lambda m, x: F.avg_pool2d(m.a(x), 2) if x.shape[2] % 16 == 0 else m.a(x), a=conv(3))
+    with pytest.raises(bw.BitwrightError, match=r"At size \[1, 3, 16, 8\]"):
+        bw.export_onnx(
+            calibrated(model, x := images(2, 8), **INT8), x, tmp_path / "a.onnx", dynamic_axes={"input": [2]}
+        )
+
+
+def test_an_embedding_with_a_computed_table_stays_float():
+    class WithPrompts(nn.Embedding):
+        def forward(self, ids):
+            return F.embedding(ids, torch.cat([self.weight[:5], 2 * self.weight[5:]]))
+
+    original, ids = nn.Sequential(WithPrompts(9, 4), nn.Linear(4, 2)), torch.randint(9, (4, 6))
+    model = calibrated(original, ids, **INT8)
+    assert (torch.equal(model[0](ids), original[0](ids)), "0" in dict(bw.report(model).floats)) == (True, True)
+
+
+def test_attention_may_be_called_more_or_less_often_than_on_the_example():
+    def forward(m, x, count):
+        for _ in range(count):
+            x = x + m.attention(x, x, x)[0]
+        return m.fc(x)
+
+    original, x = Net(forward, attention=nn.MultiheadAttention(8, 2), fc=nn.Linear(8, 2)), torch.randn(5, 3, 8)
+    model = calibrated(original, (x, 2), **INT8).eval()
+    assert all(NOISE < relative_error(model(x, count), original(x, count)) < 0.1 for count in (1, 3))
+
+
+def test_any_one_layer_can_be_widened():
+    model = bw.prepare(nn.TransformerEncoderLayer(8, 2, 16).eval(), x := torch.randn(4, 4, 8), bw.Int8())
+    assert set(benefits_of_widening(model, [x])) == {frozenset([name]) for name in ("self_attn", "linear1", "linear2")}
+
+
 def test_nnie_leaves_attention_whole():
-    model = bw.prepare(copy.deepcopy(encoder()), images(2, 8))
-    assert not [row for row in bw.report(model).rows if "self_attn" in row.site]
+    floats = [label for label, _ in bw.report(bw.prepare(encoder(), images(2, 8))).floats if "self_attn" in label]
+    assert floats == ["layer.self_attn: multi_head_attention_forward", "layer.self_attn", "layer.self_attn.out_proj"]

@@ -11,10 +11,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
 
 import bitwright as bw
 from bitwright.cli import main
-from tests.models import assert_same_state, relative_error
+from tests.models import Net, assert_same_state, calibrated, relative_error
 from tests.released.models import CASES, PREPROCESS, OtherLayers, Transformer, frozen_norms, training_step
 
 FOLDER = Path(__file__).parents[1] / "data/released"
@@ -135,6 +137,33 @@ def test_a_transformer_computes_as_it_was_trained_until_it_is_prepared_again(tmp
     assert bw.export_onnx(loaded, ids, tmp_path / "model.onnx").integer_layers == 3
     bw.calibrate(bw.prepare(loaded, ids, bw.Int8()), ids)
     assert bw.export_onnx(loaded, ids, tmp_path / "model.onnx").integer_layers == 8
+
+
+def addmm_then_linear(m, x):
+    return F.linear(torch.addmm(m.bias, x, m.weight), m.weight)
+
+
+def test_a_composite_call_shifts_no_stored_name(target):
+    """The keys are those that version 0.1 wrote for this model."""
+    parts = {"weight": nn.Parameter(torch.randn(4, 4)), "bias": nn.Parameter(torch.randn(4))}
+    names = [":linear0:in0", ":linear0:out"][: 1 + (target == bw.Int8())]
+    stored = {f"bitwright.{name}": torch.tensor([-9.0, 9.0]) for name in names}
+    stored |= {"bitwright.version": torch.tensor(1), "bitwright.frozen": torch.tensor(0), **parts}
+    model, x = Net(addmm_then_linear, **parts), torch.randn(3, 4) / 4
+    expected = model(x)
+    bw.prepare(model, x).eval().load_state_dict(stored)
+    assert 0 < relative_error(model(x).clamp(-8, 8), expected.clamp(-8, 8)) < 0.1
+
+
+def test_an_embedding_that_was_trained_in_float_stays_so_when_it_is_saved_again():
+    ids, original = torch.randint(9, (4, 3)), nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 2))
+    stored = calibrated(original, ids, target=bw.Int8()).state_dict()
+    stored = {key: x for key, x in stored.items() if not key.endswith(("settings", "filled"))}  # as in version 1
+    for _ in range(2):
+        model = bw.prepare(copy.deepcopy(original), ids, bw.Int8())
+        model.load_state_dict(stored)
+        assert torch.equal(model[0](ids), original[0](ids))
+        stored = model.state_dict()
 
 
 def test_a_model_whose_ops_have_other_layers_now_keeps_its_ranges_and_its_outputs_names(tmp_path):

@@ -34,7 +34,7 @@ class Affine(Format):
     _: KW_ONLY
     symmetric: bool = False
     per: Granularity = "tensor"
-    full_range: bool = field(default=False, repr=False)  # resume files hold a hash of the repr
+    full_range: bool = field(default=False, repr=False)
 
     def __post_init__(self) -> None:
         if type(self.bits) is not int or self.bits not in (*range(2, 9), 16):
@@ -45,6 +45,12 @@ class Affine(Format):
             raise ArgumentError(f"symmetric must be True or False, not {self.symmetric!r}.")
         if self.full_range and not self.symmetric:
             raise ArgumentError("full_range is for signed codes. Pass symmetric=True with it.")
+
+    def __repr__(self) -> str:  # resume files hold a hash of it, so a later field's default stays unsaid
+        shown = (
+            f"bits={self.bits}, symmetric={self.symmetric}, per={self.per!r}" + ", full_range=True" * self.full_range
+        )
+        return f"{type(self).__qualname__}({shown})"
 
     def __str__(self) -> str:
         return f"{'int' if self.symmetric else 'uint'}{self.bits}" + (
@@ -145,7 +151,9 @@ class Affine(Format):
 
     def rescaled(self, qparams: Tensor, octaves: float) -> Tensor:
         scale = qparams[..., SCALE] * 2**octaves
-        return self.qparams(qparams[..., QMIN] * scale, qparams[..., QMAX] * scale)
+        return self.qparams(
+            (qparams[..., QMIN] + 1 if self.full_range else qparams[..., QMIN]) * scale, qparams[..., QMAX] * scale
+        )
 
     def anchored(self, levels: Tensor, qparams: Tensor) -> tuple[Tensor, Tensor]:
         if not self.symmetric or type(self) is not Affine:

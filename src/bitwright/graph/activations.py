@@ -81,7 +81,7 @@ def _with_own_paths(
         for path, module in places.items():
             vars(twin := copy.copy(module)).pop("forward", None)
             model.set_submodule(path, twin)
-        again = trace(model, example)
+        again = trace(model, example, spells_out=bool(graph.spelled_out()))
     finally:
         for path, module in places.items():
             model.set_submodule(path, module)

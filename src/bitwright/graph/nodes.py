@@ -1,6 +1,7 @@
 """One eval forward as a flat graph of the tensors that derive from the model's inputs."""
 
 import copy
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
@@ -94,6 +95,7 @@ class Graph:
     results: dict[str, list[Value]] = field(default_factory=dict)  # what each module that ran returned, by path
     calls: dict[tuple[str, str], int] = field(default_factory=dict)  # how many, by module path and kind
     unused_weights: dict[str, list[str]] = field(default_factory=dict)  # matrices that no layer read, by module path
+    lookups: dict[str, bool] = field(default_factory=dict)  # by path, whether its embeddings read its own `weight`
     constant_outputs: int = 0  # how many returned tensors do not derive from the inputs
     opaque_outputs: list[str] = field(default_factory=list)  # the classes of returned objects that hide tensors
     named: dict[str, Value] = field(default_factory=dict)  # by its name in the file that the model was read from
@@ -111,11 +113,25 @@ class Graph:
             vars(each).update(tree_map_only((Node, Value), lambda x: twins.get(x, x), fields))
         return graph
 
-    def hide_composites(self) -> None:
-        """Make the parts of composite calls unknown ops, as the whole calls would be."""
-        for node in self.nodes:
+    def spelled_out(self) -> frozenset[str]:
+        """Return the modules whose composite calls are recorded as their parts."""
+        return frozenset(node.module for node in self.nodes if node.part_of)
+
+    def without_composites(self) -> "Graph":
+        """Return a graph in which those parts are unknown ops, and take no call's number, as the whole would not."""
+        if not self.spelled_out():
+            return self
+        graph, parts = self.copy(), Counter[str]()
+        for node in graph.nodes:
             if node.part_of:
-                node.kind, node.name, node.positions, node.arguments = "other", node.part_of, [], {}
+                parts[node.module] += node.name.startswith("linear")
+                node.kind, node.name, node.part_of, node.positions, node.arguments = "other", node.part_of, "", [], {}
+                node.call = CallKey(node.module, "other", 0)
+            elif node.call.kind == "linear":
+                node.call = node.call._replace(number=node.call.number - parts[node.module])
+        counts = {key: count - parts[key[0]] * (key[1] == "linear") for key, count in self.calls.items()}
+        graph.calls = {key: count for key, count in counts.items() if count}
+        return graph
 
     def ancestors(self, nodes: Iterable[Node]) -> set[Node]:
         """Return these nodes and all that feed them."""

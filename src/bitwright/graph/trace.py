@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.weak import WeakIdKeyDictionary
@@ -58,14 +59,15 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def trace(model: nn.Module, example_inputs: Any, keep_values: bool = False) -> Graph:
+def trace(model: nn.Module, example_inputs: Any, keep_values: bool = False, spells_out: bool = False) -> Graph:
     """Return the graph of the float model, whether or not it is prepared.
 
     With `keep_values`, as for an export, nodes refer to the model's weights, and each value has a sample. Without,
-    the graph holds none of the model's memory, and so can be kept.
+    the graph holds none of the model's memory, and so can be kept. If it `spells_out`, composite calls are
+    recorded as their parts.
     """
     arguments = as_arguments(model, example_inputs)
-    recorder = _Recorder(model, keep_values)
+    recorder = _Recorder(model, keep_values, spells_out)
     with torch.inference_mode(False), torch.enable_grad(), evaluating(model), attached(model, recorder):
         arguments = tree_map_only(Tensor, lambda x: x.detach().clone(), arguments)
         recorder.graph.inputs = [recorder.track(x, None) for x in tensors_in(arguments)]
@@ -128,9 +130,9 @@ class _Memory:
 
 
 class _Recorder(Interceptor):
-    def __init__(self, model: nn.Module, keep_values: bool) -> None:
+    def __init__(self, model: nn.Module, keep_values: bool, spells_out: bool) -> None:
         super().__init__(self)
-        self.modules, self.keep_values = dict(model.named_modules()), keep_values
+        self.modules, self.keep_values, self.spells_out = dict(model.named_modules()), keep_values, spells_out
         self.graph = Graph()
         self.tracked = WeakIdKeyDictionary()  # tensor: (value, how often it had been written then)
         self.memories: dict[StorageWeakRef, _Memory] = defaultdict(_Memory)
@@ -214,7 +216,10 @@ class _Recorder(Interceptor):
     def intercept(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         if self.paused or function in METADATA or not tensors_in((args, kwargs)):
             return function(*args, **kwargs)
-        if function in COMPOSITES:
+        if function is F.embedding:  # with `max_norm` it changes its table
+            is_plain = args[1] is own_tensor(self.modules[self.path], "weight") and kwargs.get("max_norm") is None
+            self.graph.lookups[self.path] = self.graph.lookups.get(self.path, True) and is_plain
+        if self.spells_out and function in COMPOSITES:
             start = len(self.graph.nodes)
             result = COMPOSITES[function](self.run_part, *args, **kwargs)
             for node in self.graph.nodes[start:]:

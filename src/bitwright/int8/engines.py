@@ -1,8 +1,11 @@
 """What each engine needs: its settings, where it wants quantizers, and the form of its file."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from ..errors import ArgumentError
+from .tensorrt import broken_rules
 
 
 @dataclass(frozen=True)
@@ -12,6 +15,7 @@ class Engine:
     name: str
     title: str
     evidence: str  # what has been checked of its files
+    checker: Callable[[Any], list[str]] | None = None  # lists the rules that a ModelProto breaks
 
     # Settings.
     symmetric: bool = False  # whether it takes nothing else
@@ -75,6 +79,7 @@ _ALL = [
         "tensorrt",
         "TensorRT",
         "This file keeps its documented rules. None has been built or run.",
+        checker=broken_rules,
         symmetric=True,
         rounds_results=False,
         float_bias=True,

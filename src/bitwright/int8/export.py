@@ -25,7 +25,7 @@ from ..runtime.observers import StepQParams
 from ..runtime.prepared import Runtime, require_plain, runtime_of
 from .engines import ONNXRUNTIME, Engine
 from .marks import IntegerLayers, Marking, traced
-from .ports import BATCH, FreeAxes, Ports, ShapeError
+from .ports import FreeAxes, Ports, ShapeError
 from .verification import Verifier
 
 _NEWER_OPSET = 21  # it has 4-bit and 16-bit codes, and GELU as one op, which is faster
@@ -52,7 +52,7 @@ def write_onnx(model: nn.Module, example_inputs: Any, path: Path, engine: Engine
     _check(runtime, model, arguments, path)
     import onnx
 
-    graph = trace(model, arguments, keep_values=True)
+    graph = trace(model, arguments, keep_values=True, spells_out=bool(runtime.plan.spelled_out))
     settings = replace(runtime.settings, preprocess=None)  # which is no part of the file
     annotation = annotate(graph, modules_by_path(model), settings)
     notices = hidden_outputs(graph) + unlike_ranges(annotation)
@@ -71,9 +71,9 @@ def write_onnx(model: nn.Module, example_inputs: Any, path: Path, engine: Engine
         with staged(path.parent) as scratch:
             for axes in choices:
                 try:
-                    proto, lost = _built(model, arguments, engine, axes, names, layers)
+                    proto, bounds, lost = _built(model, arguments, engine, axes, names, layers)
                     onnx.save(proto, scratch / path.name, "protobuf")
-                    found = verifier.check(scratch / path.name, proto, engine, axes)
+                    found = verifier.check(scratch / path.name, proto, engine, axes, bounds)
                     break
                 except ShapeError:
                     if axes is choices[-1]:
@@ -81,7 +81,7 @@ def write_onnx(model: nn.Module, example_inputs: Any, path: Path, engine: Engine
             for notice in notices + lost + found.notices:
                 warnings.warn(notice, BitwrightWarning, stacklevel=4)
     free = {name: own for name, own in zip(names[0], axes, strict=True) if own}
-    return Export(path, found.error, *found.layer_counts, axes[0].get(0) == BATCH, free, engine.name)
+    return Export(path, found.error, *found.layer_counts, 0 in axes[0], free, engine.name)
 
 
 def _built(
@@ -91,8 +91,8 @@ def _built(
     axes: FreeAxes,
     names: tuple[list[str], list[str]],
     layers: IntegerLayers,
-) -> tuple[Any, list[str]]:
-    """Return the ModelProto, and what to warn of."""
+) -> tuple[Any, list[int], list[str]]:
+    """Return the ModelProto, the sizes just past those that the trace holds for, and what to warn of."""
     import onnx
 
     from .qdq import ActivationQParams, Table, marked_rows, write_qdq
@@ -102,7 +102,7 @@ def _built(
     widths = {fmt.bits for fmt in plan.formats} | {site.weights.format.bits for site in plan.sites if site.weights}
     has_gelu = engine is ONNXRUNTIME and plan.graph is not None and ("gelu" in {kind for _, kind in plan.graph.calls})
     with runtime.using(Marking(layers, list(plan.embeddings))):
-        proto = traced(model, arguments, axes, _NEWER_OPSET if has_gelu or widths & {2, 3, 4, 16} else OPSET)
+        proto, bounds = traced(model, arguments, axes, _NEWER_OPSET if has_gelu or widths & {2, 3, 4, 16} else OPSET)
     rename_ports(proto, *names)
     lost = _lost_marks(plan, marked_rows(proto))
     activations = [ActivationQParams.of(each.name, each.format, qparams.of(each), engine) for each in plan.quantizers]
@@ -112,7 +112,7 @@ def _built(
     onnx.helper.set_model_props(proto, {} if signature is None else dict(signature.metadata))
     if signature is not None and "imgsz" in signature.metadata and all(len(own) < 2 for own in axes):
         unname_free_axes(proto)  # Ultralytics' predictor takes a named batch axis to mean that the sides are free too
-    return proto, lost
+    return proto, bounds, lost
 
 
 def _check(runtime: Runtime, model: nn.Module, example_inputs: Any, path: Path) -> None:

@@ -12,11 +12,11 @@ from ..formats import Affine
 from ..graph.inputs import call_model, tensors_in
 from ..graph.nodes import CallKey
 from ..graph.ops import Call
-from ..io.onnx_export import cause_of, to_onnx
+from ..io.onnx_export import cause_of, to_onnx_with_bounds
 from ..plan.plan import Quantizer, Site, Weights
 from ..runtime.executors import Executor, LayerWeights
 from ..torch_internals import tree_map_only
-from .ports import BATCH, FreeAxes, ShapeError, with_batch
+from .ports import FreeAxes, ShapeError, with_batch
 
 DOMAIN = "bitwright"
 ACTIVATION, WEIGHT, BIAS, EMBEDDING = "Activation", "Weight", "Bias", "Embedding"  # each has the attribute `index`
@@ -145,11 +145,11 @@ class _Flat(nn.Module):
         return tensors_in(call_model(self.model, self.fill(iter(tensors))))
 
 
-def traced(model: nn.Module, arguments: tuple[Any, ...], axes: FreeAxes, opset: int) -> Any:
-    """Return the ONNX model, with its marks."""
+def traced(model: nn.Module, arguments: tuple[Any, ...], axes: FreeAxes, opset: int) -> tuple[Any, list[int]]:
+    """Return the ONNX model, with its marks, and the sizes just past those for which it holds."""
     examples = with_batch(tensors_in(arguments), axes, 2)  # the tracer takes a length of 1 for fixed
     try:
-        proto = to_onnx(_Flat(model, arguments), examples, [own or None for own in axes], opset)
+        proto, bounds = to_onnx_with_bounds(_Flat(model, arguments), examples, [own or None for own in axes], opset)
     except torch.onnx.OnnxExporterError as error:
         cure = f"If the model takes only one size, {FIX_SHAPES} " if any(axes) else ""
         raise ShapeError(
@@ -159,8 +159,8 @@ def traced(model: nn.Module, arguments: tuple[Any, ...], axes: FreeAxes, opset: 
     for port, own in zip(proto.graph.input, axes, strict=True):
         for axis, name in own.items():
             # A batch axis was only guessed for the other inputs.
-            if not port.type.tensor_type.shape.dim[axis].dim_param and (name != BATCH or own is axes[0]):
+            if not port.type.tensor_type.shape.dim[axis].dim_param and (axis or own is axes[0]):
                 raise ShapeError(
                     f"The model fixes the size of {name!r}, so nothing was written. To keep it, {FIX_SHAPES}"
                 )
-    return proto
+    return proto, bounds

@@ -14,7 +14,8 @@ from .engines import Engine
 
 DynamicAxes = Mapping[str, Mapping[int, str] | Sequence[int]]
 FreeAxes = list[dict[int, str]]  # for each input, the names of its free axes
-BATCH, _LENGTH = "batch", "length"
+_BATCH, _LENGTH = "batch", "length"
+_MAX_TRIED = 1 << 22  # values in the inputs
 
 
 class ShapeError(ExportError):
@@ -52,11 +53,11 @@ class Ports:
     def choices(self, tensors: list[Tensor], names: tuple[list[str], list[str]], has_tokens: bool) -> list[FreeAxes]:
         """Return the free axes to try in turn. A length that nobody asked to be free need not be."""
         frees_batch = self.dynamic_batch and not self.engine.fixed_shapes
-        axes = [{0: BATCH} if frees_batch and _is_batched(x, tensors) else {} for x in tensors]
+        axes = [{0: _BATCH} if frees_batch and _is_batched(x, tensors) else {} for x in tensors]
         for name, given in (self.dynamic_axes or {}).items():
             if name in names[0]:
                 place = names[0].index(name)
-                axes[place] = _named_axes(name, given, tensors[place]) | axes[place]
+                axes[place] = axes[place] | _named_axes(name, given, tensors[place])
             elif name not in names[1]:  # an output's axes follow from the inputs'
                 raise ArgumentError(f"dynamic_axes names {name!r}. Give one of the inputs: {', '.join(names[0])}.")
         tokens = list(dict.fromkeys(x.shape for x in tensors if x.dim() == 2 and not x.is_floating_point()))
@@ -93,18 +94,20 @@ def _is_batched(x: Tensor, tensors: list[Tensor]) -> bool:
 
 def with_batch(tensors: list[Tensor], axes: FreeAxes, count: int) -> list[Tensor]:
     pairs = zip(tensors, axes, strict=True)
-    return [torch.cat([x[:1]] * count) if own.get(0) == BATCH else x.clone() for x, own in pairs]
+    return [torch.cat([x[:1]] * count) if 0 in own and _is_batched(x, tensors) else x.clone() for x, own in pairs]
 
 
-def other_sizes(tensors: list[Tensor], axes: FreeAxes) -> Iterator[list[Tensor]]:
-    """Yield the inputs with another batch size, and with their other free axes cut to half and repeated."""
-    if any(own.get(0) == BATCH for own in axes):
-        yield with_batch(tensors, axes, 3 if len(tensors[0]) == 1 else 1)
-    others = [[axis for axis, name in own.items() if (axis, name) != (0, BATCH)] for own in axes]
-    for factor in (0.5, 2) if any(others) else ():
-        resized = with_batch(tensors, axes, 2)
+def other_sizes(tensors: list[Tensor], axes: FreeAxes, bounds: list[int]) -> Iterator[list[Tensor]]:
+    """Yield the inputs with their free axes, other than the batch, halved, doubled and of each of these sizes."""
+    others = [
+        [axis for axis in own if axis or not _is_batched(x, tensors)] for x, own in zip(tensors, axes, strict=True)
+    ]
+    for factor, bound in [(0.5, 0), (2, 0), *((0, each) for each in bounds)] if any(others) else ():
+        resized = with_batch(tensors, axes, 1)
         for place, own in enumerate(others):
             for axis in own:
                 x = resized[place]
-                resized[place] = torch.cat([x, x], axis).narrow(axis, 0, max(int(factor * x.shape[axis]), 1))
-        yield resized
+                size = bound or max(int(factor * x.shape[axis]), 1)
+                resized[place] = x.index_select(axis, torch.arange(size, device=x.device) % x.shape[axis])
+        if sum(x.numel() for x in resized) <= max(_MAX_TRIED, 4 * sum(x.numel() for x in tensors)):
+            yield resized

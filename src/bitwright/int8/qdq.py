@@ -67,7 +67,7 @@ def write_qdq(
             node.resize_inputs(0)  # it reads the activation only to get through the exporter
     passes.LiftConstantsToInitializersPass(size_limit=0)(edited)
     passes.RemoveUnusedNodesPass()(edited)
-    suit_engine(edited, engine, [each[1:3] for each in activations])
+    suit_engine(edited, engine, [(each.scale, each.zero_point) for each in activations])
     for mark in [node for node in graph if node.domain == DOMAIN]:
         if mark.op_type == ACTIVATION:
             nodes = _activation_nodes(graph, mark, activations[index_of(mark)], engine)
@@ -109,7 +109,10 @@ def _quantizer(graph: ir.Graph, source: ir.Value, qparams: ActivationQParams, re
     """Build a QuantizeLinear and a DequantizeLinear, with a Clip between them unless all codes are used."""
     scale = initializer(graph, f"{qparams.name}/scale", qparams.scale, np.float32)
     zero_point = initializer(graph, f"{qparams.name}/zero_point", qparams.zero_point, qparams.dtype)
-    nodes, limits = [new_node("QuantizeLinear", [source, scale, zero_point], f"{result}/codes")], qparams[3:5]
+    nodes, limits = (
+        [new_node("QuantizeLinear", [source, scale, zero_point], f"{result}/codes")],
+        (qparams.qmin, qparams.qmax),
+    )
     if limits != (np.iinfo(qparams.dtype).min, np.iinfo(qparams.dtype).max):
         ends = [initializer(graph, f"{qparams.dtype}_code{each}", each, qparams.dtype) for each in limits]
         nodes.append(new_node("Clip", [nodes[0].outputs[0], *ends], f"{result}/clipped"))

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from ..errors import ArgumentError, require
-from ..formats import Affine
+from ..formats import Affine, Format
 from ..formats.base import Granularity
 from ..graph.inputs import Inputs, tensors_in
 from ..graph.nodes import Graph, Node
@@ -21,9 +21,11 @@ from ..graph.ultralytics_models import deployed
 from ..io.files import MIB, PathLike, read_bytes
 from ..io.ownership import file_claim, is_ours, typed_path
 from ..io.staging import claimed
+from ..plan.builder import build_plan
+from ..plan.plan import Plan
 from ..plan.target import CannotRun, QuantSpec, Rewrite, Target
 from ..runtime.batches import split_batch
-from ..runtime.prepared import runtime_of, unwrapped
+from ..runtime.prepared import Runtime, runtime_of, unwrapped
 from .engines import ONNXRUNTIME, Engine, engine_named
 from .export import Export, write_onnx
 from .ports import DynamicAxes, Ports, ShapeError
@@ -71,7 +73,7 @@ class Int8(Target):
             raise ArgumentError(f"weight_bits must be from 4 to 8, not {self.weight_bits!r}.")
         if type(self.activation_bits) is not int or self.activation_bits not in (8, 16):
             raise ArgumentError(f"activation_bits must be 8 or 16, not {self.activation_bits!r}.")
-        engine = self.record
+        engine = self.engine_spec
         if self.weight_bits == 4 and not engine.has_int4:
             raise ArgumentError(f"{engine.title} takes no file with 4-bit weights. Leave out weight_bits.")
         if self.activation_bits == 16 and not engine.has_int16:
@@ -88,22 +90,26 @@ class Int8(Target):
         return f"{type(self).__name__}({shown})"
 
     @property
-    def record(self) -> Engine:
+    def engine_spec(self) -> Engine:
         return engine_named(self.engine)
 
     @property
     def activation_format(self) -> Affine:
-        is_signed = self.symmetric or self.record.symmetric
+        is_signed = self.symmetric or self.engine_spec.symmetric
         return Affine(7 if self.reduce_range else self.activation_bits, symmetric=is_signed, full_range=is_signed)
 
     @property
     def weight_format(self) -> Affine:
-        return Affine(min(self.weight_bits, self.record.max_weight_bits), symmetric=True, per=self.per)
+        return Affine(min(self.weight_bits, self.engine_spec.max_weight_bits), symmetric=True, per=self.per)
+
+    @property
+    def embedding_format(self) -> Affine:
+        return Affine(8, symmetric=True, per="channel")
 
     def weight_format_of(self, node: Node) -> Affine:
         """No axis of a grouped transposed convolution's weight is its outputs, so its scales need a Reshape."""
         needs_reshape = node.kind == "deconv" and node.arguments["groups"] > 1
-        is_refused = needs_reshape and self.record is not ONNXRUNTIME
+        is_refused = needs_reshape and self.engine_spec is not ONNXRUNTIME
         return replace(self.weight_format, per="tensor") if is_refused else self.weight_format
 
     def within(self, model_target: Target) -> "Int8":
@@ -113,9 +119,11 @@ class Int8(Target):
             raise ArgumentError(f"An override is for {self.engine}, and the model for {model_target.engine}. Give one.")
         return self if self.engine == model_target.engine else replace(self, engine=model_target.engine)
 
-    def rounds_as(self, other: "Int8") -> bool:
-        """Return whether the two have the same formats, in the same places."""
-        mine, theirs = ((x.activation_format, x.weight_format, x.record.rounds_results) for x in (self, other))
+    def rounds_as(self, other: Target) -> bool:
+        """The form of the file may differ."""
+        if not isinstance(other, Int8) or type(other) is not type(self):
+            return False
+        mine, theirs = ((x.activation_format, x.weight_format, x.engine_spec.rounds_results) for x in (self, other))
         return mine == theirs
 
     def high_precision(self) -> "Int8 | None":
@@ -123,11 +131,11 @@ class Int8(Target):
 
     @property
     def widens_to_float(self) -> bool:
-        return not self.record.has_int16
+        return not self.engine_spec.has_int16
 
     @property
     def has_float_results(self) -> bool:
-        return self.record.float_results
+        return self.engine_spec.float_results
 
     def spared_layers(self, graph: Graph) -> "tuple[list[str], Int8] | None":
         """Four bits cost these most, and save least."""
@@ -147,12 +155,12 @@ class Int8(Target):
         if node.name == "dropout":  # in training it scales the levels
             return QuantSpec("pass")
         if op.weighted:
-            return QuantSpec("own", "own" if self.record.rounds_results else "open")
+            return QuantSpec("own", "own" if self.engine_spec.rounds_results else "open")
         if op.clamps:  # an engine clamps while it requantizes
             return QuantSpec()
         if node.kind == "rescaled":
             return QuantSpec(note="equalized: computed exactly from its rounded input, as the plain activation is")
-        if not (self.record.rounds_results or op.view or op.pool or node.kind == "add"):
+        if not (self.engine_spec.rounds_results or op.view or op.pool or node.kind == "add"):
             return _BY_ENGINE
         if op.derivative is not None:
             return QuantSpec("own", rewrite=Rewrite.as_table(op))
@@ -179,7 +187,7 @@ class Int8(Target):
         inputs = [x.to(tensors_in(example)[0].device) for x in tensors_in(calibration[0] if calibration else example)]
         inputs = as_file_takes(inputs, signature_of(model))
         write = partial(export_onnx, model, path=folder / f"{name}.onnx", keep_names=keep_names)
-        if any_batch and not (fixed_batch or self.record.fixed_shapes):
+        if any_batch and not (fixed_batch or self.engine_spec.fixed_shapes):
             try:
                 return write(split_batch(tuple(inputs), _VERIFIED_IMAGES)[0])
             except ShapeError:  # if the batch was not the cause after all, it is raised again
@@ -192,7 +200,10 @@ class Int8(Target):
         return ExportRunner(export, model)
 
     def describe_export(self, export: Export, device: torch.device) -> str:
-        counts, engine = f"{export.integer_layers} weighted layers in integers and {export.float_layers}", self.record
+        counts, engine = (
+            f"{export.integer_layers} weighted layers in integers and {export.float_layers}",
+            self.engine_spec,
+        )
         lines = [f"onnxruntime runs {counts} in float."]
         if engine is not ONNXRUNTIME:
             lines = [f"The file is for {engine.title}. {engine.evidence}", f"It has {counts} in float."]
@@ -247,20 +258,31 @@ def export_onnx(
         raise ArgumentError(
             f"The model was prepared for {target!r}. Use its exporter (export_nnie for NNIE), or prepare it for Int8()."
         )
-    path, record = typed_path(path), target.record if engine is None else engine_named(engine)
-    for each in filter(None, (target, *runtime_of(model).settings.overrides.values())):
-        _check_suits(each.within(target), record)
+    path, record = typed_path(path), target.engine_spec if engine is None else engine_named(engine)
+    if record is not target.engine_spec:
+        _check_suits(runtime_of(model), record)
     ports = Ports(record, dynamic_batch, dynamic_axes, input_names, output_names, keep_names)
     with claimed(file_claim(path, _is_export, "an export", "another file name")), deployed(model):
         return write_onnx(unwrapped(model), example_inputs, path, record, ports)
 
 
-def _check_suits(target: Target, engine: Engine) -> None:
-    assert isinstance(target, Int8)
-    other = target if target.record is engine else replace(target, engine=engine.name)
-    if (other.activation_format, other.weight_format) != (target.activation_format, target.weight_format):
-        raise ArgumentError(
-            f"The model has {target.activation_format} activations and {target.weight_format} weights, and for "
-            f"{engine.title} it would have {other.activation_format} and {other.weight_format}. Prepare it with "
-            f"Int8(engine={engine.name!r}), and calibrate it again."
-        )
+def _check_suits(runtime: Runtime, engine: Engine) -> None:
+    """Plan the model for the engine, and refuse if that has a rounding which the model lacks."""
+
+    def moved(target: Target | None) -> Any:
+        return replace(target, engine=engine.name) if isinstance(target, Int8) else target
+
+    def roundings(plan: Plan) -> list[tuple[str, Format]]:
+        weights = [(f"the weights of {site.label}", site.weights.format) for site in plan.sites if site.weights]
+        return weights + [(each.name, each.format) for each in plan.quantizers]
+
+    cure, settings = f"Prepare it with Int8(engine={engine.name!r}), and calibrate it again.", runtime.settings
+    if runtime.plan.graph is None:
+        raise ArgumentError(f"The model was pickled by version 0.1, which knew no engines. {cure}")
+    overrides = {glob: moved(each) for glob, each in settings.overrides.items()}
+    needed = build_plan(
+        runtime.plan.graph, runtime.modules, replace(settings, target=moved(settings.target), overrides=overrides)
+    )
+    present = set(roundings(runtime.plan))
+    for name, fmt in (each for each in roundings(needed) if each not in present):
+        raise ArgumentError(f"{engine.title} needs {fmt} for {name}, which the model does not have. {cure}")

@@ -15,7 +15,6 @@ from ..torch_internals import tree_map_only
 from .engines import ONNXRUNTIME, Engine
 from .marks import FIX_SHAPES
 from .ports import FreeAxes, ShapeError, other_sizes, with_batch
-from .tensorrt import broken_rules
 
 # One code that rounds the other way changes later roundings, so a right file can differ by as much as rounding does.
 _MAX_ERROR, _MAX_ERROR_RATIO = 0.02, 2.0
@@ -39,13 +38,13 @@ class Verifier:
         self.model, self.arguments, self.chaotic = model, arguments, chaotic
         self.expected, self.exact = self._rounded_and_exact(arguments, qparams, callbacks)
 
-    def check(self, path: Path, proto: Any, engine: Engine, axes: FreeAxes) -> Findings:
+    def check(self, path: Path, proto: Any, engine: Engine, axes: FreeAxes, bounds: list[int]) -> Findings:
         import onnx
 
         from .session import Session
 
-        if engine.name == "tensorrt" and (broken := broken_rules(proto)):
-            raise ExportError(f"TensorRT would refuse the file, so nothing was written: {broken[0]}.")
+        if engine.checker is not None and (broken := engine.checker(proto)):
+            raise ExportError(f"{engine.title} would refuse the file, so nothing was written: {broken[0]}.")
         tensors, fuses = tensors_in(self.arguments), engine is ONNXRUNTIME
         try:
             onnx.checker.check_model(proto)
@@ -57,8 +56,11 @@ class Verifier:
         except Exception as error:  # onnxruntime's errors have no common base
             raise ShapeError(f"onnxruntime cannot run the exported model, so nothing was written: {error}") from error
         errors = _errors(got, self.expected, self.exact, self.chaotic)
-        for resized in other_sizes(tensors, axes):
-            self._check_size(session, resized)
+        if 0 in axes[0]:
+            count = 3 if len(tensors[0]) == 1 else 1
+            self._check_size(session, with_batch(tensors, axes, count), f"batch size {count}", False)
+        for resized in other_sizes(tensors, axes, bounds):
+            self._check_size(session, resized, f"size {list(resized[0].shape)}", len(errors) == len(got))
         counts = session.layer_counts() if fuses else _layers_in_file(proto)
         notices = _doubts(errors, len(got)) + _saturation(by_default, got) + self._slow_layers(counts[0]) * fuses
         return Findings(max(errors, default=None), counts, notices)
@@ -73,7 +75,7 @@ class Verifier:
             with runtime.quantization(False):
                 return rounded, tensors_in(call_on_copy(self.model, arguments))
 
-    def _check_size(self, session: Any, tensors: list[Tensor]) -> None:
+    def _check_size(self, session: Any, tensors: list[Tensor], size: str, checks_shapes: bool) -> None:
         """Refuse a file that follows the model at only some sizes, since the tracer takes one branch."""
         remaining = iter(tensors)
         arguments = tree_map_only(Tensor, lambda _: next(remaining), self.arguments)
@@ -83,18 +85,14 @@ class Verifier:
             return  # the model itself does not take this size
         except PlanError:
             expected = [], []
+        message = f"At {size} the file does not follow the model, so nothing was written. Instead, {FIX_SHAPES}"
         try:
-            _errors(session(tensors), *expected, self.chaotic)
+            _errors(got := session(tensors), *expected, self.chaotic)
         except Exception as error:  # onnxruntime's errors have no common base
-            first = tensors[0]
-            size = (
-                f"batch size {len(first)}"
-                if first.shape[1:] == tensors_in(self.arguments)[0].shape[1:]
-                else f"size {list(first.shape)}"
-            )
-            raise ShapeError(
-                f"At {size} the file does not follow the model, so nothing was written. Instead, {FIX_SHAPES}"
-            ) from error
+            raise ShapeError(message) from error
+        for index, (a, b, c) in enumerate(zip(got, *expected, strict=True)):
+            if checks_shapes and a.shape != b.shape == c.shape and index not in self.chaotic:
+                raise ShapeError(message)
 
     def _slow_layers(self, in_integers: int) -> list[str]:
         """Layers with 16-bit inputs are known to run in float."""

@@ -16,10 +16,18 @@ from ..graph.ops import OPS_BY_FUNCTION, Call
 from .embedded import restore_parts
 
 OPSET = 18
+_MAX_BOUND = 4097  # a larger size would take too long to try
 
 
-def to_onnx(model: nn.Module, examples: list[Tensor], axes: Sequence[Any] = (), opset: int = OPSET) -> Any:
+def to_onnx(model: nn.Module, examples: list[Tensor], axes: Sequence[Any] = ()) -> Any:
     """Return the ModelProto of a module that takes a list of tensors and gives one. `axes` has each one's free axes."""
+    return to_onnx_with_bounds(model, examples, axes, OPSET)[0]
+
+
+def to_onnx_with_bounds(
+    model: nn.Module, examples: list[Tensor], axes: Sequence[Any], opset: int
+) -> tuple[Any, list[int]]:
+    """Also return the sizes just past the ranges for which the trace holds. There the model fails, or branches."""
     with _quiet():
         shapes = (list(axes),) if any(axes) else None
         program = torch.onnx.export(
@@ -27,7 +35,9 @@ def to_onnx(model: nn.Module, examples: list[Tensor], axes: Sequence[Any] = (), 
         )
         assert program is not None
         restore_parts(proto := program.model_proto)
-    return proto
+    ranges = program.exported_program.range_constraints.values() if program.exported_program else ()
+    past = [size for each in ranges for size in (each.lower - 1, each.upper + 1) if 1 < size <= _MAX_BOUND]
+    return proto, sorted({int(size) for size in past if size == int(size)})
 
 
 def cause_of(error: Exception) -> str:

@@ -17,7 +17,7 @@ from .branches import merge_branches
 from .folding import Fold, FoldStep, find_folds
 from .settings import Settings, override_for
 from .target import QuantSpec, Target
-from .transformers import embedding_formats, keep_streams_float
+from .transformers import keep_streams_float
 
 MAX_DECODING_WEIGHTS = 64
 AFTER_UNSUPPORTED = "it comes after an op that the chip cannot run"
@@ -106,8 +106,6 @@ def modules_by_path(model: nn.Module) -> dict[str, nn.Module]:
 def annotate(graph: Graph, modules: dict[str, nn.Module], settings: Settings) -> Annotation:
     """The target's patterns are joined in the graph itself."""
     by_path = targets_by_path(modules, settings)
-    if not settings.takes_transformers:
-        graph.hide_composites()
     on_chip = _cannot_leave_chip(graph, settings)
     _join(graph, modules, settings, by_path, on_chip)
     targets = {node: by_path[node.module] for node in graph.nodes}
@@ -150,7 +148,11 @@ def annotate(graph: Graph, modules: dict[str, nn.Module], settings: Settings) ->
                 found.unfold(node, "the layer before it runs in float")
     if settings.takes_transformers:
         found.specs |= keep_streams_float(graph, found.specs, settings.target)
-        found.embeddings = embedding_formats(graph, modules, by_path)
+        found.embeddings = {
+            path: fmt
+            for path, is_plain in graph.lookups.items()
+            if is_plain and (own := by_path[path]) is not None and (fmt := own.embedding_format) is not None
+        }
     found.joins = _resolve_joined(found.specs, targets)
     found.unrounded = _resolve_if_read(found.specs)
     for value, factors in found.input_scales.items():

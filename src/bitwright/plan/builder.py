@@ -21,6 +21,7 @@ def build_plan(
     graph: Graph, modules: dict[str, nn.Module], settings: Settings, rounds_scaled_inputs: bool = False
 ) -> Plan:
     """Plan a model from its graph and its modules by path, without running it. Neither is changed."""
+    graph = graph if settings.takes_transformers else graph.without_composites()
     traced, graph = graph, graph.copy()  # the plan keeps the trace as it was, to plan from again
     outputs = graph.results_of(settings.outputs) if settings.outputs else graph.outputs
     annotation = annotate(graph, modules, settings)
@@ -45,7 +46,7 @@ def build_plan(
         floats=(*builder.floats, *_unused_weights(annotation, weighted_modules.union(embeddings))),
         notes=(*((path, f"its table is stored as {fmt}") for path, fmt in embeddings.items()), *builder.notes),
         embeddings=embeddings,
-        spells_out=any(node.part_of for node in graph.nodes),
+        spelled_out=graph.spelled_out(),
         weighted_modules=weighted_modules,
         frozen_norms=_frozen_norms(annotation),
     )
@@ -150,6 +151,8 @@ class _Builder:
             self.sites[annotation.folded_into[node]].index if annotation.is_folded(node) else None,
             output,
             (node.keeps_view and node.op.aliases) or node in annotation.unrounded,
+            spec.output == "own",
+            bool(node.part_of),
         )
 
     def _new_quantizer(self, name: str, fmt: Format, value: Value | None = None, is_input: bool = False) -> Quantizer:
@@ -259,6 +262,6 @@ def _unused_weights(annotation: Annotation, weighted_modules: frozenset[str]) ->
         if names and path not in weighted_modules and "parametrizations" not in path.split("."):
             reason = f"no convolution or Linear used these weights ({', '.join(names)}) in the example's eval forward"
             if path in attention:
-                reason = "with add_bias_kv or add_zero_attn, nn.MultiheadAttention runs as one op"
+                reason = "nn.MultiheadAttention runs its projections inside one op. Use Linear layers to quantize them"
             found.append((path or "(model)", reason))
     return found

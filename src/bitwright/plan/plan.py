@@ -55,6 +55,8 @@ class Site:
     output: Quantizer | None = None  # set if the chip rounds the result, and no reader does that for it
     # It runs on unrounded inputs, as a view that is written through must. Checkpoints still hold their ranges.
     only_observes: bool = False
+    rounds_result: bool = False  # even where a reader does that for it
+    is_part: bool = False  # of a composite call
 
     @property
     def module(self) -> str:
@@ -91,6 +93,7 @@ class CallGroup:
     op: OpSpec
     sites: tuple[Site | None, ...]  # None for a call that stays as it is
     required: int  # how many must be made; those after the last weights may belong to eval mode alone
+    cycles: bool  # whether they may be made any number of times, and take the sites in turn
 
 
 class Link(IntEnum):
@@ -138,8 +141,8 @@ class Plan:
     floats: tuple[tuple[str, str], ...]  # what stays float, and why
     notes: tuple[tuple[str, str], ...]  # what the chip runs in another form
     weighted_modules: frozenset[str]  # all that made a weighted call, planned or not
-    embeddings: Mapping[str, Format]  # by path, the nn.Embedding modules whose rows are rounded
-    spells_out: bool  # whether its calls are counted with the parts of composite calls
+    embeddings: Mapping[str, Format]  # by path, the modules whose rows are rounded
+    spelled_out: frozenset[str]  # the modules whose composite calls are planned as their parts
 
     # Indexes for the forward, which `make_plan` derives.
     groups: tuple[CallGroup, ...]
@@ -179,7 +182,10 @@ def make_plan(
     for (module, kind), own in by_key.items():
         required = max((number + 1 for number, site in own.items() if site.index <= last_weighted), default=0)
         in_order = tuple(map(own.get, range(call_counts[module, kind])))
-        groups.append(CallGroup(len(groups), module, next(iter(own.values())).op, in_order, required))
+        cycles = all(site is not None and site.is_part for site in in_order)  # version 0.1 allowed that of attention
+        groups.append(
+            CallGroup(len(groups), module, next(iter(own.values())).op, in_order, required * (not cycles), cycles)
+        )
         by_module.setdefault(module, {})[kind] = groups[-1]
     known = set(known_modules)
     return Plan(
@@ -190,7 +196,7 @@ def make_plan(
         single_calls={each.module: each for each in groups if each.module in known and all(map(_skips, each.sites))},
         frozen_norms=rest.pop("frozen_norms", {}),
         embeddings=rest.pop("embeddings", {}),
-        spells_out=rest.pop("spells_out", False),
+        spelled_out=rest.pop("spelled_out", frozenset()),
         last_weighted=last_weighted,
         readers=tuple(readers),
         is_saved=tuple(is_saved),

@@ -75,6 +75,7 @@ class SavedSettings:
     preprocess: list[dict[str, Any] | None]  # by input; empty if none was given
     outputs: list[str]
     input_shape: list[int]  # of the example's first tensor, without the batch; empty if unknown
+    knows_transformers: bool = True  # as in `Settings`. No range shows that an embedding was float
 
     @staticmethod
     def of(settings: Settings, input_shape: Iterable[int]) -> "SavedSettings":
@@ -100,7 +101,7 @@ class SavedSettings:
         """Return None if the tensor is damaged."""
         try:
             data = json.loads(bytes(x.detach().float().round().int().tolist()))
-            saved = SavedSettings(**{each.name: data[each.name] for each in fields(SavedSettings)})
+            saved = SavedSettings(**{each.name: data[each.name] for each in fields(SavedSettings) if each.name in data})
             saved.steps(), _shown(saved.target), _shown_overrides(saved.overrides)
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
             return None

@@ -135,6 +135,11 @@ class Target(ABC):
     @abstractmethod
     def weight_format(self) -> Format: ...
 
+    @property
+    def embedding_format(self) -> Format | None:
+        """The format of an embedding's table, with qparams for each row. None leaves it float."""
+        return None
+
     def weight_format_of(self, node: Node) -> Format:
         """Return the format of one layer's weights."""
         return self.weight_format
@@ -182,6 +187,10 @@ class Target(ABC):
     def spared_layers(self, graph: Graph) -> "tuple[list[str], Target] | None":
         """Return the modules to which `convert` gives wider weights than this target has, and the target for those."""
         return None
+
+    def rounds_as(self, other: "Target") -> bool:
+        """Return whether weights that were trained for the other suit this one."""
+        return self == other
 
     def within(self, model_target: "Target") -> "Target":
         """Return this override, with whatever it must share with the whole model's target."""

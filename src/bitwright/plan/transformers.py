@@ -1,4 +1,4 @@
-"""Where a transformer is rounded: at the inputs of its Linear layers, and in its embeddings.
+"""Where a transformer is rounded: at the inputs of its Linear layers.
 
 Norms and attention run in float anyway. A residual stream has outliers hundreds of times its other values, and a
 mask is larger still, so one range cannot serve them. All that is connected to those, up to the next layer, stays float.
@@ -7,9 +7,6 @@ mask is larger still, so one range cannot serve them. All that is connected to t
 from collections.abc import Mapping
 from dataclasses import replace
 
-from torch import nn
-
-from ..formats import Affine, Format
 from ..graph.nodes import Graph, Node, Value
 from ..graph.ops import Arguments, per_axis
 from .target import QuantSpec, Target
@@ -19,7 +16,6 @@ _TRANSFORMER_OPS = ("layer_norm", "rms_norm", "scaled_dot_product_attention", "a
 _PRODUCTS = ("matmul", "bmm", "baddbmm", "einsum")
 _MASKINGS = ("masked_fill", "where")
 _SUMS = ("add", "sub", "rsub")
-_EMBEDDING = Affine(8, symmetric=True, per="channel")
 
 
 def keep_streams_float(graph: Graph, specs: Mapping[Node, QuantSpec], target: Target) -> dict[Node, QuantSpec]:
@@ -27,11 +23,11 @@ def keep_streams_float(graph: Graph, specs: Mapping[Node, QuantSpec], target: Ta
     relevant, stretches = graph.ancestors(specs), _stretches(graph)
     inside = [{node for node in _users(each) if node in relevant and not _ends_stretch(node)} for each in stretches]
     in_transformer = [any(node.name in _TRANSFORMER_OPS for node in each) or _attends(each) for each in inside]
-    floats: set[Value] = set()
+    floats, side_sums = set[Value](), _side_sums(graph)
     for values, nodes, is_certain in zip(stretches, inside, in_transformer, strict=True):
         # A norm or an activation may be written by hand, so in a transformer all that touches a Linear counts.
         touches_linear = any(in_transformer) and any(node.kind == "linear" for node in _users(values))
-        if is_certain or touches_linear or any(map(_may_mask, nodes)):
+        if is_certain or touches_linear or any(_may_mask(node) or node in side_sums for node in nodes):
             floats |= values
     changed = {}
     for node, spec in specs.items():
@@ -82,19 +78,29 @@ def _attends(nodes: set[Node]) -> bool:
     return any(node.name.startswith("softmax") for node in nodes) and any(products)
 
 
+def _side_sums(graph: Graph) -> set[Node]:
+    """Return the sums of a layer's result and of something that comes, through no layer, from other inputs."""
+    sources, after_layers = (
+        {value: {value} for value in graph.inputs},
+        graph.descendants(x for x in graph.nodes if x.op.weighted),
+    )
+    found = set()
+    for node in graph.nodes:
+        own = [sources.get(value, set()) for value in node.inputs]
+        sources.update(dict.fromkeys(node.outputs, set[Value]().union(*own)))
+        is_mixed = len({value.producer in after_layers for value in node.inputs}) == 2
+        if node.name in _SUMS and len(own) == 2 and is_mixed and own[0].isdisjoint(own[1]):
+            found.add(node)
+    return found
+
+
 def _may_mask(node: Node) -> bool:
     """Return whether the op fills a mask in, or is a softmax whose scores may have had one added."""
     if node.kind != "softmax":
         return node.name in _MASKINGS
-    source = node.inputs[0].producer
-    while source is not None and len(source.inputs) == 1 and (source.op.copies or source.kind == "affine"):
-        source = source.inputs[0].producer
-    return source is not None and (source.name in _SUMS or source.kind == "other")
-
-
-def embedding_formats(
-    graph: Graph, modules: Mapping[str, nn.Module], targets: Mapping[str, Target | None]
-) -> dict[str, Format]:
-    """Return the format of each nn.Embedding that ran. With `max_norm` it changes its own table, and stays float."""
-    ran = ((path, modules.get(path)) for path in graph.results if targets.get(path) is not None)
-    return {path: _EMBEDDING for path, each in ran if isinstance(each, nn.Embedding) and each.max_norm is None}
+    waiting, seen = node.producers, set[Node]()
+    while waiting:
+        if (source := waiting.pop()) not in seen and not _ends_stretch(source):
+            seen.add(source)
+            waiting += source.producers if source.op.copies or source.op.pointwise or source.kind == "affine" else []
+    return any(each.name in _SUMS or each.kind == "other" for each in seen)

@@ -70,6 +70,8 @@ class Statistics:
             groups = peers.groups
             runtime.observers.follow_buffer()
         self.runtime, self.amax, is_real = runtime, torch.zeros_like(runtime.observers.min_max), False
+        looks_for_masks = runtime.settings.target.runs_transformers
+        self.is_infinite = torch.zeros_like(self.amax[:, 0], dtype=torch.bool) if looks_for_masks else None
         self.histograms = Histograms(len(self.amax), runtime.device) if with_histograms else None
         with explaining_bad_batches(), torch.no_grad(), evaluating(model):
             with runtime.measuring(Callbacks(activation=self._observe)):
@@ -89,6 +91,8 @@ class Statistics:
     def _observe(self, site: Site | None, quantizer: Quantizer, x: Tensor, rounded: Tensor) -> None:
         x = x.maximum(self.floors[quantizer.row].to(x)) if quantizer.row in self.floors else x
         observe(self.amax, quantizer.row, x)
+        if self.is_infinite is not None and x.numel():
+            self.is_infinite[quantizer.row] |= x.amin() == -torch.inf
         if self.histograms is not None:
             self.histograms.add(quantizer.row, x)
 
@@ -102,24 +106,26 @@ class Statistics:
             # An output's rare large values are the ones that its user looks for.
             outputs = [each.row for each in quantizers if each.is_output]
             amax[outputs] = self.amax[outputs]
-        _warn_of_masks(self.amax, quantizers)
+        if self.is_infinite is not None:
+            _warn_of_masks(self.amax, self.is_infinite, quantizers)
         self.runtime.observers.reset(amax)
         self.runtime.observers.clear_learned_scales()
 
 
-def _warn_of_masks(amax: Tensor, quantizers: Sequence[Quantizer]) -> None:
-    """A plan sees a mask only on its way to a softmax, or where it is filled in. Others show in their size."""
-    for quantizer, (below, above) in zip(quantizers, amax.tolist(), strict=True):
-        if below >= _MIN_MASK and below > _MASK_RATIO * above > 0:
+def _warn_of_masks(amax: Tensor, is_infinite: Tensor, quantizers: Sequence[Quantizer]) -> None:
+    """The graph shows most masks. The others show in their size."""
+    sizes = amax[:, 0].masked_fill(is_infinite, torch.inf).tolist()
+    for quantizer, below, above in zip(quantizers, sizes, amax[:, 1].tolist(), strict=True):
+        if below >= _MIN_MASK and below > _MASK_RATIO * above:
             message = (
-                f"The tensor at {quantizer.name} goes from {-below:.3g} to {above:.3g}, so rounding destroys its "
-                "small values. If it holds a mask, keep its module in float with overrides."
+                f"The tensor at {quantizer.name} goes from {-below:.3g} to {above:.3g}, which one range cannot "
+                "hold. If it holds a mask, keep its module in float with overrides."
             )
             warnings.warn(message, BitwrightWarning, stacklevel=4)
             return
 
 
-_MIN_MASK, _MASK_RATIO = 9000.0, 256.0
+_MIN_MASK, _MASK_RATIO = 900.0, 256.0
 _SHIFT = 18
 _BINS = 1 << 31 - _SHIFT  # for each sign
 _FINITE = 0x7F800000 >> _SHIFT

@@ -111,7 +111,7 @@ class ForwardPass(Interceptor):
                 return self._run_planned(group, call, self.may_recompute and self._is_checkpointed())
             if op.weighted and self.expects_all and self.path not in self.plan.weighted_modules:
                 raise _mismatch(self.path, f"runs a {kind} that it did not run")
-        elif self.plan.spells_out:
+        elif self.path in self.plan.spelled_out:
             composite = COMPOSITES_BY_NAME.get(function.__name__) if self.compiling else COMPOSITES.get(function)
             if composite is not None and (result := composite(self.run_part, *args, **kwargs)) is not None:
                 return result
@@ -132,7 +132,7 @@ class ForwardPass(Interceptor):
     def _run_planned(self, group: CallGroup, call: Call, checkpointed: Any) -> Any:
         number = self.counts[group.index]
         self.counts[group.index] = number + 1
-        site = group.sites[number] if number < len(group.sites) else None
+        site = group.sites[number % len(group.sites)] if number < len(group.sites) or group.cycles else None
         if site is None:
             if number >= len(group.sites) and self.is_strict:
                 self._check_extra_call(group)

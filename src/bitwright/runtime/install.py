@@ -40,7 +40,7 @@ def install(model: nn.Module, example_inputs: Any, settings: Settings, graph: Gr
         arguments = as_arguments(model, example_inputs)
         with unshared(model, _modules_to_copy(model, arguments, former, known, settings.batchnorm == "live")):
             with deployed(model):
-                graph = graph or trace(model, arguments)
+                graph = graph or trace(model, arguments, spells_out=settings.takes_transformers)
             modules = {path: each for path, each in modules_by_path(model).items() if not isinstance(each, Observers)}
             plan = build_plan(graph, modules, settings)
             device = next(model.parameters(), tensors_in(arguments)[0]).device

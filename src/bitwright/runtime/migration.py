@@ -13,7 +13,7 @@ from ..plan.builder import build_plan
 from ..plan.earlier import carried_ranges, earlier_plans
 from ..plan.plan import Plan
 from ..plan.settings import Settings
-from .observers import Observers, range_names
+from .observers import Observers, range_names, saved_settings
 
 
 class Planned(Protocol):
@@ -30,7 +30,7 @@ class Planned(Protocol):
 
 def follow_checkpoint(runtime: Planned, stored: dict[str, Tensor]) -> dict[str, Tensor]:
     """Return a checkpoint's observer keys as this model's plan has them, if they come from an earlier plan."""
-    had_float_embeddings = "settings" not in stored and bool(runtime.plan.embeddings)  # which have no ranges to show it
+    had_float_embeddings = runtime.plan.embeddings and not getattr(saved_settings(stored), "knows_transformers", False)
     if not (names := range_names(stored)) or (names == set(runtime.observers.names) and not had_float_embeddings):
         return stored
     old = follow_earlier_plan(runtime, lambda plan: names == {each.name for each in plan.quantizers})

@@ -7,7 +7,7 @@ import warnings
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import astuple, fields
+from dataclasses import astuple, fields, replace
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple, Self
@@ -101,6 +101,7 @@ class Runtime:
         # A learned scale's gradient needs the unrounded values, which the fused executor does not keep.
         if self.settings.fuse and plan.schedule is not None and self.settings.ranges != "learned":
             self.fused = FusedState(plan, plan.schedule, self.modules)
+        self.observers.settings = replace(self.observers.settings, knows_transformers=self.settings.knows_transformers)
         self.after_dropout = [each for each in plan.quantizers if each.dropouts]
         self.observers.bind(plan, {} if self.fused is None else self.fused.constants)
 

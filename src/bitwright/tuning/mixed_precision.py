@@ -31,7 +31,7 @@ def benefits_of_widening(model: nn.Module, batches: Batches, with_weights: bool 
         errors = {site.index: sum(parts[: 1 + with_weights]) for site, parts in sensitivities(model, few).items()}
     benefits: Benefits = defaultdict(float)
     runtime = runtime_of(model)
-    for index, group in _module_groups(runtime.plan, runtime.settings.target).items():
+    for index, group in _module_groups(runtime.plan).items():
         if group:
             benefits[group] += errors.get(index, 0.0)
     if runtime.settings.target.widens_to_float:  # a plan needs a layer, so the one that loses least stays
@@ -83,7 +83,7 @@ def _children_first(path: str) -> tuple[int, str]:
     return -path.count("."), path
 
 
-def _module_groups(plan: Plan, target: Target) -> dict[int, frozenset[str]]:
+def _module_groups(plan: Plan) -> dict[int, frozenset[str]]:
     """Return, for each site, the modules that must all be wide for its error to go."""
     assert plan.graph is not None
     sites = {node.call: site for node in plan.graph.nodes if (site := plan.site_of(node.call)) and site.inputs}
@@ -93,14 +93,11 @@ def _module_groups(plan: Plan, target: Target) -> dict[int, frozenset[str]]:
         is_nearest = node.kind == "resize" and node.arguments["mode"].startswith("nearest")
         readers = node.consumers if node.op.copies or node.op.clamps or is_nearest else []
         needs[node] = frozenset([node.module] if node.call in sites else []).union(*(needs[each] for each in readers))
-    first = next(node for node in plan.graph.nodes if node.op.weighted)
-    groups, rounds_results = {}, target.annotate(first, False).output == "own"
+    groups = {}
     for node in plan.graph.nodes:
         if (site := plan.site_of(node.call)) is not None and (site.inputs or site.output):
             rounded = [*(node.inputs if site.inputs else ()), *(node.outputs if not site.inputs else ())]
-            groups[site.index] = needs[node].union(
-                *(_rounding_layer(plan, value) for value in rounded if rounds_results)
-            )
+            groups[site.index] = needs[node].union(*(_rounding_layer(plan, value) for value in rounded))
     return groups
 
 
@@ -113,7 +110,7 @@ def _rounding_layer(plan: Plan, value: Value) -> list[str]:
         passes = is_folded or node.op.clamps or node.op.view
         node = node.inputs[0].producer if passes and node.inputs else None
     site = None if node is None else plan.site_of(node.call)
-    return [site.module] if site is not None and site.weights is not None else []
+    return [site.module] if site is not None and site.rounds_result else []
 
 
 def _choose(benefits: Benefits, count: int) -> frozenset[str]:
