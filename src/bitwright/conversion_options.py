@@ -96,7 +96,7 @@ def _target(target: Target | str | None, options: dict[str, Any], trained: Targe
     for key in options.keys() - _field_names(type(base)):
         if (key, options.pop(key)) != ("bits", 8):  # which every target has
             owners = " or ".join(name for name, each in TARGETS.items() if key in _field_names(each))
-            raise ArgumentError(f"--{key.replace('_', '-')} is only for --target {owners}. Leave it out.")
+            raise ArgumentError(f"--{key.replace('_', '-')} is only for --target {owners}. Give that, or leave it out.")
     chosen = replace(base, **options) if options and is_dataclass(base) else base
     if trained is not None and not chosen.rounds_as(trained):
         raise ArgumentError(

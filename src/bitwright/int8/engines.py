@@ -20,7 +20,7 @@ class Engine:
     # Settings.
     symmetric: bool = False  # whether it takes nothing else
     max_weight_bits: int = 8
-    has_int4: bool = False  # weights
+    int4_ranges: tuple[str, ...] = ()  # the values of `per` with which it takes 4-bit weights
     has_int16: bool = False  # activations
 
     # Quantizers.
@@ -30,18 +30,21 @@ class Engine:
     # The file.
     fixed_shapes: bool = False
     float_bias: bool = False
+    flattens_linear: bool = True  # whether it runs a Linear in integers only as a product of two matrices
     adds_bias_apart: bool = False  # if the file reads a free size
+    has_int8_tables: bool = True  # false writes an embedding's rounded values as floats
     unsigned_codes: bool = False  # whether symmetric activations are written around 128
     unpacks_int4: bool = False  # whether 4-bit weights are cast to int8, which it needs for its integer kernels
     weight_zero_point: int = 0  # added to the codes too, so the levels stay
     computes_on_codes: bool = False  # whether Clip and Gather may take integer codes
 
 
+_ANY = ("tensor", "group", "channel")
 ONNXRUNTIME = Engine(
     "onnxruntime",
     "onnxruntime",
     "It runs every export.",
-    has_int4=True,
+    int4_ranges=_ANY,
     has_int16=True,
     unpacks_int4=True,
     computes_on_codes=True,
@@ -54,7 +57,8 @@ _ALL = [
         "OpenVINO",
         "Such files have run on its CPU device.",
         max_weight_bits=7,
-        has_int4=True,
+        int4_ranges=_ANY,
+        flattens_linear=False,  # with free sizes, it can move the scales wrongly past the Reshape after one
         adds_bias_apart=True,
         unpacks_int4=True,
     ),
@@ -69,9 +73,10 @@ _ALL = [
         "qnn",
         "Qualcomm's QNN",
         "Such files have compiled for its HTP, and none has run.",
-        has_int4=True,
+        int4_ranges=("channel",),
         has_int16=True,
         fixed_shapes=True,
+        has_int8_tables=False,
         unsigned_codes=True,
         float_results=False,
     ),

@@ -58,7 +58,9 @@ def write_onnx(model: nn.Module, example_inputs: Any, path: Path, engine: Engine
     notices = hidden_outputs(graph) + unlike_ranges(annotation)
     # onnxruntime has no integer convolution with a float result.
     unrounded = [node for node, spec in annotation.specs.items() if spec.output == "open" and engine is ONNXRUNTIME]
-    layers = IntegerLayers({node.call for node in unrounded if embeds_patches(node.kind, node.arguments)})
+    layers = IntegerLayers(
+        {node.call for node in unrounded if embeds_patches(node.kind, node.arguments)}, engine.flattens_linear
+    )
     qparams = runtime.eval_qparams()
     # Post-processing such as a decoder's loop can turn one code's difference into another result.
     chaotic = {n for n, (value, _) in enumerate(graph.returned) if value and is_embedded(value.producer)}
@@ -101,7 +103,7 @@ def _built(
     plan, qparams = runtime.plan, runtime.eval_qparams()
     widths = {fmt.bits for fmt in plan.formats} | {site.weights.format.bits for site in plan.sites if site.weights}
     has_gelu = engine is ONNXRUNTIME and plan.graph is not None and ("gelu" in {kind for _, kind in plan.graph.calls})
-    with runtime.using(Marking(layers, list(plan.embeddings))):
+    with runtime.using(Marking(layers, runtime)):
         proto, bounds = traced(model, arguments, axes, _NEWER_OPSET if has_gelu or widths & {2, 3, 4, 16} else OPSET)
     rename_ports(proto, *names)
     lost = _lost_marks(plan, marked_rows(proto))

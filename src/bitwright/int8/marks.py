@@ -15,6 +15,8 @@ from ..graph.ops import Call
 from ..io.onnx_export import cause_of, to_onnx_with_bounds
 from ..plan.plan import Quantizer, Site, Weights
 from ..runtime.executors import Executor, LayerWeights
+from ..runtime.observers import Observers
+from ..runtime.prepared import Runtime
 from ..torch_internals import tree_map_only
 from .ports import FreeAxes, ShapeError, with_batch
 
@@ -38,10 +40,10 @@ class Integers:
 class IntegerLayers(dict[Site, Integers]):
     """Filled by a callback in a real forward, since a weight may be computed."""
 
-    def __init__(self, as_products: Collection[CallKey]) -> None:
-        """The convolutions `as_products` embed patches, and are written as a Linear."""
+    def __init__(self, as_products: Collection[CallKey], flattens: bool) -> None:
+        """The convolutions `as_products` embed patches, and are written as a Linear. `flattens` is the engine's."""
         super().__init__()
-        self.as_products = as_products
+        self.as_products, self.flattens = as_products, flattens
 
     def collect(self, site: Site, call: Call, operands: list[Any], weights: LayerWeights | None, y: Any) -> None:
         if site.weights is None or weights is None:
@@ -60,6 +62,8 @@ class IntegerLayers(dict[Site, Integers]):
         axis = int(site.weights.channels.transposed and not _needs_reshape(site.weights))
         codes = site.weights.channels.outputs_first(codes) if axis else codes
         codes = codes.flatten(1) if site.call in self.as_products else codes
+        if site.op.name == "linear" and operands[0].dim() > 2 and not self.flattens:
+            codes, axis = codes.T, 1
         self[site] = Integers(site, codes, axis, scale, bias, bias_scale)
 
 
@@ -71,15 +75,24 @@ def _needs_reshape(spec: Weights) -> bool:
 class Marking(Executor):
     """Runs each site as the ONNX file will, with marks in place of quantizers and weights."""
 
-    def __init__(self, layers: IntegerLayers, embeddings: list[str]) -> None:
+    def __init__(self, layers: IntegerLayers, runtime: Runtime) -> None:
         super().__init__()
-        self.embeddings, self.as_products = embeddings, layers.as_products
+        self.embeddings, self.as_products, self.flattens = (
+            list(runtime.plan.embeddings),
+            layers.as_products,
+            layers.flattens,
+        )
+        factors = {each: runtime.observers.smoothing_factors(each) for each in runtime.plan.smoothed.values()}
+        self.factors = {each: x for each, x in factors.items() if (x != 1).any()}
         self.layers = {site.index: (index, each.bias is not None) for index, (site, each) in enumerate(layers.items())}
         steps = [step for site in layers if site.weights is not None for step in site.weights.fold.steps]
         self.positions = {step.call: step.position for step in steps}
 
     def quantize(self, x: Tensor, quantizer: Quantizer, site: Site | None = None) -> Tensor:
         return _mark(ACTIVATION, quantizer.row, x, x.shape)
+
+    def smoothing(self, quantizer: Quantizer, observers: Observers) -> Tensor | None:
+        return self.factors.get(quantizer)
 
     def embedded(self, path: str, rows: Tensor, args: Sequence[Any]) -> Tensor:
         return _mark(EMBEDDING, self.embeddings.index(path), args[0], rows.shape)
@@ -113,7 +126,10 @@ class Marking(Executor):
             bias = _mark(BIAS, index, source, (outputs,)) if has_bias else None
             y = F.linear(source, _mark(WEIGHT, index, source, (outputs, source.shape[1])), bias)
             return y.reshape(*x.shape[:-3], rows, columns, outputs).movedim(-1, -3).contiguous()
-        # Engines run a Linear in integers only as a product of two matrices.
+        if site.op.name == "linear" and x.dim() > 2 and not self.flattens:
+            source = self.quantize(x, site.inputs[0][1])
+            y = source @ _mark(WEIGHT, index, source, spec.shape[::-1])
+            return y + _mark(BIAS, index, source, spec.shape[:1]) if has_bias else y
         flattens = site.op.name == "linear" and x.dim() != 2
         source = self.quantize(x.reshape(-1, spec.shape[1]) if flattens else x, site.inputs[0][1])
         groups, (first, second, *kernel) = spec.channels.groups, spec.shape

@@ -170,6 +170,9 @@ def _dequantizer(
 
 def _embedding_nodes(graph: ir.Graph, mark: ir.Node, table: Table, engine: Engine) -> list[ir.Node]:
     name, result = f"{table.path}:embedding", mark.outputs[0].name
+    if not engine.has_int8_tables:
+        levels = initializer(graph, name, table.codes * table.scales[:, None], np.float32)
+        return [new_node("Gather", [levels, input_of(mark)], result)]
     codes, ids = initializer(graph, name, table.codes, np.int8), input_of(mark)
     if not engine.computes_on_codes:
         whole = _dequantizer(graph, name, codes, table.scales, np.int8, 0, f"{result}/table")

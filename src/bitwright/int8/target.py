@@ -74,10 +74,11 @@ class Int8(Target):
         if type(self.activation_bits) is not int or self.activation_bits not in (8, 16):
             raise ArgumentError(f"activation_bits must be 8 or 16, not {self.activation_bits!r}.")
         engine = self.engine_spec
-        if self.weight_bits == 4 and not engine.has_int4:
-            raise ArgumentError(f"{engine.title} takes no file with 4-bit weights. Leave out weight_bits.")
+        if self.weight_bits == 4 and self.per not in engine.int4_ranges:
+            cure = "Give them a scale for each channel" if engine.int4_ranges else "Quantize them to 8 bits"
+            raise ArgumentError(f"{engine.title} takes no file with 4-bit weights per {self.per}. {cure}.")
         if self.activation_bits == 16 and not engine.has_int16:
-            raise ArgumentError(f"{engine.title} takes no file with 16-bit activations. Leave out activation_bits.")
+            raise ArgumentError(f"{engine.title} takes no file with 16-bit activations. Quantize them to 8 bits.")
         if self.reduce_range and (self.symmetric or self.activation_bits == 16 or not engine.computes_on_codes):
             raise ArgumentError(
                 "reduce_range is for unsigned 8-bit activations in onnxruntime. Leave it out. Against saturation, "

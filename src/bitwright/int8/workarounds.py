@@ -18,6 +18,8 @@ def suit_engine(model: ir.Model, engine: Engine, levels: Sequence[object]) -> No
     _fold_pads(model.graph)
     _spell_out_ceil_mode(model.graph)
     passes.CommonSubexpressionEliminationPass()(model)  # a layer is fused only if its result has one quantizer
+    if engine is not ONNXRUNTIME and engine.rounds_results:
+        _round_right_after_products(model.graph)
     if engine.adds_bias_apart and any(node.op_type == "Shape" for node in model.graph):
         _add_biases_apart(model.graph)
     if engine is ONNXRUNTIME:
@@ -68,6 +70,27 @@ def _spell_out_ceil_mode(graph: ir.Graph) -> None:
         pool.attributes["pads"] = ir.AttrInt64s("pads", pads[: len(kernel)] + ends)
         for name in ("ceil_mode", *(() if counts_pads else ("count_include_pad",))):
             pool.attributes.pop(name, None)
+
+
+def _round_right_after_products(graph: ir.Graph) -> None:
+    """Repeat a quantizer directly after its Gemm, where a Reshape comes between. That changes no value."""
+    for mark in list(filter(is_activation_mark, graph)):
+        value, passed = input_of(mark), list[str]()
+        while (source := value.producer()) is not None and len(value.uses()) == 1 and not value.is_graph_output():
+            if source.op_type == "Gemm" and "Reshape" in passed:
+                twin = ir.node(
+                    mark.op_type,
+                    [None],
+                    mark.attributes,
+                    domain=mark.domain,
+                    outputs=[ir.Value(name=f"{value.name}/rounded")],
+                )
+                value.replace_all_uses_with(twin.outputs[0])
+                twin.replace_input_with(0, value)
+                source.append(twin)
+            if source.op_type not in ("Reshape", "Relu", "Clip"):
+                break
+            value, passed = input_of(source), [*passed, source.op_type]
 
 
 def _add_biases_apart(graph: ir.Graph) -> None:

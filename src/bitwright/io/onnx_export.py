@@ -83,6 +83,8 @@ class _Respelling(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         op = OPS_BY_FUNCTION.get(func)
+        if func is F.adaptive_avg_pool2d and args[1:] in ((1,), ((1, 1),)) and not args[0].is_contiguous():
+            return args[0].mean((-2, -1), keepdim=True)  # and no Gather that restores its strides, which QNN dies of
         if op is not None and op.name in ("dropout", "adaptive_max_pool"):
             given = Call(func, op, args, kwargs or {}).arguments()
             x, size = given["input"], given.get("output_size")

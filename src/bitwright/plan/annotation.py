@@ -86,6 +86,7 @@ class Annotation:
             if node.kind == "identity":
                 return value.sole_consumer is node and self.is_rounded_by_readers(node.outputs[0], fmt)
             reads_it = node.direct or node.kind == "conv"  # zero padding commutes with rounding
+            reads_it = reads_it and not self.specs[node].smooths
             return self.specs[node].inputs == "own" and reads_it and target.activation_format == fmt
 
         return bool(value.consumers) and not value.escapes and all(map(rounds, value.consumers))

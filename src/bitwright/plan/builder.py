@@ -61,7 +61,7 @@ class _Builder:
         self.formats: list[Format] = []
         self.floats: list[tuple[str, str]] = []
         self.notes: list[tuple[str, str]] = []
-        self.by_input: dict[tuple[Value, Format, float, str | None], Quantizer] = {}
+        self.by_input: dict[tuple[Value, Format, float, str | None, bool], Quantizer] = {}
         self.non_negative: set[Value] = set()
         self.before_layers = graph.ancestors(
             each for node in graph.nodes if node.op.weighted for each in node.producers
@@ -118,7 +118,9 @@ class _Builder:
         unscaled = {} if node.op.weighted else annotation.unscaled  # a layer has its own `input_scales`
         factors = spec.input_factors or [1 / unscaled.get(value, 1) for value in node.inputs]
         by_position = {
-            position: self._input_quantizer(name, position, value, fmt, factor, is_rectified, way == "joint")
+            position: self._input_quantizer(
+                name, position, value, fmt, factor, is_rectified, way == "joint", spec.smooths
+            )
             for position, value, way, factor in zip(node.positions, node.inputs, ways, factors, strict=False)
             if way in ("own", "joint") and value.dtype.is_floating_point
         }
@@ -165,14 +167,24 @@ class _Builder:
         return self.quantizers[row]
 
     def _input_quantizer(
-        self, site: str, position: int, value: Value, fmt: Format, factor: float, is_rectified: bool, is_joint: bool
+        self,
+        site: str,
+        position: int,
+        value: Value,
+        fmt: Format,
+        factor: float,
+        is_rectified: bool,
+        is_joint: bool,
+        smooths: bool,
     ) -> Quantizer:
-        key = value, fmt, factor, site if is_joint else None  # a joint range must not reach other readers
+        key = value, fmt, factor, site if is_joint else None, smooths  # a joint range must not reach other readers
         if key not in self.by_input:
             name = f"{site}:in{position}" if factor == 1 else f"{site}:scaled{position}"
             quantizer = self._new_quantizer(name, fmt, value, is_input=True)
-            if is_rectified or factor != 1:  # the range that it would derive is another tensor's
-                quantizer = self._changed(quantizer, sources=(), factor=factor)
+            if is_rectified or factor != 1 or smooths:  # the range that it would derive is another tensor's
+                quantizer = self._changed(
+                    quantizer, sources=(), factor=factor, smoothed_width=value.shape[-1] if smooths else 0
+                )
             self.by_input[key] = quantizer
         return self.by_input[key]
 

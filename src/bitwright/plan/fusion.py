@@ -67,7 +67,7 @@ def _joins_batch(site: Site, module: nn.Module, batched: list[Site]) -> bool:
     weights, first = site.weights, (batched[0] if batched else site).weights
     if weights is None or first is None or not weights.are_own or weights.input_scales is not None:
         return False
-    if not weights.fold.is_plain:
+    if not weights.fold.is_plain or site.smoothed:
         return False
     # Weights are rounded ahead of their layer, so its `forward` must not be one that could change them first.
     is_stock = type(module).forward.__module__.startswith("torch.nn.modules")
@@ -109,4 +109,4 @@ def _readers_quantizer(value: Value, sites: dict[Node, Site], last_weighted: int
     if value.escapes or is_optional or len(found) != 1:
         return None
     (quantizer,) = found
-    return quantizer if quantizer.format == fmt and quantizer.factor == 1 else None
+    return quantizer if quantizer.format == fmt and quantizer.factor == 1 and not quantizer.smoothed_width else None

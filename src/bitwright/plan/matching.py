@@ -49,7 +49,10 @@ def _rows_by_origin(plan: Plan, numbers: dict[Hashable, int], changed: set[CallK
             origins[value] = read[0] if passes else numbers.setdefault(made, len(numbers))
         if site is not None:
             # The chip may change a tensor before it rounds it.
-            change = (site.weights and site.weights.input_scales) or (site.rewrite and site.rewrite.relu_first) or None
+            change: Hashable = (
+                (site.weights and site.weights.input_scales) or (site.rewrite and site.rewrite.relu_first) or None
+            )
+            change = "smoothed" if site.smoothed else change
             by_position, result = dict(zip(node.positions, read, strict=False)), origins[node.outputs[0]]
             for position, each in site.inputs:
                 rows[by_position.get(position), change if each.factor == 1 else each.factor] = each.row

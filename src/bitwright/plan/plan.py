@@ -24,6 +24,9 @@ class Quantizer:
     is_output: bool = False  # whether no layer comes after it
     dropouts: tuple[tuple[str, float], ...] = ()  # just before it: the module that makes the call, and its p
     factor: float = 1.0  # on the tensor, while it is rounded
+    smoothed_width: int = (
+        0  # the channels of a Linear's input, if calibration may move a factor on each into the weights
+    )
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,6 +68,10 @@ class Site:
     @property
     def name(self) -> str:
         return site_name(self.call, self.op.name)
+
+    @property
+    def smoothed(self) -> Quantizer | None:
+        return self.inputs[0][1] if self.inputs and self.inputs[0][1].smoothed_width else None
 
     def input_label(self, position: int) -> str:
         return self.label + (f", input {position}" if len(self.inputs) > 1 else "")
@@ -149,6 +156,7 @@ class Plan:
     groups_by_module: Mapping[str, Mapping[str, CallGroup]]  # then by kind
     single_calls: Mapping[str, CallGroup]  # by module, where its `forward` is known and need not run
     frozen_norms: Mapping[str, FoldStep]  # by path, modules of other classes that are only a folded batch_norm
+    smoothed: Mapping[int, Quantizer]  # by the index of a site that reads one
     last_weighted: int
     readers: tuple[int, ...]  # by quantizer, how many inputs it rounds
     is_saved: tuple[bool, ...]  # by quantizer, whether a reader's backward needs the tensor
@@ -197,6 +205,7 @@ def make_plan(
         frozen_norms=rest.pop("frozen_norms", {}),
         embeddings=rest.pop("embeddings", {}),
         spelled_out=rest.pop("spelled_out", frozenset()),
+        smoothed={site.index: site.smoothed for site in sites if site.smoothed is not None},
         last_weighted=last_weighted,
         readers=tuple(readers),
         is_saved=tuple(is_saved),

@@ -61,6 +61,7 @@ class QuantSpec:
         unshared: With "joined", the inputs that reach the op through a layer of their own, whoever else reads them.
         fallback: Set for a form that the chip runs only where it must: between layers, or between one and an image
             that it preprocesses. Elsewhere the op is the host's. After an op that the chip lacks, this spec applies.
+        smooths: For a Linear, whether calibration may move a factor on each input channel into the weights.
     """
 
     inputs: Literal["own", "if_read", "joined", "float", "pass"] = "float"
@@ -71,6 +72,7 @@ class QuantSpec:
     input_factors: tuple[float, ...] = ()
     unshared: tuple[int, ...] = ()
     fallback: "QuantSpec | None" = None
+    smooths: bool = False
 
     def __post_init__(self) -> None:
         if self.inputs not in ("own", "if_read", "joined", "float", "pass"):

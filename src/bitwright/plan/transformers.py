@@ -36,6 +36,8 @@ def keep_streams_float(graph: Graph, specs: Mapping[Node, QuantSpec], target: Ta
             changed[node] = replace(spec, output="open")  # engines need a quantizer only after a real convolution
         elif not node.op.weighted and spec.inputs in ("own", "if_read") and not floats.isdisjoint(node.inputs):
             changed[node] = _FLOAT
+        if node.kind == "linear" and node.inputs[0] in floats and any(in_transformer) and spec.inputs == "own":
+            changed[node] = replace(changed.get(node, spec), smooths=node.arguments["weight"].dim() == 2)
     return changed
 
 

@@ -1,8 +1,10 @@
 """`calibrate`: measure a prepared model's ranges on data."""
 
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Literal, get_args
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +23,7 @@ from .executors import Callbacks
 from .forward import adapt_to_sharding
 from .observers import has_data
 from .prepared import runtime_of, unwrapped
+from .smoothing import choose_smoothing
 
 Method = Literal["minmax", "percentile", "error"]
 
@@ -53,7 +56,44 @@ def calibrate(
         )
     if method != "minmax" and not target.exports_ranges:
         raise ArgumentError(f'The tools for {target!r} measure the extremes themselves. Use method="minmax".')
-    Statistics(model, batches, with_histograms=method != "minmax").set_ranges(method, percentile)
+    if runtime_of(model).plan.smoothed and isinstance(batches, Iterator):
+        batches = list(batches)  # they are read twice
+    with smoothed_for(model, batches):
+        Statistics(model, batches, with_histograms=method != "minmax").set_ranges(method, percentile)
+
+
+@contextmanager
+def smoothed_for(model: nn.Module, batches: Batches) -> Iterator[None]:
+    """Choose the smoothing, under which the block must then set the ranges. After an error it is as it was."""
+    runtime, groups = runtime_of(model), _process_groups(model)
+    observers, model = runtime.observers, unwrapped(model)
+    if observers.smoothing is None:
+        yield
+        return
+
+    def run(callbacks: Callbacks, only_first: bool) -> None:
+        with explaining_bad_batches(), torch.no_grad(), evaluating(model), runtime.measuring(callbacks):
+            for inputs in islice(model_inputs(batches, runtime.form), 1 if only_first else None):
+                call_on_copy(model, inputs, runtime.device)
+
+    observers.settle()
+    before = observers.smoothing.clone()
+    try:
+        observers.smoothing.zero_()
+        for quantizer, octaves in choose_smoothing(runtime.plan, run, runtime.device, groups).items():
+            observers.octaves(quantizer.name).copy_(octaves)
+        yield
+    except BaseException:
+        observers.smoothing.copy_(before)
+        raise
+
+
+def _process_groups(model: nn.Module) -> Sequence[Any]:
+    """Return those over which a measurement is reduced."""
+    if (peers := adapt_to_sharding(unwrapped(model))) is None:
+        return [each.process_group for each in model.modules() if isinstance(each, DistributedDataParallel)]
+    runtime_of(model).observers.follow_buffer()
+    return peers.groups
 
 
 class Statistics:
@@ -64,11 +104,7 @@ class Statistics:
     ) -> None:
         """`floors` has, by row, the values that a tensor counts as where it is lower."""
         self.floors = floors or {}
-        groups = [each.process_group for each in model.modules() if isinstance(each, DistributedDataParallel)]
-        runtime, model = runtime_of(model), unwrapped(model)
-        if (peers := adapt_to_sharding(model)) is not None:
-            groups = peers.groups
-            runtime.observers.follow_buffer()
+        runtime, groups, model = runtime_of(model), _process_groups(model), unwrapped(model)
         self.runtime, self.amax, is_real = runtime, torch.zeros_like(runtime.observers.min_max), False
         looks_for_masks = runtime.settings.target.runs_transformers
         self.is_infinite = torch.zeros_like(self.amax[:, 0], dtype=torch.bool) if looks_for_masks else None

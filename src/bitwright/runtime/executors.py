@@ -19,7 +19,7 @@ from ..plan.plan import Plan, Quantizer, Site, Weights
 from ..saved_tensors import Coded
 from ..torch_internals import version, view_base
 from .guard import Guard
-from .observers import StepQParams
+from .observers import Observers, StepQParams
 
 Codes = Sequence[tuple[Tensor, Coded]]  # operands that autograd may keep as bytes
 
@@ -80,6 +80,10 @@ class Executor:
 
     def quantize(self, x: Tensor, quantizer: Quantizer, site: Site | None = None) -> Tensor:
         return self._shown(site, quantizer, x, x)
+
+    def smoothing(self, quantizer: Quantizer, observers: Observers) -> Tensor | None:
+        """Return the factors by which a layer's input channels are divided, and its weights multiplied."""
+        return observers.smoothing_factors(quantizer)
 
     def embedded(self, path: str, rows: Tensor, args: Sequence[Any]) -> Tensor:
         """Return the rows that `F.embedding(*args)` has looked up, as its stored table gives them."""

@@ -13,7 +13,7 @@ from ..graph.composite import COMPOSITES, COMPOSITES_BY_NAME
 from ..graph.inputs import tensors_in
 from ..graph.intercept import Forward, Interceptor, Owner, is_intercepting
 from ..graph.ops import METADATA, MODULE_CALLS, OPS_BY_FUNCTION, OPS_BY_FUNCTION_NAME, Call
-from ..plan.plan import CallGroup, Plan
+from ..plan.plan import CallGroup, Plan, Quantizer
 from ..saved_tensors import foreign_hooks
 from ..torch_internals import (
     BatchNormBase,
@@ -22,10 +22,12 @@ from ..torch_internals import (
     has_hooks,
     traceable_in_mode,
     unintercepted,
+    version,
 )
 from ..torch_internals.parallel import Peers, fsdp_peers, is_sharded, sharded_modules, wrap_sharding_hooks
 from .edits import ADDED, added_error, retyped_error
 from .executors import Executor
+from .observers import Observers
 
 _NO_GROUPS: dict[str, CallGroup] = {}
 _DATA = vars(Tensor.__base__)["data"].__get__
@@ -35,9 +37,11 @@ _SET_ITEM = Tensor.__setitem__  # reads a tensor's values, though it returns not
 class ForwardPass(Interceptor):
     """Identifies each call by its module, its kind and how many such calls came before it."""
 
-    def __init__(self, owner: Owner, plan: Plan, executor: Executor) -> None:
+    def __init__(self, owner: Owner, plan: Plan, observers: Observers, executor: Executor) -> None:
         super().__init__(owner)
         self.plan, self.executor, self.guard = plan, executor, executor.guard
+        self.observers, self.shares_smoothed = observers, not self.compiling
+        self.last_smoothed: tuple[Tensor, tuple[int, int], Tensor] | None = None
         self.expects_all = False  # whether the model itself was called, and in eval mode, as when it was planned
         self.is_strict = True  # false in float, where another path than the planned one does no harm
         self.added: dict[int, str] = {}  # by the id of each parameter that the plan does not know, its module
@@ -143,11 +147,29 @@ class ForwardPass(Interceptor):
             self.guard.check(call.args[: call.op.operands], call.op.aliases)
         if checkpointed:
             self.executor.flush()
+        if site.index in self.plan.smoothed and self.is_strict:
+            call = self._smoothed(self.plan.smoothed[site.index], call, checkpointed)
         result = (self.executor.for_checkpoint() if checkpointed else self.executor).run(site, call)
         if self.ends is not None and site.index in self.plan.ends:
             self.executor.flush()
             self.ends += [y.clone() for y in tensors_in(result)]  # post-processing often works in place
         return result
+
+    def _smoothed(self, quantizer: Quantizer, call: Call, checkpointed: Any) -> Call:
+        """Return the same Linear, with a factor on each input channel moved into its weight."""
+        if (factors := self.executor.smoothing(quantizer, self.observers)) is None:
+            return call
+        self.executor.flush()
+        x, weight, bias = call.positional()
+        # Readers that get one tensor keep one set of codes for backward. A recomputed segment must share nothing.
+        shares = self.shares_smoothed and not checkpointed and torch.is_grad_enabled()
+        last = self.last_smoothed if shares else None
+        if last is not None and last[0] is x and last[1] == (quantizer.row, version(x)):
+            smoothed = last[2]
+        else:
+            smoothed = x * factors.reciprocal().to(x.dtype)
+            self.last_smoothed = (x, (quantizer.row, version(x)), smoothed) if shares else None
+        return Call(call.function, call.op, (smoothed, weight * factors.to(weight.dtype), bias), {})
 
     def _check_extra_call(self, group: CallGroup) -> None:
         """Refuse more calls than planned, unless they cannot have shifted a site, as in decoding or a loss."""
@@ -171,7 +193,7 @@ class ForwardPass(Interceptor):
             if not any(checkpoint.owner is known for known in self.checkpoints):
                 self.checkpoints.append(checkpoint.owner)
                 place = (self.path, self.counts.copy(), self.past_weights)
-                start = partial(ForwardPass, self.owner, self.plan, self.executor.for_recompute())
+                start = partial(ForwardPass, self.owner, self.plan, self.observers, self.executor.for_recompute())
                 checkpoint.wrap_recompute(partial(partial, _recompute, start, place))
         return bool(enclosing) or not grad
 
@@ -198,7 +220,7 @@ def show_to_hooks(structure: Any) -> None:
 def _recompute(start: Callable[[], ForwardPass], place: Any, segment: Callable[..., Any], *args: Any) -> Any:
     again = start()
     again.path, counts, again.past_weights = place
-    again.counts = counts.copy()
+    again.counts, again.shares_smoothed = counts.copy(), False
     return again.run(segment, *args)
 
 

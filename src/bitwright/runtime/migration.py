@@ -30,8 +30,9 @@ class Planned(Protocol):
 
 def follow_checkpoint(runtime: Planned, stored: dict[str, Tensor]) -> dict[str, Tensor]:
     """Return a checkpoint's observer keys as this model's plan has them, if they come from an earlier plan."""
-    had_float_embeddings = runtime.plan.embeddings and not getattr(saved_settings(stored), "knows_transformers", False)
-    if not (names := range_names(stored)) or (names == set(runtime.observers.names) and not had_float_embeddings):
+    is_transformer = runtime.plan.embeddings or runtime.plan.smoothed  # which the names of the ranges may not show
+    was_plain = is_transformer and not getattr(saved_settings(stored), "knows_transformers", False)
+    if not (names := range_names(stored)) or (names == set(runtime.observers.names) and not was_plain):
         return stored
     old = follow_earlier_plan(runtime, lambda plan: names == {each.name for each in plan.quantizers})
     if old is None or [each.name for each in old.quantizers] == runtime.observers.names:

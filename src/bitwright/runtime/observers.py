@@ -9,6 +9,7 @@ import copy
 import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import asdict, replace
+from itertools import accumulate, pairwise
 from typing import Any, Self
 
 import torch
@@ -45,6 +46,7 @@ DECAY = 0.1
 MAX_SLACK = 16.0
 
 _LSQ_SUFFIX = ":stretch"  # ends the key of a learned scale
+_SMOOTHING_SUFFIX = ":smoothing"
 _MAX_LOG_SCALE = 30.0  # keeps its exponential finite and above zero
 _IDLE_FORWARDS = 100  # after which learned scales that have not moved are warned of
 
@@ -57,6 +59,7 @@ class Observers(nn.Module):
 
     min_max: Tensor
     filled: Tensor
+    smoothing: Tensor | None
 
     def __init__(self, names: Sequence[str], device: torch.device, rule: RangeRule, settings: SavedSettings) -> None:
         super().__init__()
@@ -66,6 +69,9 @@ class Observers(nn.Module):
         self.register_buffer("min_max", torch.zeros(len(names), 2, dtype=torch.float32, device=device), False)
         # 1 once there are ranges. A weight average takes "no range yet" for zero, and dividing by this undoes that.
         self.register_buffer("filled", self.min_max.new_zeros(()), False)
+        # For each channel of the smoothed tensors, the octaves that have moved into the weights.
+        self.register_buffer("smoothing", None, False)
+        self.spans: dict[str, slice] = {}  # of each such tensor in that, by name
         # The LSQ scales, under the name that checkpoints know. Logarithms, so that no step can make one negative.
         self.stretch = nn.Parameter(self.min_max.new_zeros(len(names))) if rule == "learned" else None
         # These follow the model between devices, but are not buffers: weight averaging and DDP must skip them.
@@ -77,6 +83,19 @@ class Observers(nn.Module):
         ties = [(quantizer.row, row) for quantizer in plan.quantizers for row in quantizer.sources]
         constants = {**constants, "ties": torch.tensor(ties, dtype=torch.int64).reshape(-1, 2)}
         self.constants = {name: each.to(self.min_max.device) for name, each in constants.items()}
+        widths = {each.name: each.smoothed_width for each in plan.quantizers if each.smoothed_width}
+        ends = list(accumulate(widths.values(), initial=0))
+        self.spans = {name: slice(*pair) for name, pair in zip(widths, pairwise(ends), strict=True)}
+        if self.smoothing is None or len(self.smoothing) != ends[-1]:
+            self.smoothing = self.min_max.new_zeros(ends[-1]) if widths else None
+
+    def smoothing_factors(self, quantizer: Quantizer) -> Tensor:
+        return (self.octaves(quantizer.name) / self.filled.where(self.filled > 0, 1.0)).round().exp2()
+
+    def octaves(self, name: str) -> Tensor:
+        """Return a smoothed tensor's part of `smoothing`, as a view."""
+        assert self.smoothing is not None
+        return self.smoothing[self.spans[name]]
 
     def resize(self, names: Sequence[str]) -> None:
         """Start anew with other rows. An optimizer keeps its Parameter."""
@@ -142,6 +161,8 @@ class Observers(nn.Module):
 
     def clear(self) -> None:
         """Forget the ranges."""
+        if self.smoothing is not None:
+            self.smoothing.zero_()
         self.reset(torch.zeros_like(self.min_max))
 
     def take_ranges(self, other: "Observers", rows: Mapping[int, int]) -> None:
@@ -151,6 +172,8 @@ class Observers(nn.Module):
         amax = torch.zeros_like(self.min_max)
         amax[list(rows)] = other.amax()[list(rows.values())].to(amax.device)
         self.reset(amax)
+        for name, old in ((self.names[row], other.names[rows[row]]) for row in rows if self.names[row] in self.spans):
+            self.octaves(name).copy_(other.octaves(old) / other.filled)
         self._lacks_ranges = len(rows) < len(self.names)
 
     def update(self, observed: Tensor, peers: Peers | None) -> None:
@@ -171,6 +194,7 @@ class Observers(nn.Module):
     def settle(self) -> None:
         """Make `min_max` hold the ranges as they are, if they come from a weight average."""
         self.min_max.copy_(self._unbiased())
+        self._settle_smoothing()
         self.filled.copy_(self.min_max.any())
 
     def freeze(self) -> None:
@@ -190,7 +214,12 @@ class Observers(nn.Module):
             return self._unbiased()
         return self._unbiased() * _factors(self.stretch.detach())
 
+    def _settle_smoothing(self) -> None:
+        if self.smoothing is not None:
+            self.smoothing.div_(self.filled.where(self.filled > 0, 1.0))
+
     def _store(self, amax: Tensor) -> None:
+        self._settle_smoothing()
         self.min_max.copy_(torch.stack([0.0 - amax[:, 0], amax[:, 1]], dim=1))
         self.filled.fill_(1)
 
@@ -224,6 +253,8 @@ class Observers(nn.Module):
         """Answer for each key of the state_dict, since distributed checkpoints look those up as attributes."""
         if name == "version":
             return STATE_VERSION
+        if name.endswith(_SMOOTHING_SUFFIX) and (own := name.removesuffix(_SMOOTHING_SUFFIX)) in self.spans:
+            return self.octaves(own)
         if ":" in name and (own := name.removesuffix(_LSQ_SUFFIX)) in self.names:
             return (self.min_max if own == name or self.stretch is None else self.stretch)[self.names.index(own)]
         return super().__getattr__(name)
@@ -243,7 +274,7 @@ class Observers(nn.Module):
         state = self.names, self.rule, asdict(self.settings), self.min_max, self.stretch, self.frozen, self.training
         # The first forward may be traced, and could then not ask the device.
         known = not self.min_max.is_meta and self.has_ranges(), not self.min_max.is_meta and self.has_all_ranges()
-        return load_observers, (*state, *known, self.filled, self._lacks_ranges)
+        return load_observers, (*state, *known, self.filled, self._lacks_ranges, self.smoothing)
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         device = self.min_max.device
@@ -252,6 +283,7 @@ class Observers(nn.Module):
         destination[f"{prefix}filled"] = self.filled
         destination[f"{prefix}settings"] = self.settings.to_tensor().to(device)
         destination.update({prefix + name: row for name, row in zip(self.names, _rows(self.min_max), strict=True)})
+        destination.update({prefix + name + _SMOOTHING_SUFFIX: _apart(self.octaves(name)) for name in self.spans})
         if self.stretch is not None:
             log_scales = self.stretch.detach()
             destination[f"{prefix}stretch"] = log_scales.clone()  # for code that looks parameters up by name
@@ -265,7 +297,11 @@ class Observers(nn.Module):
         saved = saved_settings(stored)
         if any(stored[name].shape != (2,) for name in self.names if name in stored):
             raise CheckpointError(f"Each range under {prefix!r} must be a (low, high) pair. Save the checkpoint again.")
-        paths = {name.rpartition(":")[0].rpartition(":")[0].replace("/", ".") for name in (*stored, *self.names)}
+        paths = {
+            name.rpartition(":")[0].rpartition(":")[0].replace("/", ".")
+            for name in (*stored, *self.names)
+            if not name.endswith(_SMOOTHING_SUFFIX)
+        }
         if saved is not None and (differences := saved.differences(self.settings, paths)):
             raise CheckpointError(
                 f"The checkpoint was made with other settings: {'; '.join(differences)}. The prepared model is "
@@ -292,12 +328,18 @@ class Observers(nn.Module):
         filled = stored.pop("filled", None)
         if not stored:
             return  # a float checkpoint
-        expected = dict.fromkeys(["version", "frozen", *self.names])
+        expected = dict.fromkeys(["version", "frozen", *self.names, *(name + _SMOOTHING_SUFFIX for name in self.spans)])
         missing_keys.extend(prefix + name for name in expected if name not in stored)
         unexpected_keys.extend(prefix + name for name in stored if name.removesuffix(_LSQ_SUFFIX) not in expected)
         rows = [stored.get(name, row) for name, row in zip(self.names, self.min_max, strict=True)]
         self.min_max.copy_(torch.stack([row.detach().to(self.min_max) for row in rows]))
         zero = self.min_max.new_zeros(())
+        for name in filter(stored.__contains__, self.spans):  # a range holds only under its own smoothing
+            octaves = stored.get(name + _SMOOTHING_SUFFIX, zero)
+            if octaves.shape in ((), self.octaves(name).shape):
+                self.octaves(name).copy_(octaves.detach())
+            else:
+                error_msgs.append(f"size mismatch for {prefix}{name}{_SMOOTHING_SUFFIX}")
         log_scales = torch.stack([stored.get(name + _LSQ_SUFFIX, zero).detach().to(zero) for name in self.names])
         if self.stretch is None:
             self.min_max *= 1 if stored.get("frozen") else _factors(log_scales)
@@ -314,7 +356,7 @@ class Observers(nn.Module):
 
 def range_names(keys: Iterable[str]) -> set[str]:
     """Return those of a checkpoint's observer keys that hold a range."""
-    return {key for key in keys if ":" in key and not key.endswith(_LSQ_SUFFIX)}
+    return {key for key in keys if ":" in key and not key.endswith((_LSQ_SUFFIX, _SMOOTHING_SUFFIX))}
 
 
 def saved_settings(stored: Mapping[str, Tensor]) -> SavedSettings | None:
@@ -337,12 +379,13 @@ def load_observers(
     has_all_ranges: bool,
     filled: Tensor | None = None,
     lacks_ranges: bool = False,
+    smoothing: Tensor | None = None,
 ) -> Observers:
     observers = Observers(names, min_max.device, rule, SavedSettings(**settings))
     observers.min_max, observers.stretch, observers.frozen = min_max, log_scales, frozen
     observers._has_ranges, observers._has_all_ranges = has_ranges, has_all_ranges
     observers.filled = observers.filled.fill_(has_ranges) if filled is None else filled
-    observers._lacks_ranges = lacks_ranges
+    observers._lacks_ranges, observers.smoothing = lacks_ranges, smoothing
     return observers.train(training)
 
 
@@ -355,15 +398,18 @@ def _factors(log_scales: Tensor) -> Tensor:
 
 
 def _rows(x: Tensor) -> list[Tensor]:
-    """Return the rows in x's own memory, so that an average can be written into them.
+    return list(map(_apart, x))
 
-    Each has a storage of its own, since safetensors takes views of one storage for tied weights, and drops them.
+
+def _apart(x: Tensor) -> Tensor:
+    """Return a dense view in the same memory, so that an average can be written into it.
+
+    It has a storage of its own, since safetensors takes views of one storage for tied weights, and drops them.
     """
     if type(x) is not Tensor or x.is_meta:
-        return list(x)
-    starts = [row.storage_offset() * x.element_size() for row in x]
-    size, shape, memory = x[0].nbytes, x.shape[1:], x.untyped_storage()
-    return [x.new_empty(0).set_(memory[start : start + size]).view(shape) for start in starts]
+        return x
+    start = x.storage_offset() * x.element_size()
+    return x.new_empty(0).set_(x.untyped_storage()[start : start + x.nbytes]).view(x.shape)
 
 
 @opaque(fake=lambda min_max, observed, rule: torch.empty_like(min_max))

@@ -176,8 +176,9 @@ class Runtime:
             step, constants = Step(self.plan, self.modules, qparams, mode.live, whole), self.observers.constants
             executor = Reference(step) if self.fused is None else Fused(step, self.fused, constants, module.training)
 
-        forward_pass = ForwardPass(self, self.plan, executor)
+        forward_pass = ForwardPass(self, self.plan, self.observers, executor)
         forward_pass.expects_all = rounds and whole and not module.training
+        forward_pass.shares_smoothed &= not mode.recomputes
         forward_pass.ends = [] if mode.collects_ends else None
         forward_pass.is_strict, forward_pass.added = rounds, self.added
         if rounds and whole and self.plan.scaled_inputs:

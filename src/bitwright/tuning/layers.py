@@ -21,6 +21,7 @@ class TunableLayer:
     vectors: Vectors | None
     norm: nn.Module | None  # the BatchNorm that is folded in
     offset: Tensor | None  # the parameter through which the folded bias can be changed
+    smoothing: Tensor | None  # a factor on each input channel
 
     def folded(self) -> Tensor:
         return self._fold(self.weight.detach()).detach()
@@ -38,7 +39,7 @@ class TunableLayer:
         return fmt.anchored(folded, fmt.weight_qparams(folded, self.spec.channels.groups))[1]
 
     def _fold(self, weight: Tensor) -> Tensor:
-        scales = None if self.spec.input_scales is None else torch.tensor(self.spec.input_scales)
+        scales = self.smoothing if self.spec.input_scales is None else torch.tensor(self.spec.input_scales)
         return fold_weights(weight, None, self.spec.channels, self.vectors, scales)[0]
 
 
@@ -60,5 +61,8 @@ def tunable_layers(model: nn.Module) -> dict[Site, TunableLayer]:
             spec, module = specs[site], None if norm is None else runtime.modules[norm]
             beta = own(norm, "bias")
             offset = own(layer, "bias") if beta is None else beta
-            layers[site] = TunableLayer(spec, weight, spec.fold.bound(runtime.modules, weight.device), module, offset)
+            smoothing = None if site.smoothed is None else runtime.observers.smoothing_factors(site.smoothed)
+            layers[site] = TunableLayer(
+                spec, weight, spec.fold.bound(runtime.modules, weight.device), module, offset, smoothing
+            )
     return layers

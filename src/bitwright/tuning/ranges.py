@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .. import distributed
 from ..graph.rescaled import FLAT_BELOW
 from ..runtime.batches import batched, moved
-from ..runtime.calibration import Method, Statistics, calibrate
+from ..runtime.calibration import Method, Statistics, calibrate, smoothed_for
 from ..runtime.prepared import runtime_of
 from .data import TuningData
 from .teacher import restore, snapshot
@@ -53,11 +53,12 @@ class SearchedRanges:
         """Set the ranges for the float weights, and return the loss."""
         if self.observers.frozen:
             return validation_loss()
-        statistics = Statistics(self.model, self.batches, with_histograms=True, floors=_floors(self.model))
         best_loss, best = (validation_loss(), snapshot(self.model)) if self.observers.has_ranges() else (None, {})
+        with smoothed_for(self.model, self.batches):
+            statistics = Statistics(self.model, self.batches, with_histograms=True, floors=_floors(self.model))
         for method in _METHODS:
             statistics.set_ranges(*method)
-            distributed.broadcast([self.observers.min_max])
+            distributed.broadcast([x for x in (self.observers.min_max, self.observers.smoothing) if x is not None])
             loss = validation_loss()
             if best_loss is None or loss < best_loss:
                 best_loss, best = loss, snapshot(self.model)

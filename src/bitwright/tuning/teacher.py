@@ -22,9 +22,13 @@ State = dict[str, Tensor]
 
 
 def tuned_tensors(model: nn.Module) -> State:
-    """Return the parameters and the ranges themselves, which are all that fine-tuning changes."""
-    ranges = {name: module.min_max for name, module in model.named_modules() if isinstance(module, Observers)}
-    return {**dict(model.named_parameters()), **ranges}
+    """Return the parameters, the ranges and the smoothing themselves, which are all that fine-tuning changes."""
+    found: State = dict(model.named_parameters())
+    for name, module in model.named_modules():
+        if isinstance(module, Observers):
+            found[name] = module.min_max
+            found |= {} if module.smoothing is None else {f"{name}.smoothing": module.smoothing}
+    return found
 
 
 def snapshot(model: nn.Module) -> State:
