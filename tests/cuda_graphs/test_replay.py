@@ -14,6 +14,7 @@ from bitwright.cuda_graphs import replayer
 from bitwright.errors import PlanError
 from bitwright.runtime.prepared import runtime_of
 from tests.cuda_graphs.pairs import Loop, compare, replays, small
+from tests.int8.test_transformers import encoder
 from tests.models import Net, TinyResNet, calibrated, conv, images, loss_of, unit
 
 
@@ -399,3 +400,7 @@ def test_memory_stays_bounded_and_is_given_back():
     largest = reserved([256])
     assert largest > 64 * 8 * 256 * 256 * 4
     assert reserved([*range(128, 257, 16), *range(248, 128, -16)]) < 1.3 * largest
+
+
+def test_a_transformer_in_int8(device):
+    assert replays(compare(lambda loop: loop.steps(5), device, encoder, target=bw.Int8())) == 3

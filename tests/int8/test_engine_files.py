@@ -148,6 +148,18 @@ def test_openvino_runs_every_layer_in_integers_with_and_without_vnni(tmp_path, b
         assert found["engine_to_simulation"] < found["float_to_simulation"]
 
 
+def test_an_npu_gets_a_quantizer_right_after_each_product(tmp_path):
+    original = nn.Sequential(nn.Embedding(9, 8), nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)).eval()
+    model = calibrated(original, ids := torch.randint(9, (2, 5)), target=bw.Int8(engine="qnn"))
+    export = bw.export_onnx(model, ids, tmp_path / "model.onnx")
+    nodes = onnx.load(export.path).graph.node
+    readers = {name: node.op_type for node in nodes for name in node.input}
+    assert [readers[node.output[0]] for node in nodes if node.op_type == "Gemm"] == ["QuantizeLinear"] * 6
+    assert export.error < 1e-3
+    with pytest.raises(bw.BitwrightError, match="QNN needs uint8 for"):
+        bw.export_onnx(calibrated(original, ids, target=bw.Int8()), ids, export.path, engine="qnn")
+
+
 def test_the_command_takes_an_engine_and_spares_layers_from_4_bits(tmp_path, run):
     folder, factory = writing.save_photos(tmp_path / "photos"), f"{__name__}:separable"
     flags = ["--images", folder, "--out", tmp_path / "out", "--size", 8, "--steps", 0, "--device", "cpu"]

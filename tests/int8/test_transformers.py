@@ -33,7 +33,8 @@ def test_a_causal_file_is_exactly_causal_at_any_length(tmp_path, attention):
     model = calibrated(original, example, **INT8)
     export = bw.export_onnx(model, example, tmp_path / "model.onnx", output_names=["logits"])
     assert (export.integer_layers, export.float_layers) == (5, 0)
-    assert export.dynamic_axes == {name: {0: "batch", 1: "length"} for name in example}
+    assert export.dynamic_axes["input_ids"] == {0: "batch", 1: "length"}
+    assert list(export.dynamic_axes["attention_mask"]) == [0, 1]
     graph = onnx.load(export.path).graph
     assert [each.name for each in graph.output] == ["logits"]
     assert max(torch.Size(x.dims).numel() for x in graph.initializer if x.data_type == x.FLOAT) <= 64
@@ -211,6 +212,17 @@ def test_a_length_that_the_model_fixes_stays_fixed_unless_it_was_asked_for(tmp_p
     assert bw.export_onnx(model, ids, path).dynamic_axes == {"input": {0: "batch"}}
     with pytest.raises(bw.BitwrightError, match="fewer dynamic_axes"):
         bw.export_onnx(model, ids, path, dynamic_axes={"input": [1]})
+
+
+def test_sequences_may_come_first(tmp_path):
+    parts = {"words": nn.Embedding(9, 8), "layer": nn.TransformerEncoderLayer(8, 2, 8)}
+    model = Net(lambda m, ids, padding: m.layer(m.words(ids), src_key_padding_mask=padding), **parts).eval()
+    model = calibrated(model, inputs := (torch.randint(9, (7, 3)), PADDING), **INT8)
+    axes = {"input0": {0: "L", 1: "B"}, "input1": {0: "B", 1: "L"}}
+    export = bw.export_onnx(model, inputs, tmp_path / "model.onnx", dynamic_axes=axes)
+    other = inputs[0][:4, :2], PADDING[1:, :4]
+    assert export.dynamic_axes == axes
+    assert relative_error(Session(export.path)(other)[0], model(*other)) < NOISE
 
 
 def test_a_branch_on_the_length_keeps_it_fixed(tmp_path):

@@ -82,7 +82,11 @@ def write_onnx(model: nn.Module, example_inputs: Any, path: Path, engine: Engine
                         raise
             for notice in notices + lost + found.notices:
                 warnings.warn(notice, BitwrightWarning, stacklevel=4)
-    free = {name: own for name, own in zip(names[0], axes, strict=True) if own}
+    free = {
+        port.name: {axis: port.type.tensor_type.shape.dim[axis].dim_param or name for axis, name in own.items()}
+        for port, own in zip(proto.graph.input, axes, strict=True)
+        if own
+    }
     return Export(path, found.error, *found.layer_counts, 0 in axes[0], free, engine.name)
 
 

@@ -163,7 +163,7 @@ class _Flat(nn.Module):
 
 def traced(model: nn.Module, arguments: tuple[Any, ...], axes: FreeAxes, opset: int) -> tuple[Any, list[int]]:
     """Return the ONNX model, with its marks, and the sizes just past those for which it holds."""
-    examples = with_batch(tensors_in(arguments), axes, 2)  # the tracer takes a length of 1 for fixed
+    examples = with_batch(tensors_in(arguments), axes, 2)
     try:
         proto, bounds = to_onnx_with_bounds(_Flat(model, arguments), examples, [own or None for own in axes], opset)
     except torch.onnx.OnnxExporterError as error:

@@ -1,7 +1,8 @@
 """The file's inputs and outputs: their names, which of their axes are free, and other sizes to try those at."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -60,14 +61,12 @@ class Ports:
                 axes[place] = axes[place] | _named_axes(name, given, tensors[place])
             elif name not in names[1]:  # an output's axes follow from the inputs'
                 raise ArgumentError(f"dynamic_axes names {name!r}. Give one of the inputs: {', '.join(names[0])}.")
-        tokens = list(dict.fromkeys(x.shape for x in tensors if x.dim() == 2 and not x.is_floating_point()))
+        tokens = {x.shape for x in tensors if x.dim() == 2 and not x.is_floating_point()}
         if not (tokens and has_tokens and frees_batch and self.dynamic_axes is None):
             return [axes]
-        lengths = dict(zip(tokens, numbered(_LENGTH, len(tokens)), strict=True))
-        with_lengths = (
-            own | {1: lengths[x.shape]} if x.shape in lengths else own for x, own in zip(tensors, axes, strict=True)
-        )
-        return [list(with_lengths), axes]
+        # Lengths may be equal by chance. The exporter gives one name to those that the model ties.
+        lengths = [{1: f"{_LENGTH}{place or ''}"} if x.shape in tokens else {} for place, x in enumerate(tensors)]
+        return [[own | length for own, length in zip(axes, lengths, strict=True)], axes]
 
 
 def _chosen(side: str, given: Sequence[str] | None, own: list[str]) -> list[str]:
@@ -92,22 +91,44 @@ def _is_batched(x: Tensor, tensors: list[Tensor]) -> bool:
     return x.dim() > 0 and x.shape[:1] == tensors[0].shape[:1]
 
 
+def _batch_axes(tensors: list[Tensor], axes: FreeAxes) -> list[set[int]]:
+    """Return those that go with the first input's first axis, by their length or their name."""
+    return [
+        {
+            axis
+            for axis, name in own.items()
+            if 0 in axes[0] and (name == axes[0][0] or (not axis and _is_batched(x, tensors)))
+        }
+        for x, own in zip(tensors, axes, strict=True)
+    ]
+
+
+def _resized(tensors: list[Tensor], axes: FreeAxes, batch: int, length: Callable[[int], int]) -> list[Tensor]:
+    """Cut or repeat each free axis. `length` gives the new size of any but the batch."""
+    found = []
+    for x, own, batched in zip(tensors, axes, _batch_axes(tensors, axes), strict=True):
+        for axis in own:
+            size = batch if axis in batched else length(x.shape[axis])
+            x = x.index_select(axis, torch.arange(size, device=x.device) % x.shape[axis])
+        found.append(x.clone())
+    return found
+
+
 def with_batch(tensors: list[Tensor], axes: FreeAxes, count: int) -> list[Tensor]:
-    pairs = zip(tensors, axes, strict=True)
-    return [torch.cat([x[:1]] * count) if 0 in own and _is_batched(x, tensors) else x.clone() for x, own in pairs]
+    """The other free axes are made at least 2 long, since a tracer takes a length of 1 for fixed."""
+    return _resized(tensors, axes, count, lambda size: max(size, 2))
 
 
 def other_sizes(tensors: list[Tensor], axes: FreeAxes, bounds: list[int]) -> Iterator[list[Tensor]]:
     """Yield the inputs with their free axes, other than the batch, halved, doubled and of each of these sizes."""
-    others = [
-        [axis for axis in own if axis or not _is_batched(x, tensors)] for x, own in zip(tensors, axes, strict=True)
-    ]
-    for factor, bound in [(0.5, 0), (2, 0), *((0, each) for each in bounds)] if any(others) else ():
-        resized = with_batch(tensors, axes, 1)
-        for place, own in enumerate(others):
-            for axis in own:
-                x = resized[place]
-                size = bound or max(int(factor * x.shape[axis]), 1)
-                resized[place] = x.index_select(axis, torch.arange(size, device=x.device) % x.shape[axis])
+    if all(own.keys() <= batched for own, batched in zip(axes, _batch_axes(tensors, axes), strict=True)):
+        return
+    lengths: list[Callable[[int], int]] = [lambda size: max(size // 2, 1), lambda size: 2 * size]
+    for length in lengths + [partial(_constant, each) for each in bounds]:
+        resized = _resized(tensors, axes, 1, length)
         if sum(x.numel() for x in resized) <= max(_MAX_TRIED, 4 * sum(x.numel() for x in tensors)):
             yield resized
+
+
+def _constant(size: int, _: int) -> int:
+    return size
