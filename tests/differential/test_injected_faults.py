@@ -115,9 +115,9 @@ def other_pooling_in_the_stock_prototxt(patch):
 
 
 def onnx_scales_a_little_large(patch):
-    def write_qdq(inner, proto, activations, layers):
+    def write_qdq(inner, proto, engine, activations, *others):
         first, second, *rest = activations
-        return inner(proto, [first, second._replace(scale=1.02 * second.scale), *rest], layers)
+        return inner(proto, engine, [first, second._replace(scale=1.02 * second.scale), *rest], *others)
 
     wrap(patch, qdq, "write_qdq", write_qdq)
 
