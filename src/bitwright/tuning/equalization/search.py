@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -49,18 +48,6 @@ class _Option(NamedTuple):
     shift: Tensor | None
 
 
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """The search makes thousands of calls on small tensors, for which a team of threads costs more than it saves."""
-    before = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
-
-
-@_one_thread()
 @torch.no_grad()
 def choose_rescaling(estimate: Estimate, uncentred: Collection[str] = (), constants: bool = True) -> Rescaling:
     """Leave the choices in the estimate too. Activations of the `uncentred` functions get no shift.
