@@ -5,23 +5,23 @@ to hand out each bit where it removes the most variance.
 """
 
 import math
-from collections.abc import Hashable, Mapping
+import weakref
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from ..kernels.packing import GROUP, Scheme, group_bounds, group_count
-from ..torch_internals import node_number
+from .codecs import Codes, encode_flat
+from .offload import Keep
+from .sensitivity import Measurement
 
 MAX_BITS = 8
-_MOMENTUM = 0.8  # of the moving average of a tensor's cost
-_SAMPLE_SIZE = 1 << 20  # elements that estimate a variance
-_NORM_FAN = (
-    1000.0  # a rough figure, far above its effect on gamma alone, since a norm's error reaches every earlier layer
-)
+_INTERVAL, _SOON = 200, 20  # steps from one measurement to the next; the second after the model has changed
+_MIN_SAMPLE_GAIN = 1.5  # for which it pays to read a tensor twice
 _MAX_TRACKED = 1 << 13  # ends a step whose backward never comes
 
 
@@ -54,33 +54,53 @@ class Layer(Protocol):
 
 
 @dataclass(eq=False)
-class NoiseStats:
-    """One step's measurements of one tensor. Its cost is `noise * sensitivity`."""
+class Coded:
+    """One tensor of one step."""
 
+    key: Hashable
     size: int
-    noise: Tensor  # the mean squared range of its groups
-    sensitivity: Tensor  # how strongly that noise reaches the gradients; known after backward
-    is_norm: bool
+    nominal: float  # the width that fixed bits would give it, and that it adds to the budget
+    floor: int
     bits: float  # the average width that it got
     readers: list[Layer] = field(default_factory=list)
+    sample_gain: Tensor | None = None  # how many times less noise it had for its samples' own widths
+
+
+class _InFlight(NamedTuple):
+    """A measurement on its way to the host."""
+
+    measurement: Measurement
+    tensors: list[Coded]
+    numbers: Tensor
+    arrived: Any
 
 
 class Allocator:
-    """Picks each tensor's bit width from earlier steps' costs, which reach the host without a synchronization."""
+    """Picks each tensor's width from a measurement that is made now and then. It never makes the host wait."""
 
-    def __init__(self, bits: float) -> None:
-        self.bits = bits
-        self.noise_stats: dict[Hashable, NoiseStats] = {}
-        self.input_variances: dict[
-            int, Tensor
-        ] = {}  # by node number: the summed variance of the inputs behind an output
-        self.backward_ran = False
+    def __init__(self, bits: float, is_wanted: Callable[[], bool]) -> None:
+        self.bits, self._is_wanted = bits, is_wanted
+        self.tensors: list[Coded] = []  # of this step
+        self.measured: list[Coded] = []  # of the step that `costs` last took in
         self.costs: dict[Hashable, float] = {}
         self.widths: dict[Hashable, float] = {}
-        self.in_flight: tuple[dict[Hashable, NoiseStats], Tensor, Any] | None = None
-        self.measured: dict[Hashable, NoiseStats] = {}  # the step that `costs` last took in
+        self.uneven: set[Hashable] = set()  # the tensors whose samples gain from widths of their own
         self.layers: Mapping[int, Layer] = {}  # by the id of the weight
         self.shares_between_tensors = True  # if not, the widths change only in `allocate_now`
+        self._measurement: Measurement | None = Measurement(is_wanted)
+        self._in_flight: _InFlight | None = None
+        self._backward_ran = False
+        self._codes: weakref.WeakSet[Codes] = weakref.WeakSet()  # this step's
+        self._steps_to_wait = 0
+
+    def measurement(self) -> Measurement | None:
+        """Return this step's measurement, if it has one.
+
+        A step ends with its backward, or when its graph is dropped. It may hold several blocks, and a block several steps.
+        """
+        if self._backward_ran or (self.tensors and not self._codes) or len(self.tensors) > _MAX_TRACKED:
+            self._begin_step()
+        return self._measurement
 
     def layer_of(self, node: Any) -> Layer | None:
         """Return the layer whose weight the node reads, perhaps transposed or cast."""
@@ -92,124 +112,132 @@ class Allocator:
         return None
 
     def allocate_now(self) -> None:
-        """Wait for the costs of all finished steps, and share the bits by them."""
-        self._receive_costs(wait=True)
-        self._end_step_if_due()
-        self._receive_costs(wait=True)
+        """Wait for the last measurement, and share the bits by it."""
+        self.measurement()
+        self._receive(wait=True)
         if self.measured:
             self._update_widths()
 
-    def _end_step_if_due(self) -> None:
-        """Start a new step if backward has run. A step may hold several blocks, and a block several steps."""
-        if self.backward_ran or len(self.noise_stats) > _MAX_TRACKED:
-            self._begin_step()
-
     def _begin_step(self) -> None:
-        """Start copying the last step's costs to the host, and use any that have arrived."""
-        noise_stats, self.noise_stats, self.input_variances = self.noise_stats, {}, {}
-        self.backward_ran = False
-        if noise_stats and self.in_flight is None:
-            device = next(iter(noise_stats.values())).noise.device
-            costs = torch.stack([(each.noise * each.sensitivity).to(device) for each in noise_stats.values()])
-            copy, arrived = costs.to("cpu", non_blocking=costs.is_cuda), None
-            if costs.is_cuda:
-                arrived = torch.cuda.current_stream(device).record_event()
-            self.in_flight = (noise_stats, copy, arrived)
-        self._receive_costs(wait=False)
+        tensors, self.tensors, self._codes = self.tensors, [], weakref.WeakSet()
+        if self._measurement is not None and (norms := self._measurement.close()):
+            self._send(self._measurement, tensors, norms)
+        elif self._backward_ran:
+            self._steps_to_wait -= 1
+            if [each.key for each in tensors] != [each.key for each in self.measured]:  # the model has changed
+                self._steps_to_wait = min(self._steps_to_wait, _SOON)
+        self._backward_ran = False
+        self._receive(wait=False)
+        is_due = self._steps_to_wait <= 0 and self._in_flight is None
+        self._measurement = Measurement(self._is_wanted) if is_due else None
 
-    def _receive_costs(self, wait: bool) -> None:
-        if self.in_flight is None:
+    def _send(self, measurement: Measurement, tensors: list[Coded], norms: list[Tensor]) -> None:
+        device = norms[0].device
+        gains = [norms[0].new_ones(()) if each.sample_gain is None else each.sample_gain for each in tensors]
+        numbers = torch.stack([each.to(device, torch.float32) for each in (*gains, *norms)])
+        copy = numbers.to("cpu", non_blocking=numbers.is_cuda)
+        arrived = torch.cuda.current_stream(device).record_event() if numbers.is_cuda else None
+        self._in_flight, self._steps_to_wait = _InFlight(measurement, tensors, copy, arrived), _INTERVAL
+
+    def _receive(self, wait: bool) -> None:
+        if self._in_flight is None:
             return
-        noise_stats, costs, arrived = self.in_flight
+        measurement, tensors, copy, arrived = self._in_flight
         if arrived is not None and not arrived.query():
             if not wait:
                 return
             arrived.synchronize()
-        self.in_flight = None
-        shares = costs / costs.sum()  # normalized, so that a loss scale has no effect
-        if not shares.isfinite().all():  # an overflow, or a forward with no backward
+        self._in_flight, numbers = None, copy.tolist()
+        gains, variances = numbers[: len(tensors)], measurement.variances(numbers[len(tensors) :])
+        if not 0 < sum(variances.values()) < math.inf:  # as when a loss scale overflows
+            self._steps_to_wait = 1
             return
-        self.costs = {
-            key: _MOMENTUM * self.costs.get(key, share) + (1 - _MOMENTUM) * share
-            for key, share in zip(noise_stats, shares.tolist(), strict=True)
-        }
-        self.measured = noise_stats
+        self.measured, self.uneven, earlier, self.costs = tensors, set(), self.costs, {}
+        for each, gain in zip(tensors, gains, strict=True):
+            if gain > _MIN_SAMPLE_GAIN:
+                self.uneven.add(each.key)
+            if each.key in variances:  # the others keep their nominal widths
+                self.costs[each.key] = variances[each.key] / _variance_at(each.bits)
+        scale = sum(self.costs.values())  # as shares, so that a loss scale has no effect
+        self.costs = {key: (cost / scale + earlier.get(key, cost / scale)) / 2 for key, cost in self.costs.items()}
         if self.shares_between_tensors:
             self._update_widths()
 
     def _update_widths(self) -> None:
-        sizes = [(each.size, each.is_norm) for each in self.measured.values()]
+        tensors = [each for each in self.measured if each.key in self.costs]
         with torch.device("cpu"):
-            smoothed = torch.tensor(list(self.costs.values()), dtype=torch.float64)
-            counts, are_norms = torch.tensor(sizes, dtype=torch.float64).unbind(1)
-            # Noise in norms compounds from layer to layer, which the costs do not show. So norms are served first.
-            widths = allocate(smoothed, counts, self.bits * float(counts.sum()), are_norms * math.ceil(self.bits))
-        self.widths = dict(zip(self.measured, widths.tolist(), strict=True))
-        for key, stats in self.measured.items():
-            for layer in stats.readers:
-                layer.given_bits = self.widths[key]
+            rows = [(self.costs[each.key], each.size, each.nominal, each.floor) for each in tensors]
+            costs, sizes, nominals, floors = torch.tensor(rows, dtype=torch.float64).unbind(1)
+            widths = allocate(costs, sizes, float(sizes @ nominals), floors)
+        self.widths = {each.key: width for each, width in zip(tensors, widths.tolist(), strict=True)}
+        for each in tensors:
+            for layer in each.readers:
+                layer.given_bits = self.widths[each.key]
 
-    def track(
-        self, node: Any, stats: NoiseStats | None, flat: Tensor, scheme: Scheme, fan: float | None, layer: Layer | None
-    ) -> None:
-        """Register backward hooks that measure how strongly a tensor's noise reaches the gradients.
-
-        A squared error of 1 in the tensor adds `fan` times the squared gradient of the node's output. A norm passes
-        None for `fan`.
-        """
-        if fan is not None:
-            self.input_variances[node_number(node)] = fan * flat[:_SAMPLE_SIZE].float().var()
-        if layer is not None:
-            layer.given_bits = scheme.bits if stats is None else stats.bits
-        if stats is None:
-            if layer is not None:
-                node.register_prehook(partial(self._take_gradient, None, 0.0, layer))
-            return
-        if layer is not None:
-            stats.readers.append(layer)
-        if fan is not None:
-            affected: list[tuple[Any, float | Tensor]] = [
-                (node, fan if scheme.factors is None else fan * scheme.factors.pow(-2).mean())
-            ]
+    def encode(
+        self, name: str, x: Tensor, scheme: Scheme, keep: Keep, bits: float, floor: int, layer: Layer | None
+    ) -> tuple[Codes, Coded]:
+        """Code a dense tensor at its allocated width, which is `bits` until a measurement says otherwise."""
+        measurement, flat = self.measurement(), x.as_strided((x.numel(),), (1,))
+        key = (len(self.tensors), name)
+        width = (layer and layer.fixed_bits) or self.widths.get(key, bits)
+        coded = Coded(key, len(flat), bits, floor, width)
+        weights = None if layer is None else layer.sample_weights(len(x))
+        if measurement is None and key not in self.uneven and weights is None and width % 1 == 0:
+            codes = encode_flat(flat, scheme._replace(bits=int(width)), keep)
         else:
-            affected = [(node, _NORM_FAN)]
-            # A norm's error also reaches the previous layer's weights, since their input correlates with its own.
-            if (before := node.next_functions[0][0]) is not None and node_number(before) in self.input_variances:
-                affected.append((before, self.input_variances[node_number(before)]))
-        for each, factor in affected:
-            each.register_prehook(partial(self._take_gradient, stats, factor, layer if each is node else None))
+            scheme, planes, coded.sample_gain = _by_sample(flat, len(x), scheme, width, weights)
+            codes = encode_flat(flat, scheme, keep, planes)
+        codes.probe = partial(self._restoring, measurement, key)
+        self.tensors.append(coded)
+        self._codes.add(codes)
+        return codes, coded
 
-    def _take_gradient(
-        self, stats: NoiseStats | None, fan: float | Tensor, layer: Layer | None, grads: tuple[Tensor | None, ...]
-    ) -> None:
-        self.backward_ran = True
-        if (grad := grads[0]) is not None and grad.numel():
-            sample = grad.detach()[: -(-len(grad) // 8)]
-            energy = torch.linalg.vector_norm(sample, dtype=torch.float32).double().square()
-            if stats is not None:
-                stats.sensitivity = stats.sensitivity + energy * fan * (len(grad) / len(sample))
-            if layer is not None:
-                layer.note_gradient(grad, energy, len(sample))
+    def _restoring(self, measurement: Measurement | None, key: Hashable, scheme: Scheme) -> Scheme:
+        self._backward_ran = True
+        return scheme if measurement is None else measurement.restoring(key, scheme)
 
-    def plan(
-        self, name: Hashable, flat: Tensor, samples: int, scheme: Scheme, is_norm: bool, layer: Layer | None
-    ) -> tuple[Scheme, int, NoiseStats]:
-        """Return the scheme with a width for each sample, the sum of the groups' widths, and the tensor's stats."""
-        self._end_step_if_due()
-        key, groups = (len(self.noise_stats), name), group_count(len(flat))
-        row_groups = -(-groups // max(samples, 8))
-        rows = -(-groups // row_groups)
-        squares = group_bounds(flat, scheme).float().diff().double().square().flatten()
-        costs = torch.nn.functional.pad(squares, (0, rows * row_groups - groups)).view(rows, -1).sum(1)
-        bits, weighted = (layer and layer.fixed_bits) or self.widths.get(key, self.bits), costs
-        if layer is not None and (weights := layer.sample_weights(samples)) is not None:
-            middles = ((torch.arange(rows, device="cpu") + 0.5) * (row_groups * GROUP / len(flat) * samples)).long()
-            weighted = costs * weights[middles.clamp(max=samples - 1)].to(costs)
-        total = int(bits * rows + 1e-6)
-        widths = allocate(weighted, torch.ones_like(costs), total).round().int()
-        stats = self.noise_stats[key] = NoiseStats(len(flat), costs.sum() / groups, costs.new_zeros(()), is_norm, bits)
-        return (
-            scheme._replace(widths=widths, starts=widths.cumsum(0) - widths, row_groups=row_groups),
-            total * row_groups,
-            stats,
-        )
+
+def follow(node: Any, layer: Layer, coded: Coded | None, bits: float) -> None:
+    """Tell a layer's owner the width of its input, and later the gradient at its output."""
+    layer.given_bits = bits if coded is None else coded.bits
+    if coded is not None:
+        coded.readers.append(layer)
+    node.register_prehook(partial(_note_gradient, layer))
+
+
+def _note_gradient(layer: Layer, grads: tuple[Tensor | None, ...]) -> None:
+    if (grad := grads[0]) is not None and grad.numel():
+        sample = grad.detach()[: -(-len(grad) // 8)]
+        layer.note_gradient(grad, torch.linalg.vector_norm(sample, dtype=torch.float32).double().square(), len(sample))
+
+
+def _variance_at(bits: float) -> float:
+    """Return the noise of an average width, if its rows have the two nearest whole ones."""
+    whole, share = divmod(bits, 1)
+    return (1 - share) / (2**whole - 1) ** 2 + share / (2 ** (whole + 1) - 1) ** 2
+
+
+def _by_sample(
+    flat: Tensor, samples: int, scheme: Scheme, bits: float, weights: Tensor | None
+) -> tuple[Scheme, int, Tensor]:
+    """Return the scheme with a width for each sample, the sum of the groups' widths, and the gain from that.
+
+    This reads the tensor once more.
+    """
+    groups = group_count(len(flat))
+    row_groups = -(-groups // max(samples, 8))
+    rows = -(-groups // row_groups)
+    squares = group_bounds(flat, scheme).float().diff().double().square().flatten()
+    costs = torch.nn.functional.pad(squares, (0, rows * row_groups - groups)).view(rows, -1).sum(1)
+    if weights is not None:
+        middles = ((torch.arange(rows, device="cpu") + 0.5) * (row_groups * GROUP / len(flat) * samples)).long()
+        costs = costs * weights[middles.clamp(max=samples - 1)].to(costs)
+    total = int(bits * rows + 1e-6)
+    widths = allocate(costs, torch.ones_like(costs), total).round().int()
+    gain = costs.sum() * _variance_at(total / rows) / (costs / (2**widths - 1) ** 2).sum()
+    return (
+        scheme._replace(widths=widths, starts=widths.cumsum(0) - widths, row_groups=row_groups),
+        total * row_groups,
+        gain,
+    )

@@ -3,9 +3,9 @@
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -14,13 +14,16 @@ from torch import Tensor
 from ..errors import BitwrightWarning
 from ..kernels.packing import CURVE_BINS, CURVE_LIMIT, GROUP, Scheme, group_count, pack, unpack_into
 from ..saved_tensors import Saved
-from ..torch_internals import fused_attention
 from .offload import Fetch, Keep
 
 # What is encoded, and at how many bits. Eager and compiled compression share these.
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 MIN_ELEMENTS = 4096  # statistics, losses and the like stay as they are
-MIN_ATTENTION_BITS, SOFTMAX_BITS = 4, 8
+SOFTMAX_BITS = 8
+MIN_SCORE_BITS, MIN_VALUE_BITS = 8, 4  # of attention's query and key, whose noise passes through exp, and of its value
+MIN_CHAIN_BITS = 4  # with fewer, what is computed from the codes is too biased
+CHAIN_BITS = 4  # of the input of a chain that bends it
+SEGMENT_BITS = 8  # of a checkpointed segment's input
 MAX_IMAGE_CHANNELS = 4
 MIN_ROWS = 1024  # with fewer, the channels' scales would take a noticeable share of the memory
 
@@ -44,6 +47,8 @@ class Codes:
     codes: Fetch
     bounds: Fetch | None
     zeros: "Codes | None" = None  # a mask that is off exactly where the tensor is zero
+    bits: float = 0  # the width that fixed bits give it
+    probe: Callable[[Scheme], Scheme] | None = None  # while its noise is measured, gives the scheme to restore it with
 
     def restore(self, dtype: torch.dtype) -> Tensor:
         if self.scheme.curve is not None and torch.is_grad_enabled():
@@ -58,7 +63,8 @@ class Codes:
         codes, first = self.codes(), start // GROUP
         out = codes.new_empty(stop - first * GROUP, dtype=torch.uint8 if dtype == torch.bool else dtype)
         bounds = None if self.bounds is None else self.bounds()
-        unpack_into(out, first, codes, bounds, None if self.zeros is None else self.zeros.codes(), self.scheme)
+        scheme = self.scheme if self.probe is None else self.probe(self.scheme)
+        unpack_into(out, first, codes, bounds, None if self.zeros is None else self.zeros.codes(), scheme)
         out = out[start % GROUP :] if start % GROUP else out
         return out.view(dtype) if dtype == torch.bool else out
 
@@ -191,65 +197,6 @@ class PoolIndices:
     def restore(self, dtype: torch.dtype) -> Tensor:
         offsets = self.offsets()
         return torch.add(offsets, self.window.corners(offsets), out=torch.empty_like(offsets, dtype=dtype))
-
-
-class AttentionVariant(NamedTuple):
-    """How to call one of the fused attention kernels again."""
-
-    op: str
-    logsumexp: str  # the slot that holds it
-    mask: str | None  # likewise; also the op's keyword
-    extra: dict[str, Any]  # further keywords
-
-
-ATTENTION_VARIANTS = {
-    "ScaledDotProductFlashAttentionForCpuBackward0": AttentionVariant(
-        "flash_attention_for_cpu", "logsumexp", "attn_mask", {}
-    ),
-    "ScaledDotProductFlashAttentionBackward0": AttentionVariant("flash_attention", "logsumexp", None, {}),
-    "ScaledDotProductEfficientAttentionBackward0": AttentionVariant(
-        "efficient_attention", "log_sumexp", "attn_bias", {"compute_log_sumexp": True}
-    ),
-    "ScaledDotProductCudnnAttentionBackward0": AttentionVariant(
-        "cudnn_attention", "logsumexp", "attn_bias", {"compute_log_sumexp": True}
-    ),
-}
-
-
-@dataclass(eq=False)
-class AttentionRerun:
-    """Runs fused attention again on its restored inputs.
-
-    Its backward takes exp(q·k - logsumexp) as the softmax, so logsumexp must come from the same noisy q and k.
-    """
-
-    variant: AttentionVariant
-    inputs: list[Saved]  # query, key and value
-    mask: Saved | None
-    options: dict[str, Any]
-    unread: dict[int, Tensor] = field(default_factory=dict)  # the result that backward has yet to ask for
-
-    def result(self, index: int) -> Tensor:
-        if index not in self.unread:
-            options = {**self.options, **self.variant.extra}
-            if self.variant.mask is not None:
-                options[self.variant.mask] = None if self.mask is None else self.mask.restore()
-            inputs = [each.restore() for each in self.inputs]
-            with torch.no_grad(), torch.autocast(inputs[0].device.type, enabled=False):
-                results = fused_attention(self.variant.op)(*inputs, **options)
-            self.unread = dict(enumerate(results[:2]))
-        return self.unread.pop(index)
-
-
-@dataclass(eq=False)
-class RecomputedAttention:
-    """The output (index 0) or logsumexp (1) of fused attention, computed again in backward."""
-
-    rerun: AttentionRerun
-    index: int
-
-    def restore(self, dtype: torch.dtype) -> Tensor:
-        return self.rerun.result(self.index)
 
 
 @dataclass(eq=False)

@@ -1,9 +1,11 @@
 """The public context manager, `compress_activations`."""
 
+import copy
 import itertools
 import random
 import threading
-from collections.abc import Collection
+import weakref
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, Self
@@ -14,9 +16,11 @@ from .. import distributed
 from ..errors import ArgumentError, BitwrightError
 from ..torch_internals import breaks_graph, cause_in_compiler, is_exporting, never_compiled, use_expandable_segments
 from .allocation import MAX_BITS, Allocator
+from .checking import Check, compare
 from .compiled import PassOptions
 from .context import BlockState, active
-from .hooks import CompressionMode, pack_hook_for
+from .hooks import pack_hook_for
+from .mode import CompressionMode
 from .offload import Offloader, on_device
 from .rules import LOSSY, rules_without
 from .summary import ByteCounter, Summary
@@ -41,7 +45,8 @@ class compress_activations:
         adaptive: Whether `bits` is an average, with more for the tensors and samples that matter. By default it is
             if `bits` is a fraction.
         exact: Which ops to leave alone, of "convolution", "matmul", "multiply", "batch_norm", "layer_norm",
-            "activation" and "attention".
+            "activation", "attention" and "loss".
+        checkpoint_inputs: Whether to compress the inputs of checkpointed segments too, which then run again inexactly.
         offload: Whether to keep a GPU's saved data in pinned host memory.
         chunk_bytes: A convolution's backward restores an input of more bytes than this in parts. None turns that off.
         defragment: Whether to switch CUDA's allocator to expandable segments, for the whole process.
@@ -54,6 +59,7 @@ class compress_activations:
         *,
         adaptive: bool | None = None,
         exact: Collection[str] = (),
+        checkpoint_inputs: bool = False,
         offload: bool = False,
         chunk_bytes: int | None = 1 << 30,
         defragment: bool = False,
@@ -78,10 +84,10 @@ class compress_activations:
             raise ArgumentError(f"exact cannot hold {unknown[0]!r}. Choose from {', '.join(LOSSY)}.")
         self._rules, self._seed, self._block_count = rules_without(self._exact), seed, itertools.count()
         self._bits, self._offload, self._chunk_bytes = bits, offload, None if bits is None else chunk_bytes
-        self._allocator = Allocator(bits) if bits is not None and (adaptive or is_fraction) else None
+        self._allocator = Allocator(bits, _is_alive(self)) if bits is not None and (adaptive or is_fraction) else None
         self._counter, is_adaptive = ByteCounter(), self._allocator is not None
         self._settings = PassOptions(None if bits is None else int(bits), frozenset(self._exact), is_adaptive, offload)
-        self._defragment = defragment
+        self._defragment, self._checkpoint_inputs = defragment, checkpoint_inputs
         if defragment and torch.cuda.is_available():
             use_expandable_segments()
 
@@ -103,6 +109,7 @@ class compress_activations:
             offloader.keep if self._offload else on_device,
             self._offload,
             self._seeds(),
+            self._checkpoint_inputs,
         )
         if torch.is_grad_enabled():
             self._counter = block.counter
@@ -111,7 +118,7 @@ class compress_activations:
             active.blocks.append(block)
             stack.callback(active.blocks.pop)
             stack.callback(offloader.release)
-            stack.callback(mode.apply_rules, [])
+            stack.callback(mode.close)
             stack.enter_context(pack_hook_for(self._settings).installed())
             stack.enter_context(mode)
             _exits.open.append(stack.pop_all())
@@ -126,11 +133,20 @@ class compress_activations:
         """Return the last block's saved bytes, before and after, by op. Uncompressed tensors are listed as "exact"."""
         return self._counter.summary()
 
+    def check(self, model: torch.nn.Module, loss: Callable[[], torch.Tensor]) -> Check:
+        """Compare the gradients with and without compression on one batch, and return their cosine and the saving.
+
+        `loss` runs the model and returns a scalar. The model, its gradients and the random state are left as they were.
+        """
+        twin = copy.copy(self)  # so that this one's noise and measurements are left too
+        return compare(model, loss, twin, twin.summary, warm_up=twin._allocator is not None)
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle only the settings. A copy learns its adaptive bits again."""
         settings: dict[str, Any] = {
             "adaptive": self._allocator is not None,
             "exact": self._exact,
+            "checkpoint_inputs": self._checkpoint_inputs,
             "seed": self._seed,
             "offload": self._offload,
             "chunk_bytes": self._chunk_bytes,
@@ -146,6 +162,12 @@ class compress_activations:
             else (self._seed, next(self._block_count))
         )
         return random.Random(f"{start} {distributed.rank()}")
+
+
+def _is_alive(compressor: compress_activations) -> Callable[[], bool]:
+    """A compressor that is made for one step is gone by its backward, and has no use for a measurement."""
+    found = weakref.ref(compressor)
+    return lambda: found() is not None
 
 
 def allocator_of(compressor: compress_activations) -> Allocator | None:

@@ -7,20 +7,21 @@ import math
 import random
 import threading
 import weakref
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..kernels.packing import MAX_PERIOD, Scheme
-from ..kernels.strides import dense, is_dense
+from ..kernels.packing import Scheme
+from ..kernels.strides import dense, dense_strides, is_dense
 from ..saved_tensors import Packed, Saved
-from ..torch_internals import packed_in, saved_slots, version
-from .allocation import Allocator, Layer, NoiseStats
+from ..torch_internals import packed_in, saved_slots
+from .allocation import Allocator, Coded, Layer, follow
 from .codecs import (
     FLOATS,
+    MIN_CHAIN_BITS,
     MIN_DERIVATIVE_BITS,
     Codes,
     Exact,
@@ -32,41 +33,30 @@ from .codecs import (
     mask_scheme,
 )
 from .offload import Fetch, Keep
+from .op_facts import op_name
+from .replay import EXACT, Computed, Input, Replayed, View
+from .scaling import Standardizer
+from .sharing import TensorInfo, TensorInfos
+from .smoothness import tolerates_noise
 from .summary import ByteCounter
-
-# Returns the `centres`, `factors` and `inner` of a dense tensor's `Scheme`, or None to leave it unscaled.
-Standardizer = Callable[[Tensor], tuple[Tensor, Tensor, int] | None]
+from .values import INPUT_ROLE, Values, is_kept
 
 
-class TensorInfo:
-    """What a forward has done with one tensor, so that its readers share one form and it is counted once."""
+class AttentionCall(NamedTuple):
+    """What a call of attention knows, and its autograd node does not."""
 
-    __slots__ = ("_forms", "is_counted", "is_exact")
+    random_state: Tensor | None  # of its GPU's generator, before the call
+    mask: Tensor | None  # if it is boolean
 
-    def __init__(self) -> None:
-        self.is_counted = self.is_exact = False
-        self._forms: dict[str, weakref.ref[Any]] = {}  # held weakly, so that autograd decides when they are freed
-
-    def form(self, role: str) -> Any:
-        found = self._forms.get(role)
-        return None if found is None else found()
-
-    def keep(self, role: str, form: Any) -> Any:
-        self._forms[role] = weakref.ref(form)
-        return form
-
-
-class TensorInfos:
-    """Looks up a `TensorInfo` by storage."""
-
-    def __init__(self) -> None:
-        self._by_storage: weakref.WeakKeyDictionary[Any, dict[Hashable, TensorInfo]] = weakref.WeakKeyDictionary()
-
-    def of(self, x: Tensor) -> TensorInfo:
-        """Return x's info. Dense tensors with the same values in the same memory share one, whatever their shapes."""
-        infos = self._by_storage.setdefault(x.untyped_storage(), {})
-        key = (version(x), x.storage_offset(), x.numel(), x.dtype)
-        return infos.get(key) or infos.setdefault(key, TensorInfo())
+    @staticmethod
+    def before(args: tuple[Any, ...], kwargs: dict[str, Any], is_functional: bool) -> "AttentionCall":
+        """`is_functional` tells `scaled_dot_product_attention` from `MultiheadAttention`, which joins two masks."""
+        query = args[0] if args else kwargs["query"]
+        mask = (args[3] if len(args) > 3 else kwargs.get("attn_mask")) if is_functional else None
+        state = None
+        if query.is_cuda and not torch.cuda.is_current_stream_capturing():
+            state = torch.cuda.default_generators[query.get_device()].get_state()
+        return AttentionCall(state, mask if mask is not None and mask.dtype == torch.bool else None)
 
 
 @dataclass(eq=False)
@@ -79,12 +69,22 @@ class BlockState:
     keep: Keep
     offloads: bool
     seeds: random.Random
-    # Tensors that the pack hook has wrapped, and that no rule has seen yet.
-    pending: "weakref.WeakKeyDictionary[Saved, None]" = field(default_factory=weakref.WeakKeyDictionary)
+    encodes_segments: bool  # the inputs of checkpointed ones
+    # Tensors that the pack hook has wrapped and that no rule has seen yet, each with the tensor that it is a view of.
+    pending: "weakref.WeakKeyDictionary[Saved, Tensor]" = field(default_factory=weakref.WeakKeyDictionary)
     counter: ByteCounter = field(default_factory=ByteCounter)
     infos: TensorInfos = field(default_factory=TensorInfos)
-    noise_stats: "weakref.WeakKeyDictionary[Codes, NoiseStats]" = field(default_factory=weakref.WeakKeyDictionary)
+    adaptive_codes: "weakref.WeakKeyDictionary[Codes, Coded]" = field(default_factory=weakref.WeakKeyDictionary)
+    attention_call: AttentionCall | None = None  # while its rules run
     postponed: Callable[["SavedContext | None"], None] | None = None
+
+    def __post_init__(self) -> None:
+        self.values = Values(self.infos)
+
+    @property
+    def caches(self) -> bool:
+        """Whether backward may hold on to what it restored. A step that measures noise restores it several times."""
+        return self.allocator is None or self.allocator.measurement() is None
 
     def resume(self, following: "SavedContext | None") -> None:
         """Make the postponed decision, if there is one, now that the following node is known."""
@@ -117,15 +117,21 @@ class SavedContext:
         self, node: Any, saved: dict[str, Saved], pending: Collection[Saved], block: BlockState, call: str
     ) -> None:
         self.node, self.saved, self.block, self.call = node, saved, block, call
-        self.name = "other" if node is None else op_name(node)
+        self.name = (call or "other") if node is None else op_name(node)
+        self.why = "no rule covers this op"  # for what stays exact
         self.pending = {slot for slot, each in saved.items() if each in pending and each.is_intact()}
         self.is_lossy = block.bits is not None
         self.added = 0  # bytes kept since the last `_count`
         self._infos: dict[str, TensorInfo] = {}
+        self._input_kind: str | None = None  # of a chain's input, if those bytes are its
 
     def can_encode(self, slot: str) -> bool:
         """Return whether the slot is pending and has a float dtype that the kernels take."""
         return slot in self.pending and self._held(slot).dtype in FLOATS
+
+    def is_exact(self, slot: str) -> bool:
+        """Return whether another op keeps the slot's tensor as it is."""
+        return self._info(slot).is_exact
 
     def tensor(self, slot: str) -> Tensor | None:
         return self.saved[slot].tensor if slot in self.saved else None
@@ -135,7 +141,8 @@ class SavedContext:
         return self.node.next_functions[position][0]
 
     def layer(self) -> Layer | None:
-        return None if self.block.allocator is None else self.block.allocator.layer_of(self.node)
+        allocator = self.block.allocator
+        return None if allocator is None or self.node is None else allocator.layer_of(self.node)
 
     def has_fixed_bits(self) -> bool:
         return (layer := self.layer()) is not None and layer.fixed_bits is not None
@@ -179,6 +186,17 @@ class SavedContext:
             scheme = mask_scheme(low, high, on, off, self._held(slot).device)
             self._encode_with(slot, scheme, "mask", "zeros" if marks_zeros else None)
 
+    def additive_mask(self, slot: str, source: Tensor) -> None:
+        """Keep one bit per element of the tensor that attention made of a boolean mask, once for all its layers."""
+        if self.can_encode(slot):
+            x, info = self._held(slot), self.block.infos.of(source)
+            count = x.untyped_storage().nbytes() // x.element_size()  # it may be padded, and is often expanded
+            if (form := info.form(role := f"additive {x.dtype} {count}")) is None:
+                flat = x.as_strided((count,), (1,), 0)
+                levels = torch.stack([flat.amin(), flat.new_zeros(())]).float()
+                form = info.keep(role, encode_flat(flat, Scheme(1, levels=levels, passes=(-1.0, math.nan)), self._keep))
+            self._replace(slot, form, "mask", x.stride())
+
     def mask_of_two_values(self, slot: str, other: Tensor) -> None:
         """Keep one bit per element of a tensor that holds only 0 and the positive `other`."""
         if self.can_encode(slot):
@@ -204,58 +222,121 @@ class SavedContext:
     def encode(
         self,
         slot: str,
-        fan: float = 0,
         standardize: Standardizer | None = None,
         min_bits: int = 0,
-        is_norm: bool = False,
+        floor: int | None = 1,
         role: str = "values",
     ) -> None:
         """Keep lossy codes. Ops that read the tensor in the same `role` share them.
 
-        `fan` is as for `Allocator.track`. A tensor with `min_bits` takes no part in adaptive allocation.
+        Adaptive bits may go under `min_bits`, down to `floor`. With None for that, the width is fixed.
         """
-        block = self.block
-        if block.bits is None or not self.can_encode(slot) or self._info(slot).is_exact:
-            return  # if another op keeps the tensor exact, codes would only add memory
-        (x, info), bits = self._dense(slot), max(math.ceil(block.bits), min_bits)
-        allocator = None if min_bits else block.allocator
-        form, layer = info.form(role), self.layer()
-        if form is None or (min_bits and (form.scheme.widths is not None or form.scheme.bits < bits)):
-            flat, scheme, planes, stats = _flat(x), Scheme(bits, self._seed()), None, None
-            if standardize is not None and (found := standardize(x)) and found[0].numel() * found[2] < MAX_PERIOD:
-                scheme = Scheme(
-                    bits, scheme.seed, centres=_float_vector(found[0]), factors=_float_vector(found[1]), inner=found[2]
-                )
-            if allocator is not None:
-                scheme, planes, stats = allocator.plan((self.name, x.shape[1:2]), flat, len(x), scheme, is_norm, layer)
-            form = info.keep(role, encode_flat(flat, scheme, self._keep, planes))
-            form.zeros = info.form("zeros")
-            if stats is not None:
-                block.noise_stats[form] = stats
-        if block.allocator is not None and (fan or is_norm):
-            block.allocator.track(
-                self.node, block.noise_stats.get(form), _flat(x), form.scheme, None if is_norm else fan, layer
-            )
-        kind = "adaptive" if form.scheme.widths is not None else f"{form.scheme.bits} bits"
-        self._replace(slot, form, kind, x.stride())
+        if self.is_lossy and self.can_encode(slot) and not self.is_exact(slot):  # or codes would only add memory
+            x = self._held(slot)
+            form = self._codes(x, self._info(slot), standardize, min_bits, floor, role)
+            self._replace(slot, form, self._kind(form), dense_strides(x))
 
-    def finish(self) -> None:
-        """Keep exact whatever is still pending. Booleans take one bit each."""
+    def encode_for_norm(self, slot: str, standardize: Standardizer | None, starts_chain: bool) -> None:
+        """Encode a norm's input. Noise in norms compounds from layer to layer, so adaptive bits never lower theirs."""
+        self.encode(slot, standardize, floor=math.ceil(self.block.bits or 0))
+        if starts_chain and isinstance(form := self.saved[slot].form, Codes) and form.bits >= MIN_CHAIN_BITS:
+            self._info(slot).keep(INPUT_ROLE, form)
+
+    def keep_input(
+        self, root: Input, standardize: Standardizer | None, min_bits: int | None, role: str = INPUT_ROLE
+    ) -> None:
+        """Give a chain's input its form: codes, or with None for `min_bits` the tensor itself."""
+        x, info = root.saved.restore(), root.info
+        if min_bits is not None:
+            form = self._codes(x, info, standardize, min_bits, MIN_CHAIN_BITS - 1, role)
+            root.saved.replace(form, dense_strides(x))
+            self._input_kind = self._kind(form)
+            root.keep(form.bits)
+            return
+        if self.block.offloads and x.is_cuda and is_dense(x):
+            root.saved.replace(self._offloaded(x, info), x.stride())
+        else:
+            self.added, info.is_exact = self.added + _nbytes(x), True
+        self._input_kind = "exact"
+        self.block.counter.explain(self.name, self.why)
+        root.keep(EXACT)
+
+    def keep_projection(self, root: Input, form: Packed, narrow: Tensor) -> None:
+        """Let `form` compute a chain's input from a narrower tensor, which it holds."""
+        root.saved.replace(form, None)
+        root.keep(EXACT)
+        self.added += _nbytes(narrow)
+
+    def replay(self, slot: str, view: View) -> None:
+        """Keep nothing more than the inputs from which this view can be computed again."""
+        kind, self._input_kind = self._input_kind or "computed again", None
+        self._replace(slot, Replayed(view, self.block.caches), kind, None)
+
+    def replay_if_free(self, slot: str) -> bool:
+        """Replay a layer's input, if a chain has kept all that it takes. Return whether it has."""
+        if not self.can_encode(slot) or (view := self.block.values.known(self._held(slot))) is None:
+            return False
+        value = view.value
+        if not all(map(is_kept, value.inputs)) or self.is_exact(slot):
+            return False
+        if not (all(each.bits == EXACT for each in value.inputs) or tolerates_noise(value)):
+            return False
+        if isinstance(value, Computed) and not value.secure():
+            return False
+        self.replay(slot, view)
+        return True
+
+    def finish(self, why: str | None = None) -> None:
+        """Keep exact whatever is still pending, for this reason."""
+        self.why = why or self.why
         for slot in list(self.pending):
-            x, info = self._held(slot), self._info(slot)
-            if x.dtype == torch.bool and is_dense(x):
-                self._encode_with(slot, mask_scheme(0.0, math.nan, 1.0, 0.0, x.device), "mask", "bits")
-            elif self.block.offloads and x.is_cuda and is_dense(x):
-                form = info.form("exact") or info.keep("exact", Exact(self._keep(_flat(x))))
-                self._replace(slot, form, "exact", x.stride())
+            self.keep_exact(slot)
+
+    def keep_exact(self, slot: str) -> None:
+        """Keep the tensor without loss. Booleans take one bit each."""
+        x, info = self._held(slot), self._info(slot)
+        if x.dtype == torch.bool and is_dense(x):
+            self._encode_with(slot, mask_scheme(0.0, math.nan, 1.0, 0.0, x.device), "mask", "bits")
+            return
+        if not info.is_exact:
+            self.block.counter.explain(self.name, self.why if x.dtype in FLOATS else f"it is {x.dtype}")
+        if self.block.offloads and x.is_cuda and is_dense(x):
+            self._replace(slot, self._offloaded(x, info), "exact", x.stride())
+        else:
+            self._count(slot, "exact", 0 if info.is_exact else _nbytes(x))
+            self.pending.discard(slot)
+            info.is_exact = True
+
+    def _offloaded(self, x: Tensor, info: TensorInfo) -> Exact:
+        return info.form("exact") or info.keep("exact", Exact(self._keep(_flat(x))))
+
+    def _codes(
+        self, x: Tensor, info: TensorInfo, standardize: Standardizer | None, min_bits: int, floor: int | None, role: str
+    ) -> Codes:
+        block, allocator, layer = self.block, self.block.allocator, self.layer()
+        bits, form = max(block.bits or 0, min_bits), info.form(role)
+        if form is None or form.bits < bits:
+            x, scheme = dense(x), Scheme(math.ceil(bits), self._seed())
+            if standardize is not None:
+                scheme = standardize(x, scheme)
+            if allocator is None or floor is None:
+                form = encode_flat(_flat(x), scheme, self._keep)
             else:
-                self._count(slot, "exact", 0 if info.is_exact else _nbytes(x))
-                info.is_exact = True
+                form, coded = allocator.encode(self.name, x, scheme, self._keep, bits, floor, layer)
+                block.adaptive_codes[form] = coded
+            form.zeros, form.bits = info.form("zeros"), bits
+            info.keep(role, form)
+        if layer is not None:
+            follow(self.node, layer, block.adaptive_codes.get(form), form.scheme.bits)
+        return form
+
+    def _kind(self, form: Codes) -> str:
+        return "adaptive" if form in self.block.adaptive_codes else f"{form.scheme.bits} bits"
 
     def _encode_with(self, slot: str, scheme: Scheme, kind: str, role: str | None = None) -> None:
-        x, info = self._dense(slot)
-        form = (role and info.form(role)) or encode_flat(_flat(x), scheme, self._keep)
-        self._replace(slot, info.keep(role, form) if role else form, kind, x.stride())
+        x, info = self._held(slot), self._info(slot)
+        form = (role and info.form(role)) or encode_flat(_flat(dense(x)), scheme, self._keep)
+        self._replace(slot, info.keep(role, form) if role else form, kind, dense_strides(x))
 
     def _count(self, slot: str, kind: str, after: int) -> None:
         info = self._info(slot)
@@ -275,11 +356,6 @@ class SavedContext:
     def _info(self, slot: str) -> TensorInfo:
         return self._infos.get(slot) or self._infos.setdefault(slot, self.block.infos.of(self._held(slot)))
 
-    def _dense(self, slot: str) -> tuple[Tensor, TensorInfo]:
-        """Return the slot's tensor and its info. A tensor with gaps is copied, and then shares no codes."""
-        x = self._held(slot)
-        return (x, self._info(slot)) if is_dense(x) else (dense(x), TensorInfo())
-
     def _held(self, slot: str) -> Tensor:
         x = self.saved[slot].tensor
         assert x is not None
@@ -293,17 +369,8 @@ def _flat(x: Tensor) -> Tensor:
     return x.as_strided((x.numel(),), (1,))
 
 
-def _float_vector(x: Tensor) -> Tensor:
-    return x if x.dim() == 1 and x.dtype == torch.float32 else x.float().reshape(-1)
-
-
 def _nbytes(x: Tensor) -> int:
     return min(x.nbytes, x.untyped_storage().nbytes())
-
-
-def op_name(node: Any) -> str:
-    """Return a node's op: "Addmm" for an AddmmBackward0."""
-    return type(node).__name__.partition("Backward")[0]
 
 
 def saved_by(node: Any) -> dict[str, Saved]:

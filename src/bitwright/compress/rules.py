@@ -9,83 +9,30 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..graph.ops import ATEN_COPIES, per_axis
-from ..kernels.packing import channel_scales
+from ..graph.ops import per_axis
+from ..kernels.packing import Scheme
 from ..kernels.strides import channel_stride
 from ..torch_internals import require_slots, saved_value, version
 from .allocation import MAX_BITS
-from .codecs import (
-    ATTENTION_VARIANTS,
-    MAX_IMAGE_CHANNELS,
-    MIN_ATTENTION_BITS,
-    MIN_ROWS,
-    SMOOTH_ACTIVATIONS,
-    SOFTMAX_BITS,
-    AttentionRerun,
-    PoolWindow,
-    RecomputedAttention,
-    RecomputedConvolution,
-)
-from .context import SavedContext, op_name, saved_by
+from .attention import VARIANTS, fused_attention_rule
+from .chains import keep_projected
+from .codecs import MAX_IMAGE_CHANNELS, SMOOTH_ACTIVATIONS, SOFTMAX_BITS, PoolWindow, RecomputedConvolution
+from .context import SavedContext, saved_by
+from .lineage import is_layer_output, is_weight, upstream_softmax
+from .op_facts import ATTENTION_CALLS, SHAPE_ONLY_OPS, node_name, op_name
+from .replay import Computed
+from .scaling import by_channel, by_feature, by_token, given
+from .values import INPUT_ROLE
 
 Rule = Callable[[SavedContext], None]
 
 _UNBOUNDED = math.nan
 _MIN_WIDENING = 3  # output channels per input channel, for a 1x1 convolution to be run again
 _GEOMETRY = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
+_IMAGE = "it reads the network's input, which the caller holds anyway"
 _SYNCED = ("tensors0", "tensors2", "tensors3")  # SyncBatchNorm's input, mean and inverse deviation
-_ATTENTION_CALLS = ("scaled_dot_product_attention", "multi_head_attention_forward")
-
-_MAX_DEPTH = 8  # of a walk up the autograd graph
-# Ops that only move or cast values, as autograd names them.
-_MOVES = {name.title().replace("_", "") for name in ATEN_COPIES}
-# A tensor that is computed from weights through these alone is still a weight.
-_ON_WEIGHTS = _MOVES | {"Cat", "Mul", "Div", "Add", "Sub", "Mv", "Dot", "Vdot"}
-_ON_WEIGHTS |= {"WeightNormInterface", "_StraightThrough"}
-_LAYERS = {"Convolution", "ChunkedConvolution", "Addmm", "Mm", "Relu", "LeakyRelu", "Hardtanh", "Gelu", "Silu", "Mish"}
-_LAYERS |= {"Hardswish", "NativeBatchNorm", "CudnnBatchNorm", "MiopenBatchNorm", "NativeLayerNorm", "NativeGroupNorm"}
-
-
-def _is_weight(node: Any, depth: int = _MAX_DEPTH) -> bool:
-    """Return whether a `grad_fn` is a parameter's, or is computed from parameters alone."""
-    if hasattr(node, "variable"):
-        return isinstance(node.variable, nn.Parameter)
-    if not depth or op_name(node) not in _ON_WEIGHTS:
-        return False
-    return all(_is_weight(each, depth - 1) for each, _ in node.next_functions if each is not None)
-
-
-def _is_layer_output(node: Any) -> bool:
-    """Return whether a layer or an activation made it. Others, such as masked logits, can span too wide a range."""
-    return op_name(_producer(node, _MOVES)) in _LAYERS
-
-
-def _upstream_softmax(node: Any) -> Any:
-    """Return the softmax node whose result this is, perhaps after dropout, or None."""
-    found = _producer(node, _MOVES | {"Mul", "NativeDropout"})
-    return found if op_name(found) in ("Softmax", "SafeSoftmax") else None
-
-
-def _producer(node: Any, through: set[str]) -> Any:
-    """Follow first inputs past the ops in `through`, and return the node there."""
-    for _ in range(_MAX_DEPTH):
-        if op_name(node) not in through:
-            break
-        node = node.next_functions[0][0]
-    return node
-
-
-def _by_channel(axis: int, x: Tensor) -> tuple[Tensor, Tensor, int] | None:
-    """Return a centre and factor for each channel, if the channels are innermost and have enough rows."""
-    channels = x.shape[axis]
-    if x.stride(axis) != 1 or not 1 < channels <= x.numel() // MIN_ROWS:
-        return None
-    return *channel_scales(x, channels), 1
-
-
-_BY_CHANNEL, _BY_FEATURE = partial(_by_channel, 1), partial(_by_channel, -1)
 
 
 def _convolution(ctx: SavedContext, names: tuple[str, str] = ("input", "weight")) -> None:
@@ -94,14 +41,17 @@ def _convolution(ctx: SavedContext, names: tuple[str, str] = ("input", "weight")
         ctx.drop(names[0])
     elif ctx.is_lossy and ctx.can_encode(names[0]) and x is not None and weight is not None:
         outputs, inputs = weight.shape[:2]
-        fan = weight.numel() / max(outputs, 1)
         # An image stays exact. The caller holds it anyway, and the first layer's gradient is often the largest.
         is_image = ctx.input_node(0) is None and x.shape[1] <= MAX_IMAGE_CHANNELS
-        widens = fan == inputs and outputs >= _MIN_WIDENING * inputs
+        widens = weight.numel() == outputs * inputs and outputs >= _MIN_WIDENING * inputs
+        if is_image:
+            ctx.why = _IMAGE
+        elif ctx.replay_if_free(names[0]):
+            return
         if (is_image or widens) and ctx.name == "Convolution" and _can_rerun(ctx.node, any_stride=is_image):
-            ctx.postpone("input", partial(_convolution_and_norm, None if is_image else fan))
+            ctx.postpone("input", partial(_convolution_and_norm, is_image))
         elif not is_image:
-            ctx.encode(names[0], fan, _BY_CHANNEL)
+            ctx.encode(names[0], by_channel)
 
 
 def _can_rerun(convolution: Any, any_stride: bool) -> bool:
@@ -110,11 +60,11 @@ def _can_rerun(convolution: Any, any_stride: bool) -> bool:
     return is_plain and not has_bias and (any_stride or max(saved_value(convolution, "stride")) == 1)
 
 
-def _convolution_and_norm(fan: float | None, ctx: SavedContext, following: SavedContext | None) -> None:
+def _convolution_and_norm(is_image: bool, ctx: SavedContext, following: SavedContext | None) -> None:
     """Encode a cheap convolution's input, and recompute from it the input of a BatchNorm that follows.
 
     Noise in a BatchNorm's input does the most harm. The convolution's input is the smaller tensor, and gets the bits of
-    both. If `fan` is None it stays exact.
+    both. An image stays exact.
     """
     x, bits = ctx.saved["input"], 0
     if following is not None and following.name.endswith("BatchNorm") and following.input_node(0) is ctx.node:
@@ -124,8 +74,10 @@ def _convolution_and_norm(fan: float | None, ctx: SavedContext, following: Saved
             bits = min(int((ctx.block.bits or 0) * (1 + y.numel() / x.tensor.numel())), MAX_BITS)
             geometry = [saved_value(ctx.node, name) for name in _GEOMETRY]
             following.recompute(slot, RecomputedConvolution(x, ctx.saved["weight"], geometry, y.stride()))
-    if fan is not None:
-        ctx.encode("input", fan, _BY_CHANNEL, min_bits=bits)
+    if is_image:
+        ctx.why = _IMAGE
+    else:
+        ctx.encode("input", by_channel, min_bits=bits, floor=None if bits else 1)
 
 
 def _matmul(left: str, right: str, first: int, ctx: SavedContext) -> None:
@@ -134,14 +86,16 @@ def _matmul(left: str, right: str, first: int, ctx: SavedContext) -> None:
     Data that needs no gradient looks like a frozen weight. It counts as data if it stands left of a trained weight.
     """
     sources = ctx.input_node(first), ctx.input_node(first + 1)
-    for slot, source, axis in zip((left, right), sources, (-1, -2), strict=True):
-        is_data = not _is_weight(source) if source is not None else slot == left and _is_weight(sources[1])
-        if (softmax := _upstream_softmax(source)) is not None:
+    ctx.why = "it reads a computed weight, or a softmax that may feed a logarithm"
+    for slot, source in zip((left, right), sources, strict=True):
+        is_data = not is_weight(source) if source is not None else slot == left and is_weight(sources[1])
+        if (softmax := upstream_softmax(source)) is not None:
             if ctx.is_lossy and _is_attention(ctx, softmax):
-                ctx.reopen(softmax).encode("result", min_bits=SOFTMAX_BITS)
-                ctx.encode(slot, min_bits=SOFTMAX_BITS)
-        elif is_data and (x := ctx.tensor(slot)) is not None:
-            ctx.encode(slot, fan=x.shape[axis], standardize=_BY_FEATURE if x.dim() == 2 else None)
+                ctx.reopen(softmax).encode("result", min_bits=SOFTMAX_BITS, floor=None, role=INPUT_ROLE)
+                if not ctx.replay_if_free(slot):
+                    ctx.encode(slot, min_bits=SOFTMAX_BITS, floor=None, role=INPUT_ROLE)
+        elif is_data and (x := ctx.tensor(slot)) is not None and not ctx.replay_if_free(slot):
+            ctx.encode(slot, by_feature if x.dim() == 2 else None)
 
 
 def _is_attention(product: SavedContext, softmax: Any) -> bool:
@@ -150,18 +104,35 @@ def _is_attention(product: SavedContext, softmax: Any) -> bool:
         return False
     result = saved_by(softmax).get("result")
     has_heads = result is not None and (result.tensor is None or result.tensor.dim() == 4)
-    return has_heads or product.call in _ATTENTION_CALLS
+    return has_heads or product.call in ATTENTION_CALLS
 
 
 def _elementwise_product(ctx: SavedContext) -> None:
     """Encode the factors that layers made. On the CPU dropout is a product too, and keeps a mask."""
-    in_attention = ctx.call in _ATTENTION_CALLS and _upstream_softmax(ctx.input_node(0)) is not None
+    in_attention = ctx.call in ATTENTION_CALLS and upstream_softmax(ctx.input_node(0)) is not None
     if (in_attention or ctx.call.startswith("dropout")) and (noise := ctx.tensor("other")) is not None:
         ctx.mask_of_two_values("other", noise.amax())
-    for position, slot in enumerate(("self", "other")):
-        if _is_layer_output(ctx.input_node(position)):
-            # In h * layer(h), noise shared by both ops would be squared in the layer's gradient, and bias it.
-            ctx.encode(slot, fan=1, role="factor")
+    _encode_factors(_layer_factors(ctx), ctx)
+
+
+def _layer_factors(ctx: SavedContext) -> list[str]:
+    return [slot for position, slot in enumerate(("self", "other")) if is_layer_output(ctx.input_node(position))]
+
+
+def _encode_factors(slots: list[str], ctx: SavedContext) -> None:
+    ctx.why = "it is a factor that no layer made"
+    for slot in slots:
+        # In h * layer(h), noise shared by both ops would be squared in the layer's gradient, and bias it.
+        ctx.encode(slot, role="factor")
+
+
+def without_node(rule: Rule | None, ctx: SavedContext) -> Rule | None:
+    """Return a pointwise op's own rule in a form that needs no node, for when its chain cannot be kept as one."""
+    if rule is _elementwise_product:
+        return partial(_encode_factors, _layer_factors(ctx))
+    if rule is _smooth_activation:
+        return partial(_derivative, _activation_name(ctx))
+    return None
 
 
 def _batch_norm(ctx: SavedContext, slots: tuple[str, str, str] = ("input", "result1", "result2")) -> None:
@@ -174,15 +145,33 @@ def _batch_norm(ctx: SavedContext, slots: tuple[str, str, str] = ("input", "resu
         assert centres is not None
         assert variances is not None
         centres, factors = centres.clone(), (variances.float() + 1e-5).rsqrt()
-    ctx.encode(slots[0], is_norm=True, standardize=lambda x: (centres, factors, channel_stride(x.shape, x.stride(), 1)))
+
+    def standardize(x: Tensor, scheme: Scheme) -> Scheme:
+        return given(centres, factors, channel_stride(x.shape, x.stride(), 1), scheme)
+
+    ctx.encode_for_norm(slots[0], standardize, starts_chain=False)
 
 
 def _row_norm(ctx: SavedContext) -> None:
     """Encode the input of LayerNorm or GroupNorm, standardized by each row's statistics if it is contiguous."""
     x, centres, factors = (ctx.tensor(slot) for slot in ("input", "result1", "result2"))
     if x is not None and centres is not None and factors is not None:
-        found = (centres, factors, x.numel() // centres.numel())
-        ctx.encode("input", is_norm=True, standardize=lambda x: found if x.is_contiguous() else None)
+        inner = x.numel() // centres.numel()
+
+        def standardize(x: Tensor, scheme: Scheme) -> Scheme:
+            return given(centres, factors, inner, scheme) if x.is_contiguous() else scheme
+
+        ctx.why = "it has one number for each row of a norm"
+        ctx.encode_for_norm(
+            "input",
+            by_token if ctx.name == "NativeLayerNorm" and inner == x.shape[-1] else standardize,
+            starts_chain=True,
+        )
+
+
+def _rms_norm(ctx: SavedContext) -> None:
+    ctx.why = "it has one number for each row of a norm"
+    ctx.encode_for_norm("input", by_token, starts_chain=True)
 
 
 def _relu(ctx: SavedContext) -> None:
@@ -203,9 +192,16 @@ def _is_representable(dtype: torch.dtype, bound: float) -> bool:
     return math.isnan(bound) or float(torch.tensor(bound, dtype=torch.float64, device="cpu").to(dtype)) == bound
 
 
-def _smooth_activation(name: str, ctx: SavedContext) -> None:
-    if name == "gelu" and saved_value(ctx.node, "approximate") == "tanh":
-        name = "gelu_tanh"
+def _smooth_activation(ctx: SavedContext) -> None:
+    _derivative(_activation_name(ctx), ctx)
+
+
+def _activation_name(ctx: SavedContext) -> str:
+    name = op_name(ctx.node).lower()
+    return "gelu_tanh" if name == "gelu" and saved_value(ctx.node, "approximate") == "tanh" else name
+
+
+def _derivative(name: str, ctx: SavedContext) -> None:
     ctx.derivative("self", name)
 
 
@@ -219,19 +215,17 @@ def _max_pool(axes: int, ctx: SavedContext) -> None:
         ctx.drop("self")
 
 
-def _attention(ctx: SavedContext) -> None:
-    """Encode fused attention's query, key and value, and compute its outputs again in backward."""
-    variant = ATTENTION_VARIANTS[type(ctx.node).__name__]
-    inputs = [ctx.saved.get(slot) for slot in ("query", "key", "value")]
-    if saved_value(ctx.node, "dropout_p") or not ctx.is_lossy or not ctx.can_encode("query"):
-        return  # with dropout, a second run would give another output
-    require_slots(ctx.node, "key", "value", "output", variant.logsumexp, *filter(None, [variant.mask]))
-    options = {name: saved_value(ctx.node, name) for name in ("is_causal", "scale")}
-    rerun = AttentionRerun(variant, list(filter(None, inputs)), ctx.saved.get(variant.mask or ""), options)
-    for slot in ("query", "key", "value"):
-        ctx.encode(slot, min_bits=MIN_ATTENTION_BITS)
-    for index, slot in enumerate(("output", variant.logsumexp)):
-        ctx.recompute(slot, RecomputedAttention(rerun, index))
+def _from_projection(slot: str, ctx: SavedContext) -> None:
+    """Compute a loss's tensor again from the Linear that made the logits. Nothing is lost."""
+    ctx.why = "it is part of a loss"
+    if not ctx.is_lossy or not ctx.can_encode(slot) or (x := ctx.tensor(slot)) is None:
+        return
+    view = ctx.block.values.view(x)
+    ctx.why = "no Linear in this block widened a tensor to give the loss's logits"
+    if not isinstance(view.value, Computed) or view.value.secure():
+        if all(keep_projected(ctx, root) for root in view.value.inputs):
+            ctx.replay(slot, view)
+            ctx.why = "it has one number for each row of a loss"
 
 
 def _shape_only(ctx: SavedContext) -> None:
@@ -256,14 +250,17 @@ LOSSY: dict[str, dict[str, Rule]] = {
     },
     "layer_norm": {
         **dict.fromkeys(["NativeLayerNormBackward0", "NativeGroupNormBackward0"], _row_norm),
-        "FusedRmsNormBackward0": lambda ctx: ctx.encode("input", is_norm=True),
+        "FusedRmsNormBackward0": _rms_norm,
     },
     "activation": {
-        f"{name.capitalize()}Backward0": partial(_smooth_activation, name)
-        for name in SMOOTH_ACTIVATIONS
-        if name != "gelu_tanh"
+        f"{name.capitalize()}Backward0": _smooth_activation for name in SMOOTH_ACTIVATIONS if name != "gelu_tanh"
     },
-    "attention": dict.fromkeys(ATTENTION_VARIANTS, _attention),
+    "attention": dict.fromkeys(VARIANTS, fused_attention_rule),
+    "loss": {
+        "LogSoftmaxBackward0": partial(_from_projection, "result"),
+        "LogsumexpBackward0": partial(_from_projection, "self"),
+        "CrossEntropyBackward": partial(_from_projection, "tensors0"),
+    },
 }
 LOSSLESS: dict[str, Rule] = {
     "ReluBackward0": _relu,
@@ -274,8 +271,7 @@ LOSSLESS: dict[str, Rule] = {
     "HardsigmoidBackward0": partial(_step_derivative, "self", -3.0, 3.0),
     "MaxPool2DWithIndicesBackward0": partial(_max_pool, 2),
     "MaxPool3DWithIndicesBackward0": partial(_max_pool, 3),
-    **{f"{kind}Pool{axes}DBackward0": _shape_only for kind in ("Avg", "AdaptiveAvg", "AdaptiveMax") for axes in (2, 3)},
-    **{f"{kind}Pad{axes}DBackward0": _shape_only for kind in ("Reflection", "Replication") for axes in (1, 2, 3)},
+    **dict.fromkeys(map(node_name, SHAPE_ONLY_OPS), _shape_only),
 }
 
 
@@ -283,3 +279,6 @@ def rules_without(families: Collection[str]) -> dict[str, Rule]:
     """Return the rules by node class name, leaving out these families of lossy ones."""
     kept = (rules for family, rules in LOSSY.items() if family not in families)
     return LOSSLESS | {name: rule for rules in kept for name, rule in rules.items()}
+
+
+FAMILIES = {name: family for family, rules in LOSSY.items() for name in rules}  # by node class name

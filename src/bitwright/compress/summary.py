@@ -1,6 +1,6 @@
 """Count the bytes that autograd saves, before and after compression."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..console import for_stdout, table
@@ -21,6 +21,7 @@ class Summary:
     """Saved bytes by op; `print` it for a table. It counts offloaded bytes, but not weights or small tensors."""
 
     lines: list[Line]
+    reasons: dict[str, str] = field(default_factory=dict)  # why an op's tensors stay exact
 
     @property
     def before(self) -> int:
@@ -37,7 +38,8 @@ class Summary:
         rows = [[op, kind, str(count), *(f"{each / 2**20:.2f}" for each in sizes)] for op, kind, count, *sizes in lines]
         header = ["Op", "Kept as", "Tensors", "MiB before", "MiB after"]
         title = f"Saved for backward: {self.before / max(self.after, 1):.1f} times less"
-        return for_stdout(table(title, header, rows, header[2:]))
+        text = for_stdout(table(title, header, rows, header[2:]))
+        return "\n".join([text, *(f"{op} stays exact: {why}." for op, why in self.reasons.items())])
 
 
 class ByteCounter:
@@ -45,6 +47,10 @@ class ByteCounter:
 
     def __init__(self) -> None:
         self.sums: dict[tuple[str, str], tuple[int, int, int]] = {}
+        self.reasons: dict[str, dict[str, None]] = {}
+
+    def explain(self, op: str, why: str) -> None:
+        self.reasons.setdefault(op, {})[why] = None
 
     def add(self, op: str, kind: str, tensors: int, before: int, after: int) -> None:
         sums = self.sums.get((op, kind), (0, 0, 0))
@@ -52,4 +58,6 @@ class ByteCounter:
 
     def summary(self) -> Summary:
         lines = [Line(*key, *sums) for key, sums in self.sums.items() if sums[0]]
-        return Summary(sorted(lines, key=lambda line: -line.after))
+        lines.sort(key=lambda line: -line.after)
+        exact = [line.op for line in lines if line.kept_as == "exact" and line.after and line.op in self.reasons]
+        return Summary(lines, {op: "; ".join(self.reasons[op]) for op in exact})

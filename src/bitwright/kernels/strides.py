@@ -21,6 +21,11 @@ def dense(x: Tensor) -> Tensor:
     return x if is_dense(x) else x.clone(memory_format=torch.preserve_format)
 
 
+def dense_strides(x: Tensor) -> tuple[int, ...]:
+    """Return the strides that `dense(x)` has."""
+    return (x if is_dense(x) else torch.empty_like(x, device="meta")).stride()
+
+
 def has_dense_rows(x: Tensor) -> bool:
     """Return whether x is dense, with its first axis outermost."""
     if x.is_contiguous():

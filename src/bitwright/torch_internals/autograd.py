@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -12,11 +12,15 @@ from .lookup import find, needed, unsupported
 COMPRESSION = "compress_activations"
 _AOT_AUTOGRAD = "torch._functorch._aot_autograd"
 
+_FUNCTION_GLOBALS = vars(torch.autograd.function)
+
 _top_hooks = needed(
     "torch._C:_autograd._top_saved_tensors_default_hooks", "A prepared model under checkpointing or saved-tensor hooks"
 )
 _graph_task = needed("torch._C:_current_graph_task_id", "A prepared model")
 _running_node = find("torch._C:_current_autograd_node")
+# In one of a node's hooks: that node. A hook that held its node would never be freed.
+running_node = needed("torch._C:_current_autograd_node", "Adaptive bits")
 
 
 def _no_hooks() -> Any:
@@ -100,9 +104,12 @@ def fused_attention(variant: str) -> Callable[..., tuple[Any, ...]]:
     return needed(f"torch:ops.aten._scaled_dot_product_{variant}", f'{COMPRESSION} without exact=["attention"]')
 
 
-def saver_is_compiled() -> bool:
-    """Return whether the tensor in the running pack hook comes from a graph of `torch.compile`'s."""
-    # `Function.apply`, and what called it. On autograd's own threads there may be neither.
+def saver() -> Literal["compiled graph", "checkpoint", "op"]:
+    """Return what saves the tensor in the running pack hook. A checkpoint saves its segment's inputs."""
     frame = sys._getframe(1).f_back
-    callers = (frame, frame and frame.f_back)
-    return any(each and each.f_globals.get("__name__", "").startswith(_AOT_AUTOGRAD) for each in callers)
+    if frame is not None and frame.f_globals is _FUNCTION_GLOBALS:  # `Function.apply`, so ask who called that
+        frame = frame.f_back
+    module = "" if frame is None else frame.f_globals.get("__name__", "")  # autograd's own threads have no caller
+    if module.startswith(_AOT_AUTOGRAD):
+        return "compiled graph"
+    return "checkpoint" if module == "torch.utils.checkpoint" else "op"

@@ -12,33 +12,27 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from ...graph.ops import ATEN_COPIES, ATEN_RESHAPES
+from ...graph.ops import ATEN_RESHAPES
 from ...kernels.packing import GROUP
 from ..codecs import (
     FLOATS,
     MAX_IMAGE_CHANNELS,
-    MIN_ATTENTION_BITS,
     MIN_DERIVATIVE_BITS,
     MIN_ELEMENTS,
-    SMOOTH_ACTIVATIONS,
+    MIN_SCORE_BITS,
+    MIN_VALUE_BITS,
     SOFTMAX_BITS,
 )
+from ..op_facts import PRODUCTS, SHAPE_ONLY_OPS, Trait, has_trait
 from .graphs import Graphs, fake_value, is_attention, memory_owner, name_of, numel_hint, original_op
 
 _MAX_DEPTH = 12  # of a walk through the graph
-_MOVES = ATEN_COPIES | {"getitem"}  # which picks one result of a split
-_PRODUCTS = {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2)}  # the operands' positions
-_POOLS = {"max_pool2d_with_indices_backward", "avg_pool2d_backward", "_adaptive_avg_pool2d_backward"}
-_SOFTMAXES = {"_softmax", "_safe_softmax"}
-_DERIVATIVES = {f"{name}_backward" for name in SMOOTH_ACTIVATIONS}
-_NORMS = {
-    **dict.fromkeys([f"{backend}_batch_norm_backward" for backend in ("native", "cudnn", "miopen")], "batch_norm"),
-    "batch_norm_backward": "batch_norm",
-    **dict.fromkeys(["native_layer_norm_backward", "native_group_norm_backward"], "layer_norm"),
-    "_fused_rms_norm_backward": "layer_norm",
-}
-_LAYERS = {"convolution", "relu", "leaky_relu", "hardtanh", "native_layer_norm", "native_group_norm"}
-_LAYERS |= {"_native_batch_norm_legit_functional", "cudnn_batch_norm", *_PRODUCTS, *SMOOTH_ACTIVATIONS}
+_POOLS = {f"{name}_backward" for name in ("max_pool2d_with_indices", *SHAPE_ONLY_OPS) if "pool" in name}
+_NORMS = {Trait.BATCH_NORM: "batch_norm", Trait.ROW_NORM: "layer_norm"}
+
+
+def _is_backward_of(op: str, traits: Trait) -> bool:
+    return op.endswith("_backward") and has_trait(op.removesuffix("_backward"), traits)
 
 
 class Use(NamedTuple):
@@ -54,7 +48,7 @@ SHAPE_ONLY, MASK = Use("shape"), Use("mask")
 def join_derivatives(graphs: Graphs) -> None:
     """Rewrite (gradient * a) * b, as in SiLU's backward, to gradient * (a * b), which saves one tensor and not two."""
     for node in list(graphs.backward.nodes):
-        if original_op(node) in _DERIVATIVES and (outer := _factors(graphs, node)):
+        if _is_backward_of(original_op(node), Trait.SMOOTH) and (outer := _factors(graphs, node)):
             inner = _factors(graphs, outer[0]) if original_op(outer[0]) == original_op(node) else None
             if inner and len(outer[0].users) == 1 and fake_value(inner[1]).dtype == fake_value(node).dtype:
                 node.prepend(outer[0])
@@ -85,7 +79,7 @@ class Uses:
                 inputs = node.all_input_nodes
                 if not self.data.isdisjoint(inputs):
                     self.data.add(node)
-                    if original_op(node) in _LAYERS or not self.after_layer.isdisjoint(inputs):
+                    if has_trait(original_op(node), Trait.LAYER) or not self.after_layer.isdisjoint(inputs):
                         self.after_layer.add(node)
 
     def of(self, user: Node, x: Node) -> Use | None:
@@ -96,16 +90,17 @@ class Uses:
         if is_attention(user):
             first = int(name.endswith("_backward"))
             is_input = all(first <= position < first + 3 for position in positions)
-            return Use("attention", MIN_ATTENTION_BITS) if is_input and user.meta.get("reruns") else None
+            bits = MIN_VALUE_BITS if positions == [first + 2] else MIN_SCORE_BITS
+            return Use("attention", bits) if is_input and user.meta.get("reruns") else None
         if len(positions) > 1:
             return None
-        if name in _POOLS and positions == [1]:
+        if name.lstrip("_") in _POOLS and positions == [1]:
             return SHAPE_ONLY
         if name == "convolution_backward" and positions == [1]:
             wanted: Any = user.args[-1]
             is_image = not wanted[0] and numel_hint(x) and self._has_few_channels(x)
             return SHAPE_ONLY if not wanted[1] else None if is_image else Use("convolution")
-        if positions[0] in _PRODUCTS.get(name, ()):
+        if positions[0] in PRODUCTS.get(name, ()):
             return self._operand(self.graphs.in_forward(x))
         if name == "mul" or (name == "fma" and positions != [2]):
             return self._factor(original_op(user), x)
@@ -117,45 +112,51 @@ class Uses:
         return isinstance(channels, int) and channels <= MAX_IMAGE_CHANNELS
 
     def _operand(self, x: Node) -> Use | None:
-        if original_op(_producer(x, _MOVES | {"mul", "native_dropout"})) in _SOFTMAXES:
+        if has_trait(original_op(_producer(x, "mul", "native_dropout")), Trait.SOFTMAX):
             return Use("attention", SOFTMAX_BITS)
         # A weight that was computed outside the graph looks like data, but stands on the right.
-        producer = _producer(x, _MOVES)
-        return None if producer not in self.after_layer and 1 in _sides(producer, _MOVES) else Use("matmul")
+        producer = _producer(x)
+        return None if producer not in self.after_layer and 1 in _sides(producer) else Use("matmul")
 
     def _factor(self, op: str, x: Node) -> Use | None:
-        if op in _NORMS:
-            return Use(_NORMS[op])
-        if op in _DERIVATIVES:
+        for traits, family in _NORMS.items():
+            if _is_backward_of(op, traits):
+                return Use(family)
+        if _is_backward_of(op, Trait.SMOOTH):
             return Use("activation", MIN_DERIVATIVE_BITS)
-        producer = _producer(self.graphs.in_forward(x), _MOVES | {"neg"})
+        producer = _producer(self.graphs.in_forward(x), "neg")
         if op == "_softmax_backward_data":  # only in attention: a loss's logarithm would magnify its errors
             in_attention = (
-                original_op(producer) in _SOFTMAXES
+                has_trait(original_op(producer), Trait.SOFTMAX)
                 and fake_value(producer).dim() == 4
-                and _sides(producer, _MOVES | {"mul"})
+                and _sides(producer, "mul")
             )
             return Use("attention", SOFTMAX_BITS) if in_attention else None
         # Other tensors, such as masked logits, can span too wide a range.
-        return Use("multiply") if op == "mul" and original_op(producer) in _LAYERS else None
+        return Use("multiply") if op == "mul" and has_trait(original_op(producer), Trait.LAYER) else None
 
 
-def _producer(node: Node, through: set[str]) -> Node:
+def _passes(node: Node, also: Collection[str]) -> bool:
+    return (name := name_of(node.target)) in also or has_trait(name, Trait.MOVES)
+
+
+def _producer(node: Node, *also: str) -> Node:
+    """Return the node before this one's moves, and before the ops in `also`."""
     for _ in range(_MAX_DEPTH):
-        if name_of(node.target) not in through or original_op(node) in _LAYERS | _SOFTMAXES:
+        if not _passes(node, also) or has_trait(original_op(node), Trait.LAYER | Trait.SOFTMAX):
             break
         node = max(node.all_input_nodes, key=lambda each: (numel_hint(each), original_op(each) != "native_dropout"))
     return node
 
 
-def _sides(node: Node, through: set[str], depth: int = _MAX_DEPTH) -> set[int]:
+def _sides(node: Node, *also: str, depth: int = _MAX_DEPTH) -> set[int]:
     """Return the sides on which matrix products read the node: 0 for the left, 1 for the right."""
     found: set[int] = set()
     for user in node.users:
         name = name_of(user.target)
-        found |= {side for side, position in enumerate(_PRODUCTS.get(name, ())) if user.args[position] is node}
-        if name in through and depth:
-            found |= _sides(user, through, depth - 1)
+        found |= {side for side, position in enumerate(PRODUCTS.get(name, ())) if user.args[position] is node}
+        if _passes(user, also) and depth:
+            found |= _sides(user, *also, depth=depth - 1)
     return found
 
 

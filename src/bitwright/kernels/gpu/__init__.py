@@ -8,6 +8,7 @@ from .paired_epilogue import epilogue_into, paired_epilogue_into
 from .pooling import max_pool_into, spread_gradient_into
 from .probing import probe
 from .products import gated_input_gradient, weight_gradient
+from .softmax import logsumexp_into, softmax_gradient_into
 from .stem import stem, stem_gradient
 from .sums import sum_parts
 from .weights import round_weights_into, unfold_into
@@ -23,6 +24,7 @@ __all__ = [
     "gfpq_encode_into",
     "gfpq_round_into",
     "gfpq_z",
+    "logsumexp_into",
     "lookup_into",
     "max_pool_into",
     "observe",
@@ -31,6 +33,7 @@ __all__ = [
     "partial_sums",
     "probe",
     "round_weights_into",
+    "softmax_gradient_into",
     "spread_gradient_into",
     "stem",
     "stem_gradient",

@@ -1,0 +1,128 @@
+"""The rule for fused attention: keep codes of its query, key and value, and run it again in backward.
+
+Its backward takes exp(q·k - logsumexp) as the softmax, so logsumexp and the output must come from the same noisy inputs.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..saved_tensors import Saved
+from ..torch_internals import fused_attention, require_slots, saved_value
+from .codecs import MIN_SCORE_BITS, MIN_VALUE_BITS
+from .context import SavedContext
+from .replay import Computed, Input, Replayed, View
+
+
+class _Variant(NamedTuple):
+    """How to call one of the fused attention kernels again."""
+
+    op: str
+    logsumexp: str  # the slot that holds it
+    mask: str | None  # likewise; also the op's keyword
+    extra: dict[str, Any]  # further keywords
+
+
+VARIANTS = {
+    "ScaledDotProductFlashAttentionForCpuBackward0": _Variant("flash_attention_for_cpu", "logsumexp", "attn_mask", {}),
+    "ScaledDotProductFlashAttentionBackward0": _Variant("flash_attention", "logsumexp", None, {}),
+    "ScaledDotProductEfficientAttentionBackward0": _Variant(
+        "efficient_attention", "log_sumexp", "attn_bias", {"compute_log_sumexp": True}
+    ),
+    "ScaledDotProductCudnnAttentionBackward0": _Variant(
+        "cudnn_attention", "logsumexp", "attn_bias", {"compute_log_sumexp": True}
+    ),
+}
+_BITS = {"query": MIN_SCORE_BITS, "key": MIN_SCORE_BITS, "value": MIN_VALUE_BITS}
+
+
+def fused_attention_rule(ctx: SavedContext) -> None:
+    variant, call = VARIANTS[type(ctx.node).__name__], ctx.block.attention_call
+    require_slots(ctx.node, "key", "value", "output", variant.logsumexp, *filter(None, [variant.mask]))
+    options = {name: saved_value(ctx.node, name) for name in ("dropout_p", "is_causal", "scale")}
+    if not ctx.is_lossy or not ctx.can_encode("query"):
+        return
+    if options["dropout_p"] and (call is None or call.random_state is None):
+        ctx.why = "its dropout cannot be drawn again here"
+        return
+    if variant.mask and call is not None and call.mask is not None:
+        ctx.additive_mask(variant.mask, call.mask)
+    inputs = [_keep(ctx, slot, bits) for slot, bits in _BITS.items()]
+    state = call.random_state if call is not None and options["dropout_p"] else None
+    rerun = _Rerun(variant, inputs, ctx.saved.get(variant.mask or ""), options, state)
+    for index, slot in enumerate(("output", variant.logsumexp)):
+        ctx.recompute(slot, _Result(rerun, index))
+    ctx.why = "an attention mask that is not boolean may hold any numbers"
+
+
+def _keep(ctx: SavedContext, slot: str, bits: int) -> Saved | Replayed:
+    """Encode an input, and return what the second run reads. Keys that are repeated for groups are kept once."""
+    x = ctx.tensor(slot)
+    if x is None or not ctx.can_encode(slot) or ctx.block.infos.of(x).is_exact:
+        return ctx.saved[slot]
+    view = ctx.block.values.computed(x)
+    if view is None or not _repeats(view):
+        view = View(Input(x, ctx.block.infos.of(x)), x.shape, None)
+    root = view.value.inputs[0]
+    if root.bits is None:
+        ctx.keep_input(root, None, bits, role="values")
+    ctx.replay(slot, view)
+    return Replayed(view, ctx.block.caches)
+
+
+def _repeats(view: View) -> bool:
+    value = view.value
+    if not isinstance(value, Computed) or not value.repeats:
+        return False
+    root = value.operands[0].value
+    return isinstance(root, Input) and root.bits is None and root.saved.is_intact()
+
+
+@dataclass(eq=False)
+class _Rerun:
+    variant: _Variant
+    inputs: list[Saved | Replayed]  # query, key and value
+    mask: Saved | None
+    options: dict[str, Any]
+    random_state: Tensor | None  # from before the forward's dropout
+    unread: dict[int, Tensor] = field(default_factory=dict)  # the result that backward has yet to ask for
+
+    def result(self, index: int, dtype: torch.dtype) -> Tensor:
+        if index not in self.unread:
+            options = {**self.options, **self.variant.extra}
+            if self.variant.mask is not None:
+                options[self.variant.mask] = None if self.mask is None else self.mask.restore()
+            inputs = [each.restore() if isinstance(each, Saved) else each.restore(dtype) for each in self.inputs]
+            device = inputs[0].device
+            with torch.no_grad(), torch.autocast(device.type, enabled=False), _drawing_from(self.random_state, device):
+                results = fused_attention(self.variant.op)(*inputs, **options)
+            self.unread = dict(enumerate(results[:2]))
+        return self.unread.pop(index)
+
+
+@contextmanager
+def _drawing_from(state: Tensor | None, device: torch.device) -> Iterator[None]:
+    if state is None:
+        yield
+        return
+    generator = torch.cuda.default_generators[device.index]
+    present = generator.get_state()
+    generator.set_state(state)
+    try:
+        yield
+    finally:
+        generator.set_state(present)
+
+
+class _Result(NamedTuple):
+    """The output (index 0) or logsumexp (1), computed again."""
+
+    rerun: _Rerun
+    which: int
+
+    def restore(self, dtype: torch.dtype) -> Tensor:
+        return self.rerun.result(self.which, dtype)

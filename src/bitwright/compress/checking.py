@@ -1,0 +1,103 @@
+"""Compare a model's gradients with and without compression."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..console import for_stdout
+from ..errors import ArgumentError
+from ..kernels.backends import as_double
+from .summary import Summary
+
+_TRUSTED = 0.97
+
+
+@dataclass(frozen=True)
+class Check:
+    """How near compression leaves the gradient on one batch, and what it saves. `print` it for both."""
+
+    cosine: float  # of all parameters' gradients as one vector
+    cosines: dict[str, float]  # by parameter
+    error_shares: dict[str, float]  # each parameter's share of the squared error
+    summary: Summary
+
+    @property
+    def saving(self) -> float:
+        """How many times less is saved for backward."""
+        return self.summary.before / max(self.summary.after, 1)
+
+    def __str__(self) -> str:
+        lines = [str(self.summary), f"The gradient's cosine to the exact one is {self.cosine:.4f}."]
+        if not self.cosine >= _TRUSTED:
+            name = max(self.error_shares, key=self.error_shares.__getitem__)
+            lines.append(f"That is low. The largest part of the error is in {name!r}. Try more bits, or exact=.")
+        return for_stdout("\n".join(lines))
+
+
+def compare(
+    model: nn.Module,
+    loss: Callable[[], Tensor],
+    compressor: AbstractContextManager[Any],
+    summary: Callable[[], Summary],
+    warm_up: bool,
+) -> Check:
+    """With `warm_up`, the compressor first gets a step in which to measure."""
+    if not isinstance(model, nn.Module) or not callable(loss) or isinstance(loss, nn.Module):
+        raise ArgumentError("check takes a model and a function, as in check(model, lambda: model(**batch).loss).")
+    exact = _gradients(model, loss, nullcontext())
+    for _ in range(1 + warm_up):
+        noisy = _gradients(model, loss, compressor)
+    sums = {}
+    for name, x in exact.items():
+        a, b = as_double(x), as_double(noisy[name])
+        sums[name] = torch.stack([(a * b).sum(), a.square().sum(), b.square().sum(), (a - b).square().sum()]).cpu()
+    total = torch.stack(list(sums.values())).sum(0)
+    if not 0 < total[1] < torch.inf:
+        raise ArgumentError(
+            "The exact gradient is zero or not finite on this batch, so it has no direction. Try another."
+        )
+    shares = {name: float(each[3] / total[3].clamp(min=1e-300)) for name, each in sums.items()}
+    return Check(_cosine(total), {name: _cosine(each) for name, each in sums.items()}, shares, summary())
+
+
+def _cosine(sums: Tensor) -> float:
+    return 1.0 if sums[3] == 0 else float(sums[0] / (sums[1].sqrt() * sums[2].sqrt()).clamp(min=1e-300))
+
+
+def _gradients(model: nn.Module, loss: Callable[[], Tensor], block: AbstractContextManager[Any]) -> dict[str, Tensor]:
+    """Return the gradients on the host, so that they take none of the GPU's memory."""
+    with _undone(model), torch.enable_grad():
+        with block:
+            value = loss()
+        if not isinstance(value, Tensor) or value.numel() != 1 or not value.requires_grad:
+            raise ArgumentError(
+                "The function must run the model, and return its loss as a tensor of one number with a gradient."
+            )
+        value.backward()
+        found = {name: x.grad.to_dense().cpu() for name, x in model.named_parameters() if x.grad is not None}
+    if not found:
+        raise ArgumentError("The loss depends on no trainable parameter of this model. Pass the model that it runs.")
+    return found
+
+
+@contextmanager
+def _undone(model: nn.Module) -> Iterator[None]:
+    """Put the gradients, the buffers and the random state back after a block."""
+    grads = [(x, x.grad) for x in model.parameters()]
+    buffers = [(x, x.clone()) for x in model.buffers()]
+    devices = sorted({x.get_device() for x, _ in grads if x.is_cuda})
+    try:
+        for x, _ in grads:
+            x.grad = None
+        with torch.random.fork_rng(devices):
+            yield
+    finally:
+        for x, grad in grads:
+            x.grad = grad
+        with torch.no_grad():
+            for x, before in buffers:
+                x.copy_(before)

@@ -1,0 +1,124 @@
+"""What compression knows about each op. Eager and compiled code both read this table.
+
+An op has three names: a function's, ATen's and an autograd node's. They differ in case, underscores and a suffix.
+"""
+
+from enum import Flag, auto
+from functools import cache
+from typing import Any
+
+from ..graph.ops import ATEN_COPIES
+
+
+class Trait(Flag):
+    MOVES = auto()  # only moves or casts values
+    WEIGHTED = auto()  # a convolution, a matrix product or attention, where a chain ends
+    POINTWISE = auto()
+    LINEAR = auto()  # pointwise, and linear in each operand
+    DIVIDES = auto()  # pointwise, and linear in the first operand alone
+    SMOOTH = auto()  # an activation whose derivative has codes of its own
+    KINKED = auto()  # an activation whose derivative is a mask
+    ROW_NORM = auto()
+    BATCH_NORM = auto()
+    STATISTIC = auto()  # reduces a row, and has a backward that is linear in the row
+    REDUCES = auto()  # a sum or a mean
+    GATED_UNIT = auto()  # one half of a row gates the other
+    COPIES = auto()  # may lay its input out anew, or repeat it
+    CASTS = auto()
+    DROPOUT = auto()
+    SOFTMAX = auto()
+    UNBOUNDED = auto()  # may give values such as -inf, which would set the step for a whole group of codes
+    SHAPE_ONLY = auto()  # its backward needs only the shape of its input
+
+    LAYER = WEIGHTED | SMOOTH | KINKED | ROW_NORM | BATCH_NORM
+
+
+def _in_all_ranks(*names: str) -> str:
+    return " ".join(f"{name}{axes}d" for name in names for axes in (1, 2, 3))
+
+
+# The operands' positions in each matrix product.
+PRODUCTS = {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2)}
+ATTENTION_CALLS = ("scaled_dot_product_attention", "multi_head_attention_forward")
+SHAPE_ONLY_OPS = (
+    *(f"{kind}_pool{axes}d" for kind in ("avg", "adaptive_avg", "adaptive_max") for axes in (2, 3)),
+    *_in_all_ranks("reflection_pad", "replication_pad").split(),
+    *("gather", "nll_loss", "nll_loss2d"),
+)
+
+_NAMES = {
+    Trait.MOVES: " ".join([*ATEN_COPIES, "getitem"]),
+    Trait.WEIGHTED: " ".join(
+        [
+            *PRODUCTS,
+            *ATTENTION_CALLS,
+            _in_all_ranks("conv", "conv_transpose"),
+            "convolution chunked_convolution linear matmul rmatmul einsum",
+        ]
+    ),
+    Trait.POINTWISE: (
+        "tanh sigmoid expit erf erfc ndtr exp exp2 expm1 pow rpow square sqrt rsqrt reciprocal rdiv rtruediv abs sign "
+        "softplus softsign logsigmoid elu selu celu sin cos atan asinh sinh cosh clamp clip clamp_min clamp_max "
+        "maximum minimum gt ge lt le prelu"
+    ),
+    Trait.POINTWISE | Trait.UNBOUNDED: "log log1p log2 log10 where masked_fill",
+    Trait.POINTWISE | Trait.LINEAR: "add radd sub rsub subtract mul rmul multiply neg negative addcmul lerp",
+    Trait.POINTWISE | Trait.DIVIDES: "div divide true_divide truediv",
+    Trait.POINTWISE | Trait.SMOOTH: "gelu silu mish hardswish",
+    Trait.POINTWISE | Trait.KINKED: "relu relu6 leaky_relu hardtanh hardsigmoid threshold",
+    Trait.ROW_NORM: ("layer_norm native_layer_norm group_norm native_group_norm rms_norm fused_rms_norm normalize"),
+    Trait.BATCH_NORM: (
+        "batch_norm native_batch_norm cudnn_batch_norm miopen_batch_norm native_batch_norm_legit_functional"
+    ),
+    Trait.STATISTIC: "var std var_mean std_mean norm vector_norm linalg_vector_norm linalg_norm",
+    Trait.REDUCES: "sum mean",
+    Trait.GATED_UNIT: "glu",
+    Trait.COPIES: "reshape flatten contiguous clone repeat repeat_interleave",
+    Trait.CASTS: "to type type_as float half bfloat16",
+    Trait.DROPOUT: "dropout native_dropout",
+    Trait.SOFTMAX: "softmax safe_softmax",
+    Trait.UNBOUNDED: "log_softmax index_put",
+    Trait.SHAPE_ONLY: " ".join(SHAPE_ONLY_OPS),
+}
+
+
+def _key(name: str) -> str:
+    return name.replace("_", "").lower().removeprefix("special")
+
+
+def _table() -> dict[str, Trait]:
+    table: dict[str, Trait] = {}
+    for traits, names in _NAMES.items():
+        for key in map(_key, names.split()):
+            table[key] = table.get(key, Trait(0)) | traits
+    return table
+
+
+_TRAITS = _table()
+
+
+@cache
+def traits_of(name: str) -> Trait:
+    """Return the traits of the op with this name, in any of its spellings. An unknown op has none."""
+    return _TRAITS.get(_key(name), Trait(0))
+
+
+@cache
+def has_trait(name: str, traits: Trait) -> bool:
+    """Return whether the op has any of these traits."""
+    return bool(traits_of(name) & traits)
+
+
+@cache
+def _node_op(node_type: type) -> str:
+    return node_type.__name__.partition("Backward")[0]
+
+
+def op_name(node: Any) -> str:
+    """Return an autograd node's op: "Addmm" for an AddmmBackward0."""
+    return _node_op(node.__class__)
+
+
+def node_name(op: str) -> str:
+    """Return the name of an ATen op's autograd node: "AvgPool2DBackward0" for avg_pool2d."""
+    return op.title().replace("_", "") + "Backward0"

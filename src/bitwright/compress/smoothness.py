@@ -1,0 +1,93 @@
+"""Decide whether a chain's derivative can be computed from a noisy input.
+
+`x / (1 + exp(-x))` can and `1 / x` cannot, so no list of ops can tell. A run of ops on one tensor is a function of one
+number, and that is tried on the host, once for each spelling.
+"""
+
+from collections.abc import Hashable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..torch_internals import unintercepted
+from .op_facts import Trait, has_trait
+from .replay import Computed, Value, View
+
+_STEP, _NEAR, _FAR = 1 / 16, 4, 40
+# The derivative's mean squared change over a step, as a share of its mean square. GELU has 0.001, tanh 0.003,
+# hard-swish 0.007 and ReLU 0.016.
+_MAX_CHANGE = 0.01
+_MAX_SLOPE = 4  # times (1 + |x|)², so that a cube passes and exp does not
+
+
+class _Curve(NamedTuple):
+    """A function of one number. An argument is a constant, another curve, or `...` for the number itself."""
+
+    function: Any
+    args: tuple[Hashable, ...]
+    kwargs: tuple[tuple[str, Hashable], ...]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        def given(each: Any) -> Any:
+            return x.clone() if each is ... else each(x) if isinstance(each, _Curve) else each
+
+        args = list(map(given, self.args))
+        return args[0] if self.function is None else self.function(*args, **{k: given(v) for k, v in self.kwargs})
+
+
+def tolerates_noise(value: Value) -> bool:
+    """Return whether the value's derivative with respect to its inputs changes slowly."""
+    if not isinstance(value, Computed):
+        return True
+    if value.is_safe and all(tolerates_noise(each.value) for each in value.operands):
+        return True
+    found = curve_of(value)
+    return found is not None and _is_gentle(found[0]) and tolerates_noise(found[1].value)
+
+
+def curve_of(value: Value) -> tuple[_Curve, View] | None:
+    """Return the value as a function of one earlier tensor, going back as far as it can, and that tensor."""
+    if not isinstance(value, Computed):
+        return None
+    if value.function is not None and not has_trait(value.function.__name__, Trait.POINTWISE):
+        return None
+    starts, given = set(), []
+    for each in value.arguments():
+        if type(each) is View:
+            curve, start = (_is_whole(each) and curve_of(each.value)) or (..., each)
+            starts.add(start)
+            given.append(curve)
+        elif isinstance(each, int | float | str | None):
+            given.append(each)
+        else:
+            return None
+    count = len(value.args)
+    curve = _Curve(value.function, tuple(given[:count]), tuple(zip(value.kwargs, given[count:], strict=True)))
+    return (curve, starts.pop()) if len(starts) == 1 else None
+
+
+def _is_whole(view: View) -> bool:
+    value = view.value
+    return isinstance(value, Computed) and (view.shape, view.strides) == (value.shape, value.strides)
+
+
+@lru_cache(maxsize=1024)
+def _is_gentle(curve: _Curve) -> bool:
+    # The caller's saved-tensor hooks must not see this graph.
+    plain = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
+    with unintercepted(), torch.enable_grad(), plain:
+        x = (torch.arange(-_FAR, _FAR, _STEP, dtype=torch.float64, device="cpu") + _STEP / 3).requires_grad_()
+        y = curve(x)
+        if not y.requires_grad:  # a comparison, whose mask is kept exact
+            return True
+        slopes, x = torch.autograd.grad(y.sum(), x)[0], x.detach()
+        near = slopes[x.abs() < _NEAR]
+        is_bounded = y.isfinite().all() and (slopes.abs() <= _MAX_SLOPE * (1 + x.abs()) ** 2 * _scale(near)).all()
+        return bool(is_bounded and near.diff().square().sum() <= _MAX_CHANGE * near.square().sum())
+
+
+def _scale(slopes: Tensor) -> Tensor:
+    """Return a typical slope, so that a constant factor changes nothing."""
+    return slopes.abs().mean()
