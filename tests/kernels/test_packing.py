@@ -12,6 +12,7 @@ from bitwright.kernels.packing import (
     group_bounds,
     group_count,
     pack,
+    row_scales,
     unpack_into,
 )
 
@@ -34,6 +35,10 @@ def standardized(channels, inner):
     return Scheme(2, 5, centres=torch.randn(channels), factors=torch.rand(channels) + 0.5, inner=inner)
 
 
+def by_row(rows):
+    return {"row_centres": torch.randn(rows), "row_factors": torch.rand(rows) + 1}
+
+
 SCHEMES = {
     **{f"{bits} bits": lambda bits=bits: Scheme(bits, 2**31 - 1 - bits) for bits in range(1, 9)},
     "rows": lambda: Scheme(0, 3, torch.tensor([8, 1, 5], dtype=torch.int32), torch.tensor([0, 8, 9]), 7),
@@ -41,6 +46,8 @@ SCHEMES = {
     "along channels": lambda: standardized(5, 49),
     "whole runs of channels": lambda: standardized(5, 24),
     "odd channels": lambda: standardized(3, 2),
+    "tokens and channels": lambda: standardized(24, 1)._replace(**by_row(5040 // 24)),
+    "tokens and odd channels": lambda: standardized(15, 1)._replace(**by_row(5040 // 15)),
     "curve": lambda: Scheme(3, 9, levels=torch.randn(8), curve=torch.rand(CURVE_BINS) * 7),
     "mask": lambda: Scheme(1, levels=torch.tensor([0.0, 2.0]), passes=(0.0, math.nan)),
 }
@@ -91,3 +98,15 @@ def test_channel_scales(backend_device, shape):
     assert (low.abs().max() < 0.01, high.min() > 0.75, high.max() < 1) == (True, True, True)
     with forced_backend("reference"):
         torch.testing.assert_close((centres, factors), channel_scales(x, shape[1]))
+
+
+@pytest.mark.parametrize("shape", [(70, 24), (4200, 19), (9, 1300)])
+def test_rows_are_standardized_before_the_channels_are_measured(backend_device, shape):
+    x = (torch.randn(shape) + 100) * torch.logspace(-2, 3, shape[0])[:, None]
+    x[3] = 0
+    rows = row_scales(x.to(backend_device), shape[1])
+    standardized = (x - rows[0].cpu()[:, None]) * rows[1].cpu()[:, None]
+    torch.testing.assert_close(standardized, torch.layer_norm(x, shape[1:], eps=1e-30), rtol=0, atol=1e-3)
+    got = [each.cpu() for each in channel_scales(x.to(backend_device), shape[1], rows)]
+    with forced_backend("reference"):
+        torch.testing.assert_close(got, list(channel_scales(standardized, shape[1])))

@@ -11,12 +11,12 @@ from typing import Any
 from torch import Tensor
 
 from ..torch_internals import node_number
-from .codecs import CHAIN_BITS, FLOATS, MIN_CHAIN_BITS
+from .codecs import FLOATS, MIN_CHAIN_BITS
 from .context import BlockState, SavedContext
 from .lineage import is_bounded, is_weight
 from .op_facts import Trait, has_trait
 from .replay import EXACT, Computed, Input, Replayed, Value, View
-from .scaling import by_token
+from .scaling import by_token, for_activation
 from .smoothness import curve_of, tolerates_noise
 from .values import is_kept
 
@@ -124,11 +124,11 @@ class Chains:
         saves = {view.value for link in links for view in link.views.values()}
         if (has_noise and not is_gentle) or (not coded and len(saves) <= len(new)):
             return _fall_back(links, why)
-        bits = CHAIN_BITS if any(link.family() == "activation" for link in links) else MIN_CHAIN_BITS
+        standardize = by_token if any(link.family() == "layer_norm" for link in links) else for_activation
         for root in new:
             ctx = next(link.ctx for link in links if root in link.inputs())
             ctx.why = why
-            ctx.keep_input(root, by_token, bits if root in coded else None)
+            ctx.keep_input(root, standardize, MIN_CHAIN_BITS if root in coded else None)
         _replay(links)
         return None
 
@@ -175,7 +175,7 @@ def _can_replay(links: list[_Link]) -> bool:
     values = [view.value for link in links for view in link.views.values()]
     is_whole = all(link.ctx.saved[slot].is_intact() for link in links for slot in link.views)
     has_inputs = all(is_kept(root) or root.saved.is_intact() for root in _inputs(links))
-    return is_whole and has_inputs and all(each.secure() for each in values if isinstance(each, Computed))
+    return is_whole and has_inputs and all(each.secure() for each in values)
 
 
 def _is_codable(root: Input) -> bool:

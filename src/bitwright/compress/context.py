@@ -34,7 +34,7 @@ from .codecs import (
 )
 from .offload import Fetch, Keep
 from .op_facts import op_name
-from .replay import EXACT, Computed, Input, Replayed, View
+from .replay import EXACT, Input, Replayed, View
 from .scaling import Standardizer
 from .sharing import TensorInfo, TensorInfos
 from .smoothness import tolerates_noise
@@ -281,7 +281,7 @@ class SavedContext:
             return False
         if not (all(each.bits == EXACT for each in value.inputs) or tolerates_noise(value)):
             return False
-        if isinstance(value, Computed) and not value.secure():
+        if not value.secure():
             return False
         self.replay(slot, view)
         return True
@@ -324,6 +324,7 @@ class SavedContext:
             else:
                 form, coded = allocator.encode(self.name, x, scheme, self._keep, bits, floor, layer)
                 block.adaptive_codes[form] = coded
+            self.added += _scale_bytes(scheme)
             form.zeros, form.bits = info.form("zeros"), bits
             info.keep(role, form)
         if layer is not None:
@@ -367,6 +368,12 @@ class SavedContext:
 
 def _flat(x: Tensor) -> Tensor:
     return x.as_strided((x.numel(),), (1,))
+
+
+def _scale_bytes(scheme: Scheme) -> int:
+    """Return the size of the scales, unless they are a norm's own statistics alone."""
+    scales = (scheme.centres, scheme.factors, scheme.row_centres, scheme.row_factors) if scheme.inner == 1 else ()
+    return sum(each.nbytes for each in scales if each is not None)
 
 
 def _nbytes(x: Tensor) -> int:

@@ -42,6 +42,10 @@ class Value:
                 memo[self] = x
         return x
 
+    def secure(self) -> bool:
+        """Return whether all that it needs besides its inputs is still there, and see that it stays so."""
+        return True
+
     def compute(self, memo: Memo) -> Tensor:
         raise NotImplementedError
 
@@ -127,17 +131,16 @@ class Computed(Value):
         yield from self.kwargs.values()
 
     def secure(self) -> bool:
-        """Return whether the small operands are still there. If so, copy the buffers, which may change at any time."""
         if self._is_secured:
             return True
         constants = [each for each in self.arguments() if type(each) is Constant]
         # FSDP frees a parameter's memory after its module's forward, and fills it again only for that one's backward.
         if not all(each.is_intact() and _has_memory(each.restore()) for each in constants):
             return False
-        if not all(each.value.secure() for each in self.operands if isinstance(each.value, Computed)):
+        if not all(each.value.secure() for each in self.operands):
             return False
         for each in constants:
-            if each.is_buffer:
+            if each.is_buffer:  # which may change at any time
                 each.tensor, each.version = each.restore().clone(), 0
         self._is_secured = True
         return True

@@ -22,7 +22,6 @@ from .codecs import MAX_IMAGE_CHANNELS, SMOOTH_ACTIVATIONS, SOFTMAX_BITS, PoolWi
 from .context import SavedContext, saved_by
 from .lineage import is_layer_output, is_weight, upstream_softmax
 from .op_facts import ATTENTION_CALLS, SHAPE_ONLY_OPS, node_name, op_name
-from .replay import Computed
 from .scaling import by_channel, by_feature, by_token, given
 from .values import INPUT_ROLE
 
@@ -32,6 +31,7 @@ _UNBOUNDED = math.nan
 _MIN_WIDENING = 3  # output channels per input channel, for a 1x1 convolution to be run again
 _GEOMETRY = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 _IMAGE = "it reads the network's input, which the caller holds anyway"
+_STATISTICS = "it has one number for each row of a norm"
 _SYNCED = ("tensors0", "tensors2", "tensors3")  # SyncBatchNorm's input, mean and inverse deviation
 
 
@@ -154,23 +154,22 @@ def _batch_norm(ctx: SavedContext, slots: tuple[str, str, str] = ("input", "resu
 
 def _row_norm(ctx: SavedContext) -> None:
     """Encode the input of LayerNorm or GroupNorm, standardized by each row's statistics if it is contiguous."""
-    x, centres, factors = (ctx.tensor(slot) for slot in ("input", "result1", "result2"))
-    if x is not None and centres is not None and factors is not None:
+    centres, factors = ctx.tensor("result1"), ctx.tensor("result2")
+    if centres is None or factors is None:
+        return
+
+    def standardize(x: Tensor, scheme: Scheme) -> Scheme:
         inner = x.numel() // centres.numel()
+        if inner == x.shape[-1]:
+            return by_token(x, scheme, (centres, factors) if x.is_contiguous() else None)
+        return given(centres, factors, inner, scheme) if x.is_contiguous() else scheme
 
-        def standardize(x: Tensor, scheme: Scheme) -> Scheme:
-            return given(centres, factors, inner, scheme) if x.is_contiguous() else scheme
-
-        ctx.why = "it has one number for each row of a norm"
-        ctx.encode_for_norm(
-            "input",
-            by_token if ctx.name == "NativeLayerNorm" and inner == x.shape[-1] else standardize,
-            starts_chain=True,
-        )
+    ctx.why = _STATISTICS
+    ctx.encode_for_norm("input", standardize, starts_chain=True)
 
 
 def _rms_norm(ctx: SavedContext) -> None:
-    ctx.why = "it has one number for each row of a norm"
+    ctx.why = _STATISTICS
     ctx.encode_for_norm("input", by_token, starts_chain=True)
 
 
@@ -222,10 +221,9 @@ def _from_projection(slot: str, ctx: SavedContext) -> None:
         return
     view = ctx.block.values.view(x)
     ctx.why = "no Linear in this block widened a tensor to give the loss's logits"
-    if not isinstance(view.value, Computed) or view.value.secure():
-        if all(keep_projected(ctx, root) for root in view.value.inputs):
-            ctx.replay(slot, view)
-            ctx.why = "it has one number for each row of a loss"
+    if view.value.secure() and all(keep_projected(ctx, root) for root in view.value.inputs):
+        ctx.replay(slot, view)
+        ctx.why = "it has one number for each row of a loss"
 
 
 def _shape_only(ctx: SavedContext) -> None:

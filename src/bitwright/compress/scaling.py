@@ -1,4 +1,8 @@
-"""Bring a tensor's channels and rows to a similar range before it is coded, so that no outlier sets the step for all."""
+"""Bring a tensor's channels and rows to a similar range before it is coded, so that no outlier sets the step for all.
+
+A pretrained transformer has both kinds: channels that are large in every token, and a few tokens, such as the first,
+that are a thousand times larger in a few channels.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,29 +10,50 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ..kernels.packing import MAX_PERIOD, Scheme, channel_scales
+from ..kernels.packing import MAX_PERIOD, Scheme, channel_scales, row_scales
 from .codecs import MIN_ROWS
 
 Standardizer = Callable[[Tensor, Scheme], Scheme]  # adds the scales for a dense tensor to a scheme
 
+# A chain's input has noise that reaches every earlier layer, so its scales may take a larger share of the memory.
+_MIN_TOKENS = _MIN_WIDTH = 64
+
 
 def given(centres: Tensor, factors: Tensor, inner: int, scheme: Scheme) -> Scheme:
-    """Use a norm's own statistics. Each holds for `inner` elements in a row."""
+    """Use these scales, each of which holds for `inner` neighbouring elements."""
     if centres.numel() * inner >= MAX_PERIOD:
         return scheme
     return scheme._replace(centres=_float_vector(centres), factors=_float_vector(factors), inner=inner)
 
 
-def _by_axis(axis: int, x: Tensor, scheme: Scheme) -> Scheme:
+def _by_axis(axis: int, min_rows: int, x: Tensor, scheme: Scheme) -> Scheme:
     """Give each channel a centre and factor, if the channels are innermost and have enough rows."""
     channels = x.shape[axis]
-    if x.stride(axis) != 1 or not 1 < channels <= x.numel() // MIN_ROWS:
+    if x.stride(axis) != 1 or not 1 < channels <= x.numel() // min_rows:
         return scheme
     return given(*channel_scales(x, channels), 1, scheme)
 
 
-by_channel, by_feature = partial(_by_axis, 1), partial(_by_axis, -1)
-by_token = by_feature
+by_channel, by_feature = partial(_by_axis, 1, MIN_ROWS), partial(_by_axis, -1, MIN_ROWS)
+
+
+def for_activation(x: Tensor, scheme: Scheme) -> Scheme:
+    """Scale the channels of an image or of a sequence."""
+    if x.stride(-1) != 1:
+        return by_channel(x, scheme) if x.dim() > 2 else scheme
+    return _by_axis(-1, _MIN_TOKENS, x, scheme) if x.shape[-1] >= _MIN_WIDTH else scheme
+
+
+def by_token(x: Tensor, scheme: Scheme, rows: tuple[Tensor, Tensor] | None = None) -> Scheme:
+    """Standardize each token, by a norm's own statistics if `rows` has them, and then scale the channels."""
+    width = x.shape[-1]
+    if x.stride(-1) != 1 or x.numel() >= MAX_PERIOD or (rows is None and width < _MIN_WIDTH):
+        return for_activation(x, scheme)
+    centres, factors = row_scales(x, width) if rows is None else map(_float_vector, rows)
+    if len(centres) < _MIN_TOKENS:
+        return given(centres, factors, width, scheme)
+    scheme = given(*channel_scales(x, width, (centres, factors)), 1, scheme)
+    return scheme._replace(row_centres=centres, row_factors=factors)
 
 
 def _float_vector(x: Tensor) -> Tensor:

@@ -32,6 +32,7 @@ LANES = (0x2545F491, 0x27D4EB2F, 0x165667B1, 0x7FEB352D, 0x446CA68B, 0x21F0AAAD,
 SAMPLE_ROWS = 2048  # that `channel_scales` reads
 # A channel that is quiet in the sample may not be so elsewhere, so each range grows by this share of the mean range.
 DAMPING, MIN_RANGE = 0.1, 1e-20
+MIN_VARIANCE = 1e-30  # of a row, so that a flat one has a finite factor
 
 
 class Scheme(NamedTuple):
@@ -51,6 +52,9 @@ class Scheme(NamedTuple):
     levels: Tensor | None = None
     curve: Tensor | None = None
     passes: tuple[float, float] = (0.0, 0.0)  # a mask's low and high; NaN means unbounded
+    # With `inner` 1, the rows of channels can first be standardized too, in the same way.
+    row_centres: Tensor | None = None
+    row_factors: Tensor | None = None
 
 
 def group_count(count: int) -> int:
@@ -98,6 +102,9 @@ def _pack_into(codes: Tensor | None, bounds: Tensor | None, x: Tensor, scheme: S
         if bounds is not None:
             if scheme.centres is not None and scheme.factors is not None:
                 channel = index // scheme.inner % len(scheme.centres)
+                if scheme.row_centres is not None and scheme.row_factors is not None:
+                    row = index // len(scheme.centres)
+                    values = (values - scheme.row_centres[row]) * scheme.row_factors[row]
                 values = (values - scheme.centres[channel]) * scheme.factors[channel]
             values = values.where(values == values, torch.inf)
             low, high = -_ceil_bfloat16(-values.amin(1, keepdim=True)), _ceil_bfloat16(values.amax(1, keepdim=True))
@@ -137,6 +144,9 @@ def _unpack_into(
             if scheme.centres is not None and scheme.factors is not None:
                 channel = index // scheme.inner % len(scheme.centres)
                 values = values / scheme.factors[channel] + scheme.centres[channel]
+                if scheme.row_centres is not None and scheme.row_factors is not None:
+                    row = index // len(scheme.centres) % len(scheme.row_centres)
+                    values = values / scheme.row_factors[row] + scheme.row_centres[row]
         if mask is not None:
             values = values.where(
                 mask[index // GROUP * RUNS + run_byte(index // RUN % RUNS)] >> index % RUN & 1 == 1, 0.0
@@ -181,17 +191,32 @@ def _dither(groups: Tensor, seed: int) -> Tensor:
 
 
 @falls_back
-def channel_scales(x: Tensor, channels: int) -> tuple[Tensor, Tensor]:
+def row_scales(x: Tensor, channels: int) -> tuple[Tensor, Tensor]:
+    """Return each row's mean and inverse deviation, as float32. x is dense, with its channels innermost."""
+    rows = x.numel() // channels
+    centres, factors = x.new_empty(rows, dtype=torch.float32), x.new_empty(rows, dtype=torch.float32)
+    getattr(backend_for(x), "row_scales_into", _row_scales_into)(centres, factors, x)
+    return centres, factors
+
+
+def _row_scales_into(centres: Tensor, factors: Tensor, x: Tensor) -> None:
+    rows = x.as_strided((len(centres), x.numel() // len(centres)), (x.numel() // len(centres), 1)).float()
+    torch.mean(rows, 1, out=centres)
+    torch.rsqrt((rows - centres[:, None]).square_().mean(1) + MIN_VARIANCE, out=factors)
+
+
+@falls_back
+def channel_scales(x: Tensor, channels: int, by_row: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
     """Return float32 centres and factors that bring the channels to a similar range, estimated from a sample.
 
     x is dense, with its channels innermost. A group then spans channels, and without this the widest one would set the
-    step for all.
+    step for all. `by_row` gives centres and factors that standardize the rows first.
     """
     rows = x.numel() // channels
     step = -(-rows // SAMPLE_ROWS) | 1  # odd, so that the sample is not confined to a few columns of an image
     centres, factors = x.new_empty(channels, dtype=torch.float32), x.new_empty(channels, dtype=torch.float32)
     getattr(backend_for(x), "channel_scales_into", _channel_scales_into)(
-        centres, factors, x, -(-rows // step), step * channels
+        centres, factors, x, -(-rows // step), step, *(by_row or (None, None))
     )
     return centres, factors
 
@@ -202,7 +227,18 @@ def channel_factors(widths: Tensor) -> Tensor:
     return (1 / (widths + mean * DAMPING)).where(mean > MIN_RANGE, 1.0)
 
 
-def _channel_scales_into(centres: Tensor, factors: Tensor, x: Tensor, rows: int, pitch: int) -> None:
-    low, high = x.as_strided((rows, len(centres)), (pitch, 1)).float().aminmax(dim=0)
+def _channel_scales_into(
+    centres: Tensor,
+    factors: Tensor,
+    x: Tensor,
+    rows: int,
+    step: int,
+    row_centres: Tensor | None,
+    row_factors: Tensor | None,
+) -> None:
+    sample = x.as_strided((rows, len(centres)), (step * len(centres), 1)).float()
+    if row_centres is not None and row_factors is not None:
+        sample = (sample - row_centres[::step, None]) * row_factors[::step, None]
+    low, high = sample.amin(0), sample.amax(0)
     centres.copy_(low)
     factors.copy_(channel_factors(high - low))

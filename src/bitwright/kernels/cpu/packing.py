@@ -61,12 +61,29 @@ def _widened(half: Any) -> Any:
 
 @serial
 def _pack_span(first: int, last: int, codes: Any, bounds: Any, x: Any, scheme: Any) -> None:
-    bits, seed, widths, starts, row_groups, centres, factors, inner, _, curve, below, above = scheme
+    (
+        bits,
+        seed,
+        widths,
+        starts,
+        row_groups,
+        centres,
+        factors,
+        inner,
+        _,
+        curve,
+        below,
+        above,
+        row_centres,
+        row_factors,
+    ) = scheme
     values, dither, code = np.empty(GROUP, _f32), np.empty(GROUP, _f32), np.empty(GROUP, np.int32)
     for group in range(first, last):
         source = x[group * GROUP : (group + 1) * GROUP]
         for i in range(source.size):
             values[i] = source[i]
+        if row_centres.size:
+            _standardize(values[: source.size], group * GROUP, row_centres, row_factors, centres.size, False)
         if centres.size:
             _standardize(values[: source.size], group * GROUP, centres, factors, inner, False)
         values[source.size :] = values[source.size - 1]
@@ -105,7 +122,7 @@ def _pack_span(first: int, last: int, codes: Any, bounds: Any, x: Any, scheme: A
 
 @serial
 def _unpack_span(first: int, last: int, out: Any, offset: int, codes: Any, bounds: Any, mask: Any, scheme: Any) -> None:
-    bits, seed, widths, starts, row_groups, centres, factors, inner, levels, _, _, _ = scheme
+    bits, seed, widths, starts, row_groups, centres, factors, inner, levels, _, _, _, row_centres, row_factors = scheme
     dither, code = np.empty(GROUP, _f32), np.empty(GROUP, np.int32)
     for group in range(first + offset, last + offset):
         values = out[(group - offset) * GROUP : (group - offset + 1) * GROUP]
@@ -125,6 +142,8 @@ def _unpack_span(first: int, last: int, out: Any, offset: int, codes: Any, bound
                 values[i] = low + (_f32(code[i]) + (_f32(0.5) - dither[i])) * step
             if centres.size:
                 _standardize(values, group * GROUP, centres, factors, inner, True)
+            if row_centres.size:
+                _standardize(values, group * GROUP, row_centres, row_factors, centres.size, True)
         else:
             for i in range(values.size):
                 values[i] = levels[code[i]]
@@ -166,7 +185,8 @@ def _as_arrays(scheme: Scheme) -> Any:
     rows = _array(scheme.widths, np.int32), _array(scheme.starts, np.int64), scheme.row_groups
     channels = _array(scheme.centres, _f32), _array(scheme.factors, _f32), scheme.inner
     tables = _array(scheme.levels, _f32), _array(scheme.curve, _f32), *map(_f32, scheme.passes)
-    return (scheme.bits, scheme.seed, *rows, *channels, *tables)
+    by_row = _array(scheme.row_centres, _f32), _array(scheme.row_factors, _f32)
+    return (scheme.bits, scheme.seed, *rows, *channels, *tables, *by_row)
 
 
 def pack_into(codes: Tensor | None, bounds: Tensor | None, x: Tensor, scheme: Scheme) -> None:

@@ -3,11 +3,12 @@
 from .affine import affine_into, affine_qparams_into
 from .epilogue import gate_gradient, lookup_into, observe, partial_sums
 from .gfpq import gfpq_decode_into, gfpq_encode_into, gfpq_round_into, gfpq_z
-from .packing import channel_scales_into, pack_into, unpack_into
+from .packing import pack_into, unpack_into
 from .paired_epilogue import epilogue_into, paired_epilogue_into
 from .pooling import max_pool_into, spread_gradient_into
 from .probing import probe
 from .products import gated_input_gradient, weight_gradient
+from .scales import channel_scales_into, row_scales_into
 from .softmax import logsumexp_into, softmax_gradient_into
 from .stem import stem, stem_gradient
 from .sums import sum_parts
@@ -33,6 +34,7 @@ __all__ = [
     "partial_sums",
     "probe",
     "round_weights_into",
+    "row_scales_into",
     "softmax_gradient_into",
     "spread_gradient_into",
     "stem",

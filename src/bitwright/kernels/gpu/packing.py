@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import packing
 from ..packing import Scheme, group_count
-from .common import HAS_PTX, INFINITY, cdiv, gather, narrow, vector_width, where_flagged
+from .common import HAS_PTX, INFINITY, cdiv, gather, narrow, where_flagged
 from .launch import INTERPRETED, Kernel, Launch, launch_cache
 
 _GROUPS = 64 if INTERPRETED else 16  # per program
@@ -23,8 +23,6 @@ MIXERS, LANES = tl.constexpr(packing.MIXERS), tl.constexpr(packing.LANES)
 ACROSS, WITHIN, ALONG, ANYHOW = (tl.constexpr(each) for each in range(4))
 # From here on a float32's low bits count whole numbers, which spares the slow conversions.
 WHOLE, WHOLE_BITS = tl.constexpr(2.0**23), tl.constexpr(0x4B000000)
-SAMPLE_ROWS, NEIGHBOURS = tl.constexpr(packing.SAMPLE_ROWS), tl.constexpr(16)
-DAMPING, MIN_RANGE = tl.constexpr(packing.DAMPING), tl.constexpr(packing.MIN_RANGE)
 
 
 @triton.jit
@@ -140,12 +138,15 @@ def _pack(
     starts,
     centres,
     factors,
+    row_centres,
+    row_factors,
     curve,
     seed: tl.int64,
     count: tl.int64,
     row_groups: tl.int64,
     channels: tl.int64,
     inner: tl.int64,
+    rows: tl.int64,
     below,
     above,
     BITS: tl.constexpr,
@@ -167,6 +168,19 @@ def _pack(
     width, start = _width_and_start(first + tl.minimum(group, last // GROUP), widths, starts, row_groups, BITS)
     top = ((1 << width) - 1).to(tl.float32)
     if bounds is not None:
+        if row_centres is not None:
+            centre, factor = _centre_and_factor(
+                row_centres,
+                row_factors,
+                first * GROUP,
+                local,
+                within,
+                rows,
+                channels,
+                WITHIN if ORDER == ACROSS else ANYHOW,
+                False,
+            )
+            values = (values - centre) * factor
         if centres is not None:
             centre, factor = _centre_and_factor(
                 centres, factors, first * GROUP, local, within, channels, inner, ORDER, False
@@ -209,6 +223,8 @@ def _unpack(
     starts,
     centres,
     factors,
+    row_centres,
+    row_factors,
     levels,
     seed: tl.int64,
     offset: tl.int64,
@@ -216,6 +232,7 @@ def _unpack(
     row_groups: tl.int64,
     channels: tl.int64,
     inner: tl.int64,
+    rows: tl.int64,
     BITS: tl.constexpr,
     ORDER: tl.constexpr,
     WHOLE_RUNS: tl.constexpr,
@@ -244,6 +261,19 @@ def _unpack(
             begin = (offset + first) * GROUP
             centre, spread = _centre_and_factor(centres, factors, begin, runs * RUN, lane, channels, inner, ORDER, True)
             values = tl.fma(values, spread, centre)
+            if row_centres is not None:
+                centre, spread = _centre_and_factor(
+                    row_centres,
+                    row_factors,
+                    begin,
+                    runs * RUN,
+                    lane,
+                    rows,
+                    channels,
+                    WITHIN if ORDER == ACROSS else ANYHOW,
+                    True,
+                )
+                values = tl.fma(values, spread, centre)
     elif BITS == 1:
         values = tl.where(code != 0, tl.load(levels + 1), tl.load(levels))
     else:
@@ -258,11 +288,9 @@ def _unpack(
 
 
 @launch_cache
-def _launch(
-    kernel: Kernel, count: int, numbers: tuple[int, int, int, int], passes: tuple[str, ...], *variant: object
-) -> Launch:
+def _launch(kernel: Kernel, count: int, numbers: tuple[int, ...], passes: tuple[str, ...], *variant: object) -> Launch:
     """Build the launch. `passes` comes as text, since NaN does not equal itself and would miss the cache."""
-    bits, row_groups, channels, inner = numbers
+    bits, row_groups, channels, inner, rows = numbers
     whole_runs = count % packing.RUN == 0
     if not whole_runs:
         order = ANYHOW
@@ -270,7 +298,7 @@ def _launch(
         order = ACROSS
     else:
         order = WITHIN if inner % packing.RUN == 0 else ALONG if inner > packing.RUN else ANYHOW
-    sizes = (count, row_groups, channels, inner, *map(float, passes))
+    sizes = (count, row_groups, channels, inner, rows, *map(float, passes))
     return Launch(kernel, cdiv(group_count(count), _GROUPS), *sizes, bits, order.value, whole_runs, _GROUPS)
 
 
@@ -280,59 +308,35 @@ def _run(
     x = tensors[0]
     assert x is not None
     channels = packing.RUN if scheme.centres is None else scheme.centres.numel()
-    numbers = (scheme.bits if scheme.widths is None else 8, scheme.row_groups, channels, scheme.inner)
+    rows = 1 if scheme.row_centres is None else scheme.row_centres.numel()
+    numbers = (scheme.bits if scheme.widths is None else 8, scheme.row_groups, channels, scheme.inner, rows)
     absent = [each is None for each in tensors]
     _launch(kernel, x.numel(), numbers, passes, x.dtype, x.device, *absent)(x, *tensors[1:], varying=varying)
 
 
 def pack_into(codes: Tensor | None, bounds: Tensor | None, x: Tensor, scheme: Scheme) -> None:
-    tables = (scheme.widths, scheme.starts, scheme.centres, scheme.factors, scheme.curve)
+    tables = (
+        scheme.widths,
+        scheme.starts,
+        scheme.centres,
+        scheme.factors,
+        scheme.row_centres,
+        scheme.row_factors,
+        scheme.curve,
+    )
     _run(_pack, scheme, (x, codes, bounds, *tables), (scheme.seed,), *map(repr, scheme.passes))
 
 
 def unpack_into(
     out: Tensor, first: int, codes: Tensor, bounds: Tensor | None, mask: Tensor | None, scheme: Scheme
 ) -> None:
-    tables = (scheme.widths, scheme.starts, scheme.centres, scheme.factors, scheme.levels)
+    tables = (
+        scheme.widths,
+        scheme.starts,
+        scheme.centres,
+        scheme.factors,
+        scheme.row_centres,
+        scheme.row_factors,
+        scheme.levels,
+    )
     _run(_unpack, scheme, (out, codes, bounds, mask, *tables), (scheme.seed, first))
-
-
-@Kernel
-def _ranges(centres, widths, x, rows: tl.int64, pitch: tl.int64, runs: tl.int64, V: tl.constexpr):
-    """Store each channel's min and range. There are `runs` times V channels, and `pitch` counts in V too."""
-    channel = tl.program_id(0) * NEIGHBOURS + tl.arange(0, NEIGHBOURS)
-    exists = channel < runs * V
-    starts = tl.minimum(tl.arange(0, SAMPLE_ROWS), rows - 1) * pitch * V
-    values = tl.load(x + starts[:, None] + channel[None, :], exists[None, :], other=0).to(tl.float32)
-    low = tl.min(values, 0)
-    tl.store(centres + channel, low, exists)
-    tl.store(widths + channel, tl.max(values, 0) - low, exists)
-
-
-@Kernel
-def _factors(widths, channels: tl.int64, BLOCK: tl.constexpr):
-    """Turn the channels' ranges into factors, in place."""
-    total, start = tl.zeros((BLOCK,), tl.float32), 0
-    while start < channels:
-        channel = start + tl.arange(0, BLOCK)
-        total += tl.load(widths + channel, channel < channels, other=0.0)
-        start += BLOCK
-    mean, start = tl.sum(total) / channels, 0
-    while start < channels:
-        channel = start + tl.arange(0, BLOCK)
-        factors = 1 / (tl.load(widths + channel, channel < channels, other=1.0) + mean * DAMPING)
-        tl.store(widths + channel, tl.where(mean > MIN_RANGE, factors, 1.0), channel < channels)
-        start += BLOCK
-
-
-@launch_cache
-def _scale_launches(rows: int, pitch: int, channels: int, *variant: object) -> tuple[Launch, Launch]:
-    v, programs = vector_width(channels), cdiv(channels, NEIGHBOURS.value)
-    return Launch(_ranges, programs, rows, pitch // v, channels // v, v, warps=16), Launch(_factors, 1, channels, 1024)
-
-
-def channel_scales_into(centres: Tensor, factors: Tensor, x: Tensor, rows: int, pitch: int) -> None:
-    """Compute the centres and factors in two launches, where torch would take nine."""
-    measure, invert = _scale_launches(rows, pitch, centres.numel(), x.dtype, x.device)
-    measure(centres, factors, x)
-    invert(factors)

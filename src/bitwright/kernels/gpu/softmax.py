@@ -3,15 +3,17 @@
 A vocabulary's size is often odd, so rows start anywhere. Each program reads whole aligned blocks and masks the ends.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .common import INFINITY, narrow
+from .common import narrow
 from .launch import Kernel, Launch, launch_cache
 
 _BLOCK = 4096
 ALIGNMENT = tl.constexpr(8)
+LOWEST = tl.constexpr(torch.finfo(torch.float32).min)  # in place of -inf, whose differences are NaN
 
 
 @triton.jit
@@ -20,22 +22,23 @@ def _load_block(x, start, count, BLOCK: tl.constexpr):
     offsets = start + tl.arange(0, BLOCK)
     if start + BLOCK <= count:
         values = tl.load(x + offsets)
+        values = values.to(tl.float32)
     else:
         values = tl.load(x + offsets, offsets < count, other=0.0)
-    return values.to(tl.float32)
+        values = values.to(tl.float32)
+    return values
 
 
 @Kernel
 def _logsumexp(totals, x, classes: tl.int64, count: tl.int64, BLOCK: tl.constexpr):
     first = tl.program_id(0).to(tl.int64) * classes
-    run, top, total = first // ALIGNMENT, -INFINITY, 0.0
+    run, top, total = first // ALIGNMENT, tl.full((), LOWEST, tl.float32), tl.zeros((), tl.float32)
     while run * ALIGNMENT < first + classes:
         column = (run * ALIGNMENT - first).to(tl.int32) + tl.arange(0, BLOCK)
         values = _load_block(x, run * ALIGNMENT, count, BLOCK)
-        values = tl.where((column >= 0) & (column < classes.to(tl.int32)), values, -INFINITY)
+        values = tl.where((column >= 0) & (column < classes.to(tl.int32)), values, LOWEST)
         higher = tl.maximum(top, tl.max(values))
-        shift = tl.where(higher == -INFINITY, 0.0, higher)
-        total = total * tl.exp(top - shift) + tl.sum(tl.exp(values - shift))
+        total = total * tl.exp(top - higher) + tl.sum(tl.exp(values - higher))
         top = higher
         run += BLOCK // ALIGNMENT
     tl.store(totals + tl.program_id(0), top + tl.log(total))
