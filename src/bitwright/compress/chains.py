@@ -5,16 +5,18 @@ is no part of a loss, where a small difference of large numbers would drown in t
 """
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import nn
 
+from ..graph.inputs import tensors_in
 from ..torch_internals import node_number
 from .codecs import FLOATS, MIN_CHAIN_BITS
 from .context import BlockState, SavedContext
 from .lineage import is_bounded, is_weight
 from .op_facts import Trait, has_trait
+from .recording import Call
 from .replay import EXACT, Computed, Input, Replayed, Value, View
 from .scaling import by_token, for_activation
 from .smoothness import curve_of, tolerates_noise
@@ -32,9 +34,7 @@ class _Link:
 
     def __init__(self, ctx: SavedContext, views: dict[str, View], result: Value, fallback: Fallback | None) -> None:
         self.ctx, self.views, self.result, self.fallback = ctx, views, result, fallback
-
-    def inputs(self) -> list[Input]:
-        return [root for view in self.views.values() for root in view.value.inputs]
+        self.inputs = [root for view in views.values() for root in view.value.inputs]
 
     def family(self) -> str:
         """Return the name by which `exact=` switches it off."""
@@ -60,7 +60,7 @@ class Chains:
         for slot in sorted(ctx.pending):
             x = ctx.tensor(slot)
             view = self.block.values.known(x) if x is not None and x.dtype in FLOATS else None
-            if view is not None and all(root in result.inputs for root in view.value.inputs):
+            if view is not None and set(view.value.inputs).issubset(result.inputs):
                 views[slot] = view
             else:
                 ctx.why = "it is a small operand of a chain"
@@ -68,15 +68,16 @@ class Chains:
         if views:
             ctx.node = None
             link = node.metadata[__name__] = self._links[node_number(node)] = _Link(ctx, views, result, fallback)
-            for root in link.inputs():
+            for root in link.inputs:
                 root.is_wanted = True
 
-    def end_at(self, tensors: Iterable[Tensor]) -> None:
+    def end_at(self, call: Call) -> None:
         """Settle the chains that lead to a layer's inputs."""
         if not self._links:
             self._walked.clear()
             return
-        first, reached, stack = min(self._links), [], [x.grad_fn for x in tensors]
+        tensors = tensors_in(call.args) if call.name == "einsum" else call.tensors()
+        first, reached, stack = min(self._links), [], [x.grad_fn for x in tensors if type(x) is not nn.Parameter]
         while stack:
             node: Any = stack.pop()
             if node is not None and (number := node_number(node)) >= first and number not in self._walked:
@@ -85,7 +86,7 @@ class Chains:
                     del node.metadata[__name__]
                     reached.append((number, link))
                 stack += [each for each, _ in node.next_functions]
-        for links in _connected([link for _, link in sorted(reached)]):
+        for links in _connected([link for _, link in sorted(reached)]) if reached else ():
             self._settle(links)
 
     def end_all(self) -> None:
@@ -126,7 +127,7 @@ class Chains:
             return _fall_back(links, why)
         standardize = by_token if any(link.family() == "layer_norm" for link in links) else for_activation
         for root in new:
-            ctx = next(link.ctx for link in links if root in link.inputs())
+            ctx = next(link.ctx for link in links if root in link.inputs)
             ctx.why = why
             ctx.keep_input(root, standardize, MIN_CHAIN_BITS if root in coded else None)
         _replay(links)
@@ -145,14 +146,14 @@ def keep_projected(ctx: SavedContext, root: Input) -> bool:
 
 
 def _inputs(links: list[_Link]) -> list[Input]:
-    return list(dict.fromkeys(root for link in links for root in link.inputs()))
+    return list(dict.fromkeys(root for link in links for root in link.inputs))
 
 
 def _connected(links: list[_Link]) -> list[list[_Link]]:
     """Group the links that share inputs, in their order."""
     groups: list[tuple[set[Input], list[_Link]]] = []
     for link in links:
-        roots, members = set(link.inputs()), [link]
+        roots, members = set(link.inputs), [link]
         for group in [group for group in groups if group[0] & roots]:
             groups.remove(group)
             roots, members = roots | group[0], group[1] + members

@@ -289,7 +289,7 @@ class SavedContext:
     def finish(self, why: str | None = None) -> None:
         """Keep exact whatever is still pending, for this reason."""
         self.why = why or self.why
-        for slot in list(self.pending):
+        for slot in sorted(self.pending):
             self.keep_exact(slot)
 
     def keep_exact(self, slot: str) -> None:

@@ -20,8 +20,8 @@ from .scaling import by_token
 def _is_parameter(x: Tensor) -> bool:
     """Return whether x is a parameter, or autocast's copy of one."""
     node: Any = x.grad_fn
-    if node is None or type(node).__name__ != "ToCopyBackward0":
-        return isinstance(x, nn.Parameter)
+    if type(node).__name__ != "ToCopyBackward0":
+        return type(x) is not Tensor
     return isinstance(getattr(node.next_functions[0][0], "variable", None), nn.Parameter)
 
 
@@ -37,10 +37,11 @@ def _wrap(x: Tensor) -> Saved:
             "compress_activations cannot see into this compiled graph, and would only raise its memory. "
             "Compile it with torch.compile and without compiled autograd, or run it outside the `with` block."
         )
+    block = active.blocks[-1]
     if who == "checkpoint":
-        _keep_segment_input(active.blocks[-1], saved, x.requires_grad)
-    else:
-        active.blocks[-1].pending[saved] = base
+        _keep_segment_input(block, saved, x.requires_grad)
+    elif x.requires_grad or not block.infos.of(x).is_exact:  # a position table is saved again by each layer
+        block.pending[saved] = base
     return saved
 
 

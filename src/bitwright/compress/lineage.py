@@ -42,7 +42,7 @@ def upstream_softmax(node: Any) -> Any:
     return found if has_trait(op_name(found), Trait.SOFTMAX) else None
 
 
-def _producer(node: Any, through: Trait, also: str = "") -> Any:
+def _producer(node: Any, through: int, also: str = "") -> Any:
     """Follow first inputs past the ops with these traits, and return the node there."""
     for _ in range(_MAX_DEPTH):
         if (name := op_name(node)) != also and not has_trait(name, through):

@@ -13,9 +13,10 @@ from ..torch_internals import has_tensor_hooks, in_function_transform, packed_in
 from .codecs import FLOATS
 from .context import BlockState
 from .recording import Call, is_activation
-from .replay import Replayed
+from .replay import Input, Replayed
 
 _MIN_CLASSES = 4096  # with fewer, and no Linear to run again, torch's own is as good
+_ALIGNMENT = 8
 _DEFAULTS = {"weight": None, "size_average": None, "reduce": None, "label_smoothing": 0.0}
 
 
@@ -69,32 +70,47 @@ class CrossEntropy(torch.autograd.Function):
             picked = F.nll_loss(x, labels, ignore_index=ignored, reduction="none")  # which also checks the labels
         totals = row_logsumexp(x)
         ctx.ignored, ctx.copy = ignored, None if half is None else weakref.ref(logits.untyped_storage())
+        ctx.classes = x.shape[1]
         ctx.save_for_backward(x, totals, labels)
         return (totals + picked).where(labels != ignored, 0.0)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, totals, labels = ctx.saved_tensors
-        grad = grad.where(labels != ctx.ignored, 0.0)
-        skips_copy = ctx.copy is not None and ctx.copy() is None
-        dtype = x.dtype if ctx.copy is None or skips_copy else torch.float32
+        skips_copy, saved = ctx.copy is not None and ctx.copy() is None, packed_in(ctx, "tensors")
+        is_float = ctx.copy is not None and not skips_copy
+        own = None if is_float or torch.is_grad_enabled() or not saved else _own_logits(saved[0], ctx.classes)
+        x, totals, labels = ctx.saved_tensors if own is None else (own, saved[1].restore(), saved[2].restore())
+        grad, dtype = grad.where(labels != ctx.ignored, 0.0), torch.float32 if is_float else x.dtype
         if torch.is_grad_enabled():  # for a second derivative
-            hits = torch.arange(x.shape[1], device=x.device) == labels[:, None]
+            hits = torch.arange(ctx.classes, device=x.device) == labels[:, None]
             out = ((x.float().softmax(1) - hits.float()) * grad[:, None]).to(dtype)
         else:
-            out = (
-                x.detach()
-                if dtype == x.dtype and _is_own(packed_in(ctx, "tensors")[0])
-                else torch.empty_like(x, dtype=dtype)
-            )
+            out = torch.empty_like(x, dtype=dtype) if own is None else own
             softmax_gradient_into(out, x.detach(), totals, labels.contiguous(), grad)
+            out = out[:, : ctx.classes]
         return (None, out, None, None) if skips_copy else (out, None, None, None)
 
 
-def _is_own(saved: Any) -> bool:
-    """Return whether the logits were computed again for this node alone, so that it may overwrite them."""
+def _own_logits(saved: Any, classes: int) -> Tensor | None:
+    """Return the logits if they are computed again for this node alone, so that it may overwrite them.
+
+    Their rows may be padded. A GPU multiplies rows of an odd length, such as GPT-2's, several times more slowly.
+    """
     if not isinstance(saved, Saved) or not isinstance(saved.form, Replayed):
-        return False
+        return None
     value = saved.form.view.value
-    is_projected = all(isinstance(root.saved.form, Replayed) for root in value.inputs)
-    return is_projected and value.readers <= 1 and all(root is value or not root.readers for root in value.inputs)
+    if value.readers > 1 or any(root is not value and root.readers for root in value.inputs):
+        return None
+    forms = [root.saved.form for root in value.inputs]
+    if not all(isinstance(form, Replayed) for form in forms):
+        return None
+    linear: Any = forms[0].view.value  # type: ignore[union-attr]
+    is_direct = isinstance(value, Input) and (linear.shape[-1], linear.shape.numel()) == (classes, saved.shape.numel())
+    if not (is_direct and classes % _ALIGNMENT):
+        return saved.restore()
+    x, weight, bias = (each and each.restore().to(linear.dtype) for each in linear.args)
+    extra = -classes % _ALIGNMENT
+    with torch.autocast(x.device.type, enabled=False):
+        return F.linear(x, F.pad(weight, (0, 0, 0, extra)), None if bias is None else F.pad(bias, (0, extra))).view(
+            -1, classes + extra
+        )

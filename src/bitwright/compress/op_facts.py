@@ -3,32 +3,33 @@
 An op has three names: a function's, ATen's and an autograd node's. They differ in case, underscores and a suffix.
 """
 
-from enum import Flag, auto
 from functools import cache
 from typing import Any
 
 from ..graph.ops import ATEN_COPIES
 
 
-class Trait(Flag):
-    MOVES = auto()  # only moves or casts values
-    WEIGHTED = auto()  # a convolution, a matrix product or attention, where a chain ends
-    POINTWISE = auto()
-    LINEAR = auto()  # pointwise, and linear in each operand
-    DIVIDES = auto()  # pointwise, and linear in the first operand alone
-    SMOOTH = auto()  # an activation whose derivative has codes of its own
-    KINKED = auto()  # an activation whose derivative is a mask
-    ROW_NORM = auto()
-    BATCH_NORM = auto()
-    STATISTIC = auto()  # reduces a row, and has a backward that is linear in the row
-    REDUCES = auto()  # a sum or a mean
-    GATED_UNIT = auto()  # one half of a row gates the other
-    COPIES = auto()  # may lay its input out anew, or repeat it
-    CASTS = auto()
-    DROPOUT = auto()
-    SOFTMAX = auto()
-    UNBOUNDED = auto()  # may give values such as -inf, which would set the step for a whole group of codes
-    SHAPE_ONLY = auto()  # its backward needs only the shape of its input
+class Trait:
+    """Bits of a plain number, since an enum's operators are too slow for each torch call."""
+
+    MOVES = 1 << 0  # only moves or casts values
+    WEIGHTED = 1 << 1  # a convolution, a matrix product or attention, where a chain ends
+    POINTWISE = 1 << 2
+    LINEAR = 1 << 3  # pointwise, and linear in each operand
+    DIVIDES = 1 << 4  # pointwise, and linear in the first operand alone
+    SMOOTH = 1 << 5  # an activation whose derivative has codes of its own
+    KINKED = 1 << 6  # an activation whose derivative is a mask
+    ROW_NORM = 1 << 7
+    BATCH_NORM = 1 << 8
+    STATISTIC = 1 << 9  # reduces a row, and has a backward that is linear in the row
+    REDUCES = 1 << 10  # a sum or a mean
+    GATED_UNIT = 1 << 11  # one half of a row gates the other
+    COPIES = 1 << 12  # may lay its input out anew, or repeat it
+    CASTS = 1 << 13
+    DROPOUT = 1 << 14
+    SOFTMAX = 1 << 15
+    UNBOUNDED = 1 << 16  # may give values such as -inf, which would set the step for a whole group of codes
+    SHAPE_ONLY = 1 << 17  # its backward needs only the shape of its input
 
     LAYER = WEIGHTED | SMOOTH | KINKED | ROW_NORM | BATCH_NORM
 
@@ -86,11 +87,11 @@ def _key(name: str) -> str:
     return name.replace("_", "").lower().removeprefix("special")
 
 
-def _table() -> dict[str, Trait]:
-    table: dict[str, Trait] = {}
+def _table() -> dict[str, int]:
+    table: dict[str, int] = {}
     for traits, names in _NAMES.items():
         for key in map(_key, names.split()):
-            table[key] = table.get(key, Trait(0)) | traits
+            table[key] = table.get(key, 0) | traits
     return table
 
 
@@ -98,13 +99,13 @@ _TRAITS = _table()
 
 
 @cache
-def traits_of(name: str) -> Trait:
+def traits_of(name: str) -> int:
     """Return the traits of the op with this name, in any of its spellings. An unknown op has none."""
-    return _TRAITS.get(_key(name), Trait(0))
+    return _TRAITS.get(_key(name), 0)
 
 
 @cache
-def has_trait(name: str, traits: Trait) -> bool:
+def has_trait(name: str, traits: int) -> bool:
     """Return whether the op has any of these traits."""
     return bool(traits_of(name) & traits)
 

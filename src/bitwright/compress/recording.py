@@ -1,9 +1,12 @@
 """Write down how the results of cheap calls were computed, and the tensors that such calls made inside."""
 
+import weakref
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..kernels.strides import is_dense
@@ -11,94 +14,119 @@ from ..saved_tensors import Saved
 from ..torch_internals import saved_value, view_base
 from .codecs import FLOATS, MIN_ELEMENTS
 from .context import saved_by
-from .op_facts import Trait, has_trait, op_name
+from .op_facts import Trait, has_trait, op_name, traits_of
 from .replay import Computed, Constant, Input, View
 from .values import Values, is_kept, is_needed
 
 _SAFE = Trait.LINEAR | Trait.SMOOTH | Trait.KINKED | Trait.ROW_NORM | Trait.GATED_UNIT | Trait.COPIES
+_PLAIN = (Tensor, nn.Parameter)
 _MIN_WIDENING = 2  # outputs for each input, for a Linear to count as a projection to classes
 
 
-class Call(NamedTuple):
-    function: Callable[..., Any]
+class Callee(NamedTuple):
+    """What is known of a torch function."""
+
     name: str
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    traits: int
+    writes: bool  # its name says that it works in place
 
-    def is_a(self, traits: Trait) -> bool:
-        return has_trait(self.name, traits)
 
-    def is_in_place(self) -> bool:
-        return (self.name[-1] == "_" != self.name[0]) or self.kwargs.get("inplace", False)
+@lru_cache(maxsize=4096)
+def callee_of(function: Callable[..., Any]) -> Callee:
+    """A function that is not torch's own gets a name that no table holds."""
+    name, module = getattr(function, "__name__", "other"), getattr(function, "__module__", None) or "torch"
+    if name == "__get__":  # an attribute
+        name = getattr(getattr(function, "__self__", None), "__name__", name)
+    elif module.partition(".")[0] != "torch" or module.startswith("torch._ops"):
+        name = f"{module}.{name}"
+    return Callee(name, traits_of(name), name[-1] == "_" != name[0])
+
+
+class Call:
+    __slots__ = ("args", "function", "in_place", "kwargs", "name", "traits")
+
+    def __init__(self, function: Callable[..., Any], callee: Callee, args: Any, kwargs: dict[str, Any]) -> None:
+        self.function, self.args, self.kwargs = function, args, kwargs
+        self.name, self.traits, writes = callee
+        self.in_place = writes or kwargs.get("inplace", False)
 
     def tensors(self) -> list[Tensor]:
         return [each for each in (*self.args, *self.kwargs.values()) if isinstance(each, Tensor)]
 
 
 def is_activation(x: Any) -> bool:
-    """Return whether x is a large, ordinary tensor, and no parameter."""
+    """Return whether x is a large, ordinary tensor, and no view of a parameter."""
     return (
         type(x) is Tensor
-        and x.layout == torch.strided
+        and x.layout is torch.strided
         and not (x.is_nested or x.is_meta)
         and x.numel() >= MIN_ELEMENTS
-        and not isinstance(view_base(x), nn.Parameter)
+        and type(view_base(x)) is Tensor
     )
 
 
-def record(values: Values, call: Call, result: Tensor, overwritten: View | None) -> Computed | None:
-    """Return the call's result as a value, if a chain can hold it. `overwritten` is what an in-place call lost."""
+def record(values: Values, call: Call, result: Tensor, overwritten: View | None, saves: bool) -> Computed | None:
+    """Return the call's result as a value, if a chain can hold it.
+
+    `overwritten` is what an in-place call lost, and `saves` whether the call saved a large tensor.
+    """
     x = call.args[0]
     if result.dtype not in FLOATS and result.dtype != torch.bool:
         return None
-    if call.is_a(Trait.POINTWISE):
-        value = _pointwise(values, call, result, overwritten)
+    if call.traits & Trait.POINTWISE:
+        value = _pointwise(values, call, result, overwritten, saves)
     elif result is x or not is_activation(x) or x.dtype not in FLOATS or not x.requires_grad:
         return None
-    elif call.is_a(Trait.DROPOUT):
+    elif call.traits & Trait.DROPOUT:
         source = values.known(x)
         value = None if source is None else _dropout(result.grad_fn, source, result)
-    elif call.is_a(Trait.CASTS):
+    elif call.traits & Trait.CASTS:
         value = _cast(values, x, result) if result.device == x.device and result.shape == x.shape else None
         if value is not None and result.dtype == torch.float32 != x.dtype and x.is_contiguous():
             values.record_upcast(result, x)
-    elif call.is_a(Trait.COPIES) and result.untyped_storage() is x.untyped_storage():
+    elif call.traits & Trait.COPIES and result.untyped_storage() is x.untyped_storage():
         return None
     else:
         args, kwargs = _with_constants(call.args[1:], call.kwargs)
         value = Computed(result, call.function, (values.view(x), *args), kwargs, casts=True)
-        value.repeats = call.is_a(Trait.COPIES) and value.inputs[0].numel < result.numel()
+        value.repeats = bool(call.traits & Trait.COPIES) and value.inputs[0].numel < result.numel()
     if value is not None:
         values.record(result, value)
     return value
 
 
-def _pointwise(values: Values, call: Call, result: Tensor, overwritten: View | None) -> Computed | None:
-    in_place, x, count = call.is_in_place(), call.args[0], result.numel()
+def _pointwise(values: Values, call: Call, result: Tensor, overwritten: View | None, saves: bool) -> Computed | None:
+    in_place, x, count = call.in_place, call.args[0], result.numel()
     if in_place and overwritten is None:
         return None
-    if call.is_a(Trait.KINKED) and not in_place and values.known(x) is None:
+    if call.traits & Trait.KINKED and not in_place and values.known(x) is None:
         return None  # its mask is all that it needs, and the next layer's own codes are unbiased
+
+    large = []
+    for each in call.tensors():
+        if type(each) not in _PLAIN:
+            return None
+        if each.numel() == count and is_activation(each) and 0 not in each.stride():
+            large.append(each)
+    if not (saves or len(large) == 1 or all(map(values.known, large))):
+        return None  # as a residual sum, which starts a chain of its own
 
     def given(each: Any) -> Any:
         if not isinstance(each, Tensor):
             return each
         if in_place and each is x:
             return overwritten
-        is_large = each.numel() == count and is_activation(each) and 0 not in each.stride()
-        return values.view(each) if is_large else Constant(each)
+        return values.view(each) if id(each) in map(id, large) else Constant(each)
 
-    if not all(type(each) in (Tensor, nn.Parameter) for each in call.tensors()):
-        return None
-    kwargs = {name: given(each) for name, each in call.kwargs.items() if name != "inplace"}
+    kwargs = {name: given(each) for name, each in call.kwargs.items() if name != "inplace"} if call.kwargs else None
     in_place_function = in_place and "inplace" not in call.kwargs
-    promotes = call.is_a(Trait.LINEAR | Trait.DIVIDES) and not call.name.startswith("__")
+    promotes = call.traits & (Trait.LINEAR | Trait.DIVIDES) and not call.name.startswith("__")
     args = tuple(map(given, call.args))
     value = Computed(result, call.function, args, kwargs, casts=not promotes, in_place=in_place_function)
     if not value.operands or not any(each.needs_gradient for each in value.inputs):
         return None
-    is_scaling = call.is_a(Trait.DIVIDES) and len(value.operands) == 1 and type(args[0]) is View and not kwargs
-    value.is_safe = is_scaling or call.is_a(_SAFE)
+    is_scaling = call.traits & Trait.DIVIDES and len(value.operands) == 1 and type(args[0]) is View and not kwargs
+    value.is_safe = bool(is_scaling or call.traits & _SAFE)
     return value
 
 
@@ -118,7 +146,12 @@ def _with_constants(args: Iterable[Any], kwargs: dict[str, Any]) -> tuple[list[A
 
 
 def _cast(values: Values, x: Tensor, result: Tensor) -> Computed:
-    return Computed(result, None, (values.view(x),))
+    """Autocast makes a cast for each reader. They are one value, so that backward makes it once."""
+    view = values.view(x)
+    key, casts = (view[1:], result.dtype, result.stride()), view.value.casts_to
+    if (found := casts.get(key)) is None or (value := found()) is None:
+        casts[key] = weakref.ref(value := Computed(result, None, (view,)))
+    return value
 
 
 def _dropout(node: Any, source: View, result: Tensor) -> Computed | None:
@@ -162,14 +195,20 @@ def _inner_cast(values: Values, call: Call, node: Any, x: Tensor) -> Computed | 
     source = _argument(call, node)
     if source is None or source.shape != x.shape or source.device != x.device:
         return None
+    return record_cast(values, source, x)
+
+
+def record_cast(values: Values, source: Tensor, x: Tensor) -> Computed:
+    """Record a cast that a call made of its argument."""
     if source.stride() == x.stride() and is_dense(source):
         values.infos.of(source).share_among_casts(values.infos.of(x), x.dtype)
-    return _cast(values, source, x)
+    values.record(x, value := _cast(values, source, x))
+    return value
 
 
 def _inner_product(values: Values, call: Call, node: Any, x: Tensor) -> Computed | None:
     """The product in an RMSNorm that has no kernel of its own, or dropout inside attention."""
-    if not call.is_a(Trait.ROW_NORM):
+    if not call.traits & Trait.ROW_NORM:
         return _inner_dropout(values, call, node, x)
     saved = saved_by(node)
     rows, factors = (saved[slot].tensor if slot in saved else None for slot in ("self", "other"))
@@ -180,7 +219,7 @@ def _inner_product(values: Values, call: Call, node: Any, x: Tensor) -> Computed
 
 def _inner_dropout(values: Values, call: Call, node: Any, x: Tensor) -> Computed | None:
     source = node.next_functions[0][0]
-    if not call.is_a(Trait.WEIGHTED) or not has_trait(op_name(source), Trait.SOFTMAX):
+    if not call.traits & Trait.WEIGHTED or not has_trait(op_name(source), Trait.SOFTMAX):
         return None
     result: Saved | None = saved_by(source).get("result")
     if result is None or result.tensor is None or result.tensor.shape != x.shape:
@@ -219,13 +258,17 @@ _INNER = {
 
 def record_projection(values: Values, call: Call, result: Tensor) -> None:
     """Note a Linear that widens. If a loss reads its result, that is computed again from its exact input."""
-    if call.name not in ("linear", "matmul") or len(call.args) < 2 or "out" in call.kwargs:
+    if call.name not in ("linear", "matmul") or len(call.args) < 2 or call.kwargs.keys() - {"bias"}:
         return
-    x, weight = call.args[:2]
-    if type(x) is Tensor and weight.dim() == 2 and result.shape[-1] >= _MIN_WIDENING * x.shape[-1]:
-        if all(type(each) in (Tensor, nn.Parameter) and each.layout == torch.strided for each in call.tensors()):
-            args, kwargs = _with_constants(call.args, call.kwargs)
-            for each in args[1:]:
-                if isinstance(each, Constant):
-                    each.is_buffer = False  # too large to copy, and autograd relies on a weight too
-            values.record_projection(result, Computed(result, call.function, tuple(args), kwargs, casts=True))
+    if not (is_activation(result) and result.requires_grad):
+        return
+    x, weight, bias, *_ = *call.args, call.kwargs.get("bias")
+    if type(x) is not Tensor or weight.dim() != 2 or result.shape[-1] < _MIN_WIDENING * x.shape[-1]:
+        return
+    if all(type(each) in _PLAIN and each.layout is torch.strided for each in call.tensors()):
+        # Autograd relies on a frozen weight's staying as it is too, so it is no buffer.
+        weights = (
+            Constant(weight if call.name == "linear" else weight.T, False),
+            None if bias is None else Constant(bias),
+        )
+        values.record_projection(result, Computed(result, F.linear, (Constant(x), *weights), casts=True))

@@ -5,7 +5,8 @@ A chain is a run of cheap ops: pointwise ones, row norms and copies. An `Input` 
 so a row norm that is written out needs no reduction to run again.
 """
 
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,7 @@ class Value:
         self.readers = self.reads = 0  # the saved tensors that it stands for, and how many backward has asked for
         self.cache: Tensor | None = None
         self.is_reduced = False
+        self.casts_to: dict[Hashable, weakref.ref[Computed]] = {}
 
     @property
     def inputs(self) -> tuple["Input", ...]:
@@ -84,7 +86,9 @@ class View(NamedTuple):
     def read(self, memo: Memo) -> Tensor:
         x = self.value.read(memo)
         if self.strides is None:
-            return x.expand(self.shape)
+            return x if x.shape == self.shape else x.expand(self.shape)
+        if not self.offset and x.shape == self.shape and x.stride() == self.strides:
+            return x
         return x.as_strided(self.shape, self.strides, x.storage_offset() + self.offset)
 
 
@@ -93,9 +97,9 @@ class Constant(Saved):
 
     __slots__ = ("is_buffer",)
 
-    def __init__(self, x: Tensor) -> None:
+    def __init__(self, x: Tensor, may_be_buffer: bool = True) -> None:
         super().__init__(x)
-        self.is_buffer = not (x.requires_grad or isinstance(x, nn.Parameter))
+        self.is_buffer = may_be_buffer and not (x.requires_grad or type(x) is nn.Parameter)
 
 
 class Computed(Value):
@@ -115,25 +119,26 @@ class Computed(Value):
         in_place: bool = False,
     ) -> None:
         self.function, self.args, self.kwargs = function, args, kwargs or {}
-        self.operands = [each for each in self.arguments() if type(each) is View]
-        inputs = dict.fromkeys(root for each in self.operands for root in each.value.inputs)
-        super().__init__(tuple(inputs), 1 + sum(each.value.steps for each in self.operands))
+        self.arguments = (*args, *kwargs.values()) if kwargs else args
+        self.operands = [each for each in self.arguments if type(each) is View]
+        inputs: tuple[Input, ...] = ()
+        steps = 1
         for each in self.operands:
-            each.value.users += 1
+            value = each.value
+            value.users += 1
+            inputs, steps = inputs + value.inputs, steps + value.steps
+        super().__init__(tuple(dict.fromkeys(inputs)) if len(inputs) > 1 else inputs, steps)
         self.shape, self.strides, self.dtype = like.shape, like.stride(), like.dtype
         self.casts, self.in_place = casts, in_place
+        self.curve: Any = ...  # what `smoothness` has found
         self.is_safe = True  # whether noise in its operands does its derivative no harm, whatever they are
         self.repeats = False  # whether it copies a smaller tensor
         self._is_secured = False
 
-    def arguments(self) -> Iterator[Any]:
-        yield from self.args
-        yield from self.kwargs.values()
-
     def secure(self) -> bool:
         if self._is_secured:
             return True
-        constants = [each for each in self.arguments() if type(each) is Constant]
+        constants = [each for each in self.arguments if type(each) is Constant]
         # FSDP frees a parameter's memory after its module's forward, and fills it again only for that one's backward.
         if not all(each.is_intact() and _has_memory(each.restore()) for each in constants):
             return False
@@ -153,6 +158,8 @@ class Computed(Value):
         x = args[0] if self.function is None else self.function(*args, **kwargs)
         if self.function is not None and x.dtype == self.dtype and x.stride() == self.strides:
             return x
+        if self.function is None and x.stride() == self.strides:
+            return x.to(self.dtype, copy=True)
         return x.new_empty_strided(self.shape, self.strides, dtype=self.dtype).copy_(x)
 
     def _given(self, argument: Any, memo: Memo) -> Any:
@@ -162,7 +169,11 @@ class Computed(Value):
             x = argument.restore()
         else:
             return argument
-        return x.to(self.dtype) if self.casts and x.is_floating_point() and self.dtype.is_floating_point else x
+        return (
+            x.to(self.dtype)
+            if self.casts and x.dtype != self.dtype and x.is_floating_point() and self.dtype.is_floating_point
+            else x
+        )
 
 
 def _has_memory(x: Tensor) -> bool:
@@ -178,8 +189,7 @@ class Replayed:
 
     def restore(self, dtype: torch.dtype) -> Tensor:
         value = self.view.value
-        with torch.set_grad_enabled(False):
-            x = self.view.read({})
+        x = self.view.read({})  # of detached tensors, so it needs no `no_grad`
         value.reads += self.caches
         if value.reads >= value.readers:
             value.reads, value.cache = 0, None

@@ -32,6 +32,7 @@ _MIN_WIDENING = 3  # output channels per input channel, for a 1x1 convolution to
 _GEOMETRY = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 _IMAGE = "it reads the network's input, which the caller holds anyway"
 _STATISTICS = "it has one number for each row of a norm"
+_NO_DATA = "it reads a computed weight, or a softmax that may feed a logarithm"
 _SYNCED = ("tensors0", "tensors2", "tensors3")  # SyncBatchNorm's input, mean and inverse deviation
 
 
@@ -86,16 +87,26 @@ def _matmul(left: str, right: str, first: int, ctx: SavedContext) -> None:
     Data that needs no gradient looks like a frozen weight. It counts as data if it stands left of a trained weight.
     """
     sources = ctx.input_node(first), ctx.input_node(first + 1)
-    ctx.why = "it reads a computed weight, or a softmax that may feed a logarithm"
+    ctx.why = _NO_DATA
     for slot, source in zip((left, right), sources, strict=True):
-        is_data = not is_weight(source) if source is not None else slot == left and is_weight(sources[1])
         if (softmax := upstream_softmax(source)) is not None:
             if ctx.is_lossy and _is_attention(ctx, softmax):
                 ctx.reopen(softmax).encode("result", min_bits=SOFTMAX_BITS, floor=None, role=INPUT_ROLE)
                 if not ctx.replay_if_free(slot):
                     ctx.encode(slot, min_bits=SOFTMAX_BITS, floor=None, role=INPUT_ROLE)
-        elif is_data and (x := ctx.tensor(slot)) is not None and not ctx.replay_if_free(slot):
-            ctx.encode(slot, by_feature if x.dim() == 2 else None)
+        elif slot in ctx.pending and _is_data(source, sources[1], slot == left) and not ctx.replay_if_free(slot):
+            ctx.encode(slot, by_feature if ctx.name in ("Mm", "Addmm") else None)
+
+
+def _is_data(source: Any, right: Any, is_left: bool) -> bool:
+    return not is_weight(source) if source is not None else is_left and is_weight(right)
+
+
+def linear_input(ctx: SavedContext, slot: str, source: Any) -> None:
+    """Do as `_matmul` does, for a Linear whose weight is a parameter. `source` is its input's `grad_fn`."""
+    ctx.why = _NO_DATA
+    if not ctx.replay_if_free(slot) and (source is None or not (is_weight(source) or upstream_softmax(source))):
+        ctx.encode(slot, by_feature)
 
 
 def _is_attention(product: SavedContext, softmax: Any) -> bool:

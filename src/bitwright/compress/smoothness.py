@@ -15,6 +15,7 @@ from ..torch_internals import unintercepted
 from .op_facts import Trait, has_trait
 from .replay import Computed, Value, View
 
+_CONSTANTS = (int, float, str, type(None))
 _STEP, _NEAR, _FAR = 1 / 16, 4, 40
 # The derivative's mean squared change over a step, as a share of its mean square. GELU has 0.001, tanh 0.003,
 # hard-swish 0.007 and ReLU 0.016.
@@ -51,15 +52,21 @@ def curve_of(value: Value) -> tuple[_Curve, View] | None:
     """Return the value as a function of one earlier tensor, going back as far as it can, and that tensor."""
     if not isinstance(value, Computed):
         return None
+    if value.curve is ...:
+        value.curve = _curve_of(value)
+    return value.curve
+
+
+def _curve_of(value: Computed) -> tuple[_Curve, View] | None:
     if value.function is not None and not has_trait(value.function.__name__, Trait.POINTWISE):
         return None
     starts, given = set(), []
-    for each in value.arguments():
+    for each in value.arguments:
         if type(each) is View:
             curve, start = (_is_whole(each) and curve_of(each.value)) or (..., each)
             starts.add(start)
             given.append(curve)
-        elif isinstance(each, int | float | str | None):
+        elif isinstance(each, _CONSTANTS):
             given.append(each)
         else:
             return None

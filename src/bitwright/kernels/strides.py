@@ -13,7 +13,14 @@ def is_dense(x: Tensor) -> bool:
     """Return whether x fills one block of memory, without gaps or overlaps."""
     if x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last):
         return True
-    return x.permute(_by_stride(x)).is_contiguous()
+    if torch.compiler.is_compiling():
+        return x.permute(_by_stride(x)).is_contiguous()
+    filled = 1
+    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+        if size > 1 and stride != filled:
+            return False
+        filled *= size
+    return True
 
 
 def dense(x: Tensor) -> Tensor:

@@ -182,7 +182,9 @@ unintercepted: Callable[[], Any] = find("torch._C:DisableTorchFunction") or _fun
 def version(x: Tensor) -> int:
     """Return how often x's storage was changed in place. Inference tensors and traced ones keep no count."""
     try:
-        return 0 if is_dynamo_compiling() or x.is_inference() else x._version
+        return 0 if is_dynamo_compiling() else x._version
+    except RuntimeError:  # an inference tensor
+        return 0
     except AttributeError as error:
         raise unsupported("Noticing in-place writes", error) from error
 

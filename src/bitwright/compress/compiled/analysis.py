@@ -31,7 +31,7 @@ _POOLS = {f"{name}_backward" for name in ("max_pool2d_with_indices", *SHAPE_ONLY
 _NORMS = {Trait.BATCH_NORM: "batch_norm", Trait.ROW_NORM: "layer_norm"}
 
 
-def _is_backward_of(op: str, traits: Trait) -> bool:
+def _is_backward_of(op: str, traits: int) -> bool:
     return op.endswith("_backward") and has_trait(op.removesuffix("_backward"), traits)
 
 
