@@ -96,7 +96,7 @@ class Allocator:
     def measurement(self) -> Measurement | None:
         """Return this step's measurement, if it has one.
 
-        A step ends with its backward, or when its graph is dropped. It may hold several blocks, and a block several steps.
+        A step ends with its backward, or when its graph is dropped. It may hold several blocks, or share one.
         """
         if self._backward_ran or (self.tensors and not self._codes) or len(self.tensors) > _MAX_TRACKED:
             self._begin_step()

@@ -1,6 +1,6 @@
 """The rule for fused attention: keep codes of its query, key and value, and run it again in backward.
 
-Its backward takes exp(q·k - logsumexp) as the softmax, so logsumexp and the output must come from the same noisy inputs.
+Its backward takes exp(q·k - logsumexp) as the softmax, so that and the output must come from the same noisy inputs.
 """
 
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from ..saved_tensors import Saved
 from ..torch_internals import fused_attention, require_slots, saved_value
 from .codecs import MIN_SCORE_BITS, MIN_VALUE_BITS
 from .context import SavedContext
-from .replay import Computed, Input, Replayed, View
+from .replay import Computed, Input, View
 
 
 class _Variant(NamedTuple):
@@ -59,33 +59,30 @@ def fused_attention_rule(ctx: SavedContext) -> None:
     ctx.why = "an attention mask that is not boolean may hold any numbers"
 
 
-def _keep(ctx: SavedContext, slot: str, bits: int) -> Saved | Replayed:
+def _keep(ctx: SavedContext, slot: str, bits: int) -> Saved | View:
     """Encode an input, and return what the second run reads. Keys that are repeated for groups are kept once."""
     x = ctx.tensor(slot)
-    if x is None or not ctx.can_encode(slot) or ctx.block.infos.of(x).is_exact:
+    if x is None or not ctx.can_encode(slot) or (info := (memory := ctx.block.values.of(x)).info(x)).is_exact:
         return ctx.saved[slot]
-    view = ctx.block.values.computed(x)
-    if view is None or not _repeats(view):
-        view = View(Input(x, ctx.block.infos.of(x)), x.shape, None)
-    root = view.value.inputs[0]
-    if root.bits is None:
-        ctx.keep_input(root, None, bits, role="values")
+    if (root := _repeated(memory.computed)) is not None:
+        view = View(memory.computed, x.shape, x.stride(), x.storage_offset())
+    else:
+        view = View(root := Input(x, info), x.shape, None)
+    ctx.encode_input(root, None, bits, role="values")
     ctx.replay(slot, view)
-    return Replayed(view, ctx.block.caches)
+    view.value.readers += ctx.block.caches
+    return view
 
 
-def _repeats(view: View) -> bool:
-    value = view.value
-    if not isinstance(value, Computed) or not value.repeats:
-        return False
-    root = value.operands[0].value
-    return isinstance(root, Input) and root.bits is None and root.saved.is_intact()
+def _repeated(value: Computed | None) -> Input | None:
+    root = value.operands[0] if value is not None and value.repeats else None
+    return root if isinstance(root, Input) and root.bits is None and root.saved.is_intact() else None
 
 
 @dataclass(eq=False)
 class _Rerun:
     variant: _Variant
-    inputs: list[Saved | Replayed]  # query, key and value
+    inputs: list[Saved | View]  # query, key and value
     mask: Saved | None
     options: dict[str, Any]
     random_state: Tensor | None  # from before the forward's dropout

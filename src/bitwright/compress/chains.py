@@ -5,43 +5,43 @@ is no part of a loss, where a small difference of large numbers would drown in t
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any
 
-from torch import nn
+from torch import Tensor
 
-from ..graph.inputs import tensors_in
+from ..saved_tensors import Saved
 from ..torch_internals import node_number
+from .calls import Call, callee_of
 from .codecs import FLOATS, MIN_CHAIN_BITS
 from .context import BlockState, SavedContext
-from .lineage import is_bounded, is_weight
-from .op_facts import Trait, has_trait
-from .recording import Call
-from .replay import EXACT, Computed, Input, Replayed, Value, View
+from .lineage import is_bounded, is_layer_output, is_weight
+from .op_facts import Trait, op_name
+from .replay import EXACT, Computed, Input, Value, View
 from .scaling import by_token, for_activation
 from .smoothness import curve_of, tolerates_noise
-from .values import is_kept
 
-Fallback = Callable[[SavedContext], None]
-
-IN_LOSS = "no layer reads its result, as in a loss"
+_IN_LOSS = "no layer reads its result, as in a loss"
 _TOO_SHARP = "its derivative changes too fast to be computed from a noisy input"
 _UNBOUNDED = "its input is a weight or data, or may hold values such as -inf"
 
 
 class _Link:
-    """One autograd node of a chain, whose tensors await their form. The node owns it, and it does not hold the node."""
+    """One call of a chain, whose saved tensors await their form. Its autograd node owns it."""
 
-    def __init__(self, ctx: SavedContext, views: dict[str, View], result: Value, fallback: Fallback | None) -> None:
-        self.ctx, self.views, self.result, self.fallback = ctx, views, result, fallback
-        self.inputs = [root for view in views.values() for root in view.value.inputs]
+    def __init__(self, op: str, call: Call, saves: list[tuple[Saved, View]], result: Value) -> None:
+        self.op, self.traits, self.saves, self.result = op, call.traits, saves, result
+        self.inputs = {root: None for _, view in saves for root in view.value.inputs}
+        self.activation = call.name.rstrip("_") if call.traits & Trait.SMOOTH else None
+        if self.activation == "gelu" and call.kwargs.get("approximate") == "tanh":
+            self.activation = "gelu_tanh"
 
     def family(self) -> str:
         """Return the name by which `exact=` switches it off."""
         result = self.result
-        if not isinstance(result, Computed) or result.is_reduced or has_trait(self.ctx.call, Trait.ROW_NORM):
+        if not isinstance(result, Computed) or result.is_reduced or self.traits & Trait.ROW_NORM:
             return "layer_norm"
-        if curve_of(result) is not None or not result.is_safe or has_trait(self.ctx.call, Trait.GATED_UNIT):
+        if not self.traits & (Trait.LINEAR | Trait.DIVIDES) or curve_of(result) is not None:
             return "activation"
         return "multiply" if len(result.operands) > 1 else "layer_norm"
 
@@ -51,102 +51,121 @@ class Chains:
 
     def __init__(self, block: BlockState) -> None:
         self.block = block
-        self._links: weakref.WeakValueDictionary[int, _Link] = weakref.WeakValueDictionary()  # by node number
+        self._links: dict[int, weakref.ref[_Link]] = {}  # by node number, oldest first
         self._walked: set[int] = set()  # nodes with no open chain before them
 
-    def add(self, ctx: SavedContext, node: Any, result: Value, fallback: Fallback | None) -> None:
-        """Hold the tensors that a node saved, if they are the result's operands or are computed from those."""
-        views = {}
-        for slot in sorted(ctx.pending):
-            x = ctx.tensor(slot)
+    def add(self, call: Call, node: Any, saved: Iterable[Saved], result: Value) -> list[Saved]:
+        """Hold what a call saved, if that is computed from its result's inputs. Return the other tensors."""
+        saves, others = [], []
+        for each in saved:
+            x = each.tensor
             view = self.block.values.known(x) if x is not None and x.dtype in FLOATS else None
-            if view is not None and set(view.value.inputs).issubset(result.inputs):
-                views[slot] = view
+            if view is not None and all(map(result.inputs.__contains__, view.value.inputs)):
+                saves.append((each, view))
             else:
-                ctx.why = "it is a small operand of a chain"
-                ctx.keep_exact(slot)
-        if views:
-            ctx.node = None
-            link = node.metadata[__name__] = self._links[node_number(node)] = _Link(ctx, views, result, fallback)
+                others.append(each)
+        if saves:
+            link = node.metadata[__name__] = _Link(op_name(node), call, saves, result)
+            self._links[node_number(node)] = weakref.ref(link)
             for root in link.inputs:
                 root.is_wanted = True
+        return others
 
-    def end_at(self, call: Call) -> None:
+    def end_at(self, tensors: Iterable[Tensor]) -> None:
         """Settle the chains that lead to a layer's inputs."""
         if not self._links:
-            self._walked.clear()
             return
-        tensors = tensors_in(call.args) if call.name == "einsum" else call.tensors()
-        first, reached, stack = min(self._links), [], [x.grad_fn for x in tensors if type(x) is not nn.Parameter]
-        while stack:
+        first, reached, stack = next(iter(self._links)), {}, [x.grad_fn for x in tensors if type(x) is Tensor]
+        while stack and self._links:
             node: Any = stack.pop()
             if node is not None and (number := node_number(node)) >= first and number not in self._walked:
                 self._walked.add(number)
-                if (link := self._links.pop(number, None)) is not None:
-                    del node.metadata[__name__]
-                    reached.append((number, link))
+                if self._links.pop(number, None) is not None:
+                    reached[number] = node.metadata.pop(__name__)
                 stack += [each for each, _ in node.next_functions]
-        for links in _connected([link for _, link in sorted(reached)]) if reached else ():
+        if not self._links:
+            self._walked.clear()
+        for links in _connected([reached[number] for number in sorted(reached)]):
             self._settle(links)
 
     def end_all(self) -> None:
         """Settle the chains that no layer has read. One whose result leaves the block may still lead to a layer."""
-        links = [link for _, link in sorted(self._links.items())]
+        links = [link for found in self._links.values() if (link := found()) is not None]
         self._links.clear()
-        living = self.block.values.living() if links else set()
+        self._walked.clear()
+        living = self.block.values.computed() if links else set()
         for group in _connected(links):
             if _leaves_block(group, living):
                 self._settle(group)
             elif not self._project(group):
-                _fall_back(group, IN_LOSS)
+                self._fall_back(group, _IN_LOSS)
             for link in group:
                 vars(link).clear()  # its node may live on
 
     def _project(self, links: list[_Link]) -> bool:
         """Compute a loss's tensors again from the Linear that made the logits. Return whether that can be done."""
-        if "loss" in self.block.exact or not _can_replay(links):
+        ctx = SavedContext.of_input(self.block, links[0].op)
+        if "loss" in self.block.exact or not _can_replay(links) or not all(map(ctx.keep_projected, _inputs(links))):
             return False
-        if not all(keep_projected(links[0].ctx, root) for root in _inputs(links)):
-            return False
-        _replay(links)
+        self._replay(links)
         return True
 
     def _settle(self, links: list[_Link]) -> None:
-        if excluded := [link.family() for link in links if self.block.exact and link.family() in self.block.exact]:
-            return _fall_back(links, f'exact= names "{excluded[0]}"')
+        if self.block.exact and (excluded := [each for each in map(_Link.family, links) if each in self.block.exact]):
+            return self._fall_back(links, f'exact= names "{excluded[0]}"')
         if not _can_replay(links):
-            return _fall_back(links, "what it was computed from has changed")
-        roots, ends = _inputs(links), _ends(links)
-        new = [root for root in roots if not is_kept(root)]
-        is_gentle = all(map(tolerates_noise, ends))
-        coded = [root for root in new if is_gentle and _is_codable(root)]
+            return self._fall_back(links, "what it was computed from has changed")
+        roots = _inputs(links)
+        new = [root for root in roots if not root.is_kept()]
+        is_gentle = all(tolerates_noise(link.result) for link in links) or all(map(tolerates_noise, _ends(links)))
+        coded = [root for root in new if _is_codable(root)] if is_gentle else []
         why = _UNBOUNDED if is_gentle else _TOO_SHARP
-        has_noise = any(root.bits not in (None, EXACT) for root in roots)
-        saves = {view.value for link in links for view in link.views.values()}
-        if (has_noise and not is_gentle) or (not coded and len(saves) <= len(new)):
-            return _fall_back(links, why)
-        standardize = by_token if any(link.family() == "layer_norm" for link in links) else for_activation
+        if not coded:
+            has_noise = not is_gentle and any(root.bits not in (None, EXACT) for root in roots)
+            if has_noise or len(_saved_values(links)) <= len(new):
+                return self._fall_back(links, why)
         for root in new:
-            ctx = next(link.ctx for link in links if root in link.inputs)
-            ctx.why = why
-            ctx.keep_input(root, standardize, MIN_CHAIN_BITS if root in coded else None)
-        _replay(links)
-        return None
+            ctx = SavedContext.of_input(self.block, next(link.op for link in links if root in link.inputs))
+            if root in coded:
+                is_norm = root.is_reduced or any(
+                    link.result.is_reduced or link.traits & Trait.ROW_NORM for link in links
+                )
+                ctx.encode_input(root, by_token if is_norm else for_activation, MIN_CHAIN_BITS)
+            else:
+                ctx.keep_input_exact(root, why)
+        return self._replay(links)
 
+    def _replay(self, links: list[_Link]) -> None:
+        for link in links:
+            for saved, view in link.saves:
+                if view.value.info.is_exact and isinstance(view.value, Computed):  # another op holds it anyway
+                    self._context(link, [saved]).finish()
+                else:
+                    self.block.replay(link.op, saved, view)
 
-def keep_projected(ctx: SavedContext, root: Input) -> bool:
-    """Let a wide Linear's exact input stand for its result. Return whether the root is now kept without loss."""
-    if is_kept(root):
-        return root.bits == EXACT
-    view = root.projection
-    if view is None or not isinstance(view.value, Computed) or not root.saved.is_intact() or not view.value.secure():
-        return False
-    ctx.keep_projection(root, Replayed(view, caches=False), view.value.args[0].restore())
-    return True
+    def _fall_back(self, links: list[_Link], why: str) -> None:
+        """Apply the ops' own rules, which are unbiased, and keep the rest exact."""
+        for link in links:
+            ctx = self._context(link, [saved for saved, _ in link.saves])
+            for slot, (_, view) in zip(ctx.saved, link.saves, strict=True):
+                if link.activation is not None and "activation" not in self.block.exact:
+                    ctx.derivative(slot, link.activation)
+                elif (
+                    link.traits & Trait.MULTIPLIES and "multiply" not in self.block.exact and _is_from_layer(view.value)
+                ):
+                    ctx.encode_factor(slot)
+            ctx.finish(why)
+
+    def _context(self, link: _Link, saved: list[Saved]) -> SavedContext:
+        return SavedContext.without_node(self.block, link.op, saved)
 
 
 def _inputs(links: list[_Link]) -> list[Input]:
-    return list(dict.fromkeys(root for link in links for root in link.inputs))
+    return list({root: None for link in links for root in link.inputs})
+
+
+def _saved_values(links: list[_Link]) -> set[Value]:
+    return {view.value for link in links for _, view in link.saves}
 
 
 def _connected(links: list[_Link]) -> list[list[_Link]]:
@@ -163,20 +182,21 @@ def _connected(links: list[_Link]) -> list[list[_Link]]:
 
 def _ends(links: list[_Link]) -> list[Value]:
     """Return the links' results that no other link builds on."""
-    behind, stack = set(), [link.result for link in links]
+    behind: set[Value] = set()
+    stack = [link.result for link in links]
     while stack:
         if isinstance(value := stack.pop(), Computed):
-            found = {each.value for each in value.operands} - behind
+            stack += (found := set(value.operands) - behind)
             behind |= found
-            stack += found
     return [link.result for link in links if link.result not in behind]
 
 
 def _can_replay(links: list[_Link]) -> bool:
-    values = [view.value for link in links for view in link.views.values()]
-    is_whole = all(link.ctx.saved[slot].is_intact() for link in links for slot in link.views)
-    has_inputs = all(is_kept(root) or root.saved.is_intact() for root in _inputs(links))
-    return is_whole and has_inputs and all(each.secure() for each in values)
+    for link in links:
+        for saved, view in link.saves:
+            if not saved.is_intact() or (view.value.constants and not view.value.secure()):
+                return False
+    return all(root.saved.tensor is None or root.saved.is_intact() for root in _inputs(links))
 
 
 def _is_codable(root: Input) -> bool:
@@ -184,26 +204,15 @@ def _is_codable(root: Input) -> bool:
     return root.needs_gradient and x.dtype in FLOATS and is_bounded(root.source) and not is_weight(root.source)
 
 
+def _is_from_layer(value: Value) -> bool:
+    if isinstance(value, Computed):
+        function = value.function
+        return _is_from_layer(value.operands[0]) if function is None else bool(callee_of(function).traits & Trait.LAYER)
+    return isinstance(value, Input) and is_layer_output(value.source)
+
+
 def _leaves_block(links: list[_Link], living: set[Computed]) -> bool:
     """Return whether the chain's result is still held, and codes would free more than one op's own rule does."""
-    saves = {view.value for link in links for view in link.views.values()}
-    roots = _inputs(links)
-    results = [each for each in living - saves if not each.is_reduced and set(each.inputs) >= set(roots)]
+    saves, roots = _saved_values(links), set(_inputs(links))
+    results = [each for each in living - saves if not each.is_reduced and roots.issubset(each.inputs)]
     return len(saves) > 1 and bool(results) and all(root.needs_gradient for each in results for root in each.inputs)
-
-
-def _replay(links: list[_Link]) -> None:
-    for link in links:
-        for slot, view in link.views.items():
-            if isinstance(view.value, Computed) and link.ctx.is_exact(slot):
-                link.ctx.keep_exact(slot)  # another op holds it anyway
-            else:
-                link.ctx.replay(slot, view)
-
-
-def _fall_back(links: list[_Link], why: str) -> None:
-    for link in links:
-        link.ctx.pending = {slot for slot in link.ctx.pending if link.ctx.saved[slot].is_intact()}
-        if link.fallback is not None:
-            link.fallback(link.ctx)
-        link.ctx.finish(why)

@@ -99,5 +99,5 @@ def _undone(model: nn.Module) -> Iterator[None]:
         for x, grad in grads:
             x.grad = grad
         with torch.no_grad():
-            for x, before in buffers:
-                x.copy_(before)
+            for buffer, before in buffers:
+                buffer.copy_(before)

@@ -150,6 +150,16 @@ class Exact:
         return self.values()
 
 
+@dataclass(eq=False)
+class CastAgain:
+    """Autocast's copy of a frozen weight."""
+
+    weight: Saved
+
+    def restore(self, dtype: torch.dtype) -> Tensor:
+        return self.weight.restore().to(dtype)
+
+
 @dataclass(frozen=True)
 class PoolWindow:
     """A pool's geometry, with an entry for each spatial axis."""

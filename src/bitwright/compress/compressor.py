@@ -1,12 +1,13 @@
 """The public context manager, `compress_activations`."""
 
 import copy
+import gc
 import itertools
 import random
 import threading
 import weakref
-from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Self
 
@@ -31,6 +32,7 @@ class _Exits(threading.local):
         self.open: list[ExitStack] = []
 
 
+_YOUNG_OBJECTS = 50_000
 _exits = _Exits()
 _process_block_count = itertools.count()  # so that a compressor which is built for each step gets new noise
 
@@ -115,6 +117,7 @@ class compress_activations:
             self._counter = block.counter
         mode = CompressionMode(block, self._rules, self._chunk_bytes)
         with ExitStack() as stack:
+            stack.enter_context(_fewer_collections())
             active.blocks.append(block)
             stack.callback(active.blocks.pop)
             stack.callback(offloader.release)
@@ -162,6 +165,25 @@ class compress_activations:
             else (self._seed, next(self._block_count))
         )
         return random.Random(f"{start} {distributed.rank()}")
+
+
+@contextmanager
+def _fewer_collections() -> Iterator[None]:
+    """Let Python collect garbage less often during a forward.
+
+    Its thousands of small objects live until backward. They would age, and every few steps set off a collection of the
+    whole process, which takes longer than a step.
+    """
+    before = gc.get_threshold()
+    if not 0 < before[0] < _YOUNG_OBJECTS:
+        yield
+        return
+    gc.set_threshold(_YOUNG_OBJECTS, *before[1:])
+    try:
+        yield
+    finally:
+        if gc.get_threshold()[0] == _YOUNG_OBJECTS:
+            gc.set_threshold(*before)
 
 
 def _is_alive(compressor: compress_activations) -> Callable[[], bool]:

@@ -34,12 +34,19 @@ from .codecs import (
 )
 from .offload import Fetch, Keep
 from .op_facts import op_name
-from .replay import EXACT, Input, Replayed, View
+from .replay import EXACT, INPUT_ROLE, Computed, Input, Value, View
 from .scaling import Standardizer
-from .sharing import TensorInfo, TensorInfos
+from .sharing import TensorInfo
 from .smoothness import tolerates_noise
 from .summary import ByteCounter
-from .values import INPUT_ROLE, Values, is_kept
+from .values import Values
+
+
+class Pending(Saved):
+    """A large saved tensor. Until a rule sees it, `base` is the tensor that it is a view of, with its history."""
+
+    __slots__ = ("base",)
+    base: Tensor
 
 
 class AttentionCall(NamedTuple):
@@ -70,21 +77,44 @@ class BlockState:
     offloads: bool
     seeds: random.Random
     encodes_segments: bool  # the inputs of checkpointed ones
-    # Tensors that the pack hook has wrapped and that no rule has seen yet, each with the tensor that it is a view of.
-    pending: "weakref.WeakKeyDictionary[Saved, Tensor]" = field(default_factory=weakref.WeakKeyDictionary)
+    pending: list[weakref.ref[Pending]] = field(default_factory=list)
     counter: ByteCounter = field(default_factory=ByteCounter)
-    infos: TensorInfos = field(default_factory=TensorInfos)
+    values: Values = field(default_factory=Values)
     adaptive_codes: "weakref.WeakKeyDictionary[Codes, Coded]" = field(default_factory=weakref.WeakKeyDictionary)
     attention_call: AttentionCall | None = None  # while its rules run
     postponed: Callable[["SavedContext | None"], None] | None = None
-
-    def __post_init__(self) -> None:
-        self.values = Values(self.infos)
 
     @property
     def caches(self) -> bool:
         """Whether backward may hold on to what it restored. A step that measures noise restores it several times."""
         return self.allocator is None or self.allocator.measurement() is None
+
+    def take_pending(self) -> list[Pending]:
+        found = [each for reference in self.pending if (each := reference()) is not None]
+        self.pending.clear()
+        for each in found:
+            del each.base
+        return found
+
+    def is_free(self, value: Value) -> bool:
+        """Return whether a value can be computed again from what is kept anyway."""
+        if not all(map(Input.is_kept, value.inputs)) or (value.info.is_exact and isinstance(value, Computed)):
+            return False
+        return (tolerates_noise(value) or all(each.bits == EXACT for each in value.inputs)) and value.secure()
+
+    def replay(self, op: str, saved: Saved, view: View, is_own_copy: bool = False) -> None:
+        """Keep nothing of a tensor, and let backward compute it from its chain's inputs."""
+        value, x = view.value, saved.tensor
+        assert x is not None
+        before = x.nbytes if is_own_copy or not value.info.is_counted else 0
+        if isinstance(value, Input) and value.line is not None:  # the op that kept it saves this very tensor
+            self.counter.add(*value.line, 0, before, 0)
+            value.line = None
+        else:
+            self.counter.add(op, "computed again", 1, before, 0)
+        value.info.is_counted = True
+        value.readers += self.caches
+        saved.replace(view, None)
 
     def resume(self, following: "SavedContext | None") -> None:
         """Make the postponed decision, if there is one, now that the following node is known."""
@@ -117,13 +147,22 @@ class SavedContext:
         self, node: Any, saved: dict[str, Saved], pending: Collection[Saved], block: BlockState, call: str
     ) -> None:
         self.node, self.saved, self.block, self.call = node, saved, block, call
-        self.name = (call or "other") if node is None else op_name(node)
+        self.name = call if node is None else op_name(node)
         self.why = "no rule covers this op"  # for what stays exact
         self.pending = {slot for slot, each in saved.items() if each in pending and each.is_intact()}
         self.is_lossy = block.bits is not None
         self.added = 0  # bytes kept since the last `_count`
         self._infos: dict[str, TensorInfo] = {}
-        self._input_kind: str | None = None  # of a chain's input, if those bytes are its
+
+    @staticmethod
+    def without_node(block: BlockState, op: str, saved: list[Saved]) -> "SavedContext":
+        """Return a context whose slots are "0", "1" and so on."""
+        return SavedContext(None, {str(index): each for index, each in enumerate(saved)}, saved, block, op)
+
+    @staticmethod
+    def of_input(block: BlockState, op: str) -> "SavedContext":
+        """Return a context without slots, for a chain's input."""
+        return SavedContext(None, {}, (), block, op)
 
     def can_encode(self, slot: str) -> bool:
         """Return whether the slot is pending and has a float dtype that the kernels take."""
@@ -152,7 +191,7 @@ class SavedContext:
         saved = saved_by(node)
         large = []
         for each in saved.values():
-            if (x := each.tensor) is not None and (info := self.block.infos.of(x)).is_exact:
+            if (x := each.tensor) is not None and (info := self.block.values.info(x)).is_exact:
                 info.is_counted = info.is_exact = False
                 self.block.counter.add(op_name(node), "exact", -1, -x.nbytes, -x.nbytes)
                 large.append(each)
@@ -189,7 +228,7 @@ class SavedContext:
     def additive_mask(self, slot: str, source: Tensor) -> None:
         """Keep one bit per element of the tensor that attention made of a boolean mask, once for all its layers."""
         if self.can_encode(slot):
-            x, info = self._held(slot), self.block.infos.of(source)
+            x, info = self._held(slot), self.block.values.info(source)
             count = x.untyped_storage().nbytes() // x.element_size()  # it may be padded, and is often expanded
             if (form := info.form(role := f"additive {x.dtype} {count}")) is None:
                 flat = x.as_strided((count,), (1,), 0)
@@ -242,46 +281,50 @@ class SavedContext:
         if starts_chain and isinstance(form := self.saved[slot].form, Codes) and form.bits >= MIN_CHAIN_BITS:
             self._info(slot).keep(INPUT_ROLE, form)
 
-    def keep_input(
-        self, root: Input, standardize: Standardizer | None, min_bits: int | None, role: str = INPUT_ROLE
-    ) -> None:
-        """Give a chain's input its form: codes, or with None for `min_bits` the tensor itself."""
-        x, info = root.saved.restore(), root.info
-        if min_bits is not None:
-            form = self._codes(x, info, standardize, min_bits, MIN_CHAIN_BITS - 1, role)
-            root.saved.replace(form, dense_strides(x))
-            self._input_kind = self._kind(form)
-            root.keep(form.bits)
-            return
-        if self.block.offloads and x.is_cuda and is_dense(x):
-            root.saved.replace(self._offloaded(x, info), x.stride())
-        else:
-            self.added, info.is_exact = self.added + _nbytes(x), True
-        self._input_kind = "exact"
-        self.block.counter.explain(self.name, self.why)
-        root.keep(EXACT)
+    def encode_factor(self, slot: str) -> None:
+        """In h * layer(h), noise shared by both ops would be squared in the layer's gradient, and bias it."""
+        self.encode(slot, role="factor")
 
-    def keep_projection(self, root: Input, form: Packed, narrow: Tensor) -> None:
-        """Let `form` compute a chain's input from a narrower tensor, which it holds."""
-        root.saved.replace(form, None)
-        root.keep(EXACT)
-        self.added += _nbytes(narrow)
+    def encode_input(
+        self, root: Input, standardize: Standardizer | None, min_bits: int, role: str = INPUT_ROLE
+    ) -> None:
+        """Keep codes of a chain's input."""
+        x = root.saved.restore()
+        form = self._codes(x, root.info, standardize, min_bits, MIN_CHAIN_BITS - 1, role)
+        root.keep(form.bits, form, dense_strides(x))
+        self._count_input(root, self._kind(form))
+
+    def keep_input_exact(self, root: Input, why: str) -> None:
+        x = root.saved.restore()
+        if self.block.offloads and x.is_cuda and is_dense(x):
+            root.keep(EXACT, self._offloaded(x, root.info), x.stride())
+        else:
+            self.added, root.info.is_exact = self.added + _nbytes(x), True
+            root.keep(EXACT)
+        self.block.counter.explain(self.name, why)
+        self._count_input(root, "exact")
+
+    def keep_projected(self, root: Input) -> bool:
+        """Let a wide Linear's exact input stand for its result. Return whether the root is now kept without loss."""
+        if root.is_kept():
+            return root.bits == EXACT
+        linear, x = root.projection, root.saved.tensor
+        if linear is None or x is None or x.dtype != linear.dtype or not root.saved.is_intact() or not linear.secure():
+            return False
+        root.keep(EXACT, View(linear, x.shape, x.stride(), x.storage_offset()))
+        if not linear.is_counted:
+            self.added, linear.is_counted = self.added + _nbytes(linear.constants[0].restore()), True
+            self._count_input(root, "the Linear's input")
+        return True
 
     def replay(self, slot: str, view: View) -> None:
-        """Keep nothing more than the inputs from which this view can be computed again."""
-        kind, self._input_kind = self._input_kind or "computed again", None
-        self._replace(slot, Replayed(view, self.block.caches), kind, None)
+        self.block.replay(self.name, self.saved[slot], view)
+        self.pending.discard(slot)
 
     def replay_if_free(self, slot: str) -> bool:
-        """Replay a layer's input, if a chain has kept all that it takes. Return whether it has."""
-        if not self.can_encode(slot) or (view := self.block.values.known(self._held(slot))) is None:
-            return False
-        value = view.value
-        if not all(map(is_kept, value.inputs)) or self.is_exact(slot):
-            return False
-        if not (all(each.bits == EXACT for each in value.inputs) or tolerates_noise(value)):
-            return False
-        if not value.secure():
+        """Compute a layer's input again, if a chain has kept all that this takes. Return whether it has."""
+        view = self.block.values.known(self._held(slot)) if self.can_encode(slot) else None
+        if view is None or not self.block.is_free(view.value):
             return False
         self.replay(slot, view)
         return True
@@ -344,6 +387,11 @@ class SavedContext:
         self.block.counter.add(self.name, kind, 1, 0 if info.is_counted else _nbytes(self._held(slot)), after)
         info.is_counted = True
 
+    def _count_input(self, root: Input, kind: str) -> None:
+        root.line = self.name, kind
+        self.block.counter.add(self.name, kind, 1, 0, self.added)
+        self.added = 0
+
     def _replace(self, slot: str, form: Packed, kind: str, strides: tuple[int, ...] | None) -> None:
         self._count(slot, kind, self.added)
         self.saved[slot].replace(form, strides)
@@ -355,7 +403,7 @@ class SavedContext:
         return self.block.keep(data)
 
     def _info(self, slot: str) -> TensorInfo:
-        return self._infos.get(slot) or self._infos.setdefault(slot, self.block.infos.of(self._held(slot)))
+        return self._infos.get(slot) or self._infos.setdefault(slot, self.block.values.info(self._held(slot)))
 
     def _held(self, slot: str) -> Tensor:
         x = self.saved[slot].tensor

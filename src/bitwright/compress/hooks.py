@@ -1,5 +1,6 @@
 """The pack hook. It is not told which node saves a tensor, so it only wraps it, and `mode` applies the node's rule."""
 
+import weakref
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
@@ -11,46 +12,44 @@ from ..errors import PlanError
 from ..saved_tensors import Packer, Saved
 from ..torch_internals import never_compiled, saver, unintercepted, view_base
 from ..torch_internals.aot import Partition, RewritingHook
-from .codecs import MIN_ELEMENTS, SEGMENT_BITS
+from .calls import is_large
+from .codecs import SEGMENT_BITS
 from .compiled import PassOptions, rewrite
-from .context import BlockState, SavedContext, active
+from .context import BlockState, Pending, SavedContext, active
+from .op_facts import op_name
 from .scaling import by_token
-
-
-def _is_parameter(x: Tensor) -> bool:
-    """Return whether x is a parameter, or autocast's copy of one."""
-    node: Any = x.grad_fn
-    if type(node).__name__ != "ToCopyBackward0":
-        return type(x) is not Tensor
-    return isinstance(getattr(node.next_functions[0][0], "variable", None), nn.Parameter)
 
 
 @never_compiled
 def _wrap(x: Tensor) -> Saved:
     """Wrap a saved tensor, and mark it as pending if it is a large activation."""
-    saved = Saved(x)
-    plain = type(x) is Tensor and x.layout == torch.strided and not x.is_nested and not x.is_meta
-    if not plain or x.numel() < MIN_ELEMENTS or not active.blocks or _is_parameter(base := view_base(x)):
-        return saved
-    if (who := saver()) == "compiled graph":
+    if not is_large(x) or type(base := view_base(x)) is not Tensor or not active.blocks or _is_cast_parameter(base):
+        return Saved(x)
+    saved, block, who = Pending(x), active.blocks[-1], saver()
+    if who == "compiled graph":
         raise PlanError(
             "compress_activations cannot see into this compiled graph, and would only raise its memory. "
             "Compile it with torch.compile and without compiled autograd, or run it outside the `with` block."
         )
-    block = active.blocks[-1]
     if who == "checkpoint":
         _keep_segment_input(block, saved, x.requires_grad)
-    elif x.requires_grad or not block.infos.of(x).is_exact:  # a position table is saved again by each layer
-        block.pending[saved] = base
+    elif x.requires_grad or not block.values.info(x).is_exact:  # a position table is saved again by each layer
+        saved.base = base
+        block.pending.append(weakref.ref(saved))
     return saved
+
+
+def _is_cast_parameter(x: Tensor) -> bool:
+    node: Any = x.grad_fn
+    return op_name(node) == "ToCopy" and isinstance(getattr(node.next_functions[0][0], "variable", None), nn.Parameter)
 
 
 def _keep_segment_input(block: BlockState, saved: Saved, is_activation: bool) -> None:
     """Decide at once, since the calls in a segment may apply no rule. Masks and position tables stay exact."""
-    ctx = SavedContext(None, {"input": saved}, [saved], block, "checkpoint")
-    with unintercepted(), torch.no_grad():
+    with unintercepted():
+        ctx = SavedContext.without_node(block, "checkpoint", [saved])
         if block.encodes_segments and is_activation:
-            ctx.encode("input", by_token, min_bits=SEGMENT_BITS, floor=None, role="segment")
+            ctx.encode("0", by_token, min_bits=SEGMENT_BITS, floor=None, role="segment")
         wanted = "its segment would then run again from a noisy input. Pass checkpoint_inputs=True to allow that"
         ctx.finish(wanted if is_activation else "a mask or table is among its segment's inputs")
 

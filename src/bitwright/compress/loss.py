@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ..kernels.softmax import row_logsumexp, softmax_gradient_into
 from ..saved_tensors import Saved
-from ..torch_internals import has_tensor_hooks, in_function_transform, packed_in, view_base
+from ..torch_internals import has_tensor_hooks, in_function_transform, packed_in, version, view_base
+from .calls import Call, is_activation
 from .codecs import FLOATS
 from .context import BlockState
-from .recording import Call, is_activation
-from .replay import Input, Replayed
+from .replay import Input, Projection, View
 
 _MIN_CLASSES = 4096  # with fewer, and no Linear to run again, torch's own is as good
 _ALIGNMENT = 8
@@ -40,7 +40,7 @@ def cross_entropy(block: BlockState, call: Call) -> Tensor | None:
         or in_function_transform()
     ):
         return None
-    if logits.shape[1] < _MIN_CLASSES and not block.values.is_projected(logits):
+    if logits.shape[1] < _MIN_CLASSES and not _is_projected(block, logits):
         return None
     losses = CrossEntropy.apply(logits, _half_logits(block, logits), labels, ignored)
     if reduction != "none":
@@ -48,10 +48,14 @@ def cross_entropy(block: BlockState, call: Call) -> Tensor | None:
     return losses if torch.is_autocast_enabled(logits.device.type) else losses.to(logits.dtype)
 
 
+def _is_projected(block: BlockState, logits: Tensor) -> bool:
+    return all(root.projection is not None for root in block.values.view(logits).value.inputs)
+
+
 def _half_logits(block: BlockState, logits: Tensor) -> Tensor | None:
-    """Return the tensor of a half type that the logits are a float32 copy of, unless something awaits their gradient."""
-    base, half = view_base(logits), block.values.upcast_from(logits)
-    if half is None or half.numel() != logits.numel() or not base.is_contiguous():
+    """Return the half tensor that the logits are a float32 copy of, unless something awaits their gradient."""
+    base, (half, then) = view_base(logits), block.values.of(logits).upcast_from or (None, 0)
+    if half is None or version(half) != then or half.numel() != logits.numel() or not base.is_contiguous():
         return None
     if base.grad_fn is None or type(base.grad_fn).__name__ != "ToCopyBackward0":
         return None
@@ -96,21 +100,14 @@ def _own_logits(saved: Any, classes: int) -> Tensor | None:
 
     Their rows may be padded. A GPU multiplies rows of an odd length, such as GPT-2's, several times more slowly.
     """
-    if not isinstance(saved, Saved) or not isinstance(saved.form, Replayed):
+    if not isinstance(saved, Saved) or not isinstance(saved.form, View):
         return None
-    value = saved.form.view.value
+    value = saved.form.value
     if value.readers > 1 or any(root is not value and root.readers for root in value.inputs):
         return None
-    forms = [root.saved.form for root in value.inputs]
-    if not all(isinstance(form, Replayed) for form in forms):
+    linears = [form.value for root in value.inputs if isinstance(form := root.saved.form, View)]
+    if len(linears) < len(value.inputs) or not isinstance(linear := linears[0], Projection):
         return None
-    linear: Any = forms[0].view.value  # type: ignore[union-attr]
-    is_direct = isinstance(value, Input) and (linear.shape[-1], linear.shape.numel()) == (classes, saved.shape.numel())
-    if not (is_direct and classes % _ALIGNMENT):
+    if not isinstance(value, Input) or (linear.classes, linear.numel) != (classes, saved.shape.numel()):
         return saved.restore()
-    x, weight, bias = (each and each.restore().to(linear.dtype) for each in linear.args)
-    extra = -classes % _ALIGNMENT
-    with torch.autocast(x.device.type, enabled=False):
-        return F.linear(x, F.pad(weight, (0, 0, 0, extra)), None if bias is None else F.pad(bias, (0, extra))).view(
-            -1, classes + extra
-        )
+    return linear.compute({}, -classes % _ALIGNMENT).view(saved.shape[0], -1)

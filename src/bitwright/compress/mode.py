@@ -1,8 +1,9 @@
-"""The function mode. After each torch call it finds the new autograd nodes, and gives what they saved its form."""
+"""The function mode, which sees each torch call and gives what it saved its form.
+
+A step is often limited by the host. So the most frequent calls, a Linear and a chain's ops, go without `nodes`' walk.
+"""
 
 from collections.abc import Callable, Mapping
-from functools import lru_cache
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -11,45 +12,35 @@ from torch.overrides import TorchFunctionMode
 
 from ..graph.inputs import tensors_in
 from ..saved_tensors import Saved, foreign_hooks
-from ..torch_internals import never_compiled, next_node_number, node_number, saved_slots, traceable_in_mode, view_base
+from ..torch_internals import never_compiled, next_node_number, traceable_in_mode, view_base
+from .calls import Call, callee_of, is_activation, is_large
 from .chains import Chains
 from .chunking import chunked
-from .codecs import MIN_CHAIN_BITS
-from .context import AttentionCall, BlockState, SavedContext, active, saved_by
+from .codecs import MIN_CHAIN_BITS, CastAgain
+from .context import AttentionCall, BlockState, Pending, SavedContext, active
 from .loss import cross_entropy
-from .op_facts import ATTENTION_CALLS, Trait, has_trait, op_name
-from .recording import (
-    Call,
-    callee_of,
-    is_activation,
-    overwritten_by,
-    record,
-    record_cast,
-    record_inner,
-    record_projection,
-)
+from .nodes import NodeRules
+from .op_facts import ATTENTION_CALLS, Trait, op_name
+from .recording import cast_of, overwritten_by, record_inner, record_projection, share_casts, value_of
 from .replay import Computed, Value, View
-from .rules import FAMILIES, Rule, linear_input, without_node
-from .values import is_kept
+from .rules import Rule, linear_input
 
 _CHAINED = Trait.POINTWISE | Trait.ROW_NORM | Trait.GATED_UNIT | Trait.COPIES | Trait.CASTS | Trait.DROPOUT
 _REDUCING = Trait.STATISTIC | Trait.REDUCES
-_OWN_RULE_FIRST = Trait.KINKED | Trait.ROW_NORM
-# Through these a tensor can be written to without a change in its version.
-_ESCAPES = {"data", "data_ptr", "numpy", "all_reduce", "broadcast"}
-# Most calls are among these.
+_HAS_OWN_RULE = Trait.KINKED | Trait.ROW_NORM | Trait.DROPOUT
 _SAVE_NOTHING = {"shape", "dtype", "device", "ndim", "requires_grad", "size", "dim", "numel", "stride"}
 _SAVE_NOTHING |= {"view", "transpose", "permute", "unsqueeze", "expand", "split", "chunk"}
+# Through these a tensor can be written to without a change in its version.
+_ESCAPES = {"data", "data_ptr", "numpy", "all_reduce", "broadcast"}
+_BACKWARDS = {"backward", "grad"}
 _LINEAR_INPUTS = {"linear": 0, "addmm": 1}  # their positions; the weight comes next
-_BACKWARDS = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
-_HAVE_SIDE_EFFECTS = ("SyncBatchNorm", "CrossEntropy", "CopySlices")  # so that they cannot run again, to be measured
 
 
 class CompressionMode(TorchFunctionMode):
     def __init__(self, block: BlockState, rules: Mapping[str, Rule], chunk_bytes: int | None) -> None:
         super().__init__()
-        self.pending, self.block, self.values, self.chunk_bytes = block.pending, block, block.values, chunk_bytes
-        self.rules, self.chains, self.first_new = rules, Chains(block), next_node_number()
+        self.block, self.values, self.pending, self.chunk_bytes = block, block.values, block.pending, chunk_bytes
+        self.nodes, self.chains = NodeRules(block, rules), Chains(block)
 
     @never_compiled
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -59,14 +50,18 @@ class CompressionMode(TorchFunctionMode):
         name, traits, _ = callee = callee_of(func)
         if name in _SAVE_NOTHING:
             return func(*args, **kwargs)
-        if name in _ESCAPES and args and is_activation(args[0]):
+        if name in _ESCAPES and args and is_large(args[0]):
             self.values.forget(args[0])
-        elif func in _BACKWARDS:
+        elif name in _BACKWARDS and func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
             self.close()
-        if not torch.is_grad_enabled():
+        # A checkpoint's hooks, or an inner block's, take the saved tensors in this block's place.
+        if not torch.is_grad_enabled() or foreign_hooks() is not None or active.blocks[-1:] != [self.block]:
             return func(*args, **kwargs)
         call = Call(func, callee, args, kwargs)
-        if self.block.bits is None or not args or kwargs.get("out") is not None or not self._is_in_charge():
+        if self.pending:  # code that no function mode sees has saved them, such as a custom autograd function
+            self.nodes.apply(self.block.take_pending(), tensors_in((args, kwargs)), None)
+        self.nodes.first_new = next_node_number()
+        if self.block.bits is None or not args or kwargs.get("out") is not None:
             return self._run(call)
         if traits & Trait.WEIGHTED:
             return self._run_layer(call)
@@ -76,195 +71,131 @@ class CompressionMode(TorchFunctionMode):
 
     def close(self) -> None:
         """Decide on all that is still open."""
-        self._apply_rules(self._contexts([], None, 0))
+        self.nodes.apply(self.block.take_pending(), [], None)
         self.block.resume(None)
         self.chains.end_all()
         self.values.clear()
 
-    def _is_in_charge(self) -> bool:
-        """A checkpoint's hooks, or an inner block's, take the saved tensors in its place."""
-        blocks = active.blocks
-        return bool(blocks) and blocks[-1] is self.block and foreign_hooks() is None
-
-    def _start(self) -> int:
-        """Return the number of a call's first node. Earlier ones matter only if unseen code has saved something."""
-        first_own = next_node_number()
-        if not self.pending:
-            self.first_new = first_own
-        return first_own
-
     def _run(self, call: Call, result: Any = None) -> Any:
-        first_own = self._start()
-        if result is None and self.chunk_bytes is not None and call.traits & Trait.WEIGHTED:
-            result = chunked(call.function, call.args, call.kwargs, self.chunk_bytes)
         if result is None:
             result = call.function(*call.args, **call.kwargs)
-        self._finish(call, result, first_own)
+        if self.pending:
+            self.nodes.apply(self._saved_by(call), [result] if isinstance(result, Tensor) else tensors_in(result), call)
         return result
 
-    def _finish(self, call: Call, result: Any, first_own: int, value: Value | None = None) -> None:
-        if self.pending and (results := [result] if isinstance(result, Tensor) else tensors_in(result)):
-            if self.block.bits is not None:
-                record_inner(self.values, call, list(self.pending.values()))
-            self._apply_rules(self._contexts(results, call, first_own), value)
+    def _saved_by(self, call: Call) -> list[Pending]:
+        bases = [each.base for found in self.pending if (each := found()) is not None]
+        if self.block.bits is not None:
+            record_inner(self.values, call, bases)
+        return self.block.take_pending()
 
     def _run_layer(self, call: Call) -> Any:
-        self.chains.end_at(call)
+        name = call.name
+        self.chains.end_at(tensors_in(call.args) if name == "einsum" else (*call.args, *call.kwargs.values()))
         if (x := self._plain_linear_input(call)) is not None:
             result = self._run_linear(call, x)
-        elif call.name in ATTENTION_CALLS:
-            self.block.attention_call = AttentionCall.before(call.args, call.kwargs, call.name == ATTENTION_CALLS[0])
+        elif name in ATTENTION_CALLS:
+            self.block.attention_call = AttentionCall.before(call.args, call.kwargs, name == ATTENTION_CALLS[0])
             try:
                 return self._run(call)
             finally:
                 self.block.attention_call = None
         else:
-            result = self._run(call)
-        if "loss" not in self.block.exact:
+            result = self._run(
+                call, self.chunk_bytes and chunked(call.function, call.args, call.kwargs, self.chunk_bytes)
+            )
+        if name in ("linear", "matmul") and "loss" not in self.block.exact:
             record_projection(self.values, call, result)
         return result
 
     def _plain_linear_input(self, call: Call) -> Tensor | None:
         """Return the input if the call is a Linear with a parameter for its weight, and no rule needs its node."""
         position, allocator = _LINEAR_INPUTS.get(call.name), self.block.allocator
-        if position is None or len(call.args) < position + 2 or self.pending or "matmul" in self.block.exact:
-            return None
-        if allocator is not None and (allocator.layers or allocator.measurement()):
+        if position is None or len(call.args) < position + 2 or "matmul" in self.block.exact:
             return None
         x, weight = call.args[position : position + 2]
-        return x if type(weight) is nn.Parameter and type(x) is Tensor and x.is_contiguous() else None
+        if allocator is not None and weight.requires_grad and (allocator.layers or allocator.measurement()):
+            return None
+        is_plain = type(weight) is nn.Parameter and type(x) is Tensor and weight.ndim == 2
+        return x if is_plain and x.is_contiguous() and weight.is_contiguous() else None
 
     def _run_linear(self, call: Call, x: Tensor) -> Any:
-        """Spare the most frequent layer the walk through its nodes, of which autocast and its views make seven."""
-        first_own = self._start()
         result = call.function(*call.args, **call.kwargs)
-        if len(self.pending) != 1:
-            self._finish(call, result, first_own)
+        weight = call.args[_LINEAR_INPUTS[call.name] + 1]
+        if len(self.pending) != 1 or (saved := self.pending[0]()) is None:
+            return self._run(call, result)
+        held, base, block = saved.restore(), saved.base, self.block
+        is_cast = held.dtype != x.dtype
+        block.take_pending()
+        block.resume(None)
+        if not weight.requires_grad:  # then all that is saved is autocast's copy of it, which is as good as a weight
+            saved.replace(CastAgain(Saved(weight)), held.stride())
             return result
-        ((saved, base),) = self.pending.items()
-        self.pending.clear()
-        if base.dtype != x.dtype and base.shape == x.shape:
-            record_cast(self.values, x, base)
-        ctx = SavedContext(None, {"input": saved}, [saved], self.block, "Mm" if len(call.tensors()) == 2 else "Addmm")
-        self.block.resume(None)
-        linear_input(ctx, "input", x.grad_fn)
-        ctx.finish()
+        op = "Mm" if call.name == "linear" and len(call.tensors()) == 2 else "Addmm"
+        if (view := self.values.known(x)) is not None and block.is_free(view.value):
+            value = cast_of(view, base) if is_cast else view.value
+            block.replay(op, saved, View(value, held.shape, held.stride(), 0 if is_cast else view.offset), is_cast)
+            return result
+        if is_cast:
+            share_casts(self.values, x, base)
+        linear_input(SavedContext.without_node(block, op, [saved]), x.grad_fn)
         return result
 
     def _run_cheap(self, call: Call) -> Any:
-        x, in_place = call.args[0], call.in_place
+        x, in_place, traits = call.args[0], call.in_place, call.traits
         overwritten = overwritten_by(self.values, x) if in_place and is_activation(x) else None
-        source, first_own = x.grad_fn if in_place else None, self._start()
+        source = x.grad_fn if in_place else None
         result = call.function(*call.args, **call.kwargs)
-        if call.traits & _REDUCING:
-            self._finish(call, result, first_own, self._reduced(call, x))
-        elif (result is x and not in_place) or not is_activation(result) or not self._joins_chain(call, result):
-            self._finish(call, result, first_own)
-        elif not self.pending:
-            record(self.values, call, result, overwritten, saves=False)
+        if traits & _REDUCING:
+            value = self._reduced(call, x)
+            return self._run(call, result) if value is None else self._link(call, result, value)
+        # With few bits, an activation's own rule takes no more memory than a chain's input.
+        if not is_large(result) or (traits & Trait.SMOOTH and (self.block.bits or 0) < MIN_CHAIN_BITS):
+            return self._run(call, result)
+        if in_place and self.pending:
+            overwritten = self._copy_of(call, overwritten, source)
+        computed = value_of(self.values, call, result, overwritten, bool(self.pending))
+        if computed is None:
+            return self._run(call, result)
+        self.values.record(result, computed)
+        if self.pending:
+            self._link(call, result, computed)
+            if len(computed.inputs) > 1:
+                self.values.record(result, computed)  # again, now that its inputs may be needed anyway
+            elif traits & Trait.ROW_NORM:
+                computed.inputs[0].is_kept()  # so that the chain takes the norm's codes, and lets go of the floats
+        return result
+
+    def _link(self, call: Call, result: Any, value: Value) -> Any:
+        """Let what a call saved wait for its chain's end, apart from what a rule of its own takes first."""
+        block, last = self.block, result if isinstance(result, Tensor) else result[0]
+        saved: list[Any] = self._saved_by(call)
+        if call.traits & _HAS_OWN_RULE or (block.bits or 0) < MIN_CHAIN_BITS or not block.caches:
+            saved = self.nodes.apply(saved, [last], call, is_chained=True)
         else:
-            overwritten = self._copy_of(call, overwritten, source) if in_place else None
-            value = record(self.values, call, result, overwritten, saves=True)
-            self._finish(call, result, first_own, value)
-            if value is not None and len(value.inputs) > 1:
-                self.values.record(result, value)  # again, now that its inputs may be needed anyway
-            elif value is not None and call.traits & Trait.ROW_NORM:
-                is_kept(value.inputs[0])  # so that the chain takes the norm's codes, and lets go of the floats
+            block.resume(None)
+        if saved:
+            node = view_base(last).grad_fn if call.in_place else last.grad_fn
+            if others := self.chains.add(call, node, saved, value):
+                SavedContext.without_node(block, op_name(node), others).finish("it is a small operand of a chain")
         return result
 
     def _reduced(self, call: Call, x: Any) -> Value | None:
-        """Mark the input of a reduction, and return it if the reduction saves it."""
-        if not (is_activation(x) and x.requires_grad):
+        """Mark the input of a reduction, and return it if the reduction has saved it."""
+        if not (is_large(x) and x.requires_grad):
             return None
-        view = self.values.view(x) if call.traits & Trait.STATISTIC else self.values.computed(x)
-        if view is None:
-            return None
-        view.value.is_reduced = True
-        return view.value if call.traits & Trait.STATISTIC else None
-
-    def _joins_chain(self, call: Call, result: Tensor) -> bool:
-        """Rows' statistics do not. Nor does an activation at few bits, where its own rule takes no more memory."""
-        return result.shape[-1] > 1 and not (call.traits & Trait.SMOOTH and (self.block.bits or 0) < MIN_CHAIN_BITS)
+        saves = call.traits & Trait.STATISTIC and self.pending and is_activation(x)
+        value = self.values.view(x).value if saves else self.values.of(x).computed
+        if value is not None:
+            value.is_reduced = True
+        return value if saves else None
 
     def _copy_of(self, call: Call, overwritten: View | None, source: Any) -> View | None:
         """Return what an in-place call overwrote, as the copy that autograd made of it, if there is one."""
         x, storages = call.args[0], {each.untyped_storage() for each in call.tensors()}
-        for each in self.pending.values():
-            if each.shape == x.shape and each.dtype == x.dtype and each.untyped_storage() not in storages:
+        for copy in [each.base for found in self.pending if (each := found()) is not None]:
+            if copy.shape == x.shape and copy.dtype == x.dtype and copy.untyped_storage() not in storages:
                 if overwritten is None:
-                    return self.values.view(each, source)
-                self.values.record(each, Computed(each, None, (overwritten,)))
+                    return self.values.view(copy, source)
+                self.values.record(copy, Computed(copy, None, (overwritten,)))
         return overwritten
-
-    def _contexts(self, results: list[Tensor], call: Call | None, first_own: int) -> list[tuple[SavedContext, Any]]:
-        """Return a context for each new node behind `results`, with that node, and one for the other pending tensors.
-
-        Nodes numbered below `first_own` come from code that no function mode sees, and not from this call.
-        """
-        contexts, pending, name = [], set(self.pending), "" if call is None else call.name
-        self.pending.clear()
-        for number, node in _new_nodes(results, self.first_new):
-            ctx = SavedContext(node, saved_by(node), pending, self.block, name if number >= first_own else "")
-            if ctx.pending:
-                contexts.append((ctx, node))
-                pending.difference_update(ctx.saved.values())
-        if call is not None and len(pending) == 1 and (found := _stand_in(call, results[0], *pending)) is not None:
-            contexts.append((SavedContext(*found, pending, self.block, name), view_base(results[0]).grad_fn))
-        elif pending:
-            saved = {str(index): each for index, each in enumerate(pending)}
-            contexts.append((SavedContext(None, saved, pending, self.block, name), None))
-        self.first_new = next_node_number()
-        return contexts
-
-    def _apply_rules(self, contexts: list[tuple[SavedContext, Any]], value: Value | None = None) -> None:
-        """`value` is the result of a call in a chain, whose nodes then wait for the chain's end."""
-        block = self.block
-        measurement = block.allocator and block.allocator.measurement()
-        for ctx, node in contexts:
-            kind = type(ctx.node).__name__
-            rule, is_chained = self.rules.get(kind), value is not None and bool(ctx.call) and node is not None
-            block.resume(ctx if rule else None)
-            if measurement and (rule or is_chained) and op_name(node) not in _HAVE_SIDE_EFFECTS:
-                measurement.watch(node)
-            if block.bits is None:
-                ctx.why = "bits=None keeps to what is lossless"
-            elif rule is None and kind in FAMILIES:
-                ctx.why = f'exact= names "{FAMILIES[kind]}"'
-            waits = is_chained and not (has_trait(ctx.name, _OWN_RULE_FIRST) or has_trait(ctx.call, Trait.DROPOUT))
-            if rule and not (waits and (block.bits or 0) >= MIN_CHAIN_BITS):
-                rule(ctx)
-            if waits and value is not None:
-                self.chains.add(ctx, node, value, without_node(rule, ctx))
-            else:
-                ctx.finish()
-
-
-def _new_nodes(results: list[Tensor], first: int) -> list[tuple[int, Any]]:
-    """Return the nodes from number `first` on that save tensors, with their numbers.
-
-    The oldest come first, so that a ReLU's mask exists before the next layer's input is encoded.
-    """
-    numbers, stack = {}, [x.grad_fn for x in results]
-    while stack:
-        node: Any = stack.pop()
-        if node is not None and node not in numbers and (number := node_number(node)) >= first:
-            numbers[node] = number
-            stack += [each for each, _ in node.next_functions]
-    saving = [(number, node) for node, number in numbers.items() if saved_slots(node.__class__)]
-    return sorted(saving, key=itemgetter(0))
-
-
-def _stand_in(call: Call, result: Tensor, saved: Saved) -> tuple[Any, dict[str, Saved]] | None:
-    """Return a node like the one that an in-place op on a view made, and its slot. Autograd hides the real one."""
-    is_plain = all(isinstance(each, int | float | str | None) for each in (*call.args[1:], *call.kwargs.values()))
-    if not (call.traits & Trait.POINTWISE and call.in_place and is_plain and view_base(result) is not result):
-        return None
-    node = _node_of(call.function, call.args[1:], tuple(call.kwargs.items()))
-    slots = list(saved_by(node))
-    return (node, {slots[0]: saved}) if len(slots) == 1 else None
-
-
-@lru_cache(maxsize=256)
-def _node_of(function: Callable[..., Any], args: tuple[Any, ...], kwargs: tuple[tuple[str, Any], ...]) -> Any:
-    with torch.autograd.graph.saved_tensors_hooks(Saved, Saved.restore):
-        return function(torch.ones(1, device="cpu", requires_grad=True).clone(), *args, **dict(kwargs)).grad_fn

@@ -31,6 +31,9 @@ class Trait:
     UNBOUNDED = 1 << 16  # may give values such as -inf, which would set the step for a whole group of codes
     SHAPE_ONLY = 1 << 17  # its backward needs only the shape of its input
 
+    MULTIPLIES = 1 << 18
+    ON_WEIGHTS = 1 << 19  # parametrizations compute weights with it
+
     LAYER = WEIGHTED | SMOOTH | KINKED | ROW_NORM | BATCH_NORM
 
 
@@ -72,6 +75,8 @@ _NAMES = {
         "batch_norm native_batch_norm cudnn_batch_norm miopen_batch_norm native_batch_norm_legit_functional"
     ),
     Trait.STATISTIC: "var std var_mean std_mean norm vector_norm linalg_vector_norm linalg_norm",
+    Trait.MULTIPLIES: "mul rmul multiply",
+    Trait.ON_WEIGHTS: "cat mv dot vdot sqrt rsqrt weight_norm_interface straight_through",
     Trait.REDUCES: "sum mean",
     Trait.GATED_UNIT: "glu",
     Trait.COPIES: "reshape flatten contiguous clone repeat repeat_interleave",
@@ -110,14 +115,22 @@ def has_trait(name: str, traits: int) -> bool:
     return bool(traits_of(name) & traits)
 
 
-@cache
-def _node_op(node_type: type) -> str:
-    return node_type.__name__.partition("Backward")[0]
+class _ByNodeType(dict[type, tuple[str, int]]):
+    def __missing__(self, node_type: type) -> tuple[str, int]:
+        name = node_type.__name__.partition("Backward")[0]
+        return self.setdefault(node_type, (name, traits_of(name)))
+
+
+_NODES = _ByNodeType()
+
+
+def node_traits(node: Any) -> int:
+    return _NODES[type(node)][1]
 
 
 def op_name(node: Any) -> str:
     """Return an autograd node's op: "Addmm" for an AddmmBackward0."""
-    return _node_op(node.__class__)
+    return _NODES[type(node)][0]
 
 
 def node_name(op: str) -> str:

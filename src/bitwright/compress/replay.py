@@ -3,36 +3,38 @@
 A chain is a run of cheap ops: pointwise ones, row norms and copies. An `Input` is a tensor that it starts from, and a
 `Computed` is the result of one op. Small operands, such as a norm's weight and its rows' statistics, are kept exact,
 so a row norm that is written out needs no reduction to run again.
+
+A forward makes a few of these objects for each torch call, so they are kept light.
 """
 
-import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..saved_tensors import Saved
+from ..kernels.strides import dense_strides
+from ..saved_tensors import Packed, Saved
 from .sharing import TensorInfo
 
 EXACT = 32  # in place of a bit width
+INPUT_ROLE = "chain input"  # of the codes that a chain may start from
 Memo = dict["Value", Tensor]
 
 
 class Value:
     """A large tensor of the forward. In backward it is computed once, and held until its last reader has had it."""
 
-    def __init__(self, inputs: tuple["Input", ...], steps: int) -> None:
-        self._inputs, self.steps = inputs, steps
-        self.users = 0  # the recorded ops that read it
-        self.readers = self.reads = 0  # the saved tensors that it stands for, and how many backward has asked for
-        self.cache: Tensor | None = None
-        self.is_reduced = False
-        self.casts_to: dict[Hashable, weakref.ref[Computed]] = {}
-
-    @property
-    def inputs(self) -> tuple["Input", ...]:
-        return self._inputs
+    info: TensorInfo
+    inputs: tuple["Input", ...]
+    constants: tuple["Constant", ...] = ()  # its own and its operands'
+    steps = 0
+    is_safe = True  # whether it is known that noise in its inputs does its derivative no harm
+    is_reduced = False
+    users = 0  # the recorded ops that read it
+    readers = reads = 0  # the saved tensors that it stands for, and how many of them backward has asked for
+    cache: Tensor | None = None
+    last_cast: Callable[[], "Computed | None"] | None = None
 
     def read(self, memo: Memo) -> Tensor:
         x = memo.get(self) if self.cache is None else self.cache
@@ -45,8 +47,8 @@ class Value:
         return x
 
     def secure(self) -> bool:
-        """Return whether all that it needs besides its inputs is still there, and see that it stays so."""
-        return True
+        """Return whether its small operands are still there, and see that they stay so."""
+        return all(map(Constant.secure, self.constants))
 
     def compute(self, memo: Memo) -> Tensor:
         raise NotImplementedError
@@ -55,41 +57,68 @@ class Value:
 class Input(Value):
     """A tensor that a chain starts from. It is held as it is until `bits` is set."""
 
+    is_wanted = False  # an op has saved something that is computed from it
+    bits: float | None = None
+    line: tuple[str, str] | None = None  # of the summary, in which its form is counted
+    projection: "Projection | None" = None  # the wide Linear that filled its memory
+
     def __init__(self, x: Tensor, info: TensorInfo, source: Any = None) -> None:
-        super().__init__((), 0)
-        self.saved, self.info, self.numel = Saved(x), info, x.numel()
+        self.saved, self.info = Saved(x), info
         self.source = source  # its `grad_fn`, until it is kept
-        self.needs_gradient = x.requires_grad
-        self.projection: View | None = None  # the same tensor as a wide Linear's result
-        self.is_wanted = False  # an op has saved something that is computed from it
-        self.bits: float | None = None
+        self.needs_gradient = source is not None or x.requires_grad
 
     @property
-    def inputs(self) -> tuple["Input", ...]:
+    def inputs(self) -> tuple["Input", ...]:  # type: ignore[override]
         return (self,)
 
-    def keep(self, bits: float) -> None:
+    def is_needed(self) -> bool:
+        """Return whether backward will keep it in some form."""
+        return self.is_wanted or self.bits is not None or self.info.is_exact
+
+    def is_kept(self) -> bool:
+        """Return whether it has its final form. It takes the one that another op has kept of it, if there is one."""
+        if self.saved.tensor is None:
+            return True
+        if not self.saved.is_intact():
+            return False
+        if self.bits is None and (codes := self.info.form(INPUT_ROLE)) is not None:
+            self.keep(codes.bits, codes, dense_strides(self.saved.tensor))
+        elif self.info.is_exact:
+            self.keep(EXACT)
+        return self.bits is not None
+
+    def keep(self, bits: float, form: Packed | None = None, strides: tuple[int, ...] | None = None) -> None:
         self.bits, self.source, self.projection = bits, None, None
+        if form is not None:
+            self.saved.replace(form, strides)
 
     def compute(self, memo: Memo) -> Tensor:
         return self.saved.restore()
 
 
 class View(NamedTuple):
-    """A value as one op sees it."""
+    """A value as one op sees it. It is also the form of a saved tensor that is computed again."""
 
     value: Value
     shape: torch.Size
     strides: tuple[int, ...] | None  # None if the value has gaps, and so is seen in one way only
-    offset: int = 0
+    offset: Any = 0
 
     def read(self, memo: Memo) -> Tensor:
-        x = self.value.read(memo)
-        if self.strides is None:
-            return x if x.shape == self.shape else x.expand(self.shape)
-        if not self.offset and x.shape == self.shape and x.stride() == self.strides:
+        value, shape, strides, offset = self
+        x = value.read(memo)
+        if strides is None:
+            return x if x.shape == shape else x.expand(shape)
+        if not offset and x.shape == shape and x.stride() == strides:
             return x
-        return x.as_strided(self.shape, self.strides, x.storage_offset() + self.offset)
+        return x.as_strided(shape, strides, x.storage_offset() + offset)
+
+    def restore(self, dtype: torch.dtype) -> Tensor:
+        x, value = self.read({}), self.value
+        value.reads += 1
+        if value.reads >= value.readers:
+            value.reads, value.cache = 0, None
+        return x
 
 
 class Constant(Saved):
@@ -97,16 +126,26 @@ class Constant(Saved):
 
     __slots__ = ("is_buffer",)
 
-    def __init__(self, x: Tensor, may_be_buffer: bool = True) -> None:
+    def __init__(self, x: Tensor) -> None:
         super().__init__(x)
-        self.is_buffer = may_be_buffer and not (x.requires_grad or type(x) is nn.Parameter)
+        self.is_buffer = not (x.requires_grad or type(x) is nn.Parameter)
+
+    def secure(self) -> bool:
+        # FSDP frees a parameter's memory after its module's forward, and fills it again only for that one's backward.
+        if self.tensor is None or not self.is_intact() or not self.tensor.untyped_storage().nbytes():
+            return False
+        if self.is_buffer:  # which may change at any time
+            self.tensor, self.version, self.is_buffer = self.tensor.clone(), 0, False
+        return True
 
 
 class Computed(Value):
-    """The result of `function`, whose tensor arguments are given as `View` or `Saved`. With no function it is a cast.
+    """The result of `function`, whose tensor arguments are given as `View` or `Saved`. None is a cast."""
 
-    With `casts`, the floats among them are first cast to the result's dtype, as autocast does.
-    """
+    promotes = False  # if not, its arguments are first cast to the result's dtype, as autocast may have done
+    in_place = False
+    repeats = False  # whether it copies a smaller tensor
+    curve: Any = ...  # what `smoothness` has found
 
     def __init__(
         self,
@@ -114,52 +153,38 @@ class Computed(Value):
         function: Callable[..., Tensor] | None,
         args: tuple[Any, ...],
         kwargs: dict[str, Any] | None = None,
-        *,
-        casts: bool = False,
-        in_place: bool = False,
+        is_safe_op: bool = True,
     ) -> None:
-        self.function, self.args, self.kwargs = function, args, kwargs or {}
-        self.arguments = (*args, *kwargs.values()) if kwargs else args
-        self.operands = [each for each in self.arguments if type(each) is View]
+        self.function, self.args, self.kwargs, self.is_safe_op = function, args, kwargs, is_safe_op
+        self.shape, self.strides, self.dtype, self.info = like.shape, like.stride(), like.dtype, TensorInfo()
+        self.operands: list[Value] = []
         inputs: tuple[Input, ...] = ()
-        steps = 1
-        for each in self.operands:
-            value = each.value
-            value.users += 1
-            inputs, steps = inputs + value.inputs, steps + value.steps
-        super().__init__(tuple(dict.fromkeys(inputs)) if len(inputs) > 1 else inputs, steps)
-        self.shape, self.strides, self.dtype = like.shape, like.stride(), like.dtype
-        self.casts, self.in_place = casts, in_place
-        self.curve: Any = ...  # what `smoothness` has found
-        self.is_safe = True  # whether noise in its operands does its derivative no harm, whatever they are
-        self.repeats = False  # whether it copies a smaller tensor
-        self._is_secured = False
-
-    def secure(self) -> bool:
-        if self._is_secured:
-            return True
-        constants = [each for each in self.arguments if type(each) is Constant]
-        # FSDP frees a parameter's memory after its module's forward, and fills it again only for that one's backward.
-        if not all(each.is_intact() and _has_memory(each.restore()) for each in constants):
-            return False
-        if not all(each.value.secure() for each in self.operands):
-            return False
-        for each in constants:
-            if each.is_buffer:  # which may change at any time
-                each.tensor, each.version = each.restore().clone(), 0
-        self._is_secured = True
-        return True
+        constants: tuple[Constant, ...] = ()
+        steps, is_safe = 1, is_safe_op
+        for each in (*args, *kwargs.values()) if kwargs else args:
+            if type(each) is View:
+                self.operands.append(value := each.value)
+                value.users += 1
+                inputs, constants = inputs + value.inputs, constants + value.constants
+                steps, is_safe = steps + value.steps, is_safe and value.is_safe
+            elif type(each) is Constant:
+                constants += (each,)
+        self.inputs = tuple(dict.fromkeys(inputs)) if len(inputs) > 1 else inputs
+        self.constants, self.steps, self.is_safe = constants, steps, is_safe
 
     def compute(self, memo: Memo) -> Tensor:
-        args = [self._given(each, memo) for each in self.args]
-        if self.in_place:
-            args[0] = args[0].clone()
-        kwargs = {name: self._given(each, memo) for name, each in self.kwargs.items()}
-        x = args[0] if self.function is None else self.function(*args, **kwargs)
-        if self.function is not None and x.dtype == self.dtype and x.stride() == self.strides:
-            return x
-        if self.function is None and x.stride() == self.strides:
-            return x.to(self.dtype, copy=True)
+        if self.function is None:
+            x = self.args[0].read(memo)
+            if x.stride() == self.strides:
+                return x.to(self.dtype, copy=True)
+        else:
+            args = [self._given(each, memo) for each in self.args]
+            if self.in_place:
+                args[0] = args[0].clone()
+            kwargs = {name: self._given(each, memo) for name, each in self.kwargs.items()} if self.kwargs else {}
+            x = self.function(*args, **kwargs)
+            if x.dtype == self.dtype and x.stride() == self.strides:
+                return x
         return x.new_empty_strided(self.shape, self.strides, dtype=self.dtype).copy_(x)
 
     def _given(self, argument: Any, memo: Memo) -> Any:
@@ -169,28 +194,29 @@ class Computed(Value):
             x = argument.restore()
         else:
             return argument
-        return (
-            x.to(self.dtype)
-            if self.casts and x.dtype != self.dtype and x.is_floating_point() and self.dtype.is_floating_point
-            else x
+        is_as_given = (
+            self.promotes or x.dtype == self.dtype or not (x.is_floating_point() and self.dtype.is_floating_point)
         )
+        return x if is_as_given else x.to(self.dtype)
 
 
-def _has_memory(x: Tensor) -> bool:
-    return x.untyped_storage().nbytes() > 0
+class Projection(Value):
+    """The result of a Linear that widens, which a loss computes again from its exact input."""
 
+    inputs = ()
+    is_counted = False
 
-class Replayed:
-    """The form of a saved tensor that is computed again. Without `caches`, each read starts from the inputs."""
+    def __init__(self, like: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        self.dtype, self.classes, self.numel = like.dtype, like.shape[-1], like.numel()
+        self.constants = (
+            (Constant(x), Constant(weight)) if bias is None else (Constant(x), Constant(weight), Constant(bias))
+        )
+        self.constants[1].is_buffer = False  # autograd relies on a frozen weight's staying as it is too
 
-    def __init__(self, view: View, caches: bool = True) -> None:
-        self.view, self.caches = view, caches
-        view.value.readers += caches
-
-    def restore(self, dtype: torch.dtype) -> Tensor:
-        value = self.view.value
-        x = self.view.read({})  # of detached tensors, so it needs no `no_grad`
-        value.reads += self.caches
-        if value.reads >= value.readers:
-            value.reads, value.cache = 0, None
-        return x
+    def compute(self, memo: Memo, padding: int = 0) -> Tensor:
+        """With `padding`, each row gets that many more elements."""
+        x, *weights = (each.restore().to(self.dtype) for each in self.constants)
+        if padding:
+            weights = [torch.cat([each, each.new_zeros(padding, *each.shape[1:])]) for each in weights]
+        with torch.autocast(x.device.type, enabled=False):
+            return torch.nn.functional.linear(x, *weights).contiguous()

@@ -17,13 +17,12 @@ from ..kernels.strides import channel_stride
 from ..torch_internals import require_slots, saved_value, version
 from .allocation import MAX_BITS
 from .attention import VARIANTS, fused_attention_rule
-from .chains import keep_projected
 from .codecs import MAX_IMAGE_CHANNELS, SMOOTH_ACTIVATIONS, SOFTMAX_BITS, PoolWindow, RecomputedConvolution
 from .context import SavedContext, saved_by
 from .lineage import is_layer_output, is_weight, upstream_softmax
-from .op_facts import ATTENTION_CALLS, SHAPE_ONLY_OPS, node_name, op_name
+from .op_facts import ATTENTION_CALLS, SHAPE_ONLY_OPS, node_name
+from .replay import INPUT_ROLE
 from .scaling import by_channel, by_feature, by_token, given
-from .values import INPUT_ROLE
 
 Rule = Callable[[SavedContext], None]
 
@@ -102,11 +101,11 @@ def _is_data(source: Any, right: Any, is_left: bool) -> bool:
     return not is_weight(source) if source is not None else is_left and is_weight(right)
 
 
-def linear_input(ctx: SavedContext, slot: str, source: Any) -> None:
+def linear_input(ctx: SavedContext, source: Any) -> None:
     """Do as `_matmul` does, for a Linear whose weight is a parameter. `source` is its input's `grad_fn`."""
-    ctx.why = _NO_DATA
-    if not ctx.replay_if_free(slot) and (source is None or not (is_weight(source) or upstream_softmax(source))):
-        ctx.encode(slot, by_feature)
+    if source is None or not (is_weight(source) or upstream_softmax(source)):
+        ctx.encode("0", by_feature)
+    ctx.finish(_NO_DATA)
 
 
 def _is_attention(product: SavedContext, softmax: Any) -> bool:
@@ -123,27 +122,10 @@ def _elementwise_product(ctx: SavedContext) -> None:
     in_attention = ctx.call in ATTENTION_CALLS and upstream_softmax(ctx.input_node(0)) is not None
     if (in_attention or ctx.call.startswith("dropout")) and (noise := ctx.tensor("other")) is not None:
         ctx.mask_of_two_values("other", noise.amax())
-    _encode_factors(_layer_factors(ctx), ctx)
-
-
-def _layer_factors(ctx: SavedContext) -> list[str]:
-    return [slot for position, slot in enumerate(("self", "other")) if is_layer_output(ctx.input_node(position))]
-
-
-def _encode_factors(slots: list[str], ctx: SavedContext) -> None:
     ctx.why = "it is a factor that no layer made"
-    for slot in slots:
-        # In h * layer(h), noise shared by both ops would be squared in the layer's gradient, and bias it.
-        ctx.encode(slot, role="factor")
-
-
-def without_node(rule: Rule | None, ctx: SavedContext) -> Rule | None:
-    """Return a pointwise op's own rule in a form that needs no node, for when its chain cannot be kept as one."""
-    if rule is _elementwise_product:
-        return partial(_encode_factors, _layer_factors(ctx))
-    if rule is _smooth_activation:
-        return partial(_derivative, _activation_name(ctx))
-    return None
+    for position, slot in enumerate(("self", "other")):
+        if slot in ctx.pending and is_layer_output(ctx.input_node(position)):
+            ctx.encode_factor(slot)
 
 
 def _batch_norm(ctx: SavedContext, slots: tuple[str, str, str] = ("input", "result1", "result2")) -> None:
@@ -203,16 +185,8 @@ def _is_representable(dtype: torch.dtype, bound: float) -> bool:
 
 
 def _smooth_activation(ctx: SavedContext) -> None:
-    _derivative(_activation_name(ctx), ctx)
-
-
-def _activation_name(ctx: SavedContext) -> str:
-    name = op_name(ctx.node).lower()
-    return "gelu_tanh" if name == "gelu" and saved_value(ctx.node, "approximate") == "tanh" else name
-
-
-def _derivative(name: str, ctx: SavedContext) -> None:
-    ctx.derivative("self", name)
+    is_tanh = ctx.name == "Gelu" and saved_value(ctx.node, "approximate") == "tanh"
+    ctx.derivative("self", "gelu_tanh" if is_tanh else ctx.name.lower())
 
 
 def _max_pool(axes: int, ctx: SavedContext) -> None:
@@ -232,7 +206,7 @@ def _from_projection(slot: str, ctx: SavedContext) -> None:
         return
     view = ctx.block.values.view(x)
     ctx.why = "no Linear in this block widened a tensor to give the loss's logits"
-    if view.value.secure() and all(keep_projected(ctx, root) for root in view.value.inputs):
+    if view.value.secure() and all(map(ctx.keep_projected, view.value.inputs)):
         ctx.replay(slot, view)
         ctx.why = "it has one number for each row of a loss"
 

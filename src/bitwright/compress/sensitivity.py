@@ -1,7 +1,7 @@
 """Measure how much each coded tensor's noise adds to the variance of the parameters' gradient, in one backward.
 
-GACT (Liu et al., 2022) runs the whole step again for each tensor, which a `with` block cannot. Here each node runs again
-with other noise on each tensor that it reads, and that gives the error in the gradients that it passes on. An error
+GACT (Liu et al., 2022) runs the whole step again for each tensor, which a `with` block cannot. Here each node runs
+again with other noise on each tensor that it reads, which gives the error in the gradients that it passes on. An error
 then grows or shrinks on its way to the parameters as the gradient itself does.
 """
 

@@ -1,4 +1,4 @@
-"""Track each saved tensor by its memory, so that its readers share one form and it is counted once."""
+"""Track tensors by their memory, so that the readers of one share a form, and it is counted once."""
 
 import weakref
 from collections.abc import Hashable
@@ -13,12 +13,11 @@ from ..torch_internals import version
 class TensorInfo:
     """What a forward has done with one tensor."""
 
-    __slots__ = ("_casts", "_forms", "is_counted", "is_exact")
+    __slots__ = ("_forms", "is_counted", "is_exact")
 
     def __init__(self) -> None:
         self.is_counted = self.is_exact = False
-        self._forms: dict[str, weakref.ref[Any]] = {}  # held weakly, so that autograd decides when they are freed
-        self._casts: dict[Hashable, dict[str, weakref.ref[Any]]] = {}
+        self._forms: dict[Hashable, Any] = {}  # held weakly, so that autograd decides when they are freed
 
     def form(self, role: str) -> Any:
         found = self._forms.get(role)
@@ -30,17 +29,53 @@ class TensorInfo:
 
     def share_among_casts(self, cast: "TensorInfo", dtype: Hashable) -> None:
         """Give all casts of this tensor to one dtype the same forms. Autocast makes a cast for each reader."""
-        cast._forms = self._casts.setdefault(dtype, cast._forms)
+        cast._forms = self._forms.setdefault(dtype, cast._forms)
 
 
-class TensorInfos:
-    """Looks up a `TensorInfo` by storage."""
+class Memory(weakref.ref[Any]):
+    """One version of one storage, which it refers to weakly."""
+
+    __slots__ = ("computed", "infos", "key", "projection", "upcast_from", "version")
+    key: int
+    version: int
+    infos: dict[Hashable, TensorInfo]
+    computed: Any  # how a chain filled it
+    projection: Any  # or how a wide Linear did
+    upcast_from: tuple[Tensor, int] | None  # the tensor that it is the float32 copy of, and that one's version
+
+    def info(self, x: Tensor) -> TensorInfo:
+        """Return x's info. Dense tensors with the same values in this memory share one, whatever their shapes."""
+        key = (x.storage_offset(), x.numel() if x.is_contiguous() or is_dense(x) else (x.shape, x.stride()), x.dtype)
+        return self.infos.get(key) or self.infos.setdefault(key, TensorInfo())
+
+
+class Memories:
+    """Looks up a tensor's `Memory`. An entry lasts until its storage is freed or written to."""
 
     def __init__(self) -> None:
-        self._by_storage: weakref.WeakKeyDictionary[Any, dict[Hashable, TensorInfo]] = weakref.WeakKeyDictionary()
+        table: dict[int, Memory] = {}
+        self._table, self._remove = table, lambda memory: table.pop(memory.key, None)
 
-    def of(self, x: Tensor) -> TensorInfo:
-        """Return x's info. Dense tensors with the same values in the same memory share one, whatever their shapes."""
-        infos = self._by_storage.setdefault(x.untyped_storage(), {})
-        key = (version(x), x.storage_offset(), x.numel() if is_dense(x) else (x.shape, x.stride()), x.dtype)
-        return infos.get(key) or infos.setdefault(key, TensorInfo())
+    def of(self, x: Tensor) -> Memory:
+        storage, now = x.untyped_storage(), version(x)
+        memory = self._table.get(id(storage))
+        if memory is None or memory.version != now:
+            memory = self._table[id(storage)] = Memory(storage, self._remove)
+            memory.key, memory.version, memory.infos = id(storage), now, {}
+            memory.computed = memory.projection = memory.upcast_from = None
+        return memory
+
+    def info(self, x: Tensor) -> TensorInfo:
+        return self.of(x).info(x)
+
+    def forget(self, x: Tensor) -> None:
+        """Drop how a tensor was computed, since it may be written to without a change in its version."""
+        memory = self.of(x)
+        memory.computed = memory.projection = memory.upcast_from = None
+
+    def computed(self) -> set[Any]:
+        """Return the chains' values that are still in memory."""
+        return {memory.computed for memory in list(self._table.values())} - {None}
+
+    def clear(self) -> None:
+        self._table.clear()

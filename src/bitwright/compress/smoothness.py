@@ -40,12 +40,12 @@ class _Curve(NamedTuple):
 
 def tolerates_noise(value: Value) -> bool:
     """Return whether the value's derivative with respect to its inputs changes slowly."""
-    if not isinstance(value, Computed):
-        return True
-    if value.is_safe and all(tolerates_noise(each.value) for each in value.operands):
-        return True
-    found = curve_of(value)
-    return found is not None and _is_gentle(found[0]) and tolerates_noise(found[1].value)
+    if isinstance(value, Computed) and not value.is_safe:
+        if value.is_safe_op and all(map(tolerates_noise, value.operands)):
+            value.is_safe = True
+        elif (found := curve_of(value)) is not None:
+            value.is_safe = _is_gentle(found[0]) and tolerates_noise(found[1].value)
+    return value.is_safe
 
 
 def curve_of(value: Value) -> tuple[_Curve, View] | None:
@@ -60,8 +60,9 @@ def curve_of(value: Value) -> tuple[_Curve, View] | None:
 def _curve_of(value: Computed) -> tuple[_Curve, View] | None:
     if value.function is not None and not has_trait(value.function.__name__, Trait.POINTWISE):
         return None
-    starts, given = set(), []
-    for each in value.arguments:
+    starts, given = set[View](), list[Any]()
+    kwargs = value.kwargs or {}
+    for each in (*value.args, *kwargs.values()):
         if type(each) is View:
             curve, start = (_is_whole(each) and curve_of(each.value)) or (..., each)
             starts.add(start)
@@ -71,7 +72,7 @@ def _curve_of(value: Computed) -> tuple[_Curve, View] | None:
         else:
             return None
     count = len(value.args)
-    curve = _Curve(value.function, tuple(given[:count]), tuple(zip(value.kwargs, given[count:], strict=True)))
+    curve = _Curve(value.function, tuple(given[:count]), tuple(zip(kwargs, given[count:], strict=True)))
     return (curve, starts.pop()) if len(starts) == 1 else None
 
 
