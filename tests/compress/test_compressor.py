@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import bitwright as bw
+from bitwright.compress import allocation, sensitivity
 from bitwright.compress.allocation import allocate
 from bitwright.torch_internals import unintercepted
 from tests.compress.test_rules import kinds, step
@@ -232,7 +233,7 @@ def test_a_whole_loop_in_one_block_learns_and_holds_nothing_back():
             for layer in layers:
                 x = checkpoint(segment, layer, x, use_reentrant=True)
             loss_of(layers[0](x)).backward()
-    assert (max(alive), len(compressor._allocator.noise_stats), len(compressor._allocator.widths)) == (0, 1, 1)
+    assert (max(alive), len(compressor._allocator.measured), len(compressor._allocator.widths)) == (0, 1, 1)
 
 
 def test_a_seed_repeats_the_noise():
@@ -264,6 +265,40 @@ def test_a_step_of_two_blocks_shares_one_budget_and_norms_never_fall_short():
         with compressor:
             y = second(y)
         loss_of(y).backward()
-    widths = {(number, name): width for (number, (name, _)), width in compressor._allocator.widths.items()}
+    widths = compressor._allocator.widths
     assert (len(widths), sum(widths.values())) == (4, pytest.approx(10))
     assert min(width for (_, name), width in widths.items() if "Norm" in name) >= 3
+
+
+def test_the_measured_noise_is_what_the_gradient_gets(device):
+    """Also through later layers, which scale it."""
+    first, norm = nn.Linear(64, 64), nn.LayerNorm(64)
+    model = Net(lambda m, x: m.norm(m.first(x)) * 5, first=first, norm=norm).to(device)
+    x, compressor = torch.randn(1024, 64).to(device), bw.compress_activations(3, adaptive=True)
+    exact = step(model, [x])[1][1:]
+    for _ in range(2):
+        step(model, [x], compressor)[1][0].cpu()  # lets the measurement arrive
+    errors = []
+    for spared in ("layer_norm", "matmul"):
+        got = step(model, [x], bw.compress_activations(3, exact=[spared]))[1][1:]
+        errors.append(sum(float((a - b).square().sum()) for a, b in zip(got, exact, strict=True)))
+    costs = list(compressor._allocator.costs.values())
+    assert costs[0] / costs[1] == pytest.approx(errors[0] / errors[1], rel=0.5)
+
+
+def test_only_a_step_now_and_then_measures_or_reads_twice(monkeypatch):
+    model, x, runs = nn.Sequential(conv(), nn.ReLU(), conv()), torch.randn(8, 8, 16, 16), []
+    samples = sensitivity._samples
+    monkeypatch.setattr(sensitivity, "_samples", lambda *args: (runs.append(1), samples(*args))[1])
+    monkeypatch.setattr(allocation, "_INTERVAL", 3)
+    compressor, measured = bw.compress_activations(4, adaptive=True), []
+    for _ in range(6):
+        runs.clear()
+        step(model, [x], compressor)
+        measured.append(bool(runs))
+    assert measured == [True, False, False, False, True, False]
+    assert all(each.sample_gain is None for each in compressor._allocator.tensors if each.bits % 1 == 0)
+    with bw.compress_activations(1.5):  # made for one step, and so with no use for a measurement
+        y = model(x)
+    y.sum().backward()
+    assert not runs

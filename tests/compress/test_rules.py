@@ -19,7 +19,8 @@ def step(function, inputs, compressor=None):
     with compressor or torch.enable_grad():
         y = function(*[x * 1 for x in leaves])
     parameters = list(function.parameters()) if isinstance(function, nn.Module) else []
-    return y, torch.autograd.grad(loss_of(y), leaves + [each for each in parameters if each.requires_grad])
+    wanted = leaves + [each for each in parameters if each.requires_grad]
+    return y, [grad for grad in torch.autograd.grad(loss_of(y), wanted, allow_unused=True) if grad is not None]
 
 
 def kinds(compressor):
@@ -44,6 +45,7 @@ def assert_unbiased(function, inputs, bits=2, draws=48):
 def test_every_rule_names_a_node_of_this_torch():
     assert {name for name in rules_without(()) if not hasattr(torch._C._functions, name)} == {
         "ChunkedConvolutionBackward",
+        "CrossEntropyBackward",
         "SyncBatchNormBackward",
     }
 
@@ -153,7 +155,7 @@ def test_attention_that_is_written_out_and_a_weight_on_the_left():
     block, x, compressor = Block(64, 4, 128, batch_first=True), torch.randn(4, 32, 64), bw.compress_activations(8)
     got, exact = step(block, [x], compressor)[1], step(block, [x])[1]
     assert 1e-4 < max(map(relative_error, got, exact)) < 0.03
-    assert [line[:3] for line in compressor.summary().lines if line.kept_as == "exact"] == [("Mul", "exact", 1)]
+    assert "exact" not in kinds(compressor)
 
 
 def test_second_derivatives_of_smooth_activations_warn():

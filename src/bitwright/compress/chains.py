@@ -31,7 +31,7 @@ class _Link:
 
     def __init__(self, op: str, call: Call, saves: list[tuple[Saved, View]], result: Value) -> None:
         self.op, self.traits, self.saves, self.result = op, call.traits, saves, result
-        self.inputs = {root: None for _, view in saves for root in view.value.inputs}
+        self.inputs = {root: None for _, view in saves for root in view.value.inputs} or dict.fromkeys(result.inputs)
         self.activation = call.name.rstrip("_") if call.traits & Trait.SMOOTH else None
         if self.activation == "gelu" and call.kwargs.get("approximate") == "tanh":
             self.activation = "gelu_tanh"
@@ -64,10 +64,10 @@ class Chains:
                 saves.append((each, view))
             else:
                 others.append(each)
-        if saves:
+        if saves or not result.is_safe:  # a mask may cut off the sharp part of a function, as in ELU
             link = node.metadata[__name__] = _Link(op_name(node), call, saves, result)
             self._links[node_number(node)] = weakref.ref(link)
-            for root in link.inputs:
+            for root in link.inputs if saves else ():
                 root.is_wanted = True
         return others
 
@@ -116,7 +116,7 @@ class Chains:
         if not _can_replay(links):
             return self._fall_back(links, "what it was computed from has changed")
         roots = _inputs(links)
-        new = [root for root in roots if not root.is_kept()]
+        new = [root for root in roots if root.is_wanted and not root.is_kept()]
         is_gentle = all(tolerates_noise(link.result) for link in links) or all(map(tolerates_noise, _ends(links)))
         coded = [root for root in new if _is_codable(root)] if is_gentle else []
         why = _UNBOUNDED if is_gentle else _TOO_SHARP

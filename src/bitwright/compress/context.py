@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.packing import Scheme
+from ..kernels.pointwise import can_fuse
 from ..kernels.strides import dense, dense_strides, is_dense
 from ..saved_tensors import Packed, Saved
 from ..torch_internals import packed_in, saved_slots
@@ -32,6 +33,7 @@ from .codecs import (
     encode_flat,
     mask_scheme,
 )
+from .fusion import compute_fused
 from .offload import Fetch, Keep
 from .op_facts import op_name
 from .replay import EXACT, INPUT_ROLE, Computed, Input, Value, View
@@ -114,6 +116,8 @@ class BlockState:
             self.counter.add(op, "computed again", 1, before, 0)
         value.info.is_counted = True
         value.readers += self.caches
+        if isinstance(value, Computed) and can_fuse(x):
+            value.fuse = compute_fused
         saved.replace(view, None)
 
     def resume(self, following: "SavedContext | None") -> None:
@@ -277,9 +281,14 @@ class SavedContext:
 
     def encode_for_norm(self, slot: str, standardize: Standardizer | None, starts_chain: bool) -> None:
         """Encode a norm's input. Noise in norms compounds from layer to layer, so adaptive bits never lower theirs."""
+        x = self.tensor(slot)
         self.encode(slot, standardize, floor=math.ceil(self.block.bits or 0))
-        if starts_chain and isinstance(form := self.saved[slot].form, Codes) and form.bits >= MIN_CHAIN_BITS:
+        form = None if x is None else self.saved[slot].form
+        if x is not None and starts_chain and isinstance(form, Codes) and form.bits >= MIN_CHAIN_BITS:
             self._info(slot).keep(INPUT_ROLE, form)
+            cast = self.block.values.of(x).computed  # if autocast made it, the chain starts from the norm's argument
+            if cast is not None and cast.is_cast_of_all() and cast.numel == x.numel():
+                cast.operands[0].info.keep(INPUT_ROLE, form)
 
     def encode_factor(self, slot: str) -> None:
         """In h * layer(h), noise shared by both ops would be squared in the layer's gradient, and bias it."""

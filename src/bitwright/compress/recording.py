@@ -43,10 +43,15 @@ def value_of(values: Values, call: Call, result: Tensor, overwritten: View | Non
         return cast_of(values.view(x), result)
     if traits & Trait.COPIES and result.untyped_storage() is x.untyped_storage():
         return None
-    args = (values.view(x), *[Constant(each) if isinstance(each, Tensor) else each for each in call.args[1:]])
+    repeats = bool(traits & Trait.COPIES) and (0 in x.stride() or x.numel() < result.numel())
+    is_coded = bool(node_traits(result.grad_fn) & Trait.ROW_NORM)  # by the norm's own rule
+    args = (
+        values.view(x, starts=repeats or is_coded),
+        *[Constant(each) if isinstance(each, Tensor) else each for each in call.args[1:]],
+    )
     kwargs = {name: Constant(each) if isinstance(each, Tensor) else each for name, each in call.kwargs.items()}
     value = Computed(result, call.function, args, kwargs)
-    value.repeats = bool(traits & Trait.COPIES) and (0 in x.stride() or x.numel() < result.numel())
+    value.repeats = repeats
     return value
 
 

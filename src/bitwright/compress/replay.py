@@ -26,6 +26,7 @@ class Value:
     """A large tensor of the forward. In backward it is computed once, and held until its last reader has had it."""
 
     info: TensorInfo
+    numel: int
     inputs: tuple["Input", ...]
     constants: tuple["Constant", ...] = ()  # its own and its operands'
     steps = 0
@@ -63,7 +64,7 @@ class Input(Value):
     projection: "Projection | None" = None  # the wide Linear that filled its memory
 
     def __init__(self, x: Tensor, info: TensorInfo, source: Any = None) -> None:
-        self.saved, self.info = Saved(x), info
+        self.saved, self.info, self.numel = Saved(x), info, x.numel()
         self.source = source  # its `grad_fn`, until it is kept
         self.needs_gradient = source is not None or x.requires_grad
 
@@ -145,6 +146,7 @@ class Computed(Value):
     promotes = False  # if not, its arguments are first cast to the result's dtype, as autocast may have done
     in_place = False
     repeats = False  # whether it copies a smaller tensor
+    fuse: Callable[["Computed", Memo], Tensor | None] | None = None  # tries one kernel for it and its operands
     curve: Any = ...  # what `smoothness` has found
 
     def __init__(
@@ -157,6 +159,7 @@ class Computed(Value):
     ) -> None:
         self.function, self.args, self.kwargs, self.is_safe_op = function, args, kwargs, is_safe_op
         self.shape, self.strides, self.dtype, self.info = like.shape, like.stride(), like.dtype, TensorInfo()
+        self.device, self.is_contiguous, self.numel = like.device, like.is_contiguous(), like.numel()
         self.operands: list[Value] = []
         inputs: tuple[Input, ...] = ()
         constants: tuple[Constant, ...] = ()
@@ -172,7 +175,13 @@ class Computed(Value):
         self.inputs = tuple(dict.fromkeys(inputs)) if len(inputs) > 1 else inputs
         self.constants, self.steps, self.is_safe = constants, steps, is_safe
 
+    def is_cast_of_all(self) -> bool:
+        """Return whether it is a cast of its operand's whole memory, in the same order."""
+        return self.function is None and self.args[0].strides == self.strides and self.operands[0].numel == self.numel
+
     def compute(self, memo: Memo) -> Tensor:
+        if self.fuse is not None and self.steps > 1 and (fused := self.fuse(self, memo)) is not None:
+            return fused
         if self.function is None:
             x = self.args[0].read(memo)
             if x.stride() == self.strides:

@@ -34,7 +34,12 @@ def _by_axis(axis: int, min_rows: int, x: Tensor, scheme: Scheme) -> Scheme:
     return given(*channel_scales(x, channels), 1, scheme)
 
 
-by_channel, by_feature = partial(_by_axis, 1, MIN_ROWS), partial(_by_axis, -1, MIN_ROWS)
+by_channel = partial(_by_axis, 1, MIN_ROWS)
+
+
+def by_feature(x: Tensor, scheme: Scheme) -> Scheme:
+    """Scale a Linear's input channels. A wide one has outliers, and gets scales with fewer rows."""
+    return _by_axis(-1, _MIN_TOKENS if x.shape[-1] >= 2 * _MIN_WIDTH else MIN_ROWS, x, scheme)
 
 
 def for_activation(x: Tensor, scheme: Scheme) -> Scheme:

@@ -23,10 +23,10 @@ class Values(Memories):
         root = memory.info(x).form(_ROLE) if memory.infos else None
         return None if root is None else View(root, x.shape, x.stride() if is_dense(x) else None)
 
-    def view(self, x: Tensor, source: Any = None) -> View:
-        """Return x as a view of a value. If it is no op's result, a chain starts here."""
+    def view(self, x: Tensor, source: Any = None, starts: bool = False) -> View:
+        """Return x as a view of a value. If it is no op's result, or with `starts`, a chain starts here."""
         memory, strides = self.of(x), x.stride()
-        if (value := memory.computed) is not None and value.dtype == x.dtype:
+        if (value := memory.computed) is not None and value.dtype == x.dtype and not starts:
             return View(value, x.shape, strides, x.storage_offset())
         own = x
         if 0 in strides:  # it is expanded

@@ -5,6 +5,7 @@ from .epilogue import gate_gradient, lookup_into, observe, partial_sums
 from .gfpq import gfpq_decode_into, gfpq_encode_into, gfpq_round_into, gfpq_z
 from .packing import pack_into, unpack_into
 from .paired_epilogue import epilogue_into, paired_epilogue_into
+from .pointwise import fused_into
 from .pooling import max_pool_into, spread_gradient_into
 from .probing import probe
 from .products import gated_input_gradient, weight_gradient
@@ -19,6 +20,7 @@ __all__ = [
     "affine_qparams_into",
     "channel_scales_into",
     "epilogue_into",
+    "fused_into",
     "gate_gradient",
     "gated_input_gradient",
     "gfpq_decode_into",
