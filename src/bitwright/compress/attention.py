@@ -6,6 +6,7 @@ Its backward takes exp(q·k - logsumexp) as the softmax, so that and the output 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +38,7 @@ VARIANTS = {
         "cudnn_attention", "logsumexp", "attn_bias", {"compute_log_sumexp": True}
     ),
 }
+_kernel = cache(fused_attention)
 _BITS = {"query": MIN_SCORE_BITS, "key": MIN_SCORE_BITS, "value": MIN_VALUE_BITS}
 
 
@@ -96,7 +98,7 @@ class _Rerun:
             inputs = [each.restore() if isinstance(each, Saved) else each.restore(dtype) for each in self.inputs]
             device = inputs[0].device
             with torch.no_grad(), torch.autocast(device.type, enabled=False), _drawing_from(self.random_state, device):
-                results = fused_attention(self.variant.op)(*inputs, **options)
+                results = _kernel(self.variant.op)(*inputs, **options)
             self.unread = dict(enumerate(results[:2]))
         return self.unread.pop(index)
 

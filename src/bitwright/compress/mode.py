@@ -22,7 +22,7 @@ from .loss import cross_entropy
 from .nodes import NodeRules
 from .op_facts import ATTENTION_CALLS, Trait, op_name
 from .recording import cast_of, overwritten_by, record_inner, record_projection, share_casts, value_of
-from .replay import Computed, Value, View
+from .replay import Computed, Input, Value, View
 from .rules import Rule, linear_input
 
 _CHAINED = Trait.POINTWISE | Trait.ROW_NORM | Trait.GATED_UNIT | Trait.COPIES | Trait.CASTS | Trait.DROPOUT
@@ -159,12 +159,28 @@ class CompressionMode(TorchFunctionMode):
             return self._run(call, result)
         self.values.record(result, computed)
         if self.pending:
+            first = (
+                [each for found in self.pending if (each := found()) and each.base is view_base(x)]
+                if traits & Trait.ROW_NORM
+                else []
+            )
             self._link(call, result, computed)
             if len(computed.inputs) > 1:
                 self.values.record(result, computed)  # again, now that its inputs may be needed anyway
-            elif traits & Trait.ROW_NORM:
-                computed.inputs[0].is_kept()  # so that the chain takes the norm's codes, and lets go of the floats
+            elif traits & Trait.ROW_NORM and computed.inputs[0].is_kept():  # which takes the norm's codes
+                self._restore_once(first, computed.args[0])
         return result
+
+    def _restore_once(self, saved: list[Pending], view: View) -> None:
+        """Let a norm's backward have the input that the next layer's has just restored."""
+        for each in saved:
+            if (
+                isinstance(view.value, Input)
+                and each.form is view.value.saved.form is not None
+                and each.shape == view.shape
+            ):
+                each.form, each.strides = view, None
+                view.value.readers += self.block.caches
 
     def _link(self, call: Call, result: Any, value: Value) -> Any:
         """Let what a call saved wait for its chain's end, apart from what a rule of its own takes first."""
