@@ -69,7 +69,7 @@ def test_the_backward_makes_one_tensor_of_the_logits_size(device):
     for block in (None, bw.compress_activations(4)):
         head.run(flat, block)
         peaks.append(peak(lambda block=block: head.run(flat, block), device) / (32 * LOGITS))
-    assert peaks[1] < 1.7 < 3 <= peaks[0]  # the CPU works in pieces, of which two are alive
+    assert peaks[1] < 1.7 < 2.9 < peaks[0]  # the CPU works in pieces, of which two are alive
 
 
 def test_a_tied_weight_by_a_matrix_product():

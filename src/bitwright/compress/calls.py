@@ -43,9 +43,9 @@ class Call:
 
 def is_large(x: Any) -> bool:
     """Return whether x is an ordinary tensor that is worth a codec. A column of rows' statistics is not."""
-    if type(x) is not Tensor or x.layout is not torch.strided or x.is_nested or x.is_meta:
+    if type(x) is not Tensor or x.numel() < MIN_ELEMENTS or x.layout is not torch.strided or x.is_nested or x.is_meta:
         return False
-    return x.numel() >= MIN_ELEMENTS and (x.ndim > 3 or x.size(-1) > 1)
+    return x.size(-1) > 1 or x.ndim > 3
 
 
 def is_activation(x: Any) -> bool:

@@ -7,7 +7,7 @@ import math
 import random
 import threading
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -159,7 +159,7 @@ class SavedContext:
         self._infos: dict[str, TensorInfo] = {}
 
     @staticmethod
-    def without_node(block: BlockState, op: str, saved: list[Saved]) -> "SavedContext":
+    def without_node(block: BlockState, op: str, saved: Sequence[Saved]) -> "SavedContext":
         """Return a context whose slots are "0", "1" and so on."""
         return SavedContext(None, {str(index): each for index, each in enumerate(saved)}, saved, block, op)
 
@@ -347,7 +347,7 @@ class SavedContext:
     def keep_exact(self, slot: str) -> None:
         """Keep the tensor without loss. Booleans take one bit each."""
         x, info = self._held(slot), self._info(slot)
-        if x.dtype == torch.bool and is_dense(x):
+        if x.dtype is torch.bool and is_dense(x):
             self._encode_with(slot, mask_scheme(0.0, math.nan, 1.0, 0.0, x.device), "mask", "bits")
             return
         if not info.is_exact:

@@ -23,7 +23,7 @@ def compute_fused(target: Computed, memo: Memo) -> Tensor | None:
     if program.add(target) is None or len(program.steps) < 2:
         return None
     tensors = [(each.read(memo) if type(each) is View else each.restore()).contiguous() for each in program.sources]
-    outputs = [tensors[0].new_empty(target.shape, dtype=each.dtype) for each in program.outputs]
+    outputs = [tensors[0].new_empty(each.shape, dtype=each.dtype) for each in program.outputs]
     if not fused_into(outputs, tuple(program.steps), tensors, tuple(program.numbers)):
         return None
     for value, x in zip(program.outputs[:-1], outputs, strict=False):
@@ -44,7 +44,7 @@ class _Program:
         """Add the steps for a value. Return None, with nothing added, if its op has no formula."""
         if not isinstance(value, Computed) or value.cache is not None or value.dtype not in FLOATS:
             return None
-        if value.shape != self.shape or not value.is_contiguous or (found := _formula(value)) is None:
+        if not self._is_alike(value.shape) or not value.is_contiguous or (found := _formula(value)) is None:
             return None
         formula, args = found
         kinds = [self._kind(each) for each in args]
@@ -58,7 +58,7 @@ class _Program:
 
     def _kind(self, argument: Any) -> Kind | None:
         if type(argument) is View:
-            return "whole" if argument.shape == self.shape else None
+            return "whole" if self._is_alike(argument.shape) else None
         if not isinstance(argument, Saved):
             return "number" if type(argument) in (int, float) else None
         x = argument.tensor
@@ -67,23 +67,36 @@ class _Program:
             return None
         if shape.numel() == 1:
             return "single"
-        if shape == self.shape:
+        if self._is_alike(shape):
             return "whole"
         if shape.numel() == shape[-1] == self.shape[-1]:
             return "column"
-        return "row" if shape == (*self.shape[:-1], 1) else None
+        return "row" if (shape.numel() * self.shape[-1], shape[-1]) == (self.target.numel, 1) else None
+
+    def _is_alike(self, shape: torch.Size) -> bool:
+        """The kernel sees rows alone, however they are grouped."""
+        return shape.numel() == self.target.numel and shape[-1] == self.shape[-1]
 
     def _operand(self, argument: Any, kind: Any) -> Operand:
         if kind == "number":
             self.numbers.append(float(argument))
             return kind, len(self.numbers) - 1
         if (found := self._known.get(argument)) is None:
-            is_same = type(argument) is View and not argument.offset and argument.strides == self.target.strides
-            if not is_same or (found := self.add(argument.value)) is None:
+            if type(argument) is not View or not _is_in_order(argument) or (found := self.add(argument.value)) is None:
                 found = kind, len(self.sources)
                 self.sources.append(argument)
             self._known[argument] = found
         return found
+
+
+def _is_in_order(view: View) -> bool:
+    """Return whether a view is contiguous, from the start of its value."""
+    filled = 1
+    for size, stride in zip(view.shape[::-1], (view.strides or (0,))[::-1], strict=False):
+        if size > 1 and stride != filled:
+            return False
+        filled *= size
+    return filled == view.value.numel
 
 
 def _formula(value: Computed) -> tuple[str, tuple[Any, ...]] | None:

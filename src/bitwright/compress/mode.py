@@ -55,7 +55,7 @@ class CompressionMode(TorchFunctionMode):
         elif name in _BACKWARDS and func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
             self.close()
         # A checkpoint's hooks, or an inner block's, take the saved tensors in this block's place.
-        if not torch.is_grad_enabled() or foreign_hooks() is not None or active.blocks[-1:] != [self.block]:
+        if not torch.is_grad_enabled() or foreign_hooks() is not None or self.block not in active.blocks[-1:]:
             return func(*args, **kwargs)
         call = Call(func, callee, args, kwargs)
         if self.pending:  # code that no function mode sees has saved them, such as a custom autograd function
@@ -79,14 +79,17 @@ class CompressionMode(TorchFunctionMode):
     def _run(self, call: Call, result: Any = None) -> Any:
         if result is None:
             result = call.function(*call.args, **call.kwargs)
-        if self.pending:
+        if not self.pending:
+            return result
+        if call.traits & Trait.DROPOUT and type(result.grad_fn).__name__ == "NativeDropoutBackward0":  # only a mask
+            SavedContext.without_node(self.block, "NativeDropout", self.block.take_pending()).finish()
+        else:
             self.nodes.apply(self._saved_by(call), [result] if isinstance(result, Tensor) else tensors_in(result), call)
         return result
 
     def _saved_by(self, call: Call) -> list[Pending]:
-        bases = [each.base for found in self.pending if (each := found()) is not None]
         if self.block.bits is not None:
-            record_inner(self.values, call, bases)
+            record_inner(self.values, call, self.pending)
         return self.block.take_pending()
 
     def _run_layer(self, call: Call) -> Any:

@@ -11,7 +11,7 @@ from ..kernels.strides import is_dense
 from ..torch_internals import saved_value, version, view_base
 from .calls import Call, is_activation, is_large
 from .codecs import FLOATS
-from .context import saved_by
+from .context import Pending, saved_by
 from .op_facts import Trait, node_traits, op_name
 from .replay import Computed, Constant, Input, Projection, View
 from .values import Values, fills_storage
@@ -69,8 +69,10 @@ def _pointwise(values: Values, call: Call, result: Tensor, overwritten: View | N
                 return None
             is_operand = each.numel() == count and type(view_base(each)) is Tensor and 0 not in each.stride()
             (large if is_operand else small).append(position)
-    if not (saves or len(large) == 1 or (large and all(values.known(given[position]) for position in large))):
-        return None  # as a residual sum, which starts a chain of its own
+    # A residual sum starts a chain of its own. So does a product with a table, as in a rotary embedding.
+    may_start = len(large) == 1 and not (small and given[small[0]].ndim > 1 and not given[small[0]].requires_grad)
+    if not (saves or may_start or (large and all(values.known(given[position]) for position in large))):
+        return None
     for position in large:
         given[position] = overwritten if in_place and given[position] is x else values.view(given[position])
     for position in small:
@@ -122,11 +124,12 @@ def _drop(x: Tensor, mask: Tensor, scale: float) -> Tensor:
     return (x * mask).mul_(scale)
 
 
-def record_inner(values: Values, call: Call, inner: Iterable[Tensor]) -> None:
+def record_inner(values: Values, call: Call, pending: Iterable["weakref.ref[Pending]"]) -> None:
     """Record the tensors that a call made and saved inside, such as autocast's casts, from their autograd nodes."""
-    for x in inner:
-        derive = None if (node := x.grad_fn) is None else _INNER.get(op_name(node))
-        if derive is None or values.of(x).computed is not None or any(x is view_base(each) for each in call.tensors()):
+    for found in pending:
+        if (saved := found()) is None or (derive := _INNER.get(op_name(node := (x := saved.base).grad_fn))) is None:
+            continue
+        if values.of(x).computed is not None or any(x is view_base(each) for each in call.tensors()):
             continue
         if (value := derive(values, call, node, x)) is not None:
             values.record(x, value)

@@ -23,7 +23,7 @@ def given(centres: Tensor, factors: Tensor, inner: int, scheme: Scheme) -> Schem
     """Use these scales, each of which holds for `inner` neighbouring elements."""
     if centres.numel() * inner >= MAX_PERIOD:
         return scheme
-    return scheme._replace(centres=_float_vector(centres), factors=_float_vector(factors), inner=inner)
+    return Scheme(scheme.bits, scheme.seed, centres=_float_vector(centres), factors=_float_vector(factors), inner=inner)
 
 
 def _by_axis(axis: int, min_rows: int, x: Tensor, scheme: Scheme) -> Scheme:
@@ -57,9 +57,9 @@ def by_token(x: Tensor, scheme: Scheme, rows: tuple[Tensor, Tensor] | None = Non
     centres, factors = row_scales(x, width) if rows is None else map(_float_vector, rows)
     if len(centres) < _MIN_TOKENS:
         return given(centres, factors, width, scheme)
-    scheme = given(*channel_scales(x, width, (centres, factors)), 1, scheme)
-    return scheme._replace(row_centres=centres, row_factors=factors)
+    lows, scales = channel_scales(x, width, (centres, factors))
+    return Scheme(scheme.bits, scheme.seed, centres=lows, factors=scales, row_centres=centres, row_factors=factors)
 
 
 def _float_vector(x: Tensor) -> Tensor:
-    return x if x.dim() == 1 and x.dtype == torch.float32 else x.float().reshape(-1)
+    return x if x.dim() == 1 and x.dtype == torch.float32 else x.reshape(-1).float()

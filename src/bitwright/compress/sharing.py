@@ -45,7 +45,7 @@ class Memory(weakref.ref[Any]):
 
     def info(self, x: Tensor) -> TensorInfo:
         """Return x's info. Dense tensors with the same values in this memory share one, whatever their shapes."""
-        key = (x.storage_offset(), x.numel() if x.is_contiguous() or is_dense(x) else (x.shape, x.stride()), x.dtype)
+        key = (x.storage_offset(), x.numel() if is_dense(x) else (x.shape, x.stride()), x.dtype)
         return self.infos.get(key) or self.infos.setdefault(key, TensorInfo())
 
 

@@ -1,5 +1,6 @@
 """Count the bytes that autograd saves, before and after compression."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -46,15 +47,17 @@ class ByteCounter:
     """Sums tensors and bytes by op and by how they are kept, for one block."""
 
     def __init__(self) -> None:
-        self.sums: dict[tuple[str, str], tuple[int, int, int]] = {}
+        self.sums: dict[tuple[str, str], list[int]] = defaultdict(lambda: [0, 0, 0])
         self.reasons: dict[str, dict[str, None]] = {}
 
     def explain(self, op: str, why: str) -> None:
         self.reasons.setdefault(op, {})[why] = None
 
     def add(self, op: str, kind: str, tensors: int, before: int, after: int) -> None:
-        sums = self.sums.get((op, kind), (0, 0, 0))
-        self.sums[op, kind] = sums[0] + tensors, sums[1] + before, sums[2] + after
+        sums = self.sums[op, kind]
+        sums[0] += tensors
+        sums[1] += before
+        sums[2] += after
 
     def summary(self) -> Summary:
         lines = [Line(*key, *sums) for key, sums in self.sums.items() if sums[0]]

@@ -37,7 +37,7 @@ class Values(Memories):
         if (root := info.form(_ROLE)) is None:
             root = info.keep(_ROLE, Input(own, info, source or x.grad_fn))
             root.needs_gradient, root.projection = root.needs_gradient or x.requires_grad, memory.projection
-        return View(root, x.shape, strides if own.is_contiguous() or is_dense(own) else None)
+        return View(root, x.shape, strides if is_dense(own) else None)
 
     def record(self, x: Tensor, value: Computed) -> None:
         """Note how x was computed, unless that would hold more memory than x takes, as in a residual sum."""
@@ -49,4 +49,4 @@ class Values(Memories):
 
 
 def fills_storage(x: Tensor) -> bool:
-    return x.nbytes == x.untyped_storage().nbytes() and (x.is_contiguous() or is_dense(x))
+    return x.nbytes == x.untyped_storage().nbytes() and is_dense(x)

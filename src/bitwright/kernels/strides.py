@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -11,12 +12,17 @@ _PIECE = 1 << 22
 
 def is_dense(x: Tensor) -> bool:
     """Return whether x fills one block of memory, without gaps or overlaps."""
-    if x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last):
+    if x.is_contiguous():
         return True
-    if torch.compiler.is_compiling():
-        return x.permute(_by_stride(x)).is_contiguous()
+    if type(x) is not Tensor or torch.compiler.is_compiling() or torch.jit.is_tracing():  # its sizes may be symbols
+        return x.is_contiguous(memory_format=torch.channels_last) or x.permute(_by_stride(x)).is_contiguous()
+    return _fills_block(x.shape, x.stride())
+
+
+@lru_cache(maxsize=1024)
+def _fills_block(shape: Sequence[int], strides: Sequence[int]) -> bool:
     filled = 1
-    for stride, size in sorted(zip(x.stride(), x.shape, strict=True)):
+    for stride, size in sorted(zip(strides, shape, strict=True)):
         if size > 1 and stride != filled:
             return False
         filled *= size

@@ -310,8 +310,9 @@ def _run(
     channels = packing.RUN if scheme.centres is None else scheme.centres.numel()
     rows = 1 if scheme.row_centres is None else scheme.row_centres.numel()
     numbers = (scheme.bits if scheme.widths is None else 8, scheme.row_groups, channels, scheme.inner, rows)
-    absent = [each is None for each in tensors]
-    _launch(kernel, x.numel(), numbers, passes, x.dtype, x.device, *absent)(x, *tensors[1:], varying=varying)
+    _launch(kernel, x.numel(), numbers, passes, x.dtype, x.get_device(), *map(type, tensors))(
+        x, *tensors[1:], varying=varying
+    )
 
 
 def pack_into(codes: Tensor | None, bounds: Tensor | None, x: Tensor, scheme: Scheme) -> None:
