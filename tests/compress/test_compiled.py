@@ -15,6 +15,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch.utils.checkpoint import checkpoint
 
 import bitwright as bw
+from tests.compress.test_chains import CHAINS, between_layers
 from tests.models import Net, calibrated, relative_error
 
 
@@ -243,3 +244,27 @@ def test_inductors_caches_keep_settings_apart(device):
         torch.compiler.reset()
         errors.append(error(torch.compile(model), model, x, compressor))
     assert max(errors[0], errors[3]) < 1e-5 < errors[2] < errors[1] / 8
+
+
+@pytest.mark.parametrize("name", ["GPT-2's", "CLIP's", "Llama's", "steep"])
+def test_a_chain_keeps_codes_of_its_input(device, name):
+    chain = CHAINS.get(name, lambda x, w: x * torch.sigmoid(50 * x))
+    model, x = between_layers(chain, device), torch.randn(512, 128).to(device).requires_grad_()
+    compressor, found = bw.compress_activations(8), []
+    for run, block in ((traced(model), compressor), (model, nullcontext())):
+        with block:
+            y = run(x)
+        found += torch.autograd.grad(y.square().sum(), x)
+    if name == "steep":
+        assert relative_error(*found) < 1e-4
+    else:
+        assert 1e-4 < relative_error(*found) < 0.03
+        assert compressor.summary().after < 2.1 * x.numel()  # the next layer has codes of its own
+
+
+def test_a_loss_keeps_no_logits(device):
+    labels = torch.randint(1000, (256,)).to(device)
+    model = Net(lambda net, x: F.cross_entropy(net.b(net.a(x)), labels), a=nn.Linear(32, 32), b=nn.Linear(32, 1000))
+    model, x, compressor = model.to(device), torch.randn(256, 32).to(device), bw.compress_activations(8)
+    assert error(traced(model), model, x, compressor) < 0.01
+    assert ("loss", "computed again") in lines(compressor)

@@ -41,6 +41,7 @@ def _in_all_ranks(*names: str) -> str:
     return " ".join(f"{name}{axes}d" for name in names for axes in (1, 2, 3))
 
 
+MIN_WIDENING = 2  # outputs for each input, for a Linear to count as a projection to classes
 # The operands' positions in each matrix product.
 PRODUCTS = {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2)}
 ATTENTION_CALLS = ("scaled_dot_product_attention", "multi_head_attention_forward")
@@ -66,7 +67,7 @@ _NAMES = {
         "maximum minimum gt ge lt le prelu"
     ),
     Trait.POINTWISE | Trait.UNBOUNDED: "log log1p log2 log10 where masked_fill",
-    Trait.POINTWISE | Trait.LINEAR: "add radd sub rsub subtract mul rmul multiply neg negative addcmul lerp",
+    Trait.POINTWISE | Trait.LINEAR: "add radd sub rsub subtract mul rmul multiply neg negative addcmul lerp fma",
     Trait.POINTWISE | Trait.DIVIDES: "div divide true_divide truediv",
     Trait.POINTWISE | Trait.SMOOTH: "gelu silu mish hardswish",
     Trait.POINTWISE | Trait.KINKED: "relu relu6 leaky_relu hardtanh hardsigmoid threshold",

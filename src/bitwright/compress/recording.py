@@ -12,13 +12,12 @@ from ..torch_internals import saved_value, version, view_base
 from .calls import Call, is_activation, is_large
 from .codecs import FLOATS
 from .context import Pending, saved_by
-from .op_facts import Trait, node_traits, op_name
+from .op_facts import MIN_WIDENING, Trait, node_traits, op_name
 from .replay import Computed, Constant, Input, Projection, View
 from .values import Values, fills_storage
 
 _SAFE = Trait.LINEAR | Trait.SMOOTH | Trait.KINKED
 _PLAIN = (Tensor, nn.Parameter)
-_MIN_WIDENING = 2  # outputs for each input, for a Linear to count as a projection to classes
 
 
 def value_of(values: Values, call: Call, result: Tensor, overwritten: View | None, saves: bool) -> Computed | None:
@@ -208,7 +207,7 @@ def record_projection(values: Values, call: Call, result: Tensor) -> None:
     """Note a Linear that widens. If a loss reads its result, that is computed again from its exact input."""
     if len(call.args) < 2 or type(x := call.args[0]) is not Tensor or not is_large(result) or not result.requires_grad:
         return
-    if result.size(-1) < _MIN_WIDENING * x.size(-1) or call.kwargs.keys() - {"bias"} or not fills_storage(result):
+    if result.size(-1) < MIN_WIDENING * x.size(-1) or call.kwargs.keys() - {"bias"} or not fills_storage(result):
         return
     weight, bias = call.args[1], call.args[2] if len(call.args) > 2 else call.kwargs.get("bias")
     if weight.ndim == 2 and all(type(each) in _PLAIN and each.layout is torch.strided for each in call.tensors()):

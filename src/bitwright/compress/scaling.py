@@ -16,7 +16,7 @@ from .codecs import MIN_ROWS
 Standardizer = Callable[[Tensor, Scheme], Scheme]  # adds the scales for a dense tensor to a scheme
 
 # A chain's input has noise that reaches every earlier layer, so its scales may take a larger share of the memory.
-_MIN_TOKENS = _MIN_WIDTH = 64
+MIN_TOKENS = MIN_WIDTH = 64
 
 
 def given(centres: Tensor, factors: Tensor, inner: int, scheme: Scheme) -> Scheme:
@@ -39,23 +39,23 @@ by_channel = partial(_by_axis, 1, MIN_ROWS)
 
 def by_feature(x: Tensor, scheme: Scheme) -> Scheme:
     """Scale a Linear's input channels. A wide one has outliers, and gets scales with fewer rows."""
-    return _by_axis(-1, _MIN_TOKENS if x.shape[-1] >= 2 * _MIN_WIDTH else MIN_ROWS, x, scheme)
+    return _by_axis(-1, MIN_TOKENS if x.shape[-1] >= 2 * MIN_WIDTH else MIN_ROWS, x, scheme)
 
 
 def for_activation(x: Tensor, scheme: Scheme) -> Scheme:
     """Scale the channels of an image or of a sequence."""
     if x.stride(-1) != 1:
         return by_channel(x, scheme) if x.dim() > 2 else scheme
-    return _by_axis(-1, _MIN_TOKENS, x, scheme) if x.shape[-1] >= _MIN_WIDTH else scheme
+    return _by_axis(-1, MIN_TOKENS, x, scheme) if x.shape[-1] >= MIN_WIDTH else scheme
 
 
 def by_token(x: Tensor, scheme: Scheme, rows: tuple[Tensor, Tensor] | None = None) -> Scheme:
     """Standardize each token, by a norm's own statistics if `rows` has them, and then scale the channels."""
     width = x.shape[-1]
-    if x.stride(-1) != 1 or x.numel() >= MAX_PERIOD or (rows is None and width < _MIN_WIDTH):
+    if x.stride(-1) != 1 or x.numel() >= MAX_PERIOD or (rows is None and width < MIN_WIDTH):
         return for_activation(x, scheme)
     centres, factors = row_scales(x, width) if rows is None else map(_float_vector, rows)
-    if len(centres) < _MIN_TOKENS:
+    if len(centres) < MIN_TOKENS:
         return given(centres, factors, width, scheme)
     lows, scales = channel_scales(x, width, (centres, factors))
     return Scheme(scheme.bits, scheme.seed, centres=lows, factors=scales, row_centres=centres, row_factors=factors)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..torch_internals import unintercepted
+from ..torch_internals import outside_tracing
 from .op_facts import Trait, has_trait
 from .replay import Computed, Value, View
 
@@ -23,7 +23,7 @@ _MAX_CHANGE = 0.01
 _MAX_SLOPE = 4  # times (1 + |x|)², so that a cube passes and exp does not
 
 
-class _Curve(NamedTuple):
+class Curve(NamedTuple):
     """A function of one number. An argument is a constant, another curve, or `...` for the number itself."""
 
     function: Any
@@ -32,7 +32,7 @@ class _Curve(NamedTuple):
 
     def __call__(self, x: Tensor) -> Tensor:
         def given(each: Any) -> Any:
-            return x.clone() if each is ... else each(x) if isinstance(each, _Curve) else each
+            return x.clone() if each is ... else each(x) if isinstance(each, Curve) else each
 
         args = list(map(given, self.args))
         return args[0] if self.function is None else self.function(*args, **{k: given(v) for k, v in self.kwargs})
@@ -44,11 +44,11 @@ def tolerates_noise(value: Value) -> bool:
         if value.is_safe_op and all(map(tolerates_noise, value.operands)):
             value.is_safe = True
         elif (found := curve_of(value)) is not None:
-            value.is_safe = _is_gentle(found[0]) and tolerates_noise(found[1].value)
+            value.is_safe = is_gentle(found[0]) and tolerates_noise(found[1].value)
     return value.is_safe
 
 
-def curve_of(value: Value) -> tuple[_Curve, View] | None:
+def curve_of(value: Value) -> tuple[Curve, View] | None:
     """Return the value as a function of one earlier tensor, going back as far as it can, and that tensor."""
     if not isinstance(value, Computed):
         return None
@@ -57,7 +57,7 @@ def curve_of(value: Value) -> tuple[_Curve, View] | None:
     return value.curve
 
 
-def _curve_of(value: Computed) -> tuple[_Curve, View] | None:
+def _curve_of(value: Computed) -> tuple[Curve, View] | None:
     if value.function is not None and not has_trait(value.function.__name__, Trait.POINTWISE):
         return None
     starts, given = set[View](), list[Any]()
@@ -72,7 +72,7 @@ def _curve_of(value: Computed) -> tuple[_Curve, View] | None:
         else:
             return None
     count = len(value.args)
-    curve = _Curve(value.function, tuple(given[:count]), tuple(zip(kwargs, given[count:], strict=True)))
+    curve = Curve(value.function, tuple(given[:count]), tuple(zip(kwargs, given[count:], strict=True)))
     return (curve, starts.pop()) if len(starts) == 1 else None
 
 
@@ -82,10 +82,11 @@ def _is_whole(view: View) -> bool:
 
 
 @lru_cache(maxsize=1024)
-def _is_gentle(curve: _Curve) -> bool:
+def is_gentle(curve: Curve) -> bool:
+    """Return whether the curve's derivative is bounded and changes slowly."""
     # The caller's saved-tensor hooks must not see this graph.
     plain = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
-    with unintercepted(), torch.enable_grad(), plain:
+    with outside_tracing(), torch.enable_grad(), plain:
         x = (torch.arange(-_FAR, _FAR, _STEP, dtype=torch.float64, device="cpu") + _STEP / 3).requires_grad_()
         y = curve(x)
         if not y.requires_grad:  # a comparison, whose mask is kept exact

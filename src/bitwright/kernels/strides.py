@@ -7,6 +7,8 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
+from ..torch_internals import is_jit_tracing
+
 _PIECE = 1 << 22
 
 
@@ -14,7 +16,7 @@ def is_dense(x: Tensor) -> bool:
     """Return whether x fills one block of memory, without gaps or overlaps."""
     if x.is_contiguous():
         return True
-    if type(x) is not Tensor or torch.compiler.is_compiling() or torch.jit.is_tracing():  # its sizes may be symbols
+    if type(x) is not Tensor or torch.compiler.is_compiling() or is_jit_tracing():  # its sizes may be symbols
         return x.is_contiguous(memory_format=torch.channels_last) or x.permute(_by_stride(x)).is_contiguous()
     return _fills_block(x.shape, x.stride())
 

@@ -161,7 +161,7 @@ convolution_backward = torch.ops.aten.convolution_backward.default
 is_jit_tracing: Callable[[], bool] = find("torch._C:_is_tracing") or torch.jit.is_tracing  # type: ignore[attr-defined]
 in_function_transform: Callable[[], bool] = find("torch._C:_are_functorch_transforms_active") or bool
 _without_dispatch_modes = needed(
-    "torch.utils._python_dispatch:_disable_current_modes", "Exporting an unpickled model that has not run yet"
+    "torch.utils._python_dispatch:_disable_current_modes", "Computing on real tensors while a model is traced"
 )
 
 

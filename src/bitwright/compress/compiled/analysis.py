@@ -17,6 +17,7 @@ from ...kernels.packing import GROUP
 from ..codecs import (
     FLOATS,
     MAX_IMAGE_CHANNELS,
+    MIN_CHAIN_BITS,
     MIN_DERIVATIVE_BITS,
     MIN_ELEMENTS,
     MIN_SCORE_BITS,
@@ -24,6 +25,7 @@ from ..codecs import (
     SOFTMAX_BITS,
 )
 from ..op_facts import PRODUCTS, SHAPE_ONLY_OPS, Trait, has_trait
+from .chains import chain_family
 from .graphs import Graphs, fake_value, is_attention, memory_owner, name_of, numel_hint, original_op
 
 _MAX_DEPTH = 12  # of a walk through the graph
@@ -170,6 +172,7 @@ class Cut:
     needs: frozenset[Node]  # the large tensors that are saved to compute it, as their memory owners
     # Unless it is a mask: each user that reads the codes, with the ops between the node and it. Others stay exact.
     paths: list[tuple[Node, list[Node]]] = field(default_factory=list)
+    starts_chain: bool = False
 
     @property
     def bytes_each(self) -> float:
@@ -194,7 +197,8 @@ def choose_cuts(graphs: Graphs, bits: int | None, exact: Collection[str]) -> lis
             ]
             needs[node] = frozenset().union(*(needs[each] for each in sources))
     # The caller holds weights, and the inputs that no layer has made, whatever happens here.
-    kept = {node for node in graphs.forward.find_nodes(op="placeholder") if node not in graphs.partition.activations}
+    held = {node for node in graphs.forward.find_nodes(op="placeholder") if node not in graphs.partition.activations}
+    kept = set(held)
     cuts: dict[tuple[Node, bool], Cut] = {}
 
     @cache
@@ -225,7 +229,43 @@ def choose_cuts(graphs: Graphs, bits: int | None, exact: Collection[str]) -> lis
                 cut = cuts.setdefault((node, not wanted), Cut(node, use.family, wanted, needs[node]))
                 cut.bits = max(cut.bits, wanted)
                 cut.paths.append((user, path or [x]))
-    return _worthwhile(list(cuts.values()), kept)
+    chains = []
+    if bits and set(exact) <= {"attention", "loss"}:  # a chain's input stands for the tensors of all other families
+        chains = _chain_cuts(graphs, uses, needs, kept - held, max(bits, MIN_CHAIN_BITS))
+    coded = frozenset().union(*(cut.needs for cut in chains))
+    others = [
+        cut
+        for cut in cuts.values()
+        if cut.family == MASK.family or not (cut.needs - held and cut.needs - held <= coded)
+    ]
+    return _worthwhile(others, kept - coded) + chains
+
+
+def _chain_cuts(
+    graphs: Graphs, uses: Uses, needs: dict[Node, frozenset[Node]], kept: set[Node], bits: int
+) -> list[Cut]:
+    """Return cuts for the saved tensors that would stay exact only because a chain starts from them."""
+    cuts = []
+    for node, saved in graphs.saved.items():
+        is_open = (
+            needs[node] and needs[node] <= kept and (saved in uses.after_layer or saved in graphs.partition.activations)
+        )
+        family = chain_family(memory_owner(saved)) if is_open and _only_pointwise(graphs, node) else None
+        if family is not None:
+            cuts.append(Cut(node, family, bits, needs[node], [(user, [node]) for user in sorted(node.users)], True))
+    return cuts
+
+
+def _only_pointwise(graphs: Graphs, node: Node) -> bool:
+    """Return whether the backward reads a saved tensor in no other ways than a chain's, and its next layer's."""
+    readers, seen = Trait.POINTWISE | Trait.MOVES | Trait.REDUCES | Trait.WEIGHTED, {node}
+    queue = [node]
+    for each in queue:
+        if not all(has_trait(name_of(user.target).removesuffix("_backward"), readers) for user in each.users):
+            return False
+        queue += (found := [user for user in each.users if user in graphs.from_forward and user not in seen])
+        seen.update(found)
+    return bool(node.users)
 
 
 def _is_replayable(node: Node) -> bool:

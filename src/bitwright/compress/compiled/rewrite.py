@@ -1,35 +1,23 @@
 """Rewrite the graphs so that a value is packed as soon as it is computed, and restored just before it is read."""
 
 import json
-import math
 import operator
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from torch.fx import Node
 
 from ...errors import PlanError
-from ...kernels.backends import opaque
 from ...kernels.packing import (
-    GROUP,
     MAX_PERIOD,
-    RUNS,
-    SAMPLE_ROWS,
-    Scheme,
-    channel_factors,
-    group_count,
-    pack,
-    unpack_into,
 )
 from ...torch_internals.aot import Partition, convert, named_arguments, size_hint
-from ..codecs import MIN_ELEMENTS, MIN_ROWS, mask_scheme
-from ..context import active
+from ..codecs import MIN_ELEMENTS, MIN_ROWS
+from ..scaling import MIN_TOKENS, MIN_WIDTH
 from .analysis import MASK, SHAPE_ONLY, Cut, Uses, choose_cuts, join_derivatives
+from .chains import project_again
 from .graphs import Graphs, aten, call_before, fake_value, is_attention, memory_owner, name_of, numel_hint, original_op
-
-_ops = torch.ops.bitwright
+from .ops import OPS
 
 
 class PassOptions(NamedTuple):
@@ -50,6 +38,7 @@ def rewrite(settings: PassOptions, partition: Partition) -> None:
     if settings.bits and "activation" not in settings.exact:
         join_derivatives(graphs)
     before = _large_saved(graphs)
+    narrow = project_again(graphs) if settings.bits and "loss" not in settings.exact else []
     cuts = choose_cuts(graphs, settings.bits, settings.exact)
     writer = _Writer(graphs)
     # Masks are packed first, since values use them for their zeros, and restored last, for the readers that remain.
@@ -62,7 +51,7 @@ def rewrite(settings: PassOptions, partition: Partition) -> None:
     for cut in masks:
         writer.restore_mask(cut, *packed[cut])
     graphs.drop_unread()
-    _add_byte_count(graphs, cuts, before, writer.repeats)
+    _add_byte_count(graphs, cuts, before, writer.repeats, narrow)
     graphs.finish()
 
 
@@ -121,13 +110,13 @@ class _Writer:
         else:
             place = self.graphs.after(x)
             ordered = call_before(place, aten.permute.default, x, self._order(x, cut))
-            self.packs[key] = [self.graphs.save(call_before(place, _ops.pack_mask.default, ordered))]
+            self.packs[key] = [self.graphs.save(call_before(place, OPS.pack_mask.default, ordered))]
         return x, is_relu
 
     def restore_mask(self, cut: Cut, x: Node, is_relu: bool) -> None:
         if cut.node.users:
             place, order = min(cut.node.users), self._order(x, cut)
-            mask = call_before(place, _ops.unpack_mask.default, *self.packs[x, *order], self._shape(x, order))
+            mask = call_before(place, OPS.unpack_mask.default, *self.packs[x, *order], self._shape(x, order))
             mask = _unpermute(place, mask, order)
             cut.node.replace_all_uses_with(call_before(place, aten.logical_not.default, mask) if is_relu else mask)
 
@@ -145,9 +134,9 @@ class _Writer:
                 if fake_value(each).dtype in (torch.float16, torch.bfloat16)
             ]
             narrow = min(halves, key=str, default=dtype) if dtype == torch.float32 else dtype
-            axis = _channel_axis(x, order, cut.family)
+            axis = _channel_axis(x, order, cut)
             parts, zeros = self._packed(cut, x, order, narrow, axis), self.packs.get((x, *order), [None])[0]
-            restored = call_before(place, _ops.unpack_values.default, *parts, zeros, shape, narrow, cut.bits, axis)
+            restored = call_before(place, OPS.unpack_values.default, *parts, zeros, shape, narrow, cut.bits, axis)
             restored = restored if narrow == dtype else call_before(place, convert, restored, dtype)
         restored = _unpermute(place, restored, order)
         for user, path in cut.paths:
@@ -167,7 +156,8 @@ class _Writer:
             place = self.graphs.after(x)
             narrow = x if fake_value(x).dtype == dtype else call_before(place, convert, x, dtype)
             ordered = call_before(place, aten.permute.default, narrow, order)
-            packed = call_before(place, _ops.pack_values.default, ordered, cut.bits, axis)
+            by_row = cut.starts_chain and cut.family == "layer_norm" and axis == len(order) - 1
+            packed = call_before(place, OPS.pack_values.default, ordered, cut.bits, axis, by_row)
             parts = [call_before(place, operator.getitem, packed, index) for index in range(len(fake_value(packed)))]
             self.packs[key] = [self.graphs.save(part) for part in parts]
         return self.packs[key]
@@ -194,15 +184,20 @@ def _unpermute(place: Node, x: Node, order: list[int]) -> Node:
     return call_before(place, aten.permute.default, x, [order.index(axis) for axis in range(len(order))])
 
 
-def _channel_axis(x: Node, order: list[int], family: str) -> int:
+def _channel_axis(x: Node, order: list[int], cut: Cut) -> int:
     """Return the position in `order` of the axis whose channels get their own scales, or -1."""
+    family, sizes = cut.family, [size_hint(fake_value(x).shape[each]) for each in order]
+    is_tokens = len(order) in (2, 3) and order[-1] == len(order) - 1 and numel_hint(x) < MAX_PERIOD
+    if is_tokens and (cut.starts_chain or family in ("layer_norm", "matmul")):
+        min_width = MIN_WIDTH * (2 if family == "matmul" else 1)
+        if min_width <= sizes[-1] <= numel_hint(x) // MIN_TOKENS:
+            return len(order) - 1
     if family == "batch_norm" or (family == "convolution" and order[-1] == 1):
         axis = order.index(1)
     elif family == "matmul" and len(order) == 2:
         axis = 1
     else:
         return -1
-    sizes = [size_hint(fake_value(x).shape[each]) for each in order]
     period = torch.Size(sizes[axis:]).numel()
     return axis if 1 < sizes[axis] <= numel_hint(x) // MIN_ROWS and period < MAX_PERIOD else -1
 
@@ -213,13 +208,14 @@ def _large_saved(graphs: Graphs) -> list[Node]:
     return [node for node in owners if node in data and numel_hint(node) >= MIN_ELEMENTS]
 
 
-def _add_byte_count(graphs: Graphs, cuts: list[Cut], before: list[Node], repeats: set[Cut]) -> None:
+def _add_byte_count(graphs: Graphs, cuts: list[Cut], before: list[Node], repeats: set[Cut], narrow: list[Node]) -> None:
     """Make the graph report its saved bytes as it runs, since its sizes can change from call to call."""
     kept = set(_large_saved(graphs))
     lines = {cut: (cut.family, _kind(cut)) for cut in cuts}
     entries = [
         (graphs.in_forward(cut.node), (*lines[cut], 1, 0, cut.bytes_each * (cut not in repeats))) for cut in cuts
     ]
+    entries += [(node, ("loss", "the Linear's input", 1, 0, fake_value(node).element_size())) for node in narrow]
     for node in before:
         size, readers = fake_value(node).element_size(), [cut for cut in cuts if node in cut.needs]
         if node in kept:
@@ -227,7 +223,7 @@ def _add_byte_count(graphs: Graphs, cuts: list[Cut], before: list[Node], repeats
         elif readers:
             entries.append((node, (*lines[max(readers, key=lambda cut: cut.bits)], 0, size, 0)))
         else:
-            entries.append((node, ("attention", "computed again", 1, size, 0)))
+            entries.append((node, ("attention" if _from_attention(node) else "loss", "computed again", 1, size, 0)))
     counts = [
         count
         if isinstance(count := fake_value(x).numel(), int)
@@ -235,90 +231,12 @@ def _add_byte_count(graphs: Graphs, cuts: list[Cut], before: list[Node], repeats
         for x, _ in entries
     ]
     text = json.dumps([entry for _, entry in entries])
-    graphs.save(call_before(graphs.forward.output_node(), _ops.count_bytes.default, text, counts))
+    graphs.save(call_before(graphs.forward.output_node(), OPS.count_bytes.default, text, counts))
+
+
+def _from_attention(node: Node) -> bool:
+    return any(map(is_attention, node.all_input_nodes))
 
 
 def _kind(cut: Cut) -> str:
     return {MASK.family: "mask", SHAPE_ONLY.family: "shape only"}.get(cut.family, f"{cut.bits} bits")
-
-
-# The ops that a rewritten graph calls. They are opaque to the compiler, so each step gets new noise.
-
-
-def _groups(x: Tensor) -> int:
-    return (x.numel() + GROUP - 1) // GROUP
-
-
-def _fake_values(x: Tensor, bits: int, axis: int) -> tuple[Tensor, ...]:
-    return (
-        x.new_empty(_groups(x) * bits * RUNS, dtype=torch.uint8),
-        x.new_empty((_groups(x), 2), dtype=torch.bfloat16),
-        x.new_empty((2, x.shape[axis] if axis >= 0 else 1), dtype=torch.float32),
-        torch.empty(1, dtype=torch.int64, device="cpu"),
-    )
-
-
-@opaque(_fake_values)
-def pack_values(x: Tensor, bits: int, axis: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Return the codes, the bounds, the scales of the channels along `axis` (unset if that is -1), and the seed."""
-    x, seed = x.contiguous(), active.seeds().getrandbits(31)
-    scales = _scales(x, axis) if axis >= 0 else x.new_empty((2, 1), dtype=torch.float32)
-    codes, bounds = pack(x.view(-1), _scheme(bits, seed, scales, x.shape, axis), group_count(x.numel()) * bits)
-    assert bounds is not None
-    return codes, bounds, scales, torch.tensor([seed], device="cpu")
-
-
-@opaque(lambda codes, bounds, scales, seed, zeros, shape, dtype, bits, axis: codes.new_empty(shape, dtype=dtype))
-def unpack_values(
-    codes: Tensor,
-    bounds: Tensor,
-    scales: Tensor,
-    seed: Tensor,
-    zeros: Tensor | None,
-    shape: Sequence[int],
-    dtype: torch.dtype,
-    bits: int,
-    axis: int,
-) -> Tensor:
-    """Restore what `pack_values` packed. The result is 0 where the packed mask `zeros` is off."""
-    out = codes.new_empty(shape, dtype=dtype)
-    unpack_into(out.view(-1), 0, codes, bounds, zeros, _scheme(bits, int(seed), scales, shape, axis))
-    return out
-
-
-@opaque(lambda x: x.new_empty(_groups(x) * RUNS, dtype=torch.uint8))
-def pack_mask(x: Tensor) -> Tensor:
-    """Return one bit per element, which is off where `x <= 0`."""
-    flat = x.contiguous().view(-1)
-    flat = flat.view(torch.uint8) if x.dtype == torch.bool else flat
-    return pack(flat, mask_scheme(0.0, math.nan, 1.0, 0.0, x.device), group_count(len(flat)))[0]
-
-
-@opaque(lambda codes, shape: codes.new_empty(shape, dtype=torch.bool))
-def unpack_mask(codes: Tensor, shape: Sequence[int]) -> Tensor:
-    out = codes.new_empty(shape, dtype=torch.bool)
-    unpack_into(out.view(-1).view(torch.uint8), 0, codes, None, None, mask_scheme(0.0, math.nan, 1.0, 0.0, out.device))
-    return out
-
-
-@opaque(lambda entries, counts: torch.empty(1, device="cpu"))
-def count_bytes(entries: str, counts: Sequence[int]) -> Tensor:
-    """Add to the summary. Each JSON entry is an op, a kind, a tensor count, and bytes per element before and after."""
-    if active.blocks:
-        for (op, kind, tensors, before, after), count in zip(json.loads(entries), counts, strict=True):
-            active.blocks[-1].counter.add(op, kind, tensors, round(before * count), round(after * count))
-    return torch.empty(1, device="cpu")
-
-
-def _scheme(bits: int, seed: int, scales: Tensor, shape: Sequence[int], axis: int) -> Scheme:
-    if axis < 0:
-        return Scheme(bits, seed)
-    return Scheme(bits, seed, centres=scales[0], factors=scales[1], inner=math.prod(shape[axis + 1 :]))
-
-
-def _scales(x: Tensor, axis: int) -> Tensor:
-    """Return what `kernels.packing.channel_scales` does, stacked, for channels on any axis."""
-    rows = x.view(-1, x.shape[axis], math.prod(x.shape[axis + 1 :]))
-    sample = rows[:: min(x.numel() // x.shape[axis] // SAMPLE_ROWS, len(rows) // 4) | 1]
-    low, high = sample.amin((0, 2)).float(), sample.amax((0, 2)).float()
-    return torch.stack([low, channel_factors(high - low)])
