@@ -13,7 +13,7 @@ from torch import Tensor
 from ..saved_tensors import Saved
 from ..torch_internals import node_number
 from .calls import Call, callee_of
-from .codecs import FLOATS, MIN_CHAIN_BITS
+from .codecs import ACTIVATION_BITS, FLOATS, MIN_CHAIN_BITS
 from .context import BlockState, SavedContext
 from .lineage import is_bounded, is_layer_output, is_weight
 from .op_facts import Trait, op_name
@@ -130,7 +130,7 @@ class Chains:
                 is_norm = root.is_reduced or any(
                     link.result.is_reduced or link.traits & Trait.ROW_NORM for link in links
                 )
-                ctx.encode_input(root, by_token if is_norm else for_activation, MIN_CHAIN_BITS)
+                ctx.encode_input(root, *((by_token, MIN_CHAIN_BITS) if is_norm else (for_activation, ACTIVATION_BITS)))
             else:
                 ctx.keep_input_exact(root, why)
         return self._replay(links)

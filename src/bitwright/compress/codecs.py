@@ -22,6 +22,7 @@ MIN_ELEMENTS = 4096  # statistics, losses and the like stay as they are
 SOFTMAX_BITS = 8
 MIN_SCORE_BITS, MIN_VALUE_BITS = 8, 4  # of attention's query and key, whose noise passes through exp, and of its value
 MIN_CHAIN_BITS = 4  # with fewer, what is computed from the codes is too biased
+ACTIVATION_BITS = 5  # of an activation's input, which stands for its derivative and its result
 SEGMENT_BITS = 8  # of a checkpointed segment's input
 MAX_IMAGE_CHANNELS = 4
 MIN_ROWS = 1024  # with fewer, the channels' scales would take a noticeable share of the memory
