@@ -1,122 +1,121 @@
-"""Fine-tune DistilBERT in float and with compressed activations. Run: python -m benchmarks.language
+"""Gradients and LoRA runs of pretrained language models, exact and compressed. Run: python -m benchmarks.language
 
-The task is to fill in masked words of Python's reference manual, which ships with Python. Both runs get the same
-batches, masks and dropout.
+The text is the prose of Python's reference manual, which ships with Python. Both runs of a seed get the same batches
+and dropout.
 """
 
 import argparse
 import contextlib
-import copy
+import itertools
+import multiprocessing
 import statistics
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
 from pydoc_data.topics import topics
-from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
-from transformers import AutoModelForMaskedLM, AutoTokenizer
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import bitwright as bw
 
 from .timing import default_device, describe, print_row
 
-MODEL = "distilbert/distilbert-base-uncased"
-MASKED_SHARE, HELD_OUT_SHARE, INTERVALS = 0.15, 0.1, 5
+MODELS = ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"]
+HELD_OUT_SHARE, DRAWS = 0.1, 5
 
 
-class Batch(NamedTuple):
-    tokens: torch.Tensor
-    places: torch.Tensor  # of the masked tokens in each row
-    answers: torch.Tensor
-
-
-def passages(tokenizer, length):
-    """Return rows of tokens for training and for validation."""
+def passages(name, args):
+    """Return rows of tokens for training, and others that are held out."""
     # Topics repeat each other's paragraphs, which would put held-out text among the rest.
     paragraphs = dict.fromkeys(" ".join(each.split()) for topic in topics.values() for each in topic.split("\n\n"))
-    prose = [each for each in paragraphs if sum(map(str.isalpha, each)) > len(each) / 2]  # not tables and rules
-    encoded = tokenizer(prose, add_special_tokens=False, verbose=False).input_ids
-    stream, inner = torch.tensor([token for each in encoded for token in each]), length - 2
-    rows = stream[: len(stream) // inner * inner].view(-1, inner)
-    rows = F.pad(F.pad(rows, (1, 0), value=tokenizer.cls_token_id), (0, 1), value=tokenizer.sep_token_id)
+    prose = "\n".join(each for each in paragraphs if sum(map(str.isalpha, each)) > len(each) / 2)  # not tables
+    stream = torch.tensor(AutoTokenizer.from_pretrained(name)(prose, verbose=False).input_ids, device=args.device)
+    rows = stream[: len(stream) // args.length * args.length].view(-1, args.length)
     held_out = int(len(rows) * HELD_OUT_SHARE)
     return rows[:-held_out], rows[-held_out:]
 
 
-def masked_batches(rows, count, size, mask_token, generator, device):
-    """Yield batches with masked tokens. No row comes twice before all have come once."""
-    passes, length = -(-count * size // len(rows)), rows.shape[1]
-    order = torch.cat([torch.randperm(len(rows), generator=generator) for _ in range(passes)])
-    for tokens in rows[order[: count * size]].split(size):
-        places = 1 + torch.rand(size, length - 2, generator=generator).argsort()[:, : round(length * MASKED_SHARE)]
-        parts = tokens.scatter(1, places, mask_token), places, tokens.gather(1, places)
-        yield Batch(*(each.to(device) for each in parts))
+def load(name, args, with_lora):
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    if with_lora:  # on the attention's projections, as is peft's default
+        config = LoraConfig(
+            "CAUSAL_LM", lora_alpha=16, lora_dropout=0.05, fan_in_fan_out=model.config.model_type == "gpt2"
+        )
+        model = get_peft_model(model, config)
+    return model.to(args.device).train()
 
 
-def loss_on(model, batch, context):
-    """Return the loss. The head runs only on the masked tokens, since the others would take a third of the work."""
-    with context:
-        hidden = model.distilbert(batch.tokens).last_hidden_state
-        hidden = hidden[torch.arange(len(hidden), device=hidden.device)[:, None], batch.places]
-        logits = model.vocab_projector(model.vocab_layer_norm(model.activation(model.vocab_transform(hidden))))
-    return F.cross_entropy(logits.flatten(0, 1), batch.answers.flatten())
+def loss_on(model, rows):
+    return model(input_ids=rows, labels=rows).loss
+
+
+def checks(args, name, with_lora, adaptive):
+    """Return the saving, and the cosines on several batches."""
+    torch.manual_seed(0)
+    model, rows = load(name, args, with_lora), passages(name, args)[0]
+    compressor, batches = bw.compress_activations(adaptive=adaptive), rows[torch.randperm(len(rows))].split(args.batch)
+    found = [compressor.check(model, partial(loss_on, model, batch)) for batch in batches[:DRAWS]]
+    return found[0].saving, [each.cosine for each in found]
 
 
 @torch.no_grad()
-def validation_loss(model, batches):
+def held_out_loss(model, rows):
     model.eval()
-    return statistics.mean(float(loss_on(model, batch, contextlib.nullcontext())) for batch in batches)
+    return statistics.mean(float(loss_on(model, row[None])) for row in rows)
 
 
-def fine_tune(model, batches, rate, seed, context):
-    """Train, and return each step's loss."""
+def fine_tune(args, name, seed, compresses):
+    """Return the held-out loss before and after."""
     torch.manual_seed(seed)
-    optimizer, losses = torch.optim.AdamW(model.train().parameters(), rate, fused=True), []
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, len(batches))
-    for batch in batches:
-        loss = loss_on(model, batch, context)
+    model, (rows, held_out) = load(name, args, with_lora=True), passages(name, args)
+    before, order = held_out_loss(model, held_out), torch.randint(len(rows), (args.steps, args.batch))
+    optimizer = torch.optim.AdamW([each for each in model.train().parameters() if each.requires_grad], args.rate)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, args.steps)
+    block = bw.compress_activations(seed=seed) if compresses else contextlib.nullcontext()
+    for batch in order:
+        with block:
+            loss = loss_on(model, rows[batch])
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-        losses.append(loss.item())
-    return losses
-
-
-def print_losses(name, exact, compressed):
-    print_row(name, f"{exact:.4f}", f"{compressed:.4f}", f"{compressed - exact:+.4f}")
+    return before, held_out_loss(model, held_out)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--bits", type=int, default=4)
-    parser.add_argument("--steps", type=int, default=80)
-    parser.add_argument("--batch", type=int, default=8)
-    parser.add_argument("--length", type=int, default=64, help="in tokens")
-    parser.add_argument("--held-out", type=int, default=12, help="how many batches")
-    parser.add_argument("--rate", type=float, default=5e-5)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--models", nargs="+", default=MODELS, help="names on the hub, or folders")
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--batch", type=int, default=4)
+    parser.add_argument("--length", type=int, default=256, help="in tokens")
+    parser.add_argument("--rate", type=float, default=5e-4)
+    parser.add_argument("--workers", type=int, default=1, help="runs side by side")
     parser.add_argument("--device", type=torch.device, default=default_device())
-    args = parser.parse_args()
-    tokenizer, generator = AutoTokenizer.from_pretrained(MODEL), torch.Generator().manual_seed(args.seed)
-    pretrained = AutoModelForMaskedLM.from_pretrained(MODEL).to(args.device)
-    training, held_out = (
-        list(masked_batches(rows, count, args.batch, tokenizer.mask_token_id, generator, args.device))
-        for rows, count in zip(passages(tokenizer, args.length), (args.steps, args.held_out), strict=True)
-    )
-    compressor, curves, after = bw.compress_activations(args.bits, seed=args.seed), [], []
-    for context in (contextlib.nullcontext(), compressor):
-        model = copy.deepcopy(pretrained)
-        curves.append(fine_tune(model, training, args.rate, args.seed, context))
-        after.append(validation_loss(model, held_out))
-    before, interval = validation_loss(pretrained, held_out), -(-args.steps // INTERVALS)
+    args, both = parser.parse_args(), (False, True)
     print(describe(args.device) + "\n")
-    print_row("Loss", "Float", f"{args.bits} bits", "Difference", header=True)
-    for start in range(0, args.steps, interval):
-        end = min(start + interval, args.steps)
-        print_losses(f"Steps {start + 1} to {end}", *(statistics.mean(curve[start:end]) for curve in curves))
-    print_losses("Validation, before", before, before)
-    print_losses("Validation, after", *after)
-    print(f"\n{compressor.summary()}")
+    with ProcessPoolExecutor(args.workers, multiprocessing.get_context("spawn")) as pool:
+        runs = {
+            key: pool.submit(fine_tune, args, *key) for key in itertools.product(args.models, range(args.seeds), both)
+        }
+        cosines = {key: pool.submit(checks, args, *key) for key in itertools.product(args.models, both, both)}
+        print_row("Model", "Seed", "Held-out loss: before", "Float", "4 bits", "Difference", header=True)
+        for name, seed in itertools.product(args.models, range(args.seeds)):
+            (before, exact), (_, compressed) = (runs[name, seed, each].result() for each in both)
+            print_row(
+                Path(name).name,
+                seed,
+                *(f"{each:.4f}" for each in (before, exact, compressed)),
+                f"{compressed - exact:+.4f}",
+            )
+        print()
+        print_row("Model", "Trains", "Bits", "Saved, times less", "Cosine: median", "Lowest", header=True)
+        for (name, with_lora, adaptive), job in cosines.items():
+            saving, found = job.result()
+            figures = f"{saving:.1f}", f"{statistics.median(found):.3f}", f"{min(found):.3f}"
+            print_row(Path(name).name, "LoRA" if with_lora else "all", "4" + ", adaptive" * adaptive, *figures)
 
 
 if __name__ == "__main__":

@@ -214,3 +214,25 @@ def test_huggingface_learns_with_less_saved(tmp_path, capsys):
     losses = numbers("loss", text)
     assert losses[-1] < losses[0] / 2
     assert "addmm" in text.lower()
+
+
+@pytest.mark.parametrize("options", [[], ["--checkpointing"]], ids=str)
+def test_lora_learns_in_the_trainer_with_less_saved(tmp_path, capsys, options):
+    from transformers import BertTokenizerFast, LlamaConfig, LlamaForCausalLM
+
+    from examples import lora
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghijklmnopqrstuvwxyz", *map(str, range(200))]
+    (tmp_path / "vocab.txt").write_text("\n".join(words))
+    BertTokenizerFast(str(tmp_path / "vocab.txt")).save_pretrained(tmp_path)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    LlamaForCausalLM(LlamaConfig(vocab_size=len(words), initializer_range=0.1, **sizes)).save_pretrained(tmp_path)
+    (tmp_path / "text.txt").write_text("a b c " * 100)
+    given = ["--model", tmp_path, "--text", tmp_path / "text.txt", "--out", tmp_path / "out"]
+    run(lora, *given, "--steps", 8, "--rate", 0.02, *options)
+    text = capsys.readouterr().out
+    losses, savings = (list(map(float, re.findall(each, text))) for each in (r"'loss': '?([\d.]+)", r"([\d.]+) times"))
+    assert losses[-1] < losses[0] * 0.75
+    assert (savings[0] > 5, savings[1] > 2) == (True, True)
+    assert ("\ncheckpoint " in text) == bool(options)
+    assert (tmp_path / "out/adapter_model.safetensors").exists()

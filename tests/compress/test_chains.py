@@ -275,3 +275,24 @@ def test_an_op_in_place_on_a_view_saves_as_little_as_out_of_place(device, activa
         sizes.append(compressor.summary().after)
     assert sizes[1] == sizes[0]
     assert max(map(relative_error, *grads)) < 1e-3
+
+
+def test_a_3d_u_net_with_activations_in_place_saves_six_times_less(device):
+    def stage(inputs, outputs, stride=1):
+        sizes = [(inputs, outputs, 3, stride, 1), (outputs, outputs, 3, 1, 1)]
+        units = [
+            (nn.Conv3d(*each), nn.InstanceNorm3d(outputs, affine=True), nn.LeakyReLU(inplace=True)) for each in sizes
+        ]
+        return nn.Sequential(*units[0], *units[1])
+
+    def forward(m, x):
+        middle = m.down(top := m.first(x))
+        middle = m.up(torch.cat([m.grow(m.bottom(middle)), middle], 1))
+        return m.head(m.last(torch.cat([m.grow_again(middle), top], 1)))
+
+    stages = {"first": stage(1, 8), "down": stage(8, 16, 2), "bottom": stage(16, 32, 2), "up": stage(32, 16)}
+    growing = {"grow": nn.ConvTranspose3d(32, 16, 2, 2), "grow_again": nn.ConvTranspose3d(16, 8, 2, 2)}
+    model = Net(forward, **stages, **growing, last=stage(16, 8), head=nn.Conv3d(8, 3, 1)).to(device)
+    x = torch.randn(1, 1, 32, 32, 32).to(device)
+    found = bw.compress_activations().check(model, lambda: model(x)[:, :, ::2].square().mean())
+    assert (found.saving > 6, found.cosine > 0.99) == (True, True), found

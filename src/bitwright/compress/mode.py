@@ -145,6 +145,8 @@ class CompressionMode(TorchFunctionMode):
         return result
 
     def _run_cheap(self, call: Call) -> Any:
+        if call.name == "layer_norm" and is_activation(call.args[0]):
+            call.args = (call.args[0].contiguous(), *call.args[1:])  # as its kernels would, in both directions
         x, in_place, traits = call.args[0], call.in_place, call.traits
         overwritten = overwritten_by(self.values, x) if in_place and is_activation(x) else None
         source = x.grad_fn if in_place else None
