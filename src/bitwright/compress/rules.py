@@ -17,7 +17,15 @@ from ..kernels.strides import channel_stride
 from ..torch_internals import require_slots, saved_value, version
 from .allocation import MAX_BITS
 from .attention import VARIANTS, fused_attention_rule
-from .codecs import MAX_IMAGE_CHANNELS, SMOOTH_ACTIVATIONS, SOFTMAX_BITS, PoolWindow, RecomputedConvolution
+from .codecs import (
+    MAX_IMAGE_CHANNELS,
+    MIN_SCORE_BITS,
+    MIN_VALUE_BITS,
+    SMOOTH_ACTIVATIONS,
+    SOFTMAX_BITS,
+    PoolWindow,
+    RecomputedConvolution,
+)
 from .context import SavedContext, saved_by
 from .lineage import is_layer_output, is_weight, upstream_softmax
 from .op_facts import ATTENTION_CALLS, SHAPE_ONLY_OPS, node_name
@@ -87,14 +95,22 @@ def _matmul(left: str, right: str, first: int, ctx: SavedContext) -> None:
     """
     sources = ctx.input_node(first), ctx.input_node(first + 1)
     ctx.why = _NO_DATA
-    for slot, source in zip((left, right), sources, strict=True):
-        if (softmax := upstream_softmax(source)) is not None:
+    softmaxes = [upstream_softmax(source) for source in sources]
+    # Such a product is most often attention's scores. Its keys share a large mean, which the gradient does not see.
+    is_scores = ctx.name in ("Bmm", "Baddbmm") and None not in sources and softmaxes == [None, None]
+    bits = MIN_SCORE_BITS if is_scores and (ctx.block.bits or 0) >= MIN_VALUE_BITS else 0
+    for slot, source, softmax in zip((left, right), sources, softmaxes, strict=True):
+        if softmax is not None:
             if ctx.is_lossy and _is_attention(ctx, softmax):
                 ctx.reopen(softmax).encode("result", min_bits=SOFTMAX_BITS, floor=None, role=INPUT_ROLE)
                 if not ctx.replay_if_free(slot):
                     ctx.encode(slot, min_bits=SOFTMAX_BITS, floor=None, role=INPUT_ROLE)
-        elif slot in ctx.pending and _is_data(source, sources[1], slot == left) and not ctx.replay_if_free(slot):
-            ctx.encode(slot, by_feature if ctx.name in ("Mm", "Addmm") else None)
+        elif (
+            slot in ctx.pending
+            and _is_data(source, sources[1], slot == left)
+            and (bits or not ctx.replay_if_free(slot))
+        ):
+            ctx.encode(slot, by_feature if ctx.name in ("Mm", "Addmm") else None, bits)
 
 
 def _is_data(source: Any, right: Any, is_left: bool) -> bool:
