@@ -30,7 +30,7 @@ from .tuning.finetune import Finetuning, run_stages
 from .tuning.mixed_precision import benefits_of_widening, fewest_modules, most_sensitive_modules, overrides_for
 from .tuning.resume import Recipe
 from .tuning.stand_ins import UNCENTRED, added_loss, choose_stand_ins, put_stand_ins
-from .tuning.teacher import kept_teacher, swapped_in
+from .tuning.teacher import kept_teacher, restore, snapshot, swapped_in
 
 _SURVEYED = {"cpu": (16, 4), "cuda": (32, 8)}  # examples, and their batch size
 _MAX_SEARCHES = 3
@@ -256,12 +256,11 @@ class Tuner:
         if (over := excess()) <= 1:
             return []
         remark("The loss is over --max-loss. Searching for the fewest wide layers that meet it.")
-        runtime = runtime_of(self.network)
-        amax = runtime.observers.amax().clone()
+        before = snapshot(self.network)  # the search calibrates, which sets ranges and smoothing anew
         untuned = kept_teacher(self.network) if self._has_coarse_weights else None  # tuned weights show no error
         with swapped_in(self.network, untuned) if untuned else nullcontext():
             found = benefits_of_widening(self.network, self.batches, with_weights=not tuned.steps or bool(untuned))
-        runtime.observers.reset(amax)
+        restore(self.network, before)
         left = {group - set(self.recipe.wide): 0.0 for group in found}
         for group, benefit in found.items():
             left[group - set(self.recipe.wide)] += benefit

@@ -2,6 +2,8 @@
 
 import copy
 import io
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import safetensors.torch
@@ -10,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import bitwright as bw
+from bitwright.conversion_tuning import Tuner, TuningOptions
 from bitwright.int8.session import Session
 from bitwright.runtime.prepared import runtime_of
 from tests.models import NOISE, Net, assert_same_gradients, calibrated, loss_of, relative_error
@@ -108,3 +111,19 @@ def test_finetuning_smooths_and_the_file_follows(tmp_path):
     session = Session(bw.export_onnx(model, x[:2], tmp_path / "model.onnx").path)
     assert (session.layer_counts(), session.ops["Mul"]) == ((3, 0), 2)  # the model's own, and one for both readers
     assert relative_error(session([x])[0], model(x)) < NOISE
+
+
+def test_a_search_for_wide_layers_leaves_the_ranges_and_their_factors():
+    model, x = calibrated(with_outliers(), tokens(), **INT8), tokens()
+    tuner = Tuner(
+        model,
+        x,
+        [tokens() * torch.linspace(0, 9, 16)],
+        TuningOptions(1, False, False, False, 0, 1e-9),
+        lambda: None,
+        True,
+    )
+    expected, tuned = model(x), SimpleNamespace(steps=1)
+    with mock.patch("bitwright.conversion_tuning.cautious_loss", return_value=1.0):
+        tuner._more_wide(lambda network: None, tuned)
+    assert torch.equal(model(x), expected)

@@ -81,7 +81,8 @@ def _cures(effort: Effort, has_limit: bool) -> list[str]:
         cures.append("Fine-tune: leave out --steps 0, or give more --steps.")
     if effort.is_all_wide:
         cures.append(
-            f"All layers have {effort.precision} already." + " To accept the loss, raise --max-loss." * has_limit
+            f"Every layer that can be widened has {effort.precision} already."
+            + " To accept the loss, raise --max-loss." * has_limit
         )
     elif effort.can_widen:
         count = max(2 * effort.wide_layers, 4)
