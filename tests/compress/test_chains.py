@@ -103,7 +103,7 @@ GATES = {
 def test_a_gated_unit_keeps_its_two_halves(device, name):
     compressor = bw.compress_activations(8)
     assert 1e-4 < compare(between_layers(GATES[name], device, 2), compressor, device) < 0.03
-    assert 2 * CODES <= compressor.summary().after < 2.1 * CODES
+    assert 2 * CODES <= compressor.summary().after < 2.2 * CODES
 
 
 @pytest.mark.parametrize("name", [*CHAINS, *GATES])
@@ -119,12 +119,23 @@ def test_one_kernel_gives_what_the_ops_give(device, name):
     assert max(map(relative_error, *found)) < 2e-3  # a few codes may differ
 
 
+def assigns_a_mask(x):
+    x[::3] = -torch.inf
+    return x.sigmoid()
+
+
 SHARP = {
     "reciprocal": lambda x: 1 / x,
     "root": lambda x: (x * x + 1e-6).sqrt().sqrt(),
     "exp": lambda x: (x * 3).exp() * x,
     "steep sigmoid": lambda x: x * torch.sigmoid(50 * x),
     "sine": lambda x: torch.sin(30 * x),
+    "a sine that the grid would miss": lambda x: torch.sin(100 * x),
+    "steep behind a view": lambda x: (50 * x).view(-1).sigmoid().view(x.shape) * x,
+    "added mask": lambda x: torch.sigmoid(x + x.flip(0) + -1e4 * torch.eye(ROWS, WIDTH, device=x.device)),
+    "mask in a sum": lambda x: torch.sigmoid(x.masked_fill(x.detach().flip(0) > 2, -1e9) + x.flip(1)),
+    "assigned mask": assigns_a_mask,
+    "norm across rows": lambda x: x * x.square().mean(0, keepdim=True).rsqrt(),
     "softmax by hand": lambda x: (e := x.exp()) / e.sum(-1, keepdim=True),
     "masked": lambda x: torch.sigmoid(x.masked_fill(torch.eye(ROWS, WIDTH, device=x.device) > 0, -torch.inf)),
 }
@@ -187,6 +198,30 @@ def writes_behind_autograds_back(m, x):
     return m.b(y)
 
 
+def changes_a_buffer_unseen(m, x):
+    y = F.gelu(m.a(x) - m.shift)
+    m.shift.data.add_(2)
+    return m.b(y)
+
+
+def changes_the_input_unseen(m, x):
+    h = m.a(x)
+    y = h.tanh()
+    h[0].data.zero_()
+    h.data.zero_()
+    return m.b(y)
+
+
+def adds_to_an_input_that_is_kept_exact(m, x):
+    h = m.a(x)
+    h += F.pad(m.b(h.exp() * h.sigmoid()), (0, WIDTH - 8))
+    return h
+
+
+def maps_over_rows(m, x):
+    return m.b(torch.vmap(lambda z: z * 2)(F.gelu(m.a(x)).view(2, -1, WIDTH)))
+
+
 def changes_the_input(m, x):
     h = m.a(x)
     y = (h * 2).tanh()
@@ -211,7 +246,18 @@ def frees_a_weight(m, x):
 
 
 @pytest.mark.parametrize(
-    "forward", [changes_a_buffer, writes_behind_autograds_back, changes_the_input, changes_a_part, frees_a_weight]
+    "forward",
+    [
+        changes_a_buffer,
+        changes_a_buffer_unseen,
+        changes_the_input_unseen,
+        adds_to_an_input_that_is_kept_exact,
+        maps_over_rows,
+        writes_behind_autograds_back,
+        changes_the_input,
+        changes_a_part,
+        frees_a_weight,
+    ],
 )
 def test_what_changes_after_it_was_read_is_not_read_again(forward):
     model, found, x = between_layers(None, "cpu"), [], torch.randn(ROWS, WIDTH)
@@ -296,3 +342,23 @@ def test_a_3d_u_net_with_activations_in_place_saves_six_times_less(device):
     x = torch.randn(1, 1, 32, 32, 32).to(device)
     found = bw.compress_activations().check(model, lambda: model(x)[:, :, ::2].square().mean())
     assert (found.saving > 6, found.cosine > 0.99) == (True, True), found
+
+
+@pytest.mark.parametrize("width", [16, 32, 192])
+def test_a_norms_quiet_rows_get_none_of_their_neighbours_noise(device, width):
+    model = Net(lambda m, x: m.fc(rms(x)), fc=nn.Linear(width, 8)).to(device)
+    x = (torch.randn(512, width) * torch.tensor([0.01, 10]).repeat(256)[:, None]).to(device)
+    assert max(map(relative_error, step(model, [x], bw.compress_activations(4))[1], step(model, [x])[1])) < 0.15
+
+
+@pytest.mark.parametrize("padding", [0, -1e4])
+def test_rows_of_padding_do_not_drown_the_rest(device, padding):
+    """A norm sends a row of zeros a huge gradient, and a loss sends a sentinel none."""
+    x, keep = torch.randn(256, 192).to(device), (torch.arange(256) % 8 > 0)[:, None].to(device)
+
+    def forward(m, x):
+        y = m.b(F.gelu(m.a(x.masked_fill(~keep, padding))))
+        return y * keep if padding else F.normalize(y)
+
+    model = Net(forward, a=nn.Linear(192, 192, bias=False), b=nn.Linear(192, 192, bias=False)).to(device)
+    assert max(map(relative_error, step(model, [x], bw.compress_activations(4))[1], step(model, [x])[1])) < 0.15

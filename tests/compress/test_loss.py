@@ -111,6 +111,27 @@ def test_second_derivatives_and_a_second_backward():
     assert max(map(relative_error, *found)) < 1e-4
 
 
+def test_what_autograd_did_not_save_may_change_before_backward():
+    x, queue, labels, found = torch.randn(64, 32, requires_grad=True), torch.randn(32, 256), torch.zeros(64).long(), []
+    for block in (nullcontext(), bw.compress_activations(4)):
+        with torch.autocast("cpu", torch.bfloat16), block:
+            query, keys = x * 1, queue.clone()
+            loss = F.cross_entropy(logits := query @ keys, labels)
+        for each in (query, keys, logits):
+            each.detach().zero_()
+        found += torch.autograd.grad(loss, x)
+    assert relative_error(*found) < 0.02
+
+
+def test_a_batch_of_gradients():
+    head, found = Head("cpu"), []
+    for block in (nullcontext(), bw.compress_activations(4)):
+        with block:
+            loss = flat(head(head.x), head.labels)
+        found += torch.autograd.grad(loss, head.x, torch.tensor([1.0, -2]), is_grads_batched=True)
+    torch.testing.assert_close(*found)
+
+
 def test_logits_of_unknown_origin_stay_exact_and_say_why():
     logits, labels = torch.randn(8, 5000, requires_grad=True), torch.randint(5000, (8,))
     before = logits.detach().clone()
@@ -118,7 +139,7 @@ def test_logits_of_unknown_origin_stay_exact_and_say_why():
         loss = F.cross_entropy(logits, labels)
     torch.testing.assert_close(*(torch.autograd.grad(each, logits) for each in (loss, F.cross_entropy(logits, labels))))
     assert torch.equal(logits, before)
-    assert "no Linear" in compressor.summary().reasons["CrossEntropy"]
+    assert "no Linear" in compressor.summary().reasons["LogSoftmax"]
 
 
 def test_bad_labels_are_refused_and_no_labels_give_nan_as_in_torch():

@@ -11,6 +11,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import actnn
 import bitwright as bw
@@ -211,3 +213,15 @@ def test_two_ranks_share_a_close_gradient_and_not_their_noise(tmp_path):
         errors = [relative_error(each, exact) for each in first["reduced"]]
         assert 1e-3 < min(errors) <= max(errors) < 0.05, name
         assert abs(F.cosine_similarity(first["alone"] - exact, second["alone"] - exact, 0)) < 0.3, name
+
+
+def checks_sharded(rank, folder):
+    model, x, target = shared_task()
+    for layer in (model[0], model):
+        fully_shard(layer, mesh=init_device_mesh("cpu", (2,)))
+    return bw.compress_activations(8).check(model, lambda: F.mse_loss(model(x), target)).cosine
+
+
+@pytest.mark.thorough
+def test_a_check_sees_whole_gradients_under_fsdp(tmp_path):
+    assert all(0.999 < cosine < 1 for cosine in on_two_ranks(checks_sharded, tmp_path))

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.packing import GROUP, Scheme, group_bounds, group_count
-from .codecs import Codes, encode_flat
+from .codecs import Codes, encode_flat, flattened
 from .offload import Keep
 from .sensitivity import Measurement
 
@@ -178,7 +178,7 @@ class Allocator:
         self, name: str, x: Tensor, scheme: Scheme, keep: Keep, bits: float, floor: int, layer: Layer | None
     ) -> tuple[Codes, Coded]:
         """Code a dense tensor at its allocated width, which is `bits` until a measurement says otherwise."""
-        measurement, flat = self.measurement(), x.as_strided((x.numel(),), (1,))
+        measurement, flat = self.measurement(), flattened(x)
         key = (len(self.tensors), name)
         width = (layer and layer.fixed_bits) or self.widths.get(key, bits)
         coded = Coded(key, len(flat), bits, floor, width)

@@ -26,7 +26,7 @@ def callee_of(function: Callable[..., Any]) -> Callee:
         name = getattr(getattr(function, "__self__", None), "__name__", name)
     elif module.partition(".")[0] != "torch" or module.startswith("torch._ops"):
         name = f"{module}.{name}"
-    return Callee(name, traits_of(name), name[-1] == "_" != name[0])
+    return Callee(name, traits_of(name), name.endswith("_") and not name.startswith("_"))
 
 
 class Call:

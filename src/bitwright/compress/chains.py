@@ -6,15 +6,17 @@ is no part of a loss, where a small difference of large numbers would drown in t
 
 import weakref
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from ..saved_tensors import Saved
 from ..torch_internals import node_number
+from .block import BlockState
 from .calls import Call, callee_of
-from .codecs import ACTIVATION_BITS, FLOATS, MIN_CHAIN_BITS
-from .context import BlockState, SavedContext
+from .codecs import ACTIVATION_BITS, FLOATS, GATE_BITS, MIN_CHAIN_BITS
+from .context import SavedContext
 from .lineage import is_bounded, is_layer_output, is_weight
 from .op_facts import Trait, op_name
 from .replay import EXACT, Computed, Input, Value, View
@@ -23,7 +25,8 @@ from .smoothness import curve_of, tolerates_noise
 
 _IN_LOSS = "no layer reads its result, as in a loss"
 _TOO_SHARP = "its derivative changes too fast to be computed from a noisy input"
-_UNBOUNDED = "its input is a weight or data, or may hold values such as -inf"
+_UNBOUNDED = "its input is a weight or data, may hold a mask's values, or is normalized across its rows in memory"
+_MIN_ROW = 8  # of a norm
 
 
 class _Link:
@@ -117,22 +120,23 @@ class Chains:
             return self._fall_back(links, "what it was computed from has changed")
         roots = _inputs(links)
         new = [root for root in roots if root.is_wanted and not root.is_kept()]
-        is_gentle = all(tolerates_noise(link.result) for link in links) or all(map(tolerates_noise, _ends(links)))
-        coded = [root for root in new if _is_codable(root)] if is_gentle else []
-        why = _UNBOUNDED if is_gentle else _TOO_SHARP
+        bears_noise = all(tolerates_noise(link.result) for link in links) or all(map(tolerates_noise, _ends(links)))
+        coded = [root for root in new if _is_codable(root)] if bears_noise else []
+        why = _UNBOUNDED if bears_noise else _TOO_SHARP
         if not coded:
-            has_noise = not is_gentle and any(root.bits not in (None, EXACT) for root in roots)
+            has_noise = not bears_noise and any(root.bits not in (None, EXACT) for root in roots)
             if has_noise or len(_saved_values(links)) <= len(new):
                 return self._fall_back(links, why)
         for root in new:
-            ctx = SavedContext.of_input(self.block, next(link.op for link in links if root in link.inputs))
-            if root in coded:
-                is_norm = root.is_reduced or any(
-                    link.result.is_reduced or link.traits & Trait.ROW_NORM for link in links
-                )
-                ctx.encode_input(root, *((by_token, MIN_CHAIN_BITS) if is_norm else (for_activation, ACTIVATION_BITS)))
+            first = next(link.op for link in links if root in link.inputs)
+            ctx, is_saved = SavedContext.of_input(self.block, first), root in _saved_values(links)
+            if root not in coded:
+                ctx.keep_input_exact(root, why, is_saved)
+            elif root.row_length:
+                ctx.encode_input(root, partial(by_token, width=root.row_length), MIN_CHAIN_BITS)
             else:
-                ctx.keep_input_exact(root, why)
+                is_gate = first in ("Sigmoid", "Tanh") and not is_saved
+                ctx.encode_input(root, for_activation, GATE_BITS if is_gate else ACTIVATION_BITS)
         return self._replay(links)
 
     def _replay(self, links: list[_Link]) -> None:
@@ -194,14 +198,22 @@ def _ends(links: list[_Link]) -> list[Value]:
 def _can_replay(links: list[_Link]) -> bool:
     for link in links:
         for saved, view in link.saves:
-            if not saved.is_intact() or (view.value.constants and not view.value.secure()):
+            if not saved.is_intact() or (view.value.constants and not view.value.has_constants()):
                 return False
     return all(root.saved.tensor is None or root.saved.is_intact() for root in _inputs(links))
 
 
 def _is_codable(root: Input) -> bool:
     x = root.saved.restore()
-    return root.needs_gradient and x.dtype in FLOATS and is_bounded(root.source) and not is_weight(root.source)
+    if not root.needs_gradient or x.dtype not in FLOATS or is_weight(root.source):
+        return False
+    if (length := root.row_length) is None:
+        return is_bounded(root.source)
+    return (
+        length >= _MIN_ROW
+        and x.stride(-1) == 1
+        and (x.size(-1) == length or (x.is_contiguous() and root.numel % length == 0))
+    )
 
 
 def _is_from_layer(value: Value) -> bool:

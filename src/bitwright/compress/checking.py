@@ -1,5 +1,6 @@
 """Compare a model's gradients with and without compression."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -32,7 +33,9 @@ class Check:
 
     def __str__(self) -> str:
         lines = [str(self.summary), f"The gradient's cosine to the exact one is {self.cosine:.4f}."]
-        if not self.cosine >= _TRUSTED:
+        if math.isnan(self.cosine):
+            lines.append("Compression made it infinite or NaN, as a coded -inf does. Leave ops alone with exact=.")
+        elif self.cosine < _TRUSTED:
             name = max(self.error_shares, key=self.error_shares.__getitem__)
             lines.append(f"That is low. The largest part of the error is in {name!r}. Try more bits, or exact=.")
         return for_stdout("\n".join(lines))
@@ -78,26 +81,32 @@ def _gradients(model: nn.Module, loss: Callable[[], Tensor], block: AbstractCont
                 "The function must run the model, and return its loss as a tensor of one number with a gradient."
             )
         value.backward()
-        found = {name: x.grad.to_dense().cpu() for name, x in model.named_parameters() if x.grad is not None}
+        found = {name: _whole(x.grad).to_dense().cpu() for name, x in model.named_parameters() if x.grad is not None}
     if not found:
         raise ArgumentError("The loss depends on no trainable parameter of this model. Pass the model that it runs.")
     return found
+
+
+def _whole(x: Any) -> Tensor:
+    """FSDP2 keeps a part of each gradient on each rank."""
+    return x.full_tensor() if hasattr(x, "full_tensor") else x
 
 
 @contextmanager
 def _undone(model: nn.Module) -> Iterator[None]:
     """Put the gradients, the buffers and the random state back after a block."""
     grads = [(x, x.grad) for x in model.parameters()]
-    buffers = [(x, x.clone()) for x in model.buffers()]
+    buffers = [(module, name, x) for module in model.modules() for name, x in module.named_buffers(recurse=False)]
     devices = sorted({x.get_device() for x, _ in grads if x.is_cuda})
     try:
         for x, _ in grads:
             x.grad = None
+        for module, name, buffer in buffers:
+            setattr(module, name, buffer.detach().clone())
         with torch.random.fork_rng(devices):
             yield
     finally:
         for x, grad in grads:
             x.grad = grad
-        with torch.no_grad():
-            for buffer, before in buffers:
-                buffer.copy_(before)
+        for module, name, buffer in buffers:
+            setattr(module, name, buffer)

@@ -22,7 +22,9 @@ MIN_ELEMENTS = 4096  # statistics, losses and the like stay as they are
 SOFTMAX_BITS = 8
 MIN_SCORE_BITS, MIN_VALUE_BITS = 8, 4  # of attention's query and key, whose noise passes through exp, and of its value
 MIN_CHAIN_BITS = 4  # with fewer, what is computed from the codes is too biased
+MAX_CHAIN_STEPS = 64
 ACTIVATION_BITS = 5  # of an activation's input, which stands for its derivative and its result
+GATE_BITS = 8  # of the input of a lone sigmoid or tanh, which is often far wider than their slope
 SEGMENT_BITS = 8  # of a checkpointed segment's input
 MAX_IMAGE_CHANNELS = 4
 MIN_ROWS = 1024  # with fewer, the channels' scales would take a noticeable share of the memory
@@ -67,6 +69,11 @@ class Codes:
         unpack_into(out, first, codes, bounds, None if self.zeros is None else self.zeros.codes(), scheme)
         out = out[start % GROUP :] if start % GROUP else out
         return out.view(dtype) if dtype == torch.bool else out
+
+
+def flattened(x: Tensor) -> Tensor:
+    """View a dense tensor's memory as one axis."""
+    return x.as_strided((x.numel(),), (1,))
 
 
 def encode_flat(flat: Tensor, scheme: Scheme, keep: Keep, planes: int | None = None) -> Codes:
@@ -149,16 +156,6 @@ class Exact:
 
     def restore(self, dtype: torch.dtype) -> Tensor:
         return self.values()
-
-
-@dataclass(eq=False)
-class CastAgain:
-    """Autocast's copy of a frozen weight."""
-
-    weight: Saved
-
-    def restore(self, dtype: torch.dtype) -> Tensor:
-        return self.weight.restore().to(dtype)
 
 
 @dataclass(frozen=True)

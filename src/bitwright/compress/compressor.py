@@ -17,9 +17,9 @@ from .. import distributed
 from ..errors import ArgumentError, BitwrightError
 from ..torch_internals import breaks_graph, cause_in_compiler, is_exporting, never_compiled, use_expandable_segments
 from .allocation import MAX_BITS, Allocator
+from .block import BlockState, active
 from .checking import Check, compare
 from .compiled import PassOptions
-from .context import BlockState, active
 from .hooks import pack_hook_for
 from .mode import CompressionMode
 from .offload import Offloader, on_device
@@ -38,7 +38,7 @@ _process_block_count = itertools.count()  # so that a compressor which is built 
 
 
 class compress_activations:
-    """Compress the tensors that autograd saves in a `with` block. The forward is exact; the gradients are noisy.
+    """Compress the tensors that autograd saves in a `with` block. The results stay; the gradients get noise.
 
     Make one and use it for every step, since it keeps what it learns. Backward may run outside the block.
 
@@ -141,7 +141,7 @@ class compress_activations:
 
         `loss` runs the model and returns a scalar. The model, its gradients and the random state are left as they were.
         """
-        twin = copy.copy(self)  # so that this one's noise and measurements are left too
+        twin = copy.copy(self)  # so that this one's summary and measurements are left too
         return compare(model, loss, twin, twin.summary, warm_up=twin._allocator is not None)
 
     def __reduce__(self) -> tuple[Any, ...]:

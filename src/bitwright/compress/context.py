@@ -1,25 +1,21 @@
-"""The saved-tensor context, through which a rule compresses one autograd node's tensors, and the state behind it.
+"""The saved-tensor context, through which a rule compresses one autograd node's tensors.
 
 A slot is the name under which a node saves a tensor: "input" for its `_saved_input`.
 """
 
 import math
-import random
-import threading
-import weakref
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..kernels.packing import Scheme
-from ..kernels.pointwise import can_fuse
 from ..kernels.strides import dense, dense_strides, is_dense
 from ..saved_tensors import Packed, Saved
 from ..torch_internals import packed_in, saved_slots
-from .allocation import Allocator, Coded, Layer, follow
+from .allocation import Layer, follow
+from .block import BlockState
 from .codecs import (
     FLOATS,
     MIN_CHAIN_BITS,
@@ -31,114 +27,14 @@ from .codecs import (
     ShapeOnly,
     derivative_scheme,
     encode_flat,
+    flattened,
     mask_scheme,
 )
-from .fusion import compute_fused
-from .offload import Fetch, Keep
+from .offload import Fetch
 from .op_facts import op_name
-from .replay import EXACT, INPUT_ROLE, Computed, Input, Value, View
+from .replay import EXACT, INPUT_ROLE, Input, View
 from .scaling import Standardizer
 from .sharing import TensorInfo
-from .smoothness import tolerates_noise
-from .summary import ByteCounter
-from .values import Values
-
-
-class Pending(Saved):
-    """A large saved tensor. Until a rule sees it, `base` is the tensor that it is a view of, with its history."""
-
-    __slots__ = ("base",)
-    base: Tensor
-
-
-class AttentionCall(NamedTuple):
-    """What a call of attention knows, and its autograd node does not."""
-
-    random_state: Tensor | None  # of its GPU's generator, before the call
-    mask: Tensor | None  # if it is boolean
-
-    @staticmethod
-    def before(args: tuple[Any, ...], kwargs: dict[str, Any], is_functional: bool) -> "AttentionCall":
-        """`is_functional` tells `scaled_dot_product_attention` from `MultiheadAttention`, which joins two masks."""
-        query = args[0] if args else kwargs["query"]
-        mask = (args[3] if len(args) > 3 else kwargs.get("attn_mask")) if is_functional else None
-        state = None
-        if query.is_cuda and not torch.cuda.is_current_stream_capturing():
-            state = torch.cuda.default_generators[query.get_device()].get_state()
-        return AttentionCall(state, mask if mask is not None and mask.dtype == torch.bool else None)
-
-
-@dataclass(eq=False)
-class BlockState:
-    """The settings and state of one `with compress_activations()` block."""
-
-    bits: float | None
-    exact: Collection[str]
-    allocator: Allocator | None
-    keep: Keep
-    offloads: bool
-    seeds: random.Random
-    encodes_segments: bool  # the inputs of checkpointed ones
-    pending: list[weakref.ref[Pending]] = field(default_factory=list)
-    counter: ByteCounter = field(default_factory=ByteCounter)
-    values: Values = field(default_factory=Values)
-    adaptive_codes: "weakref.WeakKeyDictionary[Codes, Coded]" = field(default_factory=weakref.WeakKeyDictionary)
-    attention_call: AttentionCall | None = None  # while its rules run
-    postponed: Callable[["SavedContext | None"], None] | None = None
-
-    @property
-    def caches(self) -> bool:
-        """Whether backward may hold on to what it restored. A step that measures noise restores it several times."""
-        return self.allocator is None or self.allocator.measurement() is None
-
-    def take_pending(self) -> list[Pending]:
-        found = [each for reference in self.pending if (each := reference()) is not None]
-        self.pending.clear()
-        for each in found:
-            del each.base
-        return found
-
-    def is_free(self, value: Value) -> bool:
-        """Return whether a value can be computed again from what is kept anyway."""
-        if not all(map(Input.is_kept, value.inputs)) or (value.info.is_exact and isinstance(value, Computed)):
-            return False
-        return (tolerates_noise(value) or all(each.bits == EXACT for each in value.inputs)) and value.secure()
-
-    def replay(self, op: str, saved: Saved, view: View, is_own_copy: bool = False) -> None:
-        """Keep nothing of a tensor, and let backward compute it from its chain's inputs."""
-        value, x = view.value, saved.tensor
-        assert x is not None
-        before = x.nbytes if is_own_copy or not value.info.is_counted else 0
-        if isinstance(value, Input) and value.line is not None:  # the op that kept it saves this very tensor
-            self.counter.add(*value.line, 0, before, 0)
-            value.line = None
-        else:
-            self.counter.add(op, "computed again", 1, before, 0)
-        value.info.is_counted = True
-        value.readers += self.caches
-        if isinstance(value, Computed) and can_fuse(x):
-            value.fuse = compute_fused
-        saved.replace(view, None)
-
-    def resume(self, following: "SavedContext | None") -> None:
-        """Make the postponed decision, if there is one, now that the following node is known."""
-        postponed, self.postponed = self.postponed, None
-        if postponed is not None:
-            postponed(following)
-
-
-class _ActiveBlocks(threading.local):
-    """The blocks that a thread is in, innermost last. Hooks and compiled graphs outlive a block, so they look here."""
-
-    def __init__(self) -> None:
-        self.blocks: list[BlockState] = []
-        self._spare_seeds = random.Random(0)  # autograd's threads inherit the hooks, but no block
-
-    def seeds(self) -> random.Random:
-        return self.blocks[-1].seeds if self.blocks else self._spare_seeds
-
-
-active = _ActiveBlocks()
 
 
 class SavedContext:
@@ -303,7 +199,10 @@ class SavedContext:
         root.keep(form.bits, form, dense_strides(x))
         self._count_input(root, self._kind(form))
 
-    def keep_input_exact(self, root: Input, why: str) -> None:
+    def keep_input_exact(self, root: Input, why: str, is_saved: bool) -> None:
+        """Unless autograd saved it too, the caller may write to it, so it is copied."""
+        if not is_saved:
+            root.saved, root.info = Saved(root.saved.restore().clone()), TensorInfo()
         x = root.saved.restore()
         if self.block.offloads and x.is_cuda and is_dense(x):
             root.keep(EXACT, self._offloaded(x, root.info), x.stride())
@@ -318,11 +217,17 @@ class SavedContext:
         if root.is_kept():
             return root.bits == EXACT
         linear, x = root.projection, root.saved.tensor
-        if linear is None or x is None or x.dtype != linear.dtype or not root.saved.is_intact() or not linear.secure():
+        if (
+            linear is None
+            or x is None
+            or x.dtype != linear.dtype
+            or not root.saved.is_intact()
+            or not linear.has_constants()
+        ):
             return False
         root.keep(EXACT, View(linear, x.shape, x.stride(), x.storage_offset()))
         if not linear.is_counted:
-            self.added, linear.is_counted = self.added + _nbytes(linear.constants[0].restore()), True
+            self.added, linear.is_counted = self.added + linear.copy_operands().nbytes, True
             self._count_input(root, "the Linear's input")
         return True
 
@@ -351,7 +256,7 @@ class SavedContext:
             self._encode_with(slot, mask_scheme(0.0, math.nan, 1.0, 0.0, x.device), "mask", "bits")
             return
         if not info.is_exact:
-            self.block.counter.explain(self.name, self.why if x.dtype in FLOATS else f"it is {x.dtype}")
+            self.block.counter.explain(self.name, f"it is {x.dtype}" if x.dtype == torch.float64 else self.why)
         if self.block.offloads and x.is_cuda and is_dense(x):
             self._replace(slot, self._offloaded(x, info), "exact", x.stride())
         else:
@@ -360,7 +265,7 @@ class SavedContext:
             info.is_exact = True
 
     def _offloaded(self, x: Tensor, info: TensorInfo) -> Exact:
-        return info.form("exact") or info.keep("exact", Exact(self._keep(_flat(x))))
+        return info.form("exact") or info.keep("exact", Exact(self._keep(flattened(x))))
 
     def _codes(
         self, x: Tensor, info: TensorInfo, standardize: Standardizer | None, min_bits: int, floor: int | None, role: str
@@ -372,7 +277,7 @@ class SavedContext:
             if standardize is not None:
                 scheme = standardize(x, scheme)
             if allocator is None or floor is None:
-                form = encode_flat(_flat(x), scheme, self._keep)
+                form = encode_flat(flattened(x), scheme, self._keep)
             else:
                 form, coded = allocator.encode(self.name, x, scheme, self._keep, bits, floor, layer)
                 block.adaptive_codes[form] = coded
@@ -388,7 +293,7 @@ class SavedContext:
 
     def _encode_with(self, slot: str, scheme: Scheme, kind: str, role: str | None = None) -> None:
         x, info = self._held(slot), self._info(slot)
-        form = (role and info.form(role)) or encode_flat(_flat(dense(x)), scheme, self._keep)
+        form = (role and info.form(role)) or encode_flat(flattened(dense(x)), scheme, self._keep)
         self._replace(slot, info.keep(role, form) if role else form, kind, dense_strides(x))
 
     def _count(self, slot: str, kind: str, after: int) -> None:
@@ -421,10 +326,6 @@ class SavedContext:
 
     def _seed(self) -> int:
         return self.block.seeds.getrandbits(31)
-
-
-def _flat(x: Tensor) -> Tensor:
-    return x.as_strided((x.numel(),), (1,))
 
 
 def _scale_bytes(scheme: Scheme) -> int:

@@ -10,7 +10,7 @@ from ..kernels.pointwise import MAX_NORM_WIDTH, Kind, Operand, Step, fused_into
 from ..saved_tensors import Saved
 from .calls import callee_of
 from .codecs import FLOATS
-from .replay import Computed, Memo, Value, View
+from .replay import Computed, Memo, Value, View, drop
 
 _BINARY = {"add", "sub", "rsub", "mul", "div"}
 _UNARY = {"neg", "square", "exp", "erf", "sigmoid", "tanh", "silu", "gelu"}
@@ -105,10 +105,12 @@ def _formula(value: Computed) -> tuple[str, tuple[Any, ...]] | None:
     args, kwargs = value.args, value.kwargs or {}
     if function is None:
         return "copy", args
-    name = callee_of(function).name.rpartition(".")[2].strip("_")
+    if function is drop:
+        return "drop", args
+    name = callee_of(function).name.strip("_")
     if name == "layer_norm" and function is torch.nn.functional.layer_norm and len(args) == 2:
         weight, bias = kwargs["weight"] or 1, kwargs["bias"] or 0
-        is_last_axis = args[1] in (value.shape[-1:], [value.shape[-1]]) and value.shape[-1] <= MAX_NORM_WIDTH
+        is_last_axis = args[1] == value.shape[-1:] and value.shape[-1] <= MAX_NORM_WIDTH
         return (name, (args[0], weight, bias, kwargs["eps"])) if is_last_axis else None
     if name == "gelu" and kwargs.keys() == {"approximate"}:
         return "gelu_tanh" if kwargs["approximate"] == "tanh" else name, args
@@ -116,4 +118,4 @@ def _formula(value: Computed) -> tuple[str, tuple[Any, ...]] | None:
         return None
     if name == "pow" and len(args) == 2 and type(args[1]) in (int, float) and args[1] in _POWERS:
         return _POWERS[args[1]], args[:1]
-    return (name, args) if name in (_UNARY, _BINARY, {"drop"})[min(len(args), 3) - 1] else None
+    return (name, args) if name in {1: _UNARY, 2: _BINARY}.get(len(args), ()) else None

@@ -12,10 +12,11 @@ from ..errors import PlanError
 from ..saved_tensors import Packer, Saved
 from ..torch_internals import never_compiled, saver, unintercepted, view_base
 from ..torch_internals.aot import Partition, RewritingHook
+from .block import BlockState, Pending, active
 from .calls import is_large
 from .codecs import SEGMENT_BITS
 from .compiled import PassOptions, rewrite
-from .context import BlockState, Pending, SavedContext, active
+from .context import SavedContext
 from .op_facts import op_name
 from .scaling import by_token
 

@@ -34,10 +34,17 @@ def is_layer_output(node: Any) -> bool:
 
 def is_bounded(node: Any) -> bool:
     """Return whether no mask or logarithm made it. Those can span too wide a range for codes."""
-    traits = node_traits(found := _producer(node, _SCALES))
-    if traits & Trait.LINEAR and None in (sources := [each for each, _ in found.next_functions]):
-        return not _is_scores(_producer(next(filter(None, sources), None), _SCALES))  # to which a mask is added
-    return not traits & Trait.UNBOUNDED
+    queue = [node]
+    for each in queue:
+        traits = node_traits(each)
+        if traits & Trait.UNBOUNDED:
+            return False
+        if traits & (_SCALES | Trait.LINEAR) and len(queue) < _MAX_NODES:
+            sources = [source for source, _ in each.next_functions]
+            if None in sources and not traits & _SCALES:
+                return False  # what was added has no gradient, as a mask has none
+            queue += filter(None, sources)
+    return True
 
 
 def upstream_softmax(node: Any) -> Any:

@@ -6,22 +6,21 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ..kernels.softmax import row_logsumexp, softmax_gradient_into
 from ..saved_tensors import Saved
-from ..torch_internals import has_tensor_hooks, in_function_transform, packed_in, version, view_base
+from ..torch_internals import has_storage, has_tensor_hooks, packed_in, version, view_base
+from .block import BlockState
 from .calls import Call, is_activation
 from .codecs import FLOATS
-from .context import BlockState
 from .replay import Input, Projection, View
 
-_MIN_CLASSES = 4096  # with fewer, and no Linear to run again, torch's own is as good
 _ALIGNMENT = 8
-_DEFAULTS = {"weight": None, "size_average": None, "reduce": None, "label_smoothing": 0.0}
 
 
 def cross_entropy(block: BlockState, call: Call) -> Tensor | None:
-    """Run a call of `F.cross_entropy`. Return None unless it has rows of many classes, and one label for each."""
+    """Run a call of `F.cross_entropy`. Return None unless a wide Linear made its rows, and each has one label."""
     if "loss" in block.exact or call.function is not F.cross_entropy or len(call.args) != 2:
         return None
     (logits, labels), options = call.args, call.kwargs
@@ -30,17 +29,14 @@ def cross_entropy(block: BlockState, call: Call) -> Tensor | None:
     if type(labels) is not Tensor or (labels.dtype, labels.shape) != (torch.int64, logits.shape[:1]):
         return None
     reduction, ignored = options.get("reduction", "mean"), options.get("ignore_index", -100)
-    is_plain = all(
-        options.get(name, default) is default or (default == 0 == options[name]) for name, default in _DEFAULTS.items()
-    )
-    if (
-        not is_plain
-        or reduction not in ("none", "mean", "sum")
-        or logits.dtype not in FLOATS
-        or in_function_transform()
-    ):
+    is_plain = all(options.get(name) is None for name in ("weight", "size_average", "reduce"))
+    if not is_plain or options.get("label_smoothing") or reduction not in ("none", "mean", "sum"):
         return None
-    if logits.shape[1] < _MIN_CLASSES and not _is_projected(block, logits):
+    if (
+        logits.dtype not in FLOATS
+        or not _is_projected(block, logits)
+        or forward_ad.unpack_dual(logits).tangent is not None
+    ):
         return None
     losses = CrossEntropy.apply(logits, _half_logits(block, logits), labels, ignored)
     if reduction != "none":
@@ -49,7 +45,10 @@ def cross_entropy(block: BlockState, call: Call) -> Tensor | None:
 
 
 def _is_projected(block: BlockState, logits: Tensor) -> bool:
-    return all(root.projection is not None for root in block.values.view(logits).value.inputs)
+    return all(
+        root.projection is not None and root.projection.has_constants()
+        for root in block.values.view(logits).value.inputs
+    )
 
 
 def _half_logits(block: BlockState, logits: Tensor) -> Tensor | None:
@@ -82,10 +81,11 @@ class CrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         skips_copy, saved = ctx.copy is not None and ctx.copy() is None, packed_in(ctx, "tensors")
         is_float = ctx.copy is not None and not skips_copy
-        own = None if is_float or torch.is_grad_enabled() or not saved else _own_logits(saved[0], ctx.classes)
+        needs_ops = torch.is_grad_enabled() or not has_storage(grad)  # a second derivative, or a batch of gradients
+        own = None if is_float or needs_ops or not saved else _own_logits(saved[0], ctx.classes)
         x, totals, labels = ctx.saved_tensors if own is None else (own, saved[1].restore(), saved[2].restore())
         grad, dtype = grad.where(labels != ctx.ignored, 0.0), torch.float32 if is_float else x.dtype
-        if torch.is_grad_enabled():  # for a second derivative
+        if needs_ops:
             hits = torch.arange(ctx.classes, device=x.device) == labels[:, None]
             out = ((x.float().softmax(1) - hits.float()) * grad[:, None]).to(dtype)
         else:

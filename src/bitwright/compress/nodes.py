@@ -8,12 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..graph.inputs import tensors_in
 from ..saved_tensors import Saved
 from ..torch_internals import next_node_number, node_number, saved_slots, view_base
+from .block import BlockState, Pending
 from .calls import Call
 from .codecs import MIN_CHAIN_BITS
-from .context import BlockState, SavedContext, saved_by
+from .context import SavedContext, saved_by
 from .op_facts import Trait, node_traits, op_name
+from .recording import record_inner
 from .rules import FAMILIES, Rule
 
 _HAVE_SIDE_EFFECTS = ("SyncBatchNorm", "CrossEntropy", "CopySlices")  # so they cannot run again, to be measured
@@ -23,6 +26,23 @@ class NodeRules:
     def __init__(self, block: BlockState, rules: Mapping[str, Rule]) -> None:
         self.block, self.rules = block, rules
         self.first_new = next_node_number()  # no earlier node has saved a pending tensor
+
+    def run(self, call: Call, result: Any = None) -> Any:
+        """Run a call, unless its result is given, and apply the rules to what it saved."""
+        if result is None:
+            result = call.function(*call.args, **call.kwargs)
+        if not self.block.pending:
+            return result
+        if call.traits & Trait.DROPOUT and op_name(result.grad_fn) == "NativeDropout":  # which saves only a mask
+            SavedContext.without_node(self.block, "NativeDropout", self.block.take_pending()).finish()
+        else:
+            self.apply(self.take_saved(call), [result] if isinstance(result, Tensor) else tensors_in(result), call)
+        return result
+
+    def take_saved(self, call: Call) -> list[Pending]:
+        if self.block.bits is not None:
+            record_inner(self.block.values, call, self.block.pending)
+        return self.block.take_pending()
 
     def apply(
         self, pending: Sequence[Saved], tensors: list[Tensor], call: Call | None, is_chained: bool = False
@@ -43,6 +63,8 @@ class NodeRules:
                 ctx.why = "bits=None keeps to what is lossless"
             elif rule is None and kind in FAMILIES:
                 ctx.why = f'exact= names "{FAMILIES[kind]}"'
+            elif rule is None and call is not None and not is_chained and node_traits(node) & Trait.POINTWISE:
+                ctx.why = f"{call.name} runs it where no chain can follow"
             waits = is_chained and not (
                 node_traits(ctx.node) & (Trait.KINKED | Trait.ROW_NORM) or ctx.call == "dropout"
             )

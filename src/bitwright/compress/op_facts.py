@@ -32,6 +32,7 @@ class Trait:
     SHAPE_ONLY = 1 << 17  # its backward needs only the shape of its input
 
     MULTIPLIES = 1 << 18
+    PERIODIC = 1 << 20  # its derivative changes as fast far from 0, where an input's codes are coarse
     ON_WEIGHTS = 1 << 19  # parametrizations compute weights with it
 
     LAYER = WEIGHTED | SMOOTH | KINKED | ROW_NORM | BATCH_NORM
@@ -63,7 +64,7 @@ _NAMES = {
     ),
     Trait.POINTWISE: (
         "tanh sigmoid expit erf erfc ndtr exp exp2 expm1 pow rpow square sqrt rsqrt reciprocal rdiv rtruediv abs sign "
-        "softplus softsign logsigmoid elu selu celu sin cos atan asinh sinh cosh clamp clip clamp_min clamp_max "
+        "softplus softsign logsigmoid elu selu celu atan asinh sinh cosh clamp clip clamp_min clamp_max "
         "maximum minimum gt ge lt le prelu"
     ),
     Trait.POINTWISE | Trait.UNBOUNDED: "log log1p log2 log10 where masked_fill",
@@ -76,6 +77,7 @@ _NAMES = {
         "batch_norm native_batch_norm cudnn_batch_norm miopen_batch_norm native_batch_norm_legit_functional"
     ),
     Trait.STATISTIC: "var std var_mean std_mean norm vector_norm linalg_vector_norm linalg_norm",
+    Trait.POINTWISE | Trait.PERIODIC: "sin cos",
     Trait.MULTIPLIES: "mul rmul multiply",
     Trait.ON_WEIGHTS: "cat mv dot vdot sqrt rsqrt weight_norm_interface straight_through",
     Trait.REDUCES: "sum mean",
@@ -84,7 +86,7 @@ _NAMES = {
     Trait.CASTS: "to type type_as float half bfloat16",
     Trait.DROPOUT: "dropout native_dropout",
     Trait.SOFTMAX: "softmax safe_softmax",
-    Trait.UNBOUNDED: "log_softmax index_put",
+    Trait.UNBOUNDED: "log_softmax index_put copy_slices fill",
     Trait.SHAPE_ONLY: " ".join(SHAPE_ONLY_OPS),
 }
 

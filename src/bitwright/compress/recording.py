@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from ..kernels.strides import is_dense
 from ..torch_internals import saved_value, version, view_base
+from .block import Pending
 from .calls import Call, is_activation, is_large
 from .codecs import FLOATS
-from .context import Pending, saved_by
+from .context import saved_by
 from .op_facts import MIN_WIDENING, Trait, node_traits, op_name
-from .replay import Computed, Constant, Input, Projection, View
+from .replay import Computed, Constant, Input, Projection, View, drop
 from .values import Values, fills_storage
 
 _SAFE = Trait.LINEAR | Trait.SMOOTH | Trait.KINKED
@@ -37,21 +38,24 @@ def value_of(values: Values, call: Call, result: Tensor, overwritten: View | Non
     if traits & Trait.CASTS:
         if result.device != x.device or result.shape != x.shape:
             return None
-        if result.dtype is torch.float32 is not x.dtype and x.is_contiguous():
+        if result.dtype is torch.float32 and x.dtype is not torch.float32 and x.is_contiguous():
             values.of(result).upcast_from = x, version(x)
         return cast_of(values.view(x), result)
     if traits & Trait.COPIES and result.untyped_storage() is x.untyped_storage():
         return None
     repeats = bool(traits & Trait.COPIES) and (0 in x.stride() or x.numel() < result.numel())
     is_coded = bool(node_traits(result.grad_fn) & Trait.ROW_NORM)  # by the norm's own rule
-    args = (
-        values.view(x, starts=repeats or is_coded),
-        *[Constant(each) if isinstance(each, Tensor) else each for each in call.args[1:]],
-    )
-    kwargs = {name: Constant(each) if isinstance(each, Tensor) else each for name, each in call.kwargs.items()}
+    args = (values.view(x, starts=repeats or is_coded), *map(_fixed, call.args[1:]))
+    kwargs = {name: _fixed(each) for name, each in call.kwargs.items()}
     value = Computed(result, call.function, args, kwargs)
     value.repeats = repeats
     return value
+
+
+def _fixed(argument: Any) -> Any:
+    return (
+        Constant(argument) if isinstance(argument, Tensor) else tuple(argument) if type(argument) is list else argument
+    )
 
 
 def _pointwise(values: Values, call: Call, result: Tensor, overwritten: View | None, saves: bool) -> Computed | None:
@@ -75,7 +79,9 @@ def _pointwise(values: Values, call: Call, result: Tensor, overwritten: View | N
     for position in large:
         given[position] = overwritten if in_place and given[position] is x else values.view(given[position])
     for position in small:
-        given[position] = Constant(given[position])
+        each = given[position]  # autograd does not save a term, so the caller is free to change it
+        is_term = traits & Trait.LINEAR and not traits & Trait.MULTIPLIES and not (each.is_leaf and each.requires_grad)
+        given[position] = Constant(each.detach().clone() if is_term else each)
     is_scaling = traits & Trait.DIVIDES and large == [0] and not call.kwargs
     kwargs = None
     if call.kwargs:
@@ -113,14 +119,10 @@ def _dropout(node: Any, source: View, result: Tensor) -> Computed | None:
         return None
     saved = saved_by(node)
     if op_name(node) == "NativeDropout" and "result1" in saved and (p := saved_value(node, "p")) < 1:
-        return Computed(result, _drop, (source, saved["result1"], 1 / (1 - p)))
+        return Computed(result, drop, (source, saved["result1"], 1 / (1 - p)))
     if op_name(node) == "Mul" and "other" in saved:
         return Computed(result, torch.mul, (source, saved["other"]))
     return None
-
-
-def _drop(x: Tensor, mask: Tensor, scale: float) -> Tensor:
-    return (x * mask).mul_(scale)
 
 
 def record_inner(values: Values, call: Call, pending: Iterable["weakref.ref[Pending]"]) -> None:

@@ -11,10 +11,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..kernels.strides import dense_strides
 from ..saved_tensors import Packed, Saved
+from ..torch_internals import view_base
 from .sharing import TensorInfo
 
 EXACT = 32  # in place of a bit width
@@ -47,9 +48,9 @@ class Value:
                 memo[self] = x
         return x
 
-    def secure(self) -> bool:
-        """Return whether its small operands are still there, and see that they stay so."""
-        return all(map(Constant.secure, self.constants))
+    def has_constants(self) -> bool:
+        """Return whether its small operands are still as they were."""
+        return all(map(Constant.is_there, self.constants))
 
     def compute(self, memo: Memo) -> Tensor:
         raise NotImplementedError
@@ -60,6 +61,7 @@ class Input(Value):
 
     is_wanted = False  # an op has saved something that is computed from it
     bits: float | None = None
+    row_length: int | None = None  # if a norm reads it; 0 if its rows are no runs in memory
     line: tuple[str, str] | None = None  # of the summary, in which its form is counted
     projection: "Projection | None" = None  # the wide Linear that filled its memory
 
@@ -123,21 +125,30 @@ class View(NamedTuple):
 
 
 class Constant(Saved):
-    """A small operand."""
+    """A small operand, or a weight."""
 
-    __slots__ = ("is_buffer",)
+    __slots__ = ()
 
-    def __init__(self, x: Tensor) -> None:
-        super().__init__(x)
-        self.is_buffer = not (x.requires_grad or type(x) is nn.Parameter)
-
-    def secure(self) -> bool:
+    def is_there(self) -> bool:
         # FSDP frees a parameter's memory after its module's forward, and fills it again only for that one's backward.
-        if self.tensor is None or not self.is_intact() or not self.tensor.untyped_storage().nbytes():
-            return False
-        if self.is_buffer:  # which may change at any time
-            self.tensor, self.version, self.is_buffer = self.tensor.clone(), 0, False
-        return True
+        return self.tensor is not None and self.is_intact() and self.tensor.untyped_storage().nbytes() > 0
+
+    def restore(self) -> Tensor:
+        if self.tensor is None or not self.is_intact():
+            raise RuntimeError(
+                "A weight that compress_activations reads again in backward has been modified by an inplace operation. "
+                "Change it after backward, or run its layer in a block with bits=None."
+            )
+        return self.tensor
+
+
+class CastAgain(NamedTuple):
+    """The form of autocast's copy of a frozen weight."""
+
+    weight: Constant
+
+    def restore(self, dtype: torch.dtype) -> Tensor:
+        return self.weight.restore().to(dtype)
 
 
 class Computed(Value):
@@ -220,7 +231,15 @@ class Projection(Value):
         self.constants = (
             (Constant(x), Constant(weight)) if bias is None else (Constant(x), Constant(weight), Constant(bias))
         )
-        self.constants[1].is_buffer = False  # autograd relies on a frozen weight's staying as it is too
+        self._is_parameter = type(view_base(weight)) is not Tensor
+
+    def copy_operands(self) -> Tensor:
+        """Copy what the caller may change before backward, unknown to autograd. Return the input."""
+        x, weight, *bias = self.constants
+        x = Constant(x.restore().to(self.dtype, copy=True))
+        weight = weight if self._is_parameter else Constant(weight.restore().to(self.dtype))  # as autograd holds it
+        self.constants = (x, weight, *bias)
+        return x.restore()
 
     def compute(self, memo: Memo, padding: int = 0) -> Tensor:
         """With `padding`, each row gets that many more elements."""
@@ -229,3 +248,8 @@ class Projection(Value):
             weights = [torch.cat([each, each.new_zeros(padding, *each.shape[1:])]) for each in weights]
         with torch.autocast(x.device.type, enabled=False):
             return torch.nn.functional.linear(x, *weights).contiguous()
+
+
+def drop(x: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """Dropout, with its mask given."""
+    return (x * mask).mul_(scale)

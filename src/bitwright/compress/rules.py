@@ -30,12 +30,12 @@ from .context import SavedContext, saved_by
 from .lineage import is_layer_output, is_weight, upstream_softmax
 from .op_facts import ATTENTION_CALLS, SHAPE_ONLY_OPS, node_name
 from .replay import INPUT_ROLE
-from .scaling import by_channel, by_feature, by_token, given
+from .scaling import by_channel, by_token, for_linear, given
 
 Rule = Callable[[SavedContext], None]
 
 _UNBOUNDED = math.nan
-_MIN_WIDENING = 3  # output channels per input channel, for a 1x1 convolution to be run again
+_MIN_CONVOLUTION_WIDENING = 3  # output channels per input channel, for a 1x1 convolution to be run again
 _GEOMETRY = ("stride", "padding", "dilation", "transposed", "output_padding", "groups")
 _IMAGE = "it reads the network's input, which the caller holds anyway"
 _STATISTICS = "it has one number for each row of a norm"
@@ -51,7 +51,7 @@ def _convolution(ctx: SavedContext, names: tuple[str, str] = ("input", "weight")
         outputs, inputs = weight.shape[:2]
         # An image stays exact. The caller holds it anyway, and the first layer's gradient is often the largest.
         is_image = ctx.input_node(0) is None and x.shape[1] <= MAX_IMAGE_CHANNELS
-        widens = weight.numel() == outputs * inputs and outputs >= _MIN_WIDENING * inputs
+        widens = weight.numel() == outputs * inputs and outputs >= _MIN_CONVOLUTION_WIDENING * inputs
         if is_image:
             ctx.why = _IMAGE
         elif ctx.replay_if_free(names[0]):
@@ -110,7 +110,7 @@ def _matmul(left: str, right: str, first: int, ctx: SavedContext) -> None:
             and _is_data(source, sources[1], slot == left)
             and (bits or not ctx.replay_if_free(slot))
         ):
-            ctx.encode(slot, by_feature if ctx.name in ("Mm", "Addmm") else None, bits)
+            ctx.encode(slot, for_linear if ctx.name in ("Mm", "Addmm") else None, bits)
 
 
 def _is_data(source: Any, right: Any, is_left: bool) -> bool:
@@ -120,7 +120,7 @@ def _is_data(source: Any, right: Any, is_left: bool) -> bool:
 def linear_input(ctx: SavedContext, source: Any) -> None:
     """Do as `_matmul` does, for a Linear whose weight is a parameter. `source` is its input's `grad_fn`."""
     if source is None or not (is_weight(source) or upstream_softmax(source)):
-        ctx.encode("0", by_feature)
+        ctx.encode("0", for_linear)
     ctx.finish(_NO_DATA)
 
 
@@ -170,7 +170,7 @@ def _row_norm(ctx: SavedContext) -> None:
     def standardize(x: Tensor, scheme: Scheme) -> Scheme:
         inner = x.numel() // centres.numel()
         if inner == x.shape[-1]:
-            return by_token(x, scheme, (centres, factors) if x.is_contiguous() else None)
+            return by_token(x, scheme, rows=(centres, factors) if x.is_contiguous() else None)
         return given(centres, factors, inner, scheme) if x.is_contiguous() else scheme
 
     ctx.why = _STATISTICS
@@ -222,7 +222,7 @@ def _from_projection(slot: str, ctx: SavedContext) -> None:
         return
     view = ctx.block.values.view(x)
     ctx.why = "no Linear in this block widened a tensor to give the loss's logits"
-    if view.value.secure() and all(map(ctx.keep_projected, view.value.inputs)):
+    if view.value.has_constants() and all(map(ctx.keep_projected, view.value.inputs)):
         ctx.replay(slot, view)
         ctx.why = "it has one number for each row of a loss"
 

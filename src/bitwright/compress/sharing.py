@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ..kernels.strides import is_dense
-from ..torch_internals import version
+from ..torch_internals import has_storage, version
 
 
 class TensorInfo:
@@ -68,10 +68,9 @@ class Memories:
     def info(self, x: Tensor) -> TensorInfo:
         return self.of(x).info(x)
 
-    def forget(self, x: Tensor) -> None:
-        """Drop how a tensor was computed, since it may be written to without a change in its version."""
-        memory = self.of(x)
-        memory.computed = memory.projection = memory.upcast_from = None
+    def find(self, x: Tensor) -> Memory | None:
+        """Return the entry of any tensor's memory, of whatever version, if there is one."""
+        return self._table.get(id(x.untyped_storage())) if type(x) is Tensor and has_storage(x) else None
 
     def computed(self) -> set[Any]:
         """Return the chains' values that are still in memory."""

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ..torch_internals import outside_tracing
-from .op_facts import Trait, has_trait
+from .calls import callee_of
+from .op_facts import Trait
 from .replay import Computed, Value, View
 
 _CONSTANTS = (int, float, str, type(None))
@@ -44,12 +45,12 @@ def tolerates_noise(value: Value) -> bool:
         if value.is_safe_op and all(map(tolerates_noise, value.operands)):
             value.is_safe = True
         elif (found := curve_of(value)) is not None:
-            value.is_safe = is_gentle(found[0]) and tolerates_noise(found[1].value)
+            value.is_safe = is_gentle(found[0]) and tolerates_noise(found[1])
     return value.is_safe
 
 
-def curve_of(value: Value) -> tuple[Curve, View] | None:
-    """Return the value as a function of one earlier tensor, going back as far as it can, and that tensor."""
+def curve_of(value: Value) -> tuple[Curve, Value, Hashable] | None:
+    """Return the value as a function of one earlier one, going back as far as it can; that one; and how it is seen."""
     if not isinstance(value, Computed):
         return None
     if value.curve is ...:
@@ -57,15 +58,15 @@ def curve_of(value: Value) -> tuple[Curve, View] | None:
     return value.curve
 
 
-def _curve_of(value: Computed) -> tuple[Curve, View] | None:
-    if value.function is not None and not has_trait(value.function.__name__, Trait.POINTWISE):
+def _curve_of(value: Computed) -> tuple[Curve, Value, Hashable] | None:
+    traits = Trait.POINTWISE if value.function is None else callee_of(value.function).traits
+    if not traits & Trait.POINTWISE or traits & Trait.PERIODIC:
         return None
-    starts, given = set[View](), list[Any]()
-    kwargs = value.kwargs or {}
+    starts, given, kwargs = set[tuple[Value, Hashable]](), list[Any](), value.kwargs or {}
     for each in (*value.args, *kwargs.values()):
         if type(each) is View:
-            curve, start = (_is_whole(each) and curve_of(each.value)) or (..., each)
-            starts.add(start)
+            curve, start, seen = curve_of(each.value) or (..., each.value, None)
+            starts.add((start, seen if curve is not ... and _is_whole(each) else (seen, each[1:])))
             given.append(curve)
         elif isinstance(each, _CONSTANTS):
             given.append(each)
@@ -73,7 +74,7 @@ def _curve_of(value: Computed) -> tuple[Curve, View] | None:
             return None
     count = len(value.args)
     curve = Curve(value.function, tuple(given[:count]), tuple(zip(kwargs, given[count:], strict=True)))
-    return (curve, starts.pop()) if len(starts) == 1 else None
+    return (curve, *starts.pop()) if len(starts) == 1 else None
 
 
 def _is_whole(view: View) -> bool:
@@ -89,14 +90,11 @@ def is_gentle(curve: Curve) -> bool:
     with outside_tracing(), torch.enable_grad(), plain:
         x = (torch.arange(-_FAR, _FAR, _STEP, dtype=torch.float64, device="cpu") + _STEP / 3).requires_grad_()
         y = curve(x)
-        if not y.requires_grad:  # a comparison, whose mask is kept exact
-            return True
-        slopes, x = torch.autograd.grad(y.sum(), x)[0], x.detach()
+        if not y.requires_grad:  # a comparison
+            return False
+        slopes, x, y = torch.autograd.grad(y.sum(), x)[0], x.detach(), y.detach()
         near = slopes[x.abs() < _NEAR]
-        is_bounded = y.isfinite().all() and (slopes.abs() <= _MAX_SLOPE * (1 + x.abs()) ** 2 * _scale(near)).all()
-        return bool(is_bounded and near.diff().square().sum() <= _MAX_CHANGE * near.square().sum())
-
-
-def _scale(slopes: Tensor) -> Tensor:
-    """Return a typical slope, so that a constant factor changes nothing."""
-    return slopes.abs().mean()
+        limits = _MAX_SLOPE * (1 + x.abs()) ** 2 * near.abs().mean()  # so that a constant factor changes nothing
+        is_bounded = y.isfinite().all() and (slopes.abs() <= limits).all()
+        has_no_jump = (y.diff().abs() <= 2 * _STEP * slopes.abs().max()).all()
+        return bool(is_bounded and has_no_jump and near.diff().square().sum() <= _MAX_CHANGE * near.square().sum())

@@ -5,10 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from ..kernels.strides import is_dense
+from .codecs import MAX_CHAIN_STEPS
 from .replay import Computed, Input, View
 from .sharing import Memories
 
-_MAX_STEPS = 64
 _ROLE = "value"
 
 
@@ -39,10 +39,22 @@ class Values(Memories):
             root.needs_gradient, root.projection = root.needs_gradient or x.requires_grad, memory.projection
         return View(root, x.shape, strides if is_dense(own) else None)
 
+    def forget(self, x: Tensor) -> None:
+        """Trust nothing that was noted of x's memory, since it may be written to without a change in its version."""
+        if (memory := self.find(x)) is not None:
+            memory.computed = memory.projection = memory.upcast_from = None
+            for info in memory.infos.values():
+                if (root := info.form(_ROLE)) is not None and root.bits is None:
+                    root.saved.version = -1
+
     def record(self, x: Tensor, value: Computed) -> None:
         """Note how x was computed, unless that would hold more memory than x takes, as in a residual sum."""
         inputs = value.inputs
-        if value.steps <= _MAX_STEPS and (len(inputs) == 1 or all(map(Input.is_needed, inputs))) and fills_storage(x):
+        if (
+            value.steps <= MAX_CHAIN_STEPS
+            and (len(inputs) == 1 or all(map(Input.is_needed, inputs)))
+            and fills_storage(x)
+        ):
             memory = self.of(x)
             memory.computed = value
             value.info = memory.infos.setdefault((0, x.numel(), value.dtype), value.info)

@@ -110,6 +110,7 @@ __all__ = [
     "fused_attention",
     "has_global_hooks",
     "has_hooks",
+    "has_storage",
     "has_tensor_hooks",
     "has_torch_modes",
     "hooks_of",
@@ -160,6 +161,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 convolution_backward = torch.ops.aten.convolution_backward.default
 is_jit_tracing: Callable[[], bool] = find("torch._C:_is_tracing") or torch.jit.is_tracing  # type: ignore[attr-defined]
 in_function_transform: Callable[[], bool] = find("torch._C:_are_functorch_transforms_active") or bool
+# False for a sparse tensor, and for one of `vmap`'s.
+has_storage: Callable[[Tensor], bool] = find("torch._C:_has_storage") or (lambda x: x.layout == torch.strided)
 _without_dispatch_modes = needed(
     "torch.utils._python_dispatch:_disable_current_modes", "Computing on real tensors while a model is traced"
 )

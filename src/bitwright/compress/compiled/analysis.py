@@ -15,6 +15,7 @@ from torch.fx import Node
 from ...graph.ops import ATEN_RESHAPES
 from ...kernels.packing import GROUP
 from ..codecs import (
+    ACTIVATION_BITS,
     FLOATS,
     MAX_IMAGE_CHANNELS,
     MIN_CHAIN_BITS,
@@ -231,7 +232,7 @@ def choose_cuts(graphs: Graphs, bits: int | None, exact: Collection[str]) -> lis
                 cut.paths.append((user, path or [x]))
     chains = []
     if bits and set(exact) <= {"attention", "loss"}:  # a chain's input stands for the tensors of all other families
-        chains = _chain_cuts(graphs, uses, needs, kept - held, max(bits, MIN_CHAIN_BITS))
+        chains = _chain_cuts(graphs, uses, needs, kept - held, bits)
     coded = frozenset().union(*(cut.needs for cut in chains))
     others = [
         cut
@@ -252,7 +253,16 @@ def _chain_cuts(
         )
         family = chain_family(memory_owner(saved)) if is_open and _only_pointwise(graphs, node) else None
         if family is not None:
-            cuts.append(Cut(node, family, bits, needs[node], [(user, [node]) for user in sorted(node.users)], True))
+            cuts.append(
+                Cut(
+                    node,
+                    family,
+                    max(bits, ACTIVATION_BITS if family == "activation" else MIN_CHAIN_BITS),
+                    needs[node],
+                    [(user, [node]) for user in sorted(node.users)],
+                    True,
+                )
+            )
     return cuts
 
 

@@ -6,12 +6,12 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ...graph.ops import ATEN_RESHAPES
-from ..codecs import FLOATS, MIN_ELEMENTS
+from ...torch_internals.aot import size_hint
+from ..codecs import FLOATS, MAX_CHAIN_STEPS, MIN_ELEMENTS
 from ..op_facts import MIN_WIDENING, PRODUCTS, Trait, traits_of
+from ..scaling import MIN_TOKENS, MIN_WIDTH
 from ..smoothness import Curve, is_gentle
 from .graphs import Graphs, call_before, fake_value, is_attention, name_of, numel_hint, original_op
-
-_MAX_STEPS = 64
 
 
 def _traits(node: Node) -> int:
@@ -20,7 +20,7 @@ def _traits(node: Node) -> int:
 
 def chain_family(start: Node) -> str | None:
     """Return the family of the chain that a forward node starts, if that leads to a layer and tolerates noise."""
-    if fake_value(start).dtype not in FLOATS or _traits(start) & Trait.UNBOUNDED:
+    if fake_value(start).dtype not in FLOATS or _traits(_viewed(start)) & Trait.UNBOUNDED:
         return None
     chain, ends, family, meets_layer = {start: None}, set(), "activation", False
     queue = [start]
@@ -37,10 +37,23 @@ def chain_family(start: Node) -> str | None:
             elif user.op != "output":
                 ends.add(node)
                 meets_layer |= bool(traits & Trait.WEIGHTED) and _viewed(node) is not start
-                family = "layer_norm" if traits & (Trait.REDUCES | Trait.STATISTIC) else family
-        if len(chain) > _MAX_STEPS:
+                if traits & (Trait.REDUCES | Trait.STATISTIC):
+                    if not _reduces_rows(user, start):
+                        return None
+                    family = "layer_norm"
+        if len(chain) > MAX_CHAIN_STEPS:
             return None
+    if family == "activation" and not _traits(_viewed(start)) & Trait.WEIGHTED:
+        return None  # a sum may hold a mask's values
     return family if meets_layer and all(_tolerates_noise(each, chain, start) for each in ends) else None
+
+
+def _reduces_rows(reduction: Node, start: Node) -> bool:
+    """Return whether it reduces the last axis alone, whose rows can each get a scale."""
+    x, axes = fake_value(reduction.all_input_nodes[0]), reduction.args[1:2]
+    width = size_hint(fake_value(start).shape[-1])
+    is_last = axes in (([-1],), ([x.dim() - 1],)) and size_hint(x.shape[-1]) == width
+    return is_last and fake_value(start).is_contiguous() and MIN_WIDTH <= width <= numel_hint(start) // MIN_TOKENS
 
 
 def _derives(node: Node, start: Node, depth: int = 12) -> bool:
@@ -64,6 +77,8 @@ def _tolerates_noise(node: Node, chain: dict[Node, None], start: Node) -> bool:
 def _curve_of(node: Node, chain: dict[Node, None], start: Node) -> tuple[Curve, Node] | None:
     is_cast = name_of(node.target) in ("convert_element_type", "_to_copy", "view")
     if node is start or not (is_cast or _traits(node) & Trait.POINTWISE) or (node.kwargs and not is_cast):
+        return None
+    if _traits(node) & Trait.PERIODIC:
         return None
     sources, given = set(), list[Any]()
     for each in node.args[:1] if is_cast else node.args:

@@ -20,11 +20,13 @@ from ...kernels.packing import (
     row_scales,
     unpack_into,
 )
+from ..block import active
 from ..codecs import mask_scheme
-from ..context import active
 
 OPS = torch.ops.bitwright
-_EXACT = "the caller holds it, or its compiled graph reads it in a way that noise would bias, as a loss does"
+INPUT = "input"  # in place of an op's name
+_HELD = "it is an input of a compiled graph, which its caller holds or which noise would bias"
+_BIASED = "its compiled graph reads it in a way that noise would bias"
 
 
 def _groups(x: Tensor) -> int:
@@ -97,7 +99,7 @@ def count_bytes(entries: str, counts: Sequence[int]) -> Tensor:
         for (op, kind, tensors, before, after), count in zip(json.loads(entries), counts, strict=True):
             active.blocks[-1].counter.add(op, kind, tensors, round(before * count), round(after * count))
             if kind == "exact":
-                active.blocks[-1].counter.explain(op, _EXACT)
+                active.blocks[-1].counter.explain(op, _HELD if op == INPUT else _BIASED)
     return torch.empty(1, device="cpu")
 
 

@@ -17,7 +17,7 @@ from ..scaling import MIN_TOKENS, MIN_WIDTH
 from .analysis import MASK, SHAPE_ONLY, Cut, Uses, choose_cuts, join_derivatives
 from .chains import project_again
 from .graphs import Graphs, aten, call_before, fake_value, is_attention, memory_owner, name_of, numel_hint, original_op
-from .ops import OPS
+from .ops import INPUT, OPS
 
 
 class PassOptions(NamedTuple):
@@ -156,7 +156,9 @@ class _Writer:
             place = self.graphs.after(x)
             narrow = x if fake_value(x).dtype == dtype else call_before(place, convert, x, dtype)
             ordered = call_before(place, aten.permute.default, narrow, order)
-            by_row = cut.starts_chain and cut.family == "layer_norm" and axis == len(order) - 1
+            by_row = (
+                (cut.starts_chain or cut.family == "matmul") and axis == len(order) - 1 and _has_tokens(x, order, cut)
+            )
             packed = call_before(place, OPS.pack_values.default, ordered, cut.bits, axis, by_row)
             parts = [call_before(place, operator.getitem, packed, index) for index in range(len(fake_value(packed)))]
             self.packs[key] = [self.graphs.save(part) for part in parts]
@@ -184,14 +186,21 @@ def _unpermute(place: Node, x: Node, order: list[int]) -> Node:
     return call_before(place, aten.permute.default, x, [order.index(axis) for axis in range(len(order))])
 
 
+def _has_tokens(x: Node, order: list[int], cut: Cut) -> bool:
+    """Return whether a value is scaled as `scaling.by_token` scales it."""
+    is_last = order[-1] == len(order) - 1 and (cut.starts_chain or len(order) in (2, 3)) and numel_hint(x) < MAX_PERIOD
+    if not is_last or not (cut.starts_chain or cut.family in ("layer_norm", "matmul")):
+        return False
+    return (
+        MIN_WIDTH * (1 + (cut.family == "matmul")) <= size_hint(fake_value(x).shape[-1]) <= numel_hint(x) // MIN_TOKENS
+    )
+
+
 def _channel_axis(x: Node, order: list[int], cut: Cut) -> int:
     """Return the position in `order` of the axis whose channels get their own scales, or -1."""
     family, sizes = cut.family, [size_hint(fake_value(x).shape[each]) for each in order]
-    is_tokens = len(order) in (2, 3) and order[-1] == len(order) - 1 and numel_hint(x) < MAX_PERIOD
-    if is_tokens and (cut.starts_chain or family in ("layer_norm", "matmul")):
-        min_width = MIN_WIDTH * (2 if family == "matmul" else 1)
-        if min_width <= sizes[-1] <= numel_hint(x) // MIN_TOKENS:
-            return len(order) - 1
+    if _has_tokens(x, order, cut):
+        return len(order) - 1
     if family == "batch_norm" or (family == "convolution" and order[-1] == 1):
         axis = order.index(1)
     elif family == "matmul" and len(order) == 2:
@@ -219,7 +228,7 @@ def _add_byte_count(graphs: Graphs, cuts: list[Cut], before: list[Node], repeats
     for node in before:
         size, readers = fake_value(node).element_size(), [cut for cut in cuts if node in cut.needs]
         if node in kept:
-            entries.append((node, (original_op(node) if node.op != "placeholder" else "input", "exact", 1, size, size)))
+            entries.append((node, (original_op(node) if node.op != "placeholder" else INPUT, "exact", 1, size, size)))
         elif readers:
             entries.append((node, (*lines[max(readers, key=lambda cut: cut.bits)], 0, size, 0)))
         else:

@@ -10,7 +10,7 @@ from .launch import Kernel, Launch, launch_cache
 SAMPLE_ROWS, NEIGHBOURS = tl.constexpr(packing.SAMPLE_ROWS), tl.constexpr(16)
 DAMPING, MIN_RANGE = tl.constexpr(packing.DAMPING), tl.constexpr(packing.MIN_RANGE)
 MIN_VARIANCE = tl.constexpr(packing.MIN_VARIANCE)
-_ROW_BLOCK = 4096  # elements for each program
+_ROW_BLOCK = 2048  # elements for each program
 
 
 @Kernel
@@ -89,7 +89,7 @@ def _rows(
 
 @launch_cache
 def _row_launch(rows: int, channels: int, *variant: object) -> Launch:
-    v, block = vector_width(channels), min(1 << (channels - 1).bit_length(), 1024)
+    v, block = vector_width(channels), min(1 << (channels - 1).bit_length(), 512 if channels % 512 == 0 else 256)
     return Launch(_rows, cdiv(rows, _ROW_BLOCK // block), rows, channels // v, v, _ROW_BLOCK // block, block)
 
 
