@@ -286,6 +286,22 @@ def test_the_measured_noise_is_what_the_gradient_gets(device):
     assert costs[0] / costs[1] == pytest.approx(errors[0] / errors[1], rel=0.5)
 
 
+def test_a_deep_residual_network_gets_its_bits_evenly():
+    """A norm's two paths cancel in part. Counted apart, they would make each layer seem to matter more than the last."""
+
+    def forward(m, x):
+        for layer in m.layers:
+            x = x + layer(x * x.square().mean(-1, keepdim=True).rsqrt()) * 0.1
+        return x.square()
+
+    model = Net(forward, layers=nn.ModuleList(nn.Linear(64, 64) for _ in range(24)))
+    x, compressor = torch.randn(256, 64), bw.compress_activations(4, adaptive=True)
+    for _ in range(2):
+        step(model, [x], compressor)
+    costs = list(compressor._allocator.costs.values())
+    assert (len(costs), max(costs) / min(costs) < 4) == (24, True)
+
+
 def test_only_a_step_now_and_then_measures_or_reads_twice(monkeypatch):
     model, x, runs = nn.Sequential(conv(), nn.ReLU(), conv()), torch.randn(8, 8, 16, 16), []
     samples = sensitivity._samples

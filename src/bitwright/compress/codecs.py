@@ -20,7 +20,7 @@ from .offload import Fetch, Keep
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 MIN_ELEMENTS = 4096  # statistics, losses and the like stay as they are
 SOFTMAX_BITS = 8
-MIN_SCORE_BITS, MIN_VALUE_BITS = 8, 4  # of attention's query and key, whose noise passes through exp, and of its value
+MIN_SCORE_BITS, MIN_VALUE_BITS = 8, 6  # of attention's query and key, whose noise passes through exp, and of its value
 MIN_CHAIN_BITS = 4  # with fewer, what is computed from the codes is too biased
 MAX_CHAIN_STEPS = 64
 ACTIVATION_BITS = 5  # of an activation's input, which stands for its derivative and its result

@@ -195,7 +195,7 @@ class SavedContext:
     ) -> None:
         """Keep codes of a chain's input."""
         x = root.saved.restore()
-        form = self._codes(x, root.info, standardize, min_bits, MIN_CHAIN_BITS - 1, role)
+        form = self._codes(x, root.info, standardize, min_bits, MIN_CHAIN_BITS, role)
         root.keep(form.bits, form, dense_strides(x))
         self._count_input(root, self._kind(form))
 

@@ -19,8 +19,8 @@ from .allocation import MAX_BITS
 from .attention import VARIANTS, fused_attention_rule
 from .codecs import (
     MAX_IMAGE_CHANNELS,
+    MIN_CHAIN_BITS,
     MIN_SCORE_BITS,
-    MIN_VALUE_BITS,
     SMOOTH_ACTIVATIONS,
     SOFTMAX_BITS,
     PoolWindow,
@@ -98,7 +98,7 @@ def _matmul(left: str, right: str, first: int, ctx: SavedContext) -> None:
     softmaxes = [upstream_softmax(source) for source in sources]
     # Such a product is most often attention's scores. Its keys share a large mean, which the gradient does not see.
     is_scores = ctx.name in ("Bmm", "Baddbmm") and None not in sources and softmaxes == [None, None]
-    bits = MIN_SCORE_BITS if is_scores and (ctx.block.bits or 0) >= MIN_VALUE_BITS else 0
+    bits = MIN_SCORE_BITS if is_scores and (ctx.block.bits or 0) >= MIN_CHAIN_BITS else 0
     for slot, source, softmax in zip((left, right), sources, softmaxes, strict=True):
         if softmax is not None:
             if ctx.is_lossy and _is_attention(ctx, softmax):

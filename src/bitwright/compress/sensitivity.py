@@ -7,7 +7,7 @@ then grows or shrinks on its way to the parameters as the gradient itself does.
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from ..kernels.packing import Scheme
 from ..kernels.strides import dense
 from ..torch_internals import node_number, running_node
-from .op_facts import Trait, has_trait, op_name
 
 _STRIDE, _MIN_SAMPLED = 13, 1 << 16  # only a sample of a large gradient is held, so that the peak does not rise
 _OTHER_LEAF = 1e-6  # the weight of a gradient that is no parameter's
@@ -30,7 +29,7 @@ class Measurement:
     def __init__(self, is_wanted: Callable[[], bool]) -> None:
         self._is_wanted, self._is_closed = is_wanted, False
         self._norms: list[Tensor] = []  # all that is measured, which the others refer to by position
-        self._flows: dict[int, list[tuple[Edge, int | None, int | None]]] = {}  # by node: where to, out and in
+        self._flows: dict[int, tuple[list[int], list[tuple[Edge, int]]]] = {}  # by node: what it took, and passed on
         self._errors: list[tuple[Hashable, Edge, int, float]] = []  # whose, where to, its norm, and the sampling factor
         self._read: dict[Hashable, None] = {}
         self._disturbed: Hashable = None
@@ -52,18 +51,23 @@ class Measurement:
 
     def variances(self, norms: list[float]) -> dict[Hashable, float]:
         """Return the variance that each tensor adds."""
+        arriving: dict[Edge, float] = defaultdict(float)
+        for _, passed in self._flows.values():
+            for edge, position in passed:
+                arriving[edge] += norms[position] ** 2 if isinstance(edge, int) else 0
+        # The parameters' squared gradient that comes through each node. Its readers share it, so none counts twice.
+        effects: dict[int, float] = {}
         gains: dict[int, float] = {}
+
+        def effect(edge: Edge, energy: float) -> float:
+            return edge * energy if isinstance(edge, float) else effects.get(edge, 0.0) * energy / (arriving[edge] or 1)
 
         def gain(edge: Edge) -> float:
             return edge if isinstance(edge, float) else gains.get(edge, 0.0)
 
-        def ratio(passed: int | None, taken: int | None) -> float:
-            if passed is None or taken is None:
-                return 1.0
-            return (norms[passed] / norms[taken]) ** 2 if norms[taken] else 0.0
-
-        for number in sorted(self._flows):
-            gains[number] = sum(gain(edge) * ratio(passed, taken) for edge, passed, taken in self._flows[number])
+        for number, (taken, passed) in sorted(self._flows.items()):
+            effects[number] = sum(effect(edge, norms[position] ** 2) for edge, position in passed)
+            gains[number] = effects[number] / (sum(norms[position] ** 2 for position in taken) or 1)
         found: dict[Hashable, float] = defaultdict(float)
         for key, edge, position, factor in self._errors:
             found[key] += norms[position] ** 2 * factor * gain(edge) / 2
@@ -95,29 +99,25 @@ class Measurement:
             if node is None or hasattr(node, "variable") or (number := node_number(node)) in self._flows:
                 continue
             stack += [each for each, _ in node.next_functions]
-            if has_trait(op_name(node), Trait.MOVES):
-                self._flows[number] = [(edge, None, None) for edge in _edges(node) if edge is not None]
-            else:
-                self._flows[number] = []
-                node.register_hook(self._note_flow)
+            self._flows[number] = [], []
+            node.register_hook(self._note_flow)
 
     @torch.no_grad()
     def _note_flow(self, passed: Gradients, taken: Gradients) -> None:
-        first = next((each for each in taken if _is_plain(each)), None)
-        if not self._is_closed and first is not None:
-            node, size = running_node(), self._norm(first)
-            self._flows[node_number(node)] = [
-                (edge, self._norm(grad), size)
-                for edge, grad in zip(_edges(node), passed, strict=False)
-                if edge is not None and grad is not None and _is_plain(grad)
-            ]
+        if not self._is_closed:
+            node = running_node()
+            edges = zip(_edges(node), passed, strict=False)
+            self._flows[node_number(node)] = (
+                [self._norm(grad) for grad in taken if _is_plain(grad)],
+                [(edge, self._norm(grad)) for edge, grad in edges if edge is not None and _is_plain(grad)],
+            )
 
     def _norm(self, x: Tensor) -> int:
         self._norms.append(torch.linalg.vector_norm(x, dtype=torch.promote_types(x.dtype, torch.float32)))
         return len(self._norms) - 1
 
 
-def _is_plain(x: Tensor | None) -> bool:
+def _is_plain(x: Tensor | None) -> TypeGuard[Tensor]:
     return x is not None and type(x) is Tensor and x.layout == torch.strided and not x.is_nested
 
 
