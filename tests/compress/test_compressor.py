@@ -287,7 +287,7 @@ def test_the_measured_noise_is_what_the_gradient_gets(device):
 
 
 def test_a_deep_residual_network_gets_its_bits_evenly():
-    """A norm's two paths cancel in part. Counted apart, they would make each layer seem to matter more than the last."""
+    """A norm's two paths cancel in part. Counted apart, each layer would seem to matter more than the last."""
 
     def forward(m, x):
         for layer in m.layers:
