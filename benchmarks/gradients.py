@@ -64,7 +64,7 @@ def main():
         x = preprocess(pixels).to(args.device).contiguous(memory_format=memory_format)
         exact = gradient(model, x, labels, contextlib.nullcontext())
         for bits, adaptive in widths:
-            compressor = bw.compress_activations(bits, adaptive=adaptive)
+            compressor = bw.compress_activations(bits, adaptive=adaptive, seed=0)
             runs = (gradient(model, x, labels, compressor) for _ in range(adaptive + args.draws))
             cosines = [float(F.cosine_similarity(each, exact, 0)) for each in runs][adaptive:]  # after one warm-up run
             figures = (f"{each(cosines):.3f}" for each in (statistics.median, min, max))

@@ -323,7 +323,7 @@ def test_an_op_in_place_on_a_view_saves_as_little_as_out_of_place(device, activa
     assert max(map(relative_error, *grads)) < 1e-3
 
 
-def test_a_3d_u_net_with_activations_in_place_saves_six_times_less(device):
+def test_a_3d_u_net_with_activations_in_place_saves_eight_times_less(device):
     def stage(inputs, outputs, stride=1):
         sizes = [(inputs, outputs, 3, stride, 1), (outputs, outputs, 3, 1, 1)]
         units = [
@@ -341,7 +341,7 @@ def test_a_3d_u_net_with_activations_in_place_saves_six_times_less(device):
     model = Net(forward, **stages, **growing, last=stage(16, 8), head=nn.Conv3d(8, 3, 1)).to(device)
     x = torch.randn(1, 1, 32, 32, 32).to(device)
     found = bw.compress_activations().check(model, lambda: model(x)[:, :, ::2].square().mean())
-    assert (found.saving > 6, found.cosine > 0.99) == (True, True), found
+    assert (found.saving > 8, found.cosine > 0.99) == (True, True), found
 
 
 @pytest.mark.parametrize("width", [16, 32, 192])
@@ -362,3 +362,11 @@ def test_rows_of_padding_do_not_drown_the_rest(device, padding):
 
     model = Net(forward, a=nn.Linear(192, 192, bias=False), b=nn.Linear(192, 192, bias=False)).to(device)
     assert max(map(relative_error, step(model, [x], bw.compress_activations(4))[1], step(model, [x])[1])) < 0.15
+
+
+def test_an_instance_norms_running_statistics_move_once():
+    models = [nn.Sequential(nn.InstanceNorm1d(8, track_running_stats=True), nn.Conv1d(8, 8, 1)) for _ in range(2)]
+    x = torch.randn(4, 8, 256) + 1
+    for model, compressor in zip(models, (None, bw.compress_activations()), strict=True):
+        step(model, [x], compressor)
+    assert torch.equal(models[0][0].running_mean, models[1][0].running_mean)

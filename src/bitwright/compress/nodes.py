@@ -66,7 +66,7 @@ class NodeRules:
             elif rule is None and call is not None and not is_chained and node_traits(node) & Trait.POINTWISE:
                 ctx.why = f"{call.name} runs it where no chain can follow"
             waits = is_chained and not (
-                node_traits(ctx.node) & (Trait.KINKED | Trait.ROW_NORM) or ctx.call == "dropout"
+                node_traits(ctx.node) & (Trait.KINKED | Trait.ROW_NORM | Trait.BATCH_NORM) or ctx.call == "dropout"
             )
             if rule and not (waits and (block.bits or 0) >= MIN_CHAIN_BITS):
                 rule(ctx)

@@ -72,7 +72,9 @@ _NAMES = {
     Trait.POINTWISE | Trait.DIVIDES: "div divide true_divide truediv",
     Trait.POINTWISE | Trait.SMOOTH: "gelu silu mish hardswish",
     Trait.POINTWISE | Trait.KINKED: "relu relu6 leaky_relu hardtanh hardsigmoid threshold",
-    Trait.ROW_NORM: ("layer_norm native_layer_norm group_norm native_group_norm rms_norm fused_rms_norm normalize"),
+    Trait.ROW_NORM: (
+        "layer_norm native_layer_norm group_norm native_group_norm rms_norm fused_rms_norm normalize instance_norm"
+    ),
     Trait.BATCH_NORM: (
         "batch_norm native_batch_norm cudnn_batch_norm miopen_batch_norm native_batch_norm_legit_functional"
     ),

@@ -44,7 +44,9 @@ def value_of(values: Values, call: Call, result: Tensor, overwritten: View | Non
     if traits & Trait.COPIES and result.untyped_storage() is x.untyped_storage():
         return None
     repeats = bool(traits & Trait.COPIES) and (0 in x.stride() or x.numel() < result.numel())
-    is_coded = bool(node_traits(result.grad_fn) & Trait.ROW_NORM)  # by the norm's own rule
+    if call.name == "instance_norm" and (len(call.args) > 1 or call.kwargs.get("running_mean") is not None):
+        return None  # a second run would update its running statistics again
+    is_coded = call.name == "instance_norm" or bool(node_traits(result.grad_fn) & Trait.ROW_NORM)  # by its own rule
     args = (values.view(x, starts=repeats or is_coded), *map(_fixed, call.args[1:]))
     kwargs = {name: _fixed(each) for name, each in call.kwargs.items()}
     value = Computed(result, call.function, args, kwargs)

@@ -158,7 +158,7 @@ def _batch_norm(ctx: SavedContext, slots: tuple[str, str, str] = ("input", "resu
     def standardize(x: Tensor, scheme: Scheme) -> Scheme:
         return given(centres, factors, channel_stride(x.shape, x.stride(), 1), scheme)
 
-    ctx.encode_for_norm(slots[0], standardize, starts_chain=False)
+    ctx.encode_for_norm(slots[0], standardize, starts_chain=ctx.call == "instance_norm")
 
 
 def _row_norm(ctx: SavedContext) -> None:
