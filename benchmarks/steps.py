@@ -66,18 +66,22 @@ class Trainer:
         A CPU's allocator tells no peak.
         """
         if self.x.is_cuda:
-            torch.cuda.reset_peak_memory_stats()
-            before = torch.cuda.memory_allocated()
-            loss = self.loss()
-            saved = torch.cuda.memory_allocated() - before
-            loss.backward()
-            self.optimizer.zero_grad()
-            return saved, torch.cuda.max_memory_allocated() - before
+            return gpu_memory(self.loss, self.optimizer)
         with torch.profiler.profile(profile_memory=True) as profile:
             loss = self.loss()
         loss.backward()
         self.optimizer.zero_grad()
         return sum(event.self_cpu_memory_usage for event in profile.events()), None
+
+
+def gpu_memory(forward, optimizer):
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    loss = forward()
+    saved = torch.cuda.memory_allocated() - before
+    loss.backward()
+    optimizer.zero_grad()
+    return saved, torch.cuda.max_memory_allocated() - before
 
 
 @contextmanager

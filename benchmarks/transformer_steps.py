@@ -8,7 +8,7 @@ import transformers
 
 import bitwright as bw
 
-from .steps import release
+from .steps import gpu_memory, release
 from .timing import describe, interleaved_seconds, print_row
 
 
@@ -63,16 +63,6 @@ class Step:
         self.optimizer.step()
         self.optimizer.zero_grad()
 
-    def memory(self):
-        """Return the bytes held after the forward and at the peak, beyond the weights and the optimizer's state."""
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        loss = self.loss()
-        saved = torch.cuda.memory_allocated() - before
-        loss.backward()
-        self.optimizer.zero_grad()
-        return saved, torch.cuda.max_memory_allocated() - before
-
 
 def steps_for(name, methods):
     build, rows, length = CASES[name]
@@ -89,7 +79,7 @@ def print_case(name, rounds):
     for method, step in steps.items():
         for _ in range(3):
             step()
-        memory[method] = step.memory()
+        memory[method] = gpu_memory(step.loss, step.optimizer)
     times = interleaved_seconds(steps, torch.device("cuda"), rounds, calls=3)
     for method, seconds in times.items():
         sizes = (f"{plain / own:.1f} ({own >> 20})" for plain, own in zip(memory["float"], memory[method], strict=True))
