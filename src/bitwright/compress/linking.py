@@ -19,7 +19,6 @@ from .replay import Computed, Input, Value, View
 _REDUCING = Trait.STATISTIC | Trait.REDUCES
 _HAS_OWN_RULE = Trait.KINKED | Trait.ROW_NORM | Trait.DROPOUT
 CHEAP = Trait.POINTWISE | Trait.GATED_UNIT | Trait.COPIES | Trait.CASTS | _HAS_OWN_RULE | _REDUCING
-_MAGNITUDES = ("pow", "square", "mul", "abs")  # whose mean is a norm's statistic
 
 
 class Linker:
@@ -96,7 +95,7 @@ class Linker:
         reduced = result if isinstance(result, Tensor) else result[0]
         if value is not None:
             value.is_reduced = True
-            if saves or (value.function is not None and callee_of(value.function).name in _MAGNITUDES):  # type: ignore[union-attr]
+            if reduced.numel() > 1 and (saves or _is_magnitude(value)):
                 _mark_rows(value, x, _row_length(x, reduced))
         if value is None or not saves:
             return self.nodes.run(call, result)
@@ -112,6 +111,14 @@ class Linker:
                     return self.values.view(copy, source)
                 self.values.record(copy, Computed(copy, None, (overwritten,)))
         return overwritten
+
+
+def _is_magnitude(value: Value) -> bool:
+    """Return whether it is a power or a square, whose mean is a norm's statistic and no pooling."""
+    if not isinstance(value, Computed) or value.function is None:
+        return False
+    name = callee_of(value.function).name
+    return name in ("pow", "square", "abs") or (name == "mul" and value.args[:1] == value.args[1:])
 
 
 def _row_length(x: Tensor, reduced: Tensor) -> int:

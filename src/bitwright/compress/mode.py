@@ -114,6 +114,8 @@ class CompressionMode(TorchFunctionMode):
             return self.nodes.run(call, result)
         held, base, block = saved.restore(), saved.base, self.block
         is_cast = held.dtype != x.dtype
+        if weight.requires_grad and (base.requires_grad, held.numel()) != (x.requires_grad, x.numel()):
+            return self.nodes.run(call, result)  # it is a copy of the weight, which autocast cached under `no_grad`
         block.take_pending()
         block.resume(None)
         if not weight.requires_grad:  # then all that is saved is autocast's copy of it, which is as good as a weight

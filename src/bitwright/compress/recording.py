@@ -55,9 +55,10 @@ def value_of(values: Values, call: Call, result: Tensor, overwritten: View | Non
 
 
 def _fixed(argument: Any) -> Any:
-    return (
-        Constant(argument) if isinstance(argument, Tensor) else tuple(argument) if type(argument) is list else argument
-    )
+    """Return an argument in a form that the caller cannot change unseen."""
+    if isinstance(argument, Tensor):
+        return Constant(argument)
+    return tuple(argument) if type(argument) is list else argument
 
 
 def _pointwise(values: Values, call: Call, result: Tensor, overwritten: View | None, saves: bool) -> Computed | None:
