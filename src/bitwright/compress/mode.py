@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..graph.inputs import tensors_in
 from ..saved_tensors import foreign_hooks
-from ..torch_internals import in_function_transform, never_compiled, next_node_number, traceable_in_mode
+from ..torch_internals import in_function_transform, never_compiled, next_node_number, shows_hooks, traceable_in_mode
 from .block import AttentionCall, BlockState, active
 from .calls import Call, callee_of
 from .chains import Chains
@@ -54,7 +54,7 @@ class CompressionMode(TorchFunctionMode):
         elif name in _BACKWARDS and func in (Tensor.backward, torch.autograd.backward, torch.autograd.grad):
             self.close()
         # A checkpoint's hooks, or an inner block's, take the saved tensors in this block's place.
-        if not torch.is_grad_enabled() or foreign_hooks() is not None or self.block not in active.blocks[-1:]:
+        if not torch.is_grad_enabled() or (shows_hooks and foreign_hooks()) or self.block not in active.blocks[-1:]:
             return func(*args, **kwargs)
         if in_function_transform():  # whose tensors have no memory of their own
             return func(*args, **kwargs)
@@ -68,7 +68,10 @@ class CompressionMode(TorchFunctionMode):
             return self._run_layer(call)
         if traits & CHEAP:
             return self.linker.run(call)
-        return self.nodes.run(call, cross_entropy(self.block, call) if name == "cross_entropy" else None)
+        # A checkpoint would run torch's own loss in backward, so ours needs to know that none is open.
+        return self.nodes.run(
+            call, cross_entropy(self.block, call) if name == "cross_entropy" and shows_hooks else None
+        )
 
     def close(self) -> None:
         """Decide on all that is still open."""

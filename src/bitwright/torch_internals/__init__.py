@@ -27,6 +27,7 @@ from .autograd import (
     saved_tensor_hooks,
     saved_value,
     saver,
+    shows_hooks,
 )
 from .capturing import (
     DispatchMode,
@@ -140,6 +141,7 @@ __all__ = [
     "saver",
     "shallow_copy",
     "show_to_modes_when_traced",
+    "shows_hooks",
     "storage_users",
     "traceable_in_mode",
     "tree_flatten",

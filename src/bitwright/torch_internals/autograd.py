@@ -35,6 +35,7 @@ def _no_hooks() -> Any:
 
 # The innermost saved-tensor hooks, or None.
 saved_tensor_hooks: Callable[[], Any] = partial(_top_hooks, False) if _top_hooks else _no_hooks
+shows_hooks = bool(_top_hooks)  # whether that can tell whose they are
 # The number that autograd will give this thread's next node.
 next_node_number: Callable[[], int] = needed("torch._C:_autograd._get_sequence_nr", COMPRESSION)
 
