@@ -74,13 +74,13 @@ def steps_for(name, methods):
     return {method: Step(model, optimizer, batch, *METHODS[method]) for method in methods}
 
 
-def print_case(name, rounds):
+def print_case(name, rounds, calls):
     steps, memory = steps_for(name, METHODS), {}
     for method, step in steps.items():
         for _ in range(3):
             step()
         memory[method] = gpu_memory(step.loss, step.optimizer)
-    times = interleaved_seconds(steps, torch.device("cuda"), rounds, calls=3)
+    times = interleaved_seconds(steps, torch.device("cuda"), rounds, calls)
     for method, seconds in times.items():
         sizes = (f"{plain / own:.1f} ({own >> 20})" for plain, own in zip(memory["float"], memory[method], strict=True))
         case = f"{name}, {CASES[name][1]} x {CASES[name][2]}" if method == "float" else ""
@@ -91,13 +91,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of {', '.join(CASES)}; by default, all")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--calls", type=int, default=3, help="steps from one wait for the GPU to the next")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("This needs a GPU.")
     print(describe(torch.device("cuda")) + "\n")
     print_row("Case", "Method", "Time (ms)", "Saved, times less (MiB)", "Peak, times less (MiB)", header=True)
     for name in args.cases or CASES:
-        print_case(name, args.rounds)
+        print_case(name, args.rounds, args.calls)
         release()
 
 
