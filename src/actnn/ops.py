@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bitwright.compress.codecs import FLOATS, encode_flat
+from bitwright.compress.codecs import FLOATS, Codes
 from bitwright.compress.offload import on_device
 from bitwright.kernels.packing import Scheme
 from bitwright.saved_tensors import Packed
@@ -33,7 +33,7 @@ def quantize_activation(input: Tensor, scheme: QScheme | None) -> Quantized:
     if not (config.compress_activation and x.numel() and x.dtype in FLOATS):
         return Quantized(x.cpu() if config.swap else x, x.dtype, x.device)
     bits = math.ceil(config.bits_of(0) if scheme is None else scheme.bits)
-    codes = encode_flat(x.contiguous().view(-1), Scheme(bits, noise_seed()), _on_host if config.swap else on_device)
+    codes = Codes(x.contiguous(), Scheme(bits, noise_seed()), _on_host if config.swap else on_device)
     return Quantized(codes, x.dtype, x.device)
 
 

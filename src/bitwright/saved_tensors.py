@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .kernels.epilogue import lookup
-from .torch_internals import saved_tensor_hooks, version
+from .torch_internals import eager_version, packed_by, saved_tensor_hooks
 
 
 class Packed(Protocol):
@@ -38,7 +38,7 @@ class Saved:
 
     def __init__(self, x: Tensor) -> None:
         self.tensor: Tensor | None = x.detach()
-        self.version = version(x)
+        self.version = eager_version(x)
         self.form: Packed | None = None
 
     def replace(self, form: Packed, strides: Sequence[int] | None) -> None:
@@ -48,17 +48,22 @@ class Saved:
         self.tensor, self.form = None, form
 
     def is_intact(self) -> bool:
-        return self.tensor is not None and version(self.tensor) == self.version
+        return self.tensor is not None and eager_version(self.tensor) == self.version
 
     def restore(self) -> Tensor:
         if self.form is not None:
             x = self.form.restore(self.dtype)
             return x if self.strides is None else x.as_strided(self.shape, self.strides)
-        if self.tensor is None or not self.is_intact():  # hooks switch off autograd's own check
+        if self.tensor is None or eager_version(self.tensor) != self.version:  # hooks switch off autograd's own check
             raise RuntimeError(
                 "One of the variables needed for gradient computation has been modified by an inplace operation."
             )
         return self.tensor
+
+
+def saved_by(node: Any) -> dict[str, Saved]:
+    """Return the tensors that an autograd node saved through our pack hooks, by slot."""
+    return packed_by(node, Saved)
 
 
 class Packer:

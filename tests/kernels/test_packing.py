@@ -9,7 +9,6 @@ from bitwright.kernels.packing import (
     GROUP,
     Scheme,
     channel_scales,
-    group_bounds,
     group_count,
     pack,
     row_scales,
@@ -71,7 +70,7 @@ def test_back_ends_agree(backend_device, name):
 def test_the_error_is_unbiased_uniform_and_independent(device, bits):
     x = (torch.randn(GROUP) * 0.01 + 3).to(device)  # so narrow that rounding the bounds inward would show
     errors = (round_trip(x.repeat(4000), Scheme(bits, 1)).view(-1, GROUP) - x).double()
-    low, high = group_bounds(x, Scheme(bits))[0].double()
+    low, high = pack(x, Scheme(bits), bits)[1][0].double()
     step = float(high - low) / (2**bits - 1)
     assert (low <= x.min(), x.max() <= high, errors.abs().max() <= 0.502 * step) == (True, True, True)
     assert errors.mean(0).abs().max() < 4.5 * step / math.sqrt(12 * 4000)

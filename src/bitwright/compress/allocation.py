@@ -14,8 +14,9 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..kernels.packing import GROUP, Scheme, group_bounds, group_count
-from .codecs import Codes, encode_flat, flattened
+from ..kernels.bundles import Scales, layout_for
+from ..kernels.packing import GROUP, Scheme, group_count
+from .codecs import Codes
 from .offload import Keep
 from .sensitivity import Measurement
 
@@ -175,23 +176,31 @@ class Allocator:
                 layer.given_bits = self.widths[each.key]
 
     def encode(
-        self, name: str, x: Tensor, scheme: Scheme, keep: Keep, bits: float, floor: int, layer: Layer | None
-    ) -> tuple[Codes, Coded]:
+        self,
+        name: str,
+        x: Tensor,
+        scheme: Scheme,
+        scales: Scales,
+        keep: Keep,
+        bits: float,
+        floor: int,
+        layer: Layer | None,
+    ) -> Codes:
         """Code a dense tensor at its allocated width, which is `bits` until a measurement says otherwise."""
-        measurement, flat = self.measurement(), flattened(x)
+        measurement = self.measurement()
         key = (len(self.tensors), name)
         width = (layer and layer.fixed_bits) or self.widths.get(key, bits)
-        coded = Coded(key, len(flat), bits, floor, width)
+        coded = Coded(key, x.numel(), bits, floor, width)
         weights = None if layer is None else layer.sample_weights(len(x))
         if measurement is None and key not in self.uneven and weights is None and width % 1 == 0:
-            codes = encode_flat(flat, scheme._replace(bits=int(width)), keep)
+            codes = Codes(x, Scheme(int(width), scheme.seed), keep, scales)
         else:
-            scheme, planes, coded.sample_gain = _by_sample(flat, len(x), scheme, width, weights)
-            codes = encode_flat(flat, scheme, keep, planes)
-        codes.probe = partial(self._restoring, measurement, key)
+            scheme, planes, coded.sample_gain = _by_sample(x, scheme, scales, width, weights)
+            codes = Codes(x, scheme, keep, scales, planes)
+        codes.coded, codes.probe = coded, partial(self._restoring, measurement, key)
         self.tensors.append(coded)
         self._codes.add(codes)
-        return codes, coded
+        return codes
 
     def _restoring(self, measurement: Measurement | None, key: Hashable, scheme: Scheme) -> Scheme:
         self._backward_ran = True
@@ -219,19 +228,19 @@ def _variance_at(bits: float) -> float:
 
 
 def _by_sample(
-    flat: Tensor, samples: int, scheme: Scheme, bits: float, weights: Tensor | None
+    x: Tensor, scheme: Scheme, scales: Scales, bits: float, weights: Tensor | None
 ) -> tuple[Scheme, int, Tensor]:
     """Return the scheme with a width for each sample, the sum of the groups' widths, and the gain from that.
 
     This reads the tensor once more.
     """
-    groups = group_count(len(flat))
+    samples, groups, layout = len(x), group_count(x.numel()), layout_for(x, scheme, scales, planes=0)
     row_groups = -(-groups // max(samples, 8))
     rows = -(-groups // row_groups)
-    squares = group_bounds(flat, scheme).float().diff().double().square().flatten()
+    squares = layout.bounds(layout.pack(x, scheme, scales)).float().diff().double().square().flatten()
     costs = torch.nn.functional.pad(squares, (0, rows * row_groups - groups)).view(rows, -1).sum(1)
     if weights is not None:
-        middles = ((torch.arange(rows, device="cpu") + 0.5) * (row_groups * GROUP / len(flat) * samples)).long()
+        middles = ((torch.arange(rows, device="cpu") + 0.5) * (row_groups * GROUP / x.numel() * samples)).long()
         costs = costs * weights[middles.clamp(max=samples - 1)].to(costs)
     total = int(bits * rows + 1e-6)
     widths = allocate(costs, torch.ones_like(costs), total).round().int()

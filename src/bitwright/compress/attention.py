@@ -16,6 +16,7 @@ from ..saved_tensors import Saved
 from ..torch_internals import fused_attention, require_slots, saved_value
 from .codecs import MIN_SCORE_BITS, MIN_VALUE_BITS
 from .context import SavedContext
+from .inputs import keep_coded
 from .replay import Computed, Input, View
 
 
@@ -55,9 +56,14 @@ def fused_attention_rule(ctx: SavedContext) -> None:
         ctx.additive_mask(variant.mask, call.mask)
     inputs = [_keep(ctx, slot, bits) for slot, bits in _BITS.items()]
     state = call.random_state if call is not None and options["dropout_p"] else None
-    rerun = _Rerun(variant, inputs, ctx.saved.get(variant.mask or ""), options, state)
-    for index, slot in enumerate(("output", variant.logsumexp)):
-        ctx.recompute(slot, _Result(rerun, index))
+    rerun = _Rerun(variant, inputs, ctx.saved.get(variant.mask or ""), options, state, ctx.block.caches)
+    ctx.recompute(variant.logsumexp, _Result(rerun, 1))
+    if (output := ctx.tensor("output")) is None or not ctx.can_encode("output"):
+        ctx.recompute("output", _Result(rerun, 0))
+    else:  # the layer that reads it next then needs no codes of its own
+        view = ctx.block.values.view(output)
+        view.value.inputs[0].keep(MIN_VALUE_BITS, _Result(rerun, 0, output.stride()))
+        ctx.replay("output", view)
     ctx.why = "an attention mask that is not boolean may hold any numbers"
 
 
@@ -70,7 +76,7 @@ def _keep(ctx: SavedContext, slot: str, bits: int) -> Saved | View:
         view = View(memory.computed, x.shape, x.stride(), x.storage_offset())
     else:
         view = View(root := Input(x, info), x.shape, None)
-    ctx.encode_input(root, None, bits, role="values")
+    keep_coded(ctx.block, ctx.name, root, None, bits, role="values")
     ctx.replay(slot, view)
     view.value.readers += ctx.block.caches
     return view
@@ -88,6 +94,7 @@ class _Rerun:
     mask: Saved | None
     options: dict[str, Any]
     random_state: Tensor | None  # from before the forward's dropout
+    caches: bool
     unread: dict[int, Tensor] = field(default_factory=dict)  # the result that backward has yet to ask for
 
     def result(self, index: int, dtype: torch.dtype) -> Tensor:
@@ -99,6 +106,8 @@ class _Rerun:
             device = inputs[0].device
             with torch.no_grad(), torch.autocast(device.type, enabled=False), _drawing_from(self.random_state, device):
                 results = _kernel(self.variant.op)(*inputs, **options)
+            if not self.caches:
+                return results[index]
             self.unread = dict(enumerate(results[:2]))
         return self.unread.pop(index)
 
@@ -122,6 +131,8 @@ class _Result(NamedTuple):
 
     rerun: _Rerun
     which: int
+    strides: tuple[int, ...] | None = None  # if its readers take views of it
 
     def restore(self, dtype: torch.dtype) -> Tensor:
-        return self.rerun.result(self.which, dtype)
+        x = self.rerun.result(self.which, dtype)
+        return x if self.strides in (None, x.stride()) else x.new_empty_strided(x.shape, self.strides).copy_(x)

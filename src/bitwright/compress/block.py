@@ -12,10 +12,7 @@ from torch import Tensor
 
 from ..kernels.pointwise import can_fuse
 from ..saved_tensors import Saved
-from .allocation import Allocator, Coded
-from .codecs import (
-    Codes,
-)
+from .allocation import Allocator
 from .fusion import compute_fused
 from .offload import Keep
 from .replay import EXACT, Computed, Input, Value, View
@@ -42,8 +39,8 @@ class AttentionCall(NamedTuple):
         """`is_functional` tells `scaled_dot_product_attention` from `MultiheadAttention`, which joins two masks."""
         query = args[0] if args else kwargs["query"]
         mask = (args[3] if len(args) > 3 else kwargs.get("attn_mask")) if is_functional else None
-        state = None
-        if query.is_cuda and not torch.cuda.is_current_stream_capturing():
+        drops, state = not is_functional or (args[4] if len(args) > 4 else kwargs.get("dropout_p")), None
+        if drops and query.is_cuda and not torch.cuda.is_current_stream_capturing():
             state = torch.cuda.default_generators[query.get_device()].get_state()
         return AttentionCall(state, mask if mask is not None and mask.dtype == torch.bool else None)
 
@@ -62,7 +59,6 @@ class BlockState:
     pending: list[weakref.ref[Pending]] = field(default_factory=list)
     counter: ByteCounter = field(default_factory=ByteCounter)
     values: Values = field(default_factory=Values)
-    adaptive_codes: "weakref.WeakKeyDictionary[Codes, Coded]" = field(default_factory=weakref.WeakKeyDictionary)
     attention_call: AttentionCall | None = None  # while its rules run
     postponed: Callable[[Any], None] | None = None
 
@@ -82,7 +78,9 @@ class BlockState:
         """Return whether a value can be computed again from what is kept anyway."""
         if not all(map(Input.is_kept, value.inputs)) or (value.info.is_exact and isinstance(value, Computed)):
             return False
-        return (tolerates_noise(value) or all(each.bits == EXACT for each in value.inputs)) and value.has_constants()
+        return (
+            tolerates_noise(value) or all(each.bits == EXACT for each in value.inputs)
+        ) and value.are_constants_intact()
 
     def replay(self, op: str, saved: Saved, view: View, is_own_copy: bool = False) -> None:
         """Keep nothing of a tensor, and let backward compute it from its chain's inputs."""

@@ -17,6 +17,7 @@ from .block import BlockState
 from .calls import Call, callee_of
 from .codecs import ACTIVATION_BITS, FLOATS, GATE_BITS, MIN_CHAIN_BITS
 from .context import SavedContext
+from .inputs import keep_coded, keep_exact, keep_projected
 from .lineage import is_bounded, is_layer_output, is_weight
 from .op_facts import Trait, op_name
 from .replay import EXACT, Computed, Input, Value, View
@@ -107,8 +108,8 @@ class Chains:
 
     def _project(self, links: list[_Link]) -> bool:
         """Compute a loss's tensors again from the Linear that made the logits. Return whether that can be done."""
-        ctx = SavedContext.of_input(self.block, links[0].op)
-        if "loss" in self.block.exact or not _can_replay(links) or not all(map(ctx.keep_projected, _inputs(links))):
+        keep = partial(keep_projected, self.block, links[0].op)
+        if "loss" in self.block.exact or not _can_replay(links) or not all(map(keep, _inputs(links))):
             return False
         self._replay(links)
         return True
@@ -129,14 +130,14 @@ class Chains:
                 return self._fall_back(links, why)
         for root in new:
             first = next(link.op for link in links if root in link.inputs)
-            ctx, is_saved = SavedContext.of_input(self.block, first), root in _saved_values(links)
+            is_saved = root in _saved_values(links)
             if root not in coded:
-                ctx.keep_input_exact(root, why, is_saved)
+                keep_exact(self.block, first, root, why, is_saved)
             elif root.row_length:
-                ctx.encode_input(root, partial(by_token, width=root.row_length), MIN_CHAIN_BITS)
+                keep_coded(self.block, first, root, partial(by_token, width=root.row_length), MIN_CHAIN_BITS)
             else:
                 is_gate = first in ("Sigmoid", "Tanh") and not is_saved
-                ctx.encode_input(root, for_activation, GATE_BITS if is_gate else ACTIVATION_BITS)
+                keep_coded(self.block, first, root, for_activation, GATE_BITS if is_gate else ACTIVATION_BITS)
         return self._replay(links)
 
     def _replay(self, links: list[_Link]) -> None:
@@ -198,7 +199,7 @@ def _ends(links: list[_Link]) -> list[Value]:
 def _can_replay(links: list[_Link]) -> bool:
     for link in links:
         for saved, view in link.saves:
-            if not saved.is_intact() or (view.value.constants and not view.value.has_constants()):
+            if not saved.is_intact() or (view.value.constants and not view.value.are_constants_intact()):
                 return False
     return all(root.saved.tensor is None or root.saved.is_intact() for root in _inputs(links))
 

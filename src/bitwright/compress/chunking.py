@@ -61,4 +61,4 @@ def _can_split(x: Any) -> bool:
     """Return whether x is kept as codes, with the batch axis outermost."""
     if not isinstance(x, Saved) or not isinstance(x.form, Codes) or x.strides is None:
         return False
-    return x.strides[0] * x.shape[0] == x.form.count
+    return x.strides[0] * x.shape[0] == x.form.layout.count

@@ -12,7 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import BitwrightWarning
-from ..kernels.packing import CURVE_BINS, CURVE_LIMIT, GROUP, Scheme, group_count, pack, unpack_into
+from ..kernels.bundles import UNSCALED, Scales, layout_for
+from ..kernels.packing import CURVE_BINS, CURVE_LIMIT, GROUP, Scheme
 from ..saved_tensors import Saved
 from .offload import Fetch, Keep
 
@@ -40,17 +41,19 @@ MIN_DERIVATIVE_BITS = 2  # four levels: the minimum, zero, one and the maximum
 _FAR = 200.0  # where each of these is flat in float32
 
 
-@dataclass(eq=False)
 class Codes:
-    """A flat tensor packed by `kernels.packing`."""
+    """A dense tensor, packed in the order of its memory. `planes` is the sum of the groups' widths, if those vary."""
 
-    count: int
-    scheme: Scheme
-    codes: Fetch
-    bounds: Fetch | None
     zeros: "Codes | None" = None  # a mask that is off exactly where the tensor is zero
     bits: float = 0  # the width that fixed bits give it
+    coded: Any = None  # with adaptive bits, the allocator's entry
     probe: Callable[[Scheme], Scheme] | None = None  # while its noise is measured, gives the scheme to restore it with
+
+    def __init__(
+        self, x: Tensor, scheme: Scheme, keep: Keep, scales: Scales = UNSCALED, planes: int | None = None
+    ) -> None:
+        self.layout, self.scheme, self.scales = layout_for(x, scheme, scales, planes), scheme, scales
+        self.data = keep(self.layout.pack(x, scheme, scales))
 
     def restore(self, dtype: torch.dtype) -> Tensor:
         if self.scheme.curve is not None and torch.is_grad_enabled():
@@ -58,17 +61,16 @@ class Codes:
                 'Second derivatives through compressed GELU, SiLU and the like are biased. Pass exact=["activation"].'
             )
             warnings.warn(message, BitwrightWarning, stacklevel=1)
-        return self.part(0, self.count, dtype)
+        return self.part(0, self.layout.count, dtype)
 
     def part(self, start: int, stop: int, dtype: torch.dtype) -> Tensor:
-        """Restore the elements from `start` to `stop` of the flat tensor."""
-        codes, first = self.codes(), start // GROUP
-        out = codes.new_empty(stop - first * GROUP, dtype=torch.uint8 if dtype == torch.bool else dtype)
-        bounds = None if self.bounds is None else self.bounds()
+        """Restore the elements from `start` to `stop` of the tensor's memory."""
+        data, (first, skipped) = self.data(), divmod(start, GROUP)
+        out = data.new_empty(stop - first * GROUP, dtype=dtype)
         scheme = self.scheme if self.probe is None else self.probe(self.scheme)
-        unpack_into(out, first, codes, bounds, None if self.zeros is None else self.zeros.codes(), scheme)
-        out = out[start % GROUP :] if start % GROUP else out
-        return out.view(dtype) if dtype == torch.bool else out
+        mask = None if self.zeros is None else self.zeros.data()
+        self.layout.unpack_into(out, first, data, mask, scheme, self.scales)
+        return out[skipped:] if skipped else out
 
 
 def flattened(x: Tensor) -> Tensor:
@@ -76,25 +78,15 @@ def flattened(x: Tensor) -> Tensor:
     return x.as_strided((x.numel(),), (1,))
 
 
-def encode_flat(flat: Tensor, scheme: Scheme, keep: Keep, planes: int | None = None) -> Codes:
-    """Pack a flat tensor. `planes` is the sum of the groups' bit widths, if those vary."""
-    source = flat.view(torch.uint8) if flat.dtype == torch.bool else flat
-    codes, bounds = pack(source, scheme, planes or group_count(flat.numel()) * scheme.bits)
-    return Codes(flat.numel(), scheme, keep(codes), None if bounds is None else keep(bounds))
-
-
+@lru_cache(maxsize=256)
 def mask_scheme(low: float, high: float, on: float, off: float, device: torch.device) -> Scheme:
     """Return a 1-bit scheme that restores values between `low` and `high` as `on`, and the rest as `off`.
 
     A bound of NaN means that there is none.
     """
-    return Scheme(1, levels=_pair(off, on, device), passes=(low, high))
-
-
-@lru_cache(maxsize=256)
-def _pair(first: float, second: float, device: torch.device) -> Tensor:
     # Filled on the device: a copy from the host would synchronize.
-    return torch.stack([torch.full((), each, dtype=torch.float32, device=device) for each in (first, second)])
+    levels = torch.stack([torch.full((), each, dtype=torch.float32, device=device) for each in (off, on)])
+    return Scheme(1, levels=levels, passes=(low, high))
 
 
 @cache
@@ -182,6 +174,12 @@ class PoolWindow:
             )
         return found
 
+    def offsets(self, indices: Tensor) -> Tensor:
+        """Return how far each index lies from its window's corner, in the smallest type that holds that."""
+        span = sum((k - 1) * d * pitch for k, d, pitch in zip(self.kernel, self.dilation, self.pitches(), strict=True))
+        dtype = torch.uint8 if span < 1 << 8 else torch.int16 if span < 1 << 15 else torch.int32
+        return torch.sub(indices, self.corners(indices), out=torch.empty_like(indices, dtype=dtype))
+
 
 @dataclass(eq=False)
 class PoolIndices:
@@ -189,17 +187,6 @@ class PoolIndices:
 
     offsets: Fetch
     window: PoolWindow
-
-    @staticmethod
-    def of(indices: Tensor, window: PoolWindow, keep: Keep) -> "PoolIndices":
-        span = sum(
-            k * d * pitch
-            for k, d, pitch in zip([k - 1 for k in window.kernel], window.dilation, window.pitches(), strict=True)
-        )
-        offsets = torch.empty_like(
-            indices, dtype=torch.uint8 if span < 1 << 8 else torch.int16 if span < 1 << 15 else torch.int32
-        )
-        return PoolIndices(keep(torch.sub(indices, window.corners(indices), out=offsets)), window)
 
     def restore(self, dtype: torch.dtype) -> Tensor:
         offsets = self.offsets()

@@ -11,28 +11,23 @@ import torch
 from torch import Tensor
 
 from ..kernels.packing import Scheme
-from ..kernels.strides import dense, dense_strides, is_dense
-from ..saved_tensors import Packed, Saved
-from ..torch_internals import packed_in, saved_slots
+from ..kernels.strides import dense, dense_strides
+from ..saved_tensors import Packed, Saved, saved_by
 from .allocation import Layer, follow
 from .block import BlockState
 from .codecs import (
     FLOATS,
-    MIN_CHAIN_BITS,
     MIN_DERIVATIVE_BITS,
     Codes,
-    Exact,
     PoolIndices,
     PoolWindow,
     ShapeOnly,
     derivative_scheme,
-    encode_flat,
-    flattened,
     mask_scheme,
 )
-from .offload import Fetch
+from .encoding import can_offload, held_bytes, kind_of, offloaded, shared_codes
 from .op_facts import op_name
-from .replay import EXACT, INPUT_ROLE, Input, View
+from .replay import View
 from .scaling import Standardizer
 from .sharing import TensorInfo
 
@@ -43,34 +38,26 @@ class SavedContext:
     Only the `pending` tensors may be replaced. `call` names the torch function that made the node, or is empty.
     """
 
+    why = "no rule covers this op"  # for what stays exact
+
     def __init__(
         self, node: Any, saved: dict[str, Saved], pending: Collection[Saved], block: BlockState, call: str
     ) -> None:
         self.node, self.saved, self.block, self.call = node, saved, block, call
-        self.name = call if node is None else op_name(node)
-        self.why = "no rule covers this op"  # for what stays exact
-        self.pending = {slot for slot, each in saved.items() if each in pending and each.is_intact()}
-        self.is_lossy = block.bits is not None
-        self.added = 0  # bytes kept since the last `_count`
-        self._infos: dict[str, TensorInfo] = {}
+        self.name, self.is_lossy = call if node is None else op_name(node), block.bits is not None
+        self.pending: dict[str, tuple[Tensor, TensorInfo]] = {}
+        for slot, each in saved.items():
+            if each in pending and (x := each.tensor) is not None and each.is_intact():
+                self.pending[slot] = x, block.values.info(x)
 
     @staticmethod
     def without_node(block: BlockState, op: str, saved: Sequence[Saved]) -> "SavedContext":
         """Return a context whose slots are "0", "1" and so on."""
         return SavedContext(None, {str(index): each for index, each in enumerate(saved)}, saved, block, op)
 
-    @staticmethod
-    def of_input(block: BlockState, op: str) -> "SavedContext":
-        """Return a context without slots, for a chain's input."""
-        return SavedContext(None, {}, (), block, op)
-
     def can_encode(self, slot: str) -> bool:
         """Return whether the slot is pending and has a float dtype that the kernels take."""
-        return slot in self.pending and self._held(slot).dtype in FLOATS
-
-    def is_exact(self, slot: str) -> bool:
-        """Return whether another op keeps the slot's tensor as it is."""
-        return self._info(slot).is_exact
+        return slot in self.pending and self.pending[slot][0].dtype in FLOATS
 
     def tensor(self, slot: str) -> Tensor | None:
         return self.saved[slot].tensor if slot in self.saved else None
@@ -109,32 +96,33 @@ class SavedContext:
                 decide(ctx, following)
                 ctx.finish()
 
-        self.pending.discard(slot)
+        del self.pending[slot]
         self.block.postponed = resume
 
     def drop(self, slot: str) -> None:
         """Keep only the tensor's shape."""
         if slot in self.pending:
-            x = self._held(slot)
+            x = self.pending[slot][0]
             strides = torch.empty_like(x, device="meta").stride()
-            self._replace(slot, ShapeOnly(x.numel(), x.device), "shape only", strides)
+            self._replace(slot, ShapeOnly(x.numel(), x.device), strides, "shape only", 0)
 
     def mask(self, slot: str, low: float, high: float, on: float, off: float, marks_zeros: bool = False) -> None:
         """Keep one bit per element, as in `mask_scheme`. With `marks_zeros`, later codes keep these zeros exact."""
         if self.can_encode(slot):
-            scheme = mask_scheme(low, high, on, off, self._held(slot).device)
+            scheme = mask_scheme(low, high, on, off, self.pending[slot][0].device)
             self._encode_with(slot, scheme, "mask", "zeros" if marks_zeros else None)
 
     def additive_mask(self, slot: str, source: Tensor) -> None:
         """Keep one bit per element of the tensor that attention made of a boolean mask, once for all its layers."""
         if self.can_encode(slot):
-            x, info = self._held(slot), self.block.values.info(source)
+            x, info, added = self.pending[slot][0], self.block.values.info(source), 0
             count = x.untyped_storage().nbytes() // x.element_size()  # it may be padded, and is often expanded
             if (form := info.form(role := f"additive {x.dtype} {count}")) is None:
                 flat = x.as_strided((count,), (1,), 0)
                 levels = torch.stack([flat.amin(), flat.new_zeros(())]).float()
-                form = info.keep(role, encode_flat(flat, Scheme(1, levels=levels, passes=(-1.0, math.nan)), self._keep))
-            self._replace(slot, form, "mask", x.stride())
+                form = info.keep(role, Codes(flat, Scheme(1, levels=levels, passes=(-1.0, math.nan)), self.block.keep))
+                added = form.layout.nbytes
+            self._replace(slot, form, x.stride(), "mask", added)
 
     def mask_of_two_values(self, slot: str, other: Tensor) -> None:
         """Keep one bit per element of a tensor that holds only 0 and the positive `other`."""
@@ -145,18 +133,22 @@ class SavedContext:
     def derivative(self, slot: str, function: str) -> None:
         """Keep codes for the derivative of a smooth activation at this input."""
         if self.block.bits is not None and self.can_encode(slot):
-            x, bits = self._held(slot), max(math.ceil(self.block.bits), MIN_DERIVATIVE_BITS)
-            scheme = derivative_scheme(function, bits, x.dtype, x.device)._replace(seed=self._seed())
-            self._encode_with(slot, scheme, f"derivative, {bits} bits")
+            x, bits = self.pending[slot][0], max(math.ceil(self.block.bits), MIN_DERIVATIVE_BITS)
+            scheme = derivative_scheme(function, bits, x.dtype, x.device)
+            self._encode_with(slot, scheme._replace(seed=self.block.seeds.getrandbits(31)), f"derivative, {bits} bits")
 
     def positions(self, slot: str, window: PoolWindow) -> None:
         """Keep a max pool's indices as offsets inside their windows."""
         if slot in self.pending:
-            self._replace(slot, PoolIndices.of(self._held(slot), window, self._keep), "positions", None)
+            offsets = window.offsets(self.pending[slot][0])
+            self._replace(slot, PoolIndices(self.block.keep(offsets), window), None, "positions", offsets.nbytes)
 
     def recompute(self, slot: str, form: Packed) -> None:
         """Keep nothing, and let `form` compute the tensor again in backward."""
-        self._replace(slot, form, "computed again", None)
+        if slot in self.pending:
+            self._replace(slot, form, None, "computed again", 0)
+        else:  # a small one, which is not counted
+            self.saved[slot].replace(form, None)
 
     def encode(
         self,
@@ -165,185 +157,73 @@ class SavedContext:
         min_bits: int = 0,
         floor: int | None = 1,
         role: str = "values",
-    ) -> None:
-        """Keep lossy codes. Ops that read the tensor in the same `role` share them.
+    ) -> Codes | None:
+        """Keep lossy codes, and return them. Ops that read the tensor in the same `role` share them.
 
         Adaptive bits may go under `min_bits`, down to `floor`. With None for that, the width is fixed.
         """
-        if self.is_lossy and self.can_encode(slot) and not self.is_exact(slot):  # or codes would only add memory
-            x = self._held(slot)
-            form = self._codes(x, self._info(slot), standardize, min_bits, floor, role)
-            self._replace(slot, form, self._kind(form), dense_strides(x))
-
-    def encode_for_norm(self, slot: str, standardize: Standardizer | None, starts_chain: bool) -> None:
-        """Encode a norm's input. Noise in norms compounds from layer to layer, so adaptive bits never lower theirs."""
-        x = self.tensor(slot)
-        self.encode(slot, standardize, floor=math.ceil(self.block.bits or 0))
-        form = None if x is None else self.saved[slot].form
-        if x is not None and starts_chain and isinstance(form, Codes) and form.bits >= MIN_CHAIN_BITS:
-            self._info(slot).keep(INPUT_ROLE, form)
-            cast = self.block.values.of(x).computed  # if autocast made it, the chain starts from the norm's argument
-            if cast is not None and cast.is_cast_of_all() and cast.numel == x.numel():
-                cast.operands[0].info.keep(INPUT_ROLE, form)
+        if not self.is_lossy or not self.can_encode(slot):
+            return None
+        (x, info), layer = self.pending[slot], self.layer()
+        if info.is_exact:  # codes would only add memory
+            return None
+        form, added = shared_codes(self.block, self.name, x, info, standardize, min_bits, floor, role, layer)
+        if layer is not None:
+            follow(self.node, layer, form.coded, form.scheme.bits)
+        self._replace(slot, form, x.stride() if info.is_dense else dense_strides(x), kind_of(form), added)
+        return form
 
     def encode_factor(self, slot: str) -> None:
         """In h * layer(h), noise shared by both ops would be squared in the layer's gradient, and bias it."""
         self.encode(slot, role="factor")
 
-    def encode_input(
-        self, root: Input, standardize: Standardizer | None, min_bits: int, role: str = INPUT_ROLE
-    ) -> None:
-        """Keep codes of a chain's input."""
-        x = root.saved.restore()
-        form = self._codes(x, root.info, standardize, min_bits, MIN_CHAIN_BITS, role)
-        root.keep(form.bits, form, dense_strides(x))
-        self._count_input(root, self._kind(form))
-
-    def keep_input_exact(self, root: Input, why: str, is_saved: bool) -> None:
-        """Unless autograd saved it too, the caller may write to it, so it is copied."""
-        if not is_saved:
-            root.saved, root.info = Saved(root.saved.restore().clone()), TensorInfo()
-        x = root.saved.restore()
-        if self.block.offloads and x.is_cuda and is_dense(x):
-            root.keep(EXACT, self._offloaded(x, root.info), x.stride())
-        else:
-            self.added, root.info.is_exact = self.added + _nbytes(x), True
-            root.keep(EXACT)
-        self.block.counter.explain(self.name, why)
-        self._count_input(root, "exact")
-
-    def keep_projected(self, root: Input) -> bool:
-        """Let a wide Linear's exact input stand for its result. Return whether the root is now kept without loss."""
-        if root.is_kept():
-            return root.bits == EXACT
-        linear, x = root.projection, root.saved.tensor
-        if (
-            linear is None
-            or x is None
-            or x.dtype != linear.dtype
-            or not root.saved.is_intact()
-            or not linear.has_constants()
-        ):
-            return False
-        root.keep(EXACT, View(linear, x.shape, x.stride(), x.storage_offset()))
-        if not linear.is_counted:
-            self.added, linear.is_counted = self.added + linear.copy_operands().nbytes, True
-            self._count_input(root, "the Linear's input")
-        return True
-
     def replay(self, slot: str, view: View) -> None:
         self.block.replay(self.name, self.saved[slot], view)
-        self.pending.discard(slot)
+        self.pending.pop(slot, None)
 
     def replay_if_free(self, slot: str) -> bool:
         """Compute a layer's input again, if a chain has kept all that this takes. Return whether it has."""
-        view = self.block.values.known(self._held(slot)) if self.can_encode(slot) else None
+        view = self.block.values.known(self.pending[slot][0]) if self.can_encode(slot) else None
         if view is None or not self.block.is_free(view.value):
             return False
         self.replay(slot, view)
         return True
 
     def finish(self, why: str | None = None) -> None:
-        """Keep exact whatever is still pending, for this reason."""
-        self.why = why or self.why
+        """Keep exact whatever is still pending, for this reason. Booleans take one bit each."""
         for slot in sorted(self.pending):
-            self.keep_exact(slot)
-
-    def keep_exact(self, slot: str) -> None:
-        """Keep the tensor without loss. Booleans take one bit each."""
-        x, info = self._held(slot), self._info(slot)
-        if x.dtype is torch.bool and is_dense(x):
-            self._encode_with(slot, mask_scheme(0.0, math.nan, 1.0, 0.0, x.device), "mask", "bits")
-            return
-        if not info.is_exact:
-            self.block.counter.explain(self.name, f"it is {x.dtype}" if x.dtype == torch.float64 else self.why)
-        if self.block.offloads and x.is_cuda and is_dense(x):
-            self._replace(slot, self._offloaded(x, info), "exact", x.stride())
-        else:
-            self._count(slot, "exact", 0 if info.is_exact else _nbytes(x))
-            self.pending.discard(slot)
-            info.is_exact = True
-
-    def _offloaded(self, x: Tensor, info: TensorInfo) -> Exact:
-        return info.form("exact") or info.keep("exact", Exact(self._keep(flattened(x))))
-
-    def _codes(
-        self, x: Tensor, info: TensorInfo, standardize: Standardizer | None, min_bits: int, floor: int | None, role: str
-    ) -> Codes:
-        block, allocator, layer = self.block, self.block.allocator, self.layer()
-        bits, form = max(block.bits or 0, min_bits), info.form(role)
-        if form is None or form.bits < bits:
-            x, scheme = dense(x), Scheme(math.ceil(bits), self._seed())
-            if standardize is not None:
-                scheme = standardize(x, scheme)
-            if allocator is None or floor is None:
-                form = encode_flat(flattened(x), scheme, self._keep)
+            x, info = self.pending[slot]
+            if x.dtype is torch.bool and info.is_dense:
+                self._encode_with(slot, mask_scheme(0.0, math.nan, 1.0, 0.0, x.device), "mask", "bits")
+                continue
+            if not info.is_exact:
+                self.block.counter.explain(
+                    self.name, f"it is {x.dtype}" if x.dtype == torch.float64 else why or self.why
+                )
+            if can_offload(self.block, x, info):
+                form, added = offloaded(self.block, x, info)
+                self._replace(slot, form, x.stride(), "exact", added)
             else:
-                form, coded = allocator.encode(self.name, x, scheme, self._keep, bits, floor, layer)
-                block.adaptive_codes[form] = coded
-            self.added += _scale_bytes(scheme)
-            form.zeros, form.bits = info.form("zeros"), bits
-            info.keep(role, form)
-        if layer is not None:
-            follow(self.node, layer, block.adaptive_codes.get(form), form.scheme.bits)
-        return form
-
-    def _kind(self, form: Codes) -> str:
-        return "adaptive" if form in self.block.adaptive_codes else f"{form.scheme.bits} bits"
+                self._count(slot, "exact", 0 if info.is_exact else held_bytes(x))
+                info.is_exact = True
 
     def _encode_with(self, slot: str, scheme: Scheme, kind: str, role: str | None = None) -> None:
-        x, info = self._held(slot), self._info(slot)
-        form = (role and info.form(role)) or encode_flat(flattened(dense(x)), scheme, self._keep)
-        self._replace(slot, info.keep(role, form) if role else form, kind, dense_strides(x))
+        x, info = self.pending[slot]
+        form, added = role and info.form(role), 0
+        if not form:
+            form = Codes(x if info.is_dense else dense(x), scheme, self.block.keep)
+            added = form.layout.nbytes
+            if role:
+                info.keep(role, form)
+        self._replace(slot, form, x.stride() if info.is_dense else dense_strides(x), kind, added)
 
-    def _count(self, slot: str, kind: str, after: int) -> None:
-        info = self._info(slot)
-        self.block.counter.add(self.name, kind, 1, 0 if info.is_counted else _nbytes(self._held(slot)), after)
-        info.is_counted = True
-
-    def _count_input(self, root: Input, kind: str) -> None:
-        root.line = self.name, kind
-        self.block.counter.add(self.name, kind, 1, 0, self.added)
-        self.added = 0
-
-    def _replace(self, slot: str, form: Packed, kind: str, strides: tuple[int, ...] | None) -> None:
-        self._count(slot, kind, self.added)
+    def _replace(self, slot: str, form: Packed, strides: tuple[int, ...] | None, kind: str, added: int) -> None:
+        self._count(slot, kind, added)
         self.saved[slot].replace(form, strides)
-        self.pending.discard(slot)
-        self.added = 0
 
-    def _keep(self, data: Tensor) -> Fetch:
-        self.added += data.nbytes
-        return self.block.keep(data)
-
-    def _info(self, slot: str) -> TensorInfo:
-        return self._infos.get(slot) or self._infos.setdefault(slot, self.block.values.info(self._held(slot)))
-
-    def _held(self, slot: str) -> Tensor:
-        x = self.saved[slot].tensor
-        assert x is not None
-        return x
-
-    def _seed(self) -> int:
-        return self.block.seeds.getrandbits(31)
-
-
-def _scale_bytes(scheme: Scheme) -> int:
-    """Return the size of the scales, unless they are a norm's own statistics alone."""
-    scales = (scheme.centres, scheme.factors, scheme.row_centres, scheme.row_factors) if scheme.inner == 1 else ()
-    return sum(each.nbytes for each in scales if each is not None)
-
-
-def _nbytes(x: Tensor) -> int:
-    return min(x.nbytes, x.untyped_storage().nbytes())
-
-
-def saved_by(node: Any) -> dict[str, Saved]:
-    """Return the tensors that a node saved through our pack hook, by slot."""
-    found = {}
-    for slot in saved_slots(node.__class__):
-        packed = packed_in(node, slot)
-        for index, each in enumerate(packed):
-            if isinstance(each, Saved):
-                found[f"{slot}{index}" if len(packed) > 1 else slot] = each
-    return found
+    def _count(self, slot: str, kind: str, added: int) -> None:
+        """Enter the slot in the summary. It is then no longer pending."""
+        x, info = self.pending.pop(slot)
+        before = 0 if info.is_counted else x.nbytes if info.is_dense else held_bytes(x)
+        self.block.counter.add(self.name, kind, 1, before, added)
+        info.is_counted = True

@@ -17,7 +17,6 @@ from .calls import is_large
 from .codecs import SEGMENT_BITS
 from .compiled import PassOptions, rewrite
 from .context import SavedContext
-from .op_facts import op_name
 from .scaling import by_token
 
 
@@ -42,7 +41,8 @@ def _wrap(x: Tensor) -> Saved:
 
 def _is_cast_parameter(x: Tensor) -> bool:
     node: Any = x.grad_fn
-    return op_name(node) == "ToCopy" and isinstance(getattr(node.next_functions[0][0], "variable", None), nn.Parameter)
+    is_cast = type(node).__name__ == "ToCopyBackward0"
+    return is_cast and isinstance(getattr(node.next_functions[0][0], "variable", None), nn.Parameter)
 
 
 def _keep_segment_input(block: BlockState, saved: Saved, is_activation: bool) -> None:

@@ -18,26 +18,24 @@ from .replay import Computed, Input, Value, View
 
 _REDUCING = Trait.STATISTIC | Trait.REDUCES
 _HAS_OWN_RULE = Trait.KINKED | Trait.ROW_NORM | Trait.DROPOUT
+_MAY_DO_NOTHING = Trait.COPIES | Trait.CASTS  # but return their input, or a view of it
 CHEAP = Trait.POINTWISE | Trait.GATED_UNIT | Trait.COPIES | Trait.CASTS | _HAS_OWN_RULE | _REDUCING
 
 
 class Linker:
     def __init__(self, block: BlockState, nodes: NodeRules, chains: Chains) -> None:
-        self.block, self.values, self.pending, self.nodes, self.chains = (
-            block,
-            block.values,
-            block.pending,
-            nodes,
-            chains,
-        )
+        self.block, self.values, self.pending = block, block.values, block.pending
+        self.nodes, self.chains = nodes, chains
 
     def run(self, call: Call) -> Any:
-        if call.name == "layer_norm" and is_activation(call.args[0]):
-            call.args = (call.args[0].contiguous(), *call.args[1:])  # as its kernels would, in both directions
         x, in_place, traits = call.args[0], call.in_place, call.traits
+        if call.name == "layer_norm" and is_activation(x) and not x.is_contiguous():
+            call.args = (x := x.contiguous(), *call.args[1:])  # as its kernels would, in both directions
         overwritten = overwritten_by(self.values, x) if in_place and is_activation(x) else None
         source = x.grad_fn if in_place else None
         result = call.function(*call.args, **call.kwargs)
+        if traits & _MAY_DO_NOTHING and (result is x or (type(result) is Tensor and view_base(result) is not result)):
+            return self.nodes.run(call, result)
         if traits & _REDUCING:
             return self._reduce(call, x, result)
         # With few bits, an activation's own rule takes no more memory than a chain's input.

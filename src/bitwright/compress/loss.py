@@ -46,7 +46,7 @@ def cross_entropy(block: BlockState, call: Call) -> Tensor | None:
 
 def _is_projected(block: BlockState, logits: Tensor) -> bool:
     return all(
-        root.projection is not None and root.projection.has_constants()
+        root.projection is not None and root.projection.are_constants_intact()
         for root in block.values.view(logits).value.inputs
     )
 

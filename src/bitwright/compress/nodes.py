@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from ..graph.inputs import tensors_in
-from ..saved_tensors import Saved
+from ..saved_tensors import Saved, saved_by
 from ..torch_internals import next_node_number, node_number, saved_slots, view_base
 from .block import BlockState, Pending
 from .calls import Call
 from .codecs import MIN_CHAIN_BITS
-from .context import SavedContext, saved_by
+from .context import SavedContext
 from .op_facts import Trait, node_traits, op_name
 from .recording import record_inner
 from .rules import FAMILIES, Rule
@@ -103,7 +103,8 @@ def _new_nodes(tensors: list[Tensor], first: int) -> list[Any]:
         node: Any = stack.pop()
         if node is not None and node not in numbers and (number := node_number(node)) >= first:
             numbers[node] = number
-            stack += [each for each, _ in node.next_functions]
+            if number > first:  # or what it reads is older
+                stack += [each for each, _ in node.next_functions]
     return [node for node, _ in sorted(numbers.items(), key=itemgetter(1)) if saved_slots(node.__class__)]
 
 

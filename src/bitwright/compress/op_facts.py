@@ -29,10 +29,8 @@ class Trait:
     DROPOUT = 1 << 14
     SOFTMAX = 1 << 15
     UNBOUNDED = 1 << 16  # may give values such as -inf, which would set the step for a whole group of codes
-    SHAPE_ONLY = 1 << 17  # its backward needs only the shape of its input
-
-    MULTIPLIES = 1 << 18
-    PERIODIC = 1 << 20  # its derivative changes as fast far from 0, where an input's codes are coarse
+    MULTIPLIES = 1 << 17
+    PERIODIC = 1 << 18  # its derivative changes as fast far from 0, where an input's codes are coarse
     ON_WEIGHTS = 1 << 19  # parametrizations compute weights with it
 
     LAYER = WEIGHTED | SMOOTH | KINKED | ROW_NORM | BATCH_NORM
@@ -89,7 +87,6 @@ _NAMES = {
     Trait.DROPOUT: "dropout native_dropout",
     Trait.SOFTMAX: "softmax safe_softmax",
     Trait.UNBOUNDED: "log_softmax index_put copy_slices fill",
-    Trait.SHAPE_ONLY: " ".join(SHAPE_ONLY_OPS),
 }
 
 

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.strides import is_dense
+from ..saved_tensors import saved_by
 from ..torch_internals import saved_value, version, view_base
 from .block import Pending
 from .calls import Call, is_activation, is_large
 from .codecs import FLOATS
-from .context import saved_by
 from .op_facts import MIN_WIDENING, Trait, node_traits, op_name
 from .replay import Computed, Constant, Input, Projection, View, drop
 from .values import Values, fills_storage
@@ -210,9 +210,11 @@ _INNER = {
 
 def record_projection(values: Values, call: Call, result: Tensor) -> None:
     """Note a Linear that widens. If a loss reads its result, that is computed again from its exact input."""
-    if len(call.args) < 2 or type(x := call.args[0]) is not Tensor or not is_large(result) or not result.requires_grad:
+    if len(call.args) < 2 or type(x := call.args[0]) is not Tensor or not is_large(result):
         return
-    if result.size(-1) < MIN_WIDENING * x.size(-1) or call.kwargs.keys() - {"bias"} or not fills_storage(result):
+    if result.size(-1) < MIN_WIDENING * x.size(-1) or not result.requires_grad:
+        return
+    if call.kwargs.keys() - {"bias"} or not fills_storage(result):
         return
     weight, bias = call.args[1], call.args[2] if len(call.args) > 2 else call.kwargs.get("bias")
     if weight.ndim == 2 and all(type(each) in _PLAIN and each.layout is torch.strided for each in call.tensors()):

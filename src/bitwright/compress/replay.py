@@ -48,7 +48,7 @@ class Value:
                 memo[self] = x
         return x
 
-    def has_constants(self) -> bool:
+    def are_constants_intact(self) -> bool:
         """Return whether its small operands are still as they were."""
         return all(map(Constant.is_there, self.constants))
 

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from ..graph.ops import per_axis
-from ..kernels.packing import Scheme
+from ..kernels.bundles import UNSCALED, Scales
 from ..kernels.strides import channel_stride
+from ..saved_tensors import saved_by
 from ..torch_internals import require_slots, saved_value, version
 from .allocation import MAX_BITS
 from .attention import VARIANTS, fused_attention_rule
@@ -26,11 +27,12 @@ from .codecs import (
     PoolWindow,
     RecomputedConvolution,
 )
-from .context import SavedContext, saved_by
+from .context import SavedContext
+from .inputs import keep_projected
 from .lineage import is_layer_output, is_weight, upstream_softmax
 from .op_facts import ATTENTION_CALLS, SHAPE_ONLY_OPS, node_name
 from .replay import INPUT_ROLE
-from .scaling import by_channel, by_token, for_linear, given
+from .scaling import Standardizer, by_channel, by_token, for_linear, given
 
 Rule = Callable[[SavedContext], None]
 
@@ -144,6 +146,18 @@ def _elementwise_product(ctx: SavedContext) -> None:
             ctx.encode_factor(slot)
 
 
+def _encode_for_norm(ctx: SavedContext, slot: str, standardize: Standardizer, starts_chain: bool) -> None:
+    """Encode a norm's input. Noise in norms compounds from layer to layer, so adaptive bits never lower theirs."""
+    found = ctx.pending.get(slot)
+    form = ctx.encode(slot, standardize, floor=math.ceil(ctx.block.bits or 0))
+    if found and starts_chain and form is not None and form.bits >= MIN_CHAIN_BITS:
+        x, info = found
+        info.keep(INPUT_ROLE, form)
+        cast = ctx.block.values.of(x).computed  # if autocast made it, the chain starts from the norm's argument
+        if cast is not None and cast.is_cast_of_all() and cast.numel == x.numel():
+            cast.operands[0].info.keep(INPUT_ROLE, form)
+
+
 def _batch_norm(ctx: SavedContext, slots: tuple[str, str, str] = ("input", "result1", "result2")) -> None:
     x, centres, factors = map(ctx.tensor, slots)
     if x is None or centres is None or factors is None:
@@ -155,10 +169,10 @@ def _batch_norm(ctx: SavedContext, slots: tuple[str, str, str] = ("input", "resu
         assert variances is not None
         centres, factors = centres.clone(), (variances.float() + 1e-5).rsqrt()
 
-    def standardize(x: Tensor, scheme: Scheme) -> Scheme:
-        return given(centres, factors, channel_stride(x.shape, x.stride(), 1), scheme)
+    def standardize(x: Tensor) -> Scales:
+        return given(centres, factors, channel_stride(x.shape, x.stride(), 1))
 
-    ctx.encode_for_norm(slots[0], standardize, starts_chain=ctx.call == "instance_norm")
+    _encode_for_norm(ctx, slots[0], standardize, starts_chain=ctx.call == "instance_norm")
 
 
 def _row_norm(ctx: SavedContext) -> None:
@@ -167,19 +181,19 @@ def _row_norm(ctx: SavedContext) -> None:
     if centres is None or factors is None:
         return
 
-    def standardize(x: Tensor, scheme: Scheme) -> Scheme:
-        inner = x.numel() // centres.numel()
-        if inner == x.shape[-1]:
-            return by_token(x, scheme, rows=(centres, factors) if x.is_contiguous() else None)
-        return given(centres, factors, inner, scheme) if x.is_contiguous() else scheme
+    def standardize(x: Tensor) -> Scales:
+        run = x.numel() // centres.numel()
+        if run == x.size(-1):
+            return by_token(x, rows=(centres, factors) if x.is_contiguous() else None)
+        return given(centres, factors, run) if x.is_contiguous() else UNSCALED
 
     ctx.why = _STATISTICS
-    ctx.encode_for_norm("input", standardize, starts_chain=True)
+    _encode_for_norm(ctx, "input", standardize, starts_chain=True)
 
 
 def _rms_norm(ctx: SavedContext) -> None:
     ctx.why = _STATISTICS
-    ctx.encode_for_norm("input", by_token, starts_chain=True)
+    _encode_for_norm(ctx, "input", by_token, starts_chain=True)
 
 
 def _relu(ctx: SavedContext) -> None:
@@ -222,7 +236,9 @@ def _from_projection(slot: str, ctx: SavedContext) -> None:
         return
     view = ctx.block.values.view(x)
     ctx.why = "no Linear in this block widened a tensor to give the loss's logits"
-    if view.value.has_constants() and all(map(ctx.keep_projected, view.value.inputs)):
+    if view.value.are_constants_intact() and all(
+        keep_projected(ctx.block, ctx.name, root) for root in view.value.inputs
+    ):
         ctx.replay(slot, view)
         ctx.why = "it has one number for each row of a loss"
 

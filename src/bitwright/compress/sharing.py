@@ -6,17 +6,17 @@ from typing import Any
 
 from torch import Tensor
 
-from ..kernels.strides import is_dense
-from ..torch_internals import has_storage, version
+from ..kernels.strides import fills_block
+from ..torch_internals import eager_version, has_storage
 
 
 class TensorInfo:
     """What a forward has done with one tensor."""
 
-    __slots__ = ("_forms", "is_counted", "is_exact")
+    __slots__ = ("_forms", "is_counted", "is_dense", "is_exact")
 
-    def __init__(self) -> None:
-        self.is_counted = self.is_exact = False
+    def __init__(self, is_dense: bool = True) -> None:
+        self.is_dense, self.is_counted, self.is_exact = is_dense, False, False
         self._forms: dict[Hashable, Any] = {}  # held weakly, so that autograd decides when they are freed
 
     def form(self, role: str) -> Any:
@@ -45,8 +45,9 @@ class Memory(weakref.ref[Any]):
 
     def info(self, x: Tensor) -> TensorInfo:
         """Return x's info. Dense tensors with the same values in this memory share one, whatever their shapes."""
-        key = (x.storage_offset(), x.numel() if is_dense(x) else (x.shape, x.stride()), x.dtype)
-        return self.infos.get(key) or self.infos.setdefault(key, TensorInfo())
+        dense = x.is_contiguous() or fills_block(x.shape, x.stride())
+        key = (x.storage_offset(), x.numel() if dense else (x.shape, x.stride()), x.dtype)
+        return self.infos.get(key) or self.infos.setdefault(key, TensorInfo(dense))
 
 
 class Memories:
@@ -57,7 +58,7 @@ class Memories:
         self._table, self._remove = table, lambda memory: table.pop(memory.key, None)
 
     def of(self, x: Tensor) -> Memory:
-        storage, now = x.untyped_storage(), version(x)
+        storage, now = x.untyped_storage(), eager_version(x)
         memory = self._table.get(id(storage))
         if memory is None or memory.version != now:
             memory = self._table[id(storage)] = Memory(storage, self._remove)

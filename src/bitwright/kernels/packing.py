@@ -66,7 +66,6 @@ def run_byte(run: Any) -> Any:
     return run % (RUNS // PIECES) * PIECES + run // (RUNS // PIECES)
 
 
-@falls_back
 def pack(x: Tensor, scheme: Scheme, planes: int) -> tuple[Tensor, Tensor | None]:
     """Pack a flat tensor. Return the codes and, if they are dithered, each group's min and max.
 
@@ -75,16 +74,14 @@ def pack(x: Tensor, scheme: Scheme, planes: int) -> tuple[Tensor, Tensor | None]
     """
     codes = x.new_empty(planes * RUNS, dtype=torch.uint8)
     bounds = x.new_empty((group_count(x.numel()), 2), dtype=torch.bfloat16) if scheme.levels is None else None
-    getattr(backend_for(x), "pack_into", _pack_into)(codes, bounds, x, scheme)
+    pack_into(codes, bounds, x, scheme)
     return codes, bounds
 
 
 @falls_back
-def group_bounds(x: Tensor, scheme: Scheme) -> Tensor:
-    """Return the bounds that `pack` would, without making the codes."""
-    bounds = x.new_empty((group_count(len(x)), 2), dtype=torch.bfloat16)
-    getattr(backend_for(x), "pack_into", _pack_into)(None, bounds, x, scheme)
-    return bounds
+def pack_into(codes: Tensor | None, bounds: Tensor | None, x: Tensor, scheme: Scheme) -> None:
+    """Without `codes`, only find the bounds."""
+    getattr(backend_for(x), "pack_into", _pack_into)(codes, bounds, x, scheme)
 
 
 @falls_back
@@ -190,13 +187,17 @@ def _dither(groups: Tensor, seed: int) -> Tensor:
     return (spread >> 9).float() * 2.0**-23
 
 
-@falls_back
 def row_scales(x: Tensor, channels: int) -> tuple[Tensor, Tensor]:
     """Return each row's mean and inverse deviation, as float32. x is dense, with its channels innermost."""
     rows = x.numel() // channels
     centres, factors = x.new_empty(rows, dtype=torch.float32), x.new_empty(rows, dtype=torch.float32)
-    getattr(backend_for(x), "row_scales_into", _row_scales_into)(centres, factors, x)
+    row_scales_into(centres, factors, x)
     return centres, factors
+
+
+@falls_back
+def row_scales_into(centres: Tensor, factors: Tensor, x: Tensor) -> None:
+    getattr(backend_for(x), "row_scales_into", _row_scales_into)(centres, factors, x)
 
 
 def _row_scales_into(centres: Tensor, factors: Tensor, x: Tensor) -> None:
@@ -205,20 +206,26 @@ def _row_scales_into(centres: Tensor, factors: Tensor, x: Tensor) -> None:
     torch.rsqrt((rows - centres[:, None]).square_().mean(1) + MIN_VARIANCE, out=factors)
 
 
-@falls_back
 def channel_scales(x: Tensor, channels: int, by_row: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Tensor]:
     """Return float32 centres and factors that bring the channels to a similar range, estimated from a sample.
 
     x is dense, with its channels innermost. A group then spans channels, and without this the widest one would set the
     step for all. `by_row` gives centres and factors that standardize the rows first.
     """
-    rows = x.numel() // channels
-    step = -(-rows // SAMPLE_ROWS) | 1  # odd, so that the sample is not confined to a few columns of an image
     centres, factors = x.new_empty(channels, dtype=torch.float32), x.new_empty(channels, dtype=torch.float32)
-    getattr(backend_for(x), "channel_scales_into", _channel_scales_into)(
-        centres, factors, x, -(-rows // step), step, *(by_row or (None, None))
-    )
+    channel_scales_into(centres, factors, x, *(by_row or (None, None)))
     return centres, factors
+
+
+@falls_back
+def channel_scales_into(
+    centres: Tensor, factors: Tensor, x: Tensor, row_centres: Tensor | None, row_factors: Tensor | None
+) -> None:
+    rows = x.numel() // len(centres)
+    step = -(-rows // SAMPLE_ROWS) | 1  # odd, so that the sample is not confined to a few columns of an image
+    getattr(backend_for(x), "channel_scales_into", _channel_scales_into)(
+        centres, factors, x, -(-rows // step), step, row_centres, row_factors
+    )
 
 
 def channel_factors(widths: Tensor) -> Tensor:

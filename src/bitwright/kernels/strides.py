@@ -18,11 +18,12 @@ def is_dense(x: Tensor) -> bool:
         return True
     if type(x) is not Tensor or torch.compiler.is_compiling() or is_jit_tracing():  # its sizes may be symbols
         return x.is_contiguous(memory_format=torch.channels_last) or x.permute(_by_stride(x)).is_contiguous()
-    return _fills_block(x.shape, x.stride())
+    return fills_block(x.shape, x.stride())
 
 
 @lru_cache(maxsize=1024)
-def _fills_block(shape: Sequence[int], strides: Sequence[int]) -> bool:
+def fills_block(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """Do as `is_dense` does, for sizes that are plain numbers."""
     filled = 1
     for stride, size in sorted(zip(strides, shape, strict=True)):
         if size > 1 and stride != filled:

@@ -20,6 +20,7 @@ from .autograd import (
     in_backward,
     next_node_number,
     node_number,
+    packed_by,
     packed_in,
     require_slots,
     running_node,
@@ -105,6 +106,7 @@ __all__ = [
     "current_stream",
     "direct_apply",
     "dynamo_is_watching",
+    "eager_version",
     "enclosing_checkpoints",
     "expandable_segments",
     "free_cublas_workspaces",
@@ -128,6 +130,7 @@ __all__ = [
     "outside_tracing",
     "own_tensor",
     "own_tensors",
+    "packed_by",
     "packed_in",
     "parameters_of",
     "pickled_by_name",
@@ -186,8 +189,13 @@ unintercepted: Callable[[], Any] = find("torch._C:DisableTorchFunction") or _fun
 
 def version(x: Tensor) -> int:
     """Return how often x's storage was changed in place. Inference tensors and traced ones keep no count."""
+    return 0 if is_dynamo_compiling() else eager_version(x)
+
+
+def eager_version(x: Tensor) -> int:
+    """Do as `version` does, in code that is never traced."""
     try:
-        return 0 if is_dynamo_compiling() else x._version
+        return x._version
     except RuntimeError:  # an inference tensor
         return 0
     except AttributeError as error:
@@ -197,7 +205,7 @@ def version(x: Tensor) -> int:
 def view_base(x: Tensor) -> Tensor:
     """Return the tensor that x is a view of, or x."""
     try:
-        return x if x._base is None else x._base
+        return x if (base := x._base) is None else base
     except AttributeError as error:
         raise unsupported("Following views", error) from error
 

@@ -3,11 +3,13 @@
 import sys
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 
 from .lookup import find, needed, unsupported
+
+T = TypeVar("T")
 
 COMPRESSION = "compress_activations"
 _AOT_AUTOGRAD = "torch._functorch._aot_autograd"
@@ -90,6 +92,26 @@ def packed_in(node: Any, slot: str) -> list[Any]:
         return []
     except AttributeError as error:
         raise unsupported(COMPRESSION, error) from error
+
+
+def packed_by(node: Any, kind: type[T]) -> dict[str, T]:
+    """Return all of this kind that the pack hook returned for a node, by slot. Several in one slot are numbered."""
+    found = {}
+    try:
+        for slot in saved_slots(node.__class__):
+            held = getattr(node, "_raw_saved_" + slot)
+            if type(held) is not tuple:
+                if held is not None and isinstance(packed := held.data, kind):
+                    found[slot] = packed
+                continue
+            for index, each in enumerate(held):
+                if each is not None and isinstance(packed := each.data, kind):
+                    found[f"{slot}{index}" if len(held) > 1 else slot] = packed
+    except RuntimeError:  # a backward has freed them
+        return {}
+    except AttributeError as error:
+        raise unsupported(COMPRESSION, error) from error
+    return found
 
 
 def saved_value(node: Any, name: str) -> Any:

@@ -13,7 +13,7 @@ from ...kernels.packing import (
 )
 from ...torch_internals.aot import Partition, convert, named_arguments, size_hint
 from ..codecs import MIN_ELEMENTS, MIN_ROWS
-from ..scaling import MIN_TOKENS, MIN_WIDTH
+from ..scaling import MIN_LINEAR_WIDTH, MIN_TOKENS, MIN_WIDTH
 from .analysis import MASK, SHAPE_ONLY, Cut, Uses, choose_cuts, join_derivatives
 from .chains import project_again
 from .graphs import Graphs, aten, call_before, fake_value, is_attention, memory_owner, name_of, numel_hint, original_op
@@ -191,9 +191,8 @@ def _has_tokens(x: Node, order: list[int], cut: Cut) -> bool:
     is_last = order[-1] == len(order) - 1 and (cut.starts_chain or len(order) in (2, 3)) and numel_hint(x) < MAX_PERIOD
     if not is_last or not (cut.starts_chain or cut.family in ("layer_norm", "matmul")):
         return False
-    return (
-        MIN_WIDTH * (1 + (cut.family == "matmul")) <= size_hint(fake_value(x).shape[-1]) <= numel_hint(x) // MIN_TOKENS
-    )
+    narrowest = MIN_LINEAR_WIDTH if cut.family == "matmul" else MIN_WIDTH
+    return narrowest <= size_hint(fake_value(x).shape[-1]) <= numel_hint(x) // MIN_TOKENS
 
 
 def _channel_axis(x: Node, order: list[int], cut: Cut) -> int:

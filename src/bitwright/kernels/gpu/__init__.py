@@ -9,6 +9,7 @@ from .pointwise import fused_into
 from .pooling import max_pool_into, spread_gradient_into
 from .probing import probe
 from .products import gated_input_gradient, weight_gradient
+from .recording import record
 from .scales import channel_scales_into, row_scales_into
 from .softmax import logsumexp_into, softmax_gradient_into
 from .stem import stem, stem_gradient
@@ -35,6 +36,7 @@ __all__ = [
     "paired_epilogue_into",
     "partial_sums",
     "probe",
+    "record",
     "round_weights_into",
     "row_scales_into",
     "softmax_gradient_into",

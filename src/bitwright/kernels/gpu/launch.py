@@ -84,6 +84,16 @@ def _spare_cache() -> TemporaryDirectory[str]:
     return TemporaryDirectory(prefix="bitwright-triton-", ignore_cleanup_errors=True)
 
 
+Heard = tuple["Launch", list[int], tuple[int, ...]]  # a launch, its addresses and its varying sizes
+
+
+class _Listener(threading.local):
+    launches: list[Heard] | None = None  # while this thread's are recorded
+
+
+listener = _Listener()
+
+
 class Launch:
     """A kernel with everything fixed but its tensors' addresses. Their device and types must not change either.
 
@@ -100,6 +110,8 @@ class Launch:
     def __call__(self, first: Tensor, *rest: Tensor | None, varying: tuple[int, ...] = ()) -> None:
         """Launch the kernel. `varying` holds its first sizes, if those change from call to call."""
         pointers = [first.data_ptr(), *[0 if x is None else x.data_ptr() for x in rest]]
+        if listener.launches is not None:
+            listener.launches.append((self, pointers, varying))
         aligned = not math.gcd(*pointers) & 15
         if aligned and self.direct is not None and self.device == current_device():
             run, handles = self.direct

@@ -4,6 +4,8 @@ A block is (pieces, groups, runs, 8). Triton then gives a thread the same run of
 words alone, and a group's bounds are found within one warp. With half types, the count of instructions sets the speed.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -303,41 +305,28 @@ def _launch(kernel: Kernel, count: int, numbers: tuple[int, ...], passes: tuple[
 
 
 def _run(
-    kernel: Kernel, scheme: Scheme, tensors: tuple[Tensor | None, ...], varying: tuple[int, ...], *passes: str
+    kernel: Kernel,
+    scheme: Scheme,
+    operands: tuple[Any, ...],
+    table: Tensor | None,
+    varying: tuple[int, ...],
+    *passes: str,
 ) -> None:
-    x = tensors[0]
-    assert x is not None
+    scales = (scheme.centres, scheme.factors, scheme.row_centres, scheme.row_factors)
+    x, others = operands[0], (*operands[1:], scheme.widths, scheme.starts, *scales, table)
     channels = packing.RUN if scheme.centres is None else scheme.centres.numel()
     rows = 1 if scheme.row_centres is None else scheme.row_centres.numel()
     numbers = (scheme.bits if scheme.widths is None else 8, scheme.row_groups, channels, scheme.inner, rows)
-    _launch(kernel, x.numel(), numbers, passes, x.dtype, x.get_device(), *map(type, tensors))(
-        x, *tensors[1:], varying=varying
+    _launch(kernel, x.numel(), numbers, passes, x.dtype, x.get_device(), *map(type, others))(
+        x, *others, varying=varying
     )
 
 
 def pack_into(codes: Tensor | None, bounds: Tensor | None, x: Tensor, scheme: Scheme) -> None:
-    tables = (
-        scheme.widths,
-        scheme.starts,
-        scheme.centres,
-        scheme.factors,
-        scheme.row_centres,
-        scheme.row_factors,
-        scheme.curve,
-    )
-    _run(_pack, scheme, (x, codes, bounds, *tables), (scheme.seed,), *map(repr, scheme.passes))
+    _run(_pack, scheme, (x, codes, bounds), scheme.curve, (scheme.seed,), *map(repr, scheme.passes))
 
 
 def unpack_into(
     out: Tensor, first: int, codes: Tensor, bounds: Tensor | None, mask: Tensor | None, scheme: Scheme
 ) -> None:
-    tables = (
-        scheme.widths,
-        scheme.starts,
-        scheme.centres,
-        scheme.factors,
-        scheme.row_centres,
-        scheme.row_factors,
-        scheme.levels,
-    )
-    _run(_unpack, scheme, (out, codes, bounds, mask, *tables), (scheme.seed, first))
+    _run(_unpack, scheme, (out, codes, bounds, mask), scheme.levels, (scheme.seed, first))
