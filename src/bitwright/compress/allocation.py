@@ -91,7 +91,7 @@ class Allocator:
         self._measurement: Measurement | None = Measurement(is_wanted)
         self._in_flight: _InFlight | None = None
         self._backward_ran = False
-        self._codes: weakref.WeakSet[Codes] = weakref.WeakSet()  # this step's
+        self._probe: Callable[[], Any] | None = None  # a weak reference to what all this step's codes hold
         self._steps_to_wait = 0
 
     def measurement(self) -> Measurement | None:
@@ -99,7 +99,7 @@ class Allocator:
 
         A step ends with its backward, or when its graph is dropped. It may hold several blocks, or share one.
         """
-        if self._backward_ran or (self.tensors and not self._codes) or len(self.tensors) > _MAX_TRACKED:
+        if self._backward_ran or (self._probe and self._probe() is None) or len(self.tensors) > _MAX_TRACKED:
             self._begin_step()
         return self._measurement
 
@@ -120,7 +120,7 @@ class Allocator:
             self._update_widths()
 
     def _begin_step(self) -> None:
-        tensors, self.tensors, self._codes = self.tensors, [], weakref.WeakSet()
+        tensors, self.tensors, self._probe = self.tensors, [], None
         if self._measurement is not None and (norms := self._measurement.close()):
             self._send(self._measurement, tensors, norms)
         elif self._backward_ran:
@@ -197,14 +197,14 @@ class Allocator:
         else:
             scheme, planes, coded.sample_gain = _by_sample(x, scheme, scales, width, weights)
             codes = Codes(x, scheme, keep, scales, planes)
-        codes.coded, codes.probe = coded, partial(self._restoring, measurement, key)
+        probe = (self._probe and self._probe()) or partial(self._restoring, measurement)
+        codes.coded, codes.probe, self._probe = coded, probe, weakref.ref(probe)
         self.tensors.append(coded)
-        self._codes.add(codes)
         return codes
 
-    def _restoring(self, measurement: Measurement | None, key: Hashable, scheme: Scheme) -> Scheme:
+    def _restoring(self, measurement: Measurement | None, codes: Codes) -> Scheme:
         self._backward_ran = True
-        return scheme if measurement is None else measurement.restoring(key, scheme)
+        return codes.scheme if measurement is None else measurement.restoring(codes.coded.key, codes.scheme)
 
 
 def follow(node: Any, layer: Layer, coded: Coded | None, bits: float) -> None:

@@ -47,7 +47,7 @@ class Codes:
     zeros: "Codes | None" = None  # a mask that is off exactly where the tensor is zero
     bits: float = 0  # the width that fixed bits give it
     coded: Any = None  # with adaptive bits, the allocator's entry
-    probe: Callable[[Scheme], Scheme] | None = None  # while its noise is measured, gives the scheme to restore it with
+    probe: Callable[["Codes"], Scheme] | None = None  # with adaptive bits, gives the scheme to restore it with
 
     def __init__(
         self, x: Tensor, scheme: Scheme, keep: Keep, scales: Scales = UNSCALED, planes: int | None = None
@@ -67,7 +67,7 @@ class Codes:
         """Restore the elements from `start` to `stop` of the tensor's memory."""
         data, (first, skipped) = self.data(), divmod(start, GROUP)
         out = data.new_empty(stop - first * GROUP, dtype=dtype)
-        scheme = self.scheme if self.probe is None else self.probe(self.scheme)
+        scheme = self.scheme if self.probe is None else self.probe(self)
         mask = None if self.zeros is None else self.zeros.data()
         self.layout.unpack_into(out, first, data, mask, scheme, self.scales)
         return out[skipped:] if skipped else out

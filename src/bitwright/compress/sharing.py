@@ -1,4 +1,4 @@
-"""Track tensors by their memory, so that the readers of one share a form, and it is counted once."""
+"""What is noted of a tensor and its memory, so that the readers of one share a form, and it is counted once."""
 
 import weakref
 from collections.abc import Hashable
@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor
 
 from ..kernels.strides import fills_block
-from ..torch_internals import eager_version, has_storage
 
 
 class TensorInfo:
@@ -48,34 +47,3 @@ class Memory(weakref.ref[Any]):
         dense = x.is_contiguous() or fills_block(x.shape, x.stride())
         key = (x.storage_offset(), x.numel() if dense else (x.shape, x.stride()), x.dtype)
         return self.infos.get(key) or self.infos.setdefault(key, TensorInfo(dense))
-
-
-class Memories:
-    """Looks up a tensor's `Memory`. An entry lasts until its storage is freed or written to."""
-
-    def __init__(self) -> None:
-        table: dict[int, Memory] = {}
-        self._table, self._remove = table, lambda memory: table.pop(memory.key, None)
-
-    def of(self, x: Tensor) -> Memory:
-        storage, now = x.untyped_storage(), eager_version(x)
-        memory = self._table.get(id(storage))
-        if memory is None or memory.version != now:
-            memory = self._table[id(storage)] = Memory(storage, self._remove)
-            memory.key, memory.version, memory.infos = id(storage), now, {}
-            memory.computed = memory.projection = memory.upcast_from = None
-        return memory
-
-    def info(self, x: Tensor) -> TensorInfo:
-        return self.of(x).info(x)
-
-    def find(self, x: Tensor) -> Memory | None:
-        """Return the entry of any tensor's memory, of whatever version, if there is one."""
-        return self._table.get(id(x.untyped_storage())) if type(x) is Tensor and has_storage(x) else None
-
-    def computed(self) -> set[Any]:
-        """Return the chains' values that are still in memory."""
-        return {memory.computed for memory in list(self._table.values())} - {None}
-
-    def clear(self) -> None:
-        self._table.clear()

@@ -1,27 +1,53 @@
-"""Find the `Value` that a tensor of the forward is, or is a view of."""
+"""Find what is known of a tensor of the forward: its memory's entry, and the `Value` that it is a view of."""
 
 from typing import Any
 
 from torch import Tensor
 
 from ..kernels.strides import is_dense
+from ..torch_internals import eager_version, has_storage
 from .codecs import MAX_CHAIN_STEPS
 from .replay import Computed, Input, View
-from .sharing import Memories
+from .sharing import Memory, TensorInfo
 
 _ROLE = "value"
 
 
-class Values(Memories):
-    """One block's tensors, with the chains that computed them."""
+class Values:
+    """One block's tensors, with the chains that computed them. An entry lasts until its memory changes or is freed."""
+
+    def __init__(self) -> None:
+        table: dict[int, Memory] = {}
+        self._table, self._remove = table, lambda memory: table.pop(memory.key, None)
+
+    def of(self, x: Tensor) -> Memory:
+        storage, now = x.untyped_storage(), eager_version(x)
+        memory = self._table.get(id(storage))
+        if memory is None or memory.version != now:
+            memory = self._table[id(storage)] = Memory(storage, self._remove)
+            memory.key, memory.version, memory.infos = id(storage), now, {}
+            memory.computed = memory.projection = memory.upcast_from = None
+        return memory
+
+    def info(self, x: Tensor) -> TensorInfo:
+        return self.of(x).info(x)
+
+    def computed(self) -> set[Any]:
+        """Return the chains' values that are still in memory."""
+        return {memory.computed for memory in list(self._table.values())} - {None}
+
+    def clear(self) -> None:
+        self._table.clear()
 
     def known(self, x: Tensor) -> View | None:
         """Return x as a view of a value, if some chain has it."""
-        memory = self.of(x)
+        memory = self._table.get(id(x.untyped_storage()))
+        if memory is None or memory.version != eager_version(x):
+            return None
         if (value := memory.computed) is not None and value.dtype == x.dtype:
             return View(value, x.shape, x.stride(), x.storage_offset())
-        root = memory.info(x).form(_ROLE) if memory.infos else None
-        return None if root is None else View(root, x.shape, x.stride() if is_dense(x) else None)
+        root = (info := memory.info(x)).form(_ROLE)
+        return None if root is None else View(root, x.shape, x.stride() if info.is_dense else None)
 
     def view(self, x: Tensor, source: Any = None, starts: bool = False) -> View:
         """Return x as a view of a value. If it is no op's result, or with `starts`, a chain starts here."""
@@ -37,11 +63,11 @@ class Values(Memories):
         if (root := info.form(_ROLE)) is None:
             root = info.keep(_ROLE, Input(own, info, source or x.grad_fn))
             root.needs_gradient, root.projection = root.needs_gradient or x.requires_grad, memory.projection
-        return View(root, x.shape, strides if is_dense(own) else None)
+        return View(root, x.shape, strides if info.is_dense else None)
 
     def forget(self, x: Tensor) -> None:
         """Trust nothing that was noted of x's memory, since it may be written to without a change in its version."""
-        if (memory := self.find(x)) is not None:
+        if type(x) is Tensor and has_storage(x) and (memory := self._table.get(id(x.untyped_storage()))) is not None:
             memory.computed = memory.projection = memory.upcast_from = None
             for info in memory.infos.values():
                 if (root := info.form(_ROLE)) is not None and root.bits is None:

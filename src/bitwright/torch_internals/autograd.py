@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar
 
 import torch
 
-from .lookup import find, needed, unsupported
+from .lookup import needed, unsupported
 
 T = TypeVar("T")
 
@@ -20,7 +20,6 @@ _top_hooks = needed(
     "torch._C:_autograd._top_saved_tensors_default_hooks", "A prepared model under checkpointing or saved-tensor hooks"
 )
 _graph_task = needed("torch._C:_current_graph_task_id", "A prepared model")
-_running_node = find("torch._C:_current_autograd_node")
 # In one of a node's hooks: that node. A hook that held its node would never be freed.
 running_node = needed("torch._C:_current_autograd_node", "Adaptive bits")
 
@@ -43,7 +42,7 @@ next_node_number: Callable[[], int] = needed("torch._C:_autograd._get_sequence_n
 
 
 def in_backward() -> bool:
-    return _graph_task() != -1 if _graph_task or not _running_node else _running_node() is not None
+    return _graph_task() != -1 if _graph_task or not running_node else running_node() is not None
 
 
 def backward_number() -> int | None:
