@@ -52,6 +52,30 @@ def test_attention_with_dropout_masks_and_grouped_keys(device, backend, case):
         assert compressor.summary().after < 1.05 * sum(x.numel() for x in inputs)
 
 
+@pytest.mark.parametrize("backend", BACKENDS[:3])
+@pytest.mark.parametrize("adaptive", [False, True])
+def test_the_layer_after_attention_reads_its_second_run(device, backend, adaptive):
+    if device == "cpu" and backend != BACKENDS[0]:
+        pytest.skip("only for CUDA")
+    inputs = [heads(4, device) for _ in range(3)]
+    layer, dropout = nn.Linear(256, 8).to(inputs[0]), 0.0 if device == "cpu" else 0.3
+
+    def gradients(block):
+        torch.manual_seed(0)
+        with block, sdpa_kernel(getattr(SDPBackend, backend)):
+            y = F.scaled_dot_product_attention(*(x.requires_grad_() for x in inputs), dropout_p=dropout)
+            loss = (layer(y.transpose(1, 2).flatten(2)) * torch.randn(2, 64, 8, device=device)).sum()
+        first = torch.autograd.grad(loss, layer.weight, retain_graph=True)  # which never reaches the attention
+        return first + torch.autograd.grad(loss, [layer.weight, *inputs])
+
+    compressor, exact = bw.compress_activations(4, adaptive=adaptive), gradients(nullcontext())
+    for _ in range(2):
+        found = gradients(compressor)
+        assert torch.equal(found[0], found[1])
+        assert 1e-3 < max(map(relative_error, found, exact)) < 0.05  # the layer's own 4 bits would give 0.1
+        assert {line.kept_as for line in compressor.summary().lines if line.op == "Addmm"} == {"computed again"}
+
+
 def test_multihead_attention_with_dropout(device):
     layer = nn.MultiheadAttention(64, 2, dropout=0.3, batch_first=True).to(device)
     model, x = Net(lambda m, x: m.layer(x, x, x, need_weights=False)[0], layer=layer), torch.randn(4, 64, 64).to(device)

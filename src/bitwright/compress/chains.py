@@ -19,7 +19,7 @@ from .codecs import ACTIVATION_BITS, FLOATS, GATE_BITS, MIN_CHAIN_BITS
 from .context import SavedContext
 from .inputs import keep_coded, keep_exact, keep_projected
 from .lineage import is_bounded, is_layer_output, is_weight
-from .op_facts import Trait, op_name
+from .op_facts import Trait, op_name, variant_name
 from .replay import EXACT, Computed, Input, Value, View
 from .scaling import by_token, for_activation
 from .smoothness import curve_of, tolerates_noise
@@ -36,9 +36,8 @@ class _Link:
     def __init__(self, op: str, call: Call, saves: list[tuple[Saved, View]], result: Value) -> None:
         self.op, self.traits, self.saves, self.result = op, call.traits, saves, result
         self.inputs = {root: None for _, view in saves for root in view.value.inputs} or dict.fromkeys(result.inputs)
-        self.activation = call.name.rstrip("_") if call.traits & Trait.SMOOTH else None
-        if self.activation == "gelu" and call.kwargs.get("approximate") == "tanh":
-            self.activation = "gelu_tanh"
+        name = variant_name(call.name.rstrip("_"), call.kwargs.get("approximate"))
+        self.activation = name if call.traits & Trait.SMOOTH else None
 
     def family(self) -> str:
         """Return the name by which `exact=` switches it off."""

@@ -10,6 +10,7 @@ from ..kernels.pointwise import MAX_NORM_WIDTH, Kind, Operand, Step, fused_into
 from ..saved_tensors import Saved
 from .calls import callee_of
 from .codecs import FLOATS
+from .op_facts import variant_name
 from .replay import Computed, Memo, Value, View, drop
 
 _BINARY = {"add", "sub", "rsub", "mul", "div"}
@@ -113,7 +114,7 @@ def _formula(value: Computed) -> tuple[str, tuple[Any, ...]] | None:
         is_last_axis = args[1] == value.shape[-1:] and value.shape[-1] <= MAX_NORM_WIDTH
         return (name, (args[0], weight, bias, kwargs["eps"])) if is_last_axis else None
     if name == "gelu" and kwargs.keys() == {"approximate"}:
-        return "gelu_tanh" if kwargs["approximate"] == "tanh" else name, args
+        return variant_name(name, kwargs["approximate"]), args
     if kwargs:
         return None
     if name == "pow" and len(args) == 2 and type(args[1]) in (int, float) and args[1] in _POWERS:

@@ -135,6 +135,11 @@ def op_name(node: Any) -> str:
     return _NODES[type(node)][0]
 
 
+def variant_name(name: str, approximate: str | None) -> str:
+    """Return an activation's name in the tables of formulas, where GELU's two forms differ."""
+    return "gelu_tanh" if approximate == "tanh" else name
+
+
 def node_name(op: str) -> str:
     """Return the name of an ATen op's autograd node: "AvgPool2DBackward0" for avg_pool2d."""
     return op.title().replace("_", "") + "Backward0"

@@ -30,7 +30,7 @@ from .codecs import (
 from .context import SavedContext
 from .inputs import keep_projected
 from .lineage import is_layer_output, is_weight, upstream_softmax
-from .op_facts import ATTENTION_CALLS, SHAPE_ONLY_OPS, node_name
+from .op_facts import ATTENTION_CALLS, SHAPE_ONLY_OPS, node_name, variant_name
 from .replay import INPUT_ROLE
 from .scaling import Standardizer, by_channel, by_token, for_linear, given
 
@@ -215,8 +215,8 @@ def _is_representable(dtype: torch.dtype, bound: float) -> bool:
 
 
 def _smooth_activation(ctx: SavedContext) -> None:
-    is_tanh = ctx.name == "Gelu" and saved_value(ctx.node, "approximate") == "tanh"
-    ctx.derivative("self", "gelu_tanh" if is_tanh else ctx.name.lower())
+    approximate = saved_value(ctx.node, "approximate") if ctx.name == "Gelu" else None
+    ctx.derivative("self", variant_name(ctx.name.lower(), approximate))
 
 
 def _max_pool(axes: int, ctx: SavedContext) -> None:
