@@ -72,7 +72,7 @@ def test_the_layer_after_attention_reads_its_second_run(device, backend, adaptiv
     for _ in range(2):
         found = gradients(compressor)
         assert torch.equal(found[0], found[1])
-        assert 1e-3 < max(map(relative_error, found, exact)) < 0.05  # the layer's own 4 bits would give 0.1
+        assert 1e-3 < max(map(relative_error, found, exact)) < 0.05  # the layer's own 4 bits would give 0.08
         assert {line.kept_as for line in compressor.summary().lines if line.op == "Addmm"} == {"computed again"}
 
 
