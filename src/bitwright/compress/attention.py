@@ -7,17 +7,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
 
 from ..saved_tensors import Saved
 from ..torch_internals import fused_attention, require_slots, saved_value
-from .codecs import MIN_SCORE_BITS, MIN_VALUE_BITS
+from .codecs import MIN_CHAIN_BITS, MIN_SCORE_BITS, MIN_VALUE_BITS, Codes
 from .context import SavedContext
 from .inputs import keep_coded
-from .replay import Computed, Input, View
+from .replay import Input, Value, View
 
 
 class _Variant(NamedTuple):
@@ -67,42 +67,55 @@ def fused_attention_rule(ctx: SavedContext) -> None:
     ctx.why = "an attention mask that is not boolean may hold any numbers"
 
 
-def _keep(ctx: SavedContext, slot: str, bits: int) -> Saved | View:
+def _keep(ctx: SavedContext, slot: str, bits: int) -> Saved:
     """Encode an input, and return what the second run reads. Keys that are repeated for groups are kept once."""
-    x = ctx.tensor(slot)
-    if x is None or not ctx.can_encode(slot) or (info := (memory := ctx.block.values.of(x)).info(x)).is_exact:
-        return ctx.saved[slot]
-    if (root := _repeated(memory.computed)) is not None:
-        view = View(memory.computed, x.shape, x.stride(), x.storage_offset())
-    else:
-        view = View(root := Input(x, info), x.shape, None)
-    keep_coded(ctx.block, ctx.name, root, None, bits, role="values")
-    ctx.replay(slot, view)
-    view.value.readers += ctx.block.caches
-    return view
+    saved = ctx.saved[slot]
+    x, info = ctx.pending.get(slot) or (None, None)
+    if x is None or info is None or info.is_exact:
+        return saved
+    if (copy := ctx.block.values.of(x).computed) is not None and copy.repeats and _is_open(root := copy.operands[0]):
+        keep_coded(ctx.block, ctx.name, root, None, bits, role="values")
+        ctx.replay(slot, View(copy, x.shape, x.stride(), x.storage_offset()))
+        copy.readers += ctx.block.caches
+    elif (codes := ctx.encode(slot, None, bits, MIN_CHAIN_BITS)) is not None and ctx.block.caches:
+        saved.form = _ReadTwice(codes)
+    return saved
 
 
-def _repeated(value: Computed | None) -> Input | None:
-    root = value.operands[0] if value is not None and value.repeats else None
-    return root if isinstance(root, Input) and root.bits is None and root.saved.is_intact() else None
+def _is_open(value: Value) -> TypeGuard[Input]:
+    return isinstance(value, Input) and value.bits is None and value.saved.is_intact()
+
+
+@dataclass(eq=False)
+class _ReadTwice:
+    """Codes that are restored once for both the second run and the backward."""
+
+    codes: Codes
+    held: Tensor | None = None
+
+    def restore(self, dtype: torch.dtype) -> Tensor:
+        x, self.held = self.held, None
+        if x is None:
+            x = self.held = self.codes.restore(dtype)
+        return x
 
 
 @dataclass(eq=False)
 class _Rerun:
     variant: _Variant
-    inputs: list[Saved | View]  # query, key and value
+    inputs: list[Saved]  # query, key and value
     mask: Saved | None
     options: dict[str, Any]
     random_state: Tensor | None  # from before the forward's dropout
     caches: bool
     unread: dict[int, Tensor] = field(default_factory=dict)  # the result that backward has yet to ask for
 
-    def result(self, index: int, dtype: torch.dtype) -> Tensor:
+    def result(self, index: int) -> Tensor:
         if index not in self.unread:
             options = {**self.options, **self.variant.extra}
             if self.variant.mask is not None:
                 options[self.variant.mask] = None if self.mask is None else self.mask.restore()
-            inputs = [each.restore() if isinstance(each, Saved) else each.restore(dtype) for each in self.inputs]
+            inputs = [each.restore() for each in self.inputs]
             device = inputs[0].device
             with torch.no_grad(), torch.autocast(device.type, enabled=False), _drawing_from(self.random_state, device):
                 results = _kernel(self.variant.op)(*inputs, **options)
@@ -134,5 +147,5 @@ class _Result(NamedTuple):
     strides: tuple[int, ...] | None = None  # if its readers take views of it
 
     def restore(self, dtype: torch.dtype) -> Tensor:
-        x = self.rerun.result(self.which, dtype)
+        x = self.rerun.result(self.which)
         return x if self.strides in (None, x.stride()) else x.new_empty_strided(x.shape, self.strides).copy_(x)

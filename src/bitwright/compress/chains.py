@@ -85,7 +85,8 @@ class Chains:
                 self._walked.add(number)
                 if self._links.pop(number, None) is not None:
                     reached[number] = node.metadata.pop(__name__)
-                stack += [each for each, _ in node.next_functions]
+                if number > first:  # or what it reads is older than every open link
+                    stack += [each for each, _ in node.next_functions]
         if not self._links:
             self._walked.clear()
         for links in _connected([reached[number] for number in sorted(reached)]):
@@ -107,8 +108,8 @@ class Chains:
 
     def _project(self, links: list[_Link]) -> bool:
         """Compute a loss's tensors again from the Linear that made the logits. Return whether that can be done."""
-        keep = partial(keep_projected, self.block, links[0].op)
-        if "loss" in self.block.exact or not _can_replay(links) or not all(map(keep, _inputs(links))):
+        keep, roots = partial(keep_projected, self.block, links[0].op), _inputs(links)
+        if "loss" in self.block.exact or not _can_replay(links, roots) or not all(map(keep, roots)):
             return False
         self._replay(links)
         return True
@@ -116,9 +117,8 @@ class Chains:
     def _settle(self, links: list[_Link]) -> None:
         if self.block.exact and (excluded := [each for each in map(_Link.family, links) if each in self.block.exact]):
             return self._fall_back(links, f'exact= names "{excluded[0]}"')
-        if not _can_replay(links):
+        if not _can_replay(links, roots := _inputs(links)):
             return self._fall_back(links, "what it was computed from has changed")
-        roots = _inputs(links)
         new = [root for root in roots if root.is_wanted and not root.is_kept()]
         bears_noise = all(tolerates_noise(link.result) for link in links) or all(map(tolerates_noise, _ends(links)))
         coded = [root for root in new if _is_codable(root)] if bears_noise else []
@@ -129,13 +129,12 @@ class Chains:
                 return self._fall_back(links, why)
         for root in new:
             first = next(link.op for link in links if root in link.inputs)
-            is_saved = root in _saved_values(links)
             if root not in coded:
-                keep_exact(self.block, first, root, why, is_saved)
+                keep_exact(self.block, first, root, why, root in _saved_values(links))
             elif root.row_length:
                 keep_coded(self.block, first, root, partial(by_token, width=root.row_length), MIN_CHAIN_BITS)
             else:
-                is_gate = first in ("Sigmoid", "Tanh") and not is_saved
+                is_gate = first in ("Sigmoid", "Tanh") and root not in _saved_values(links)
                 keep_coded(self.block, first, root, for_activation, GATE_BITS if is_gate else ACTIVATION_BITS)
         return self._replay(links)
 
@@ -174,6 +173,8 @@ def _saved_values(links: list[_Link]) -> set[Value]:
 
 def _connected(links: list[_Link]) -> list[list[_Link]]:
     """Group the links that share inputs, in their order."""
+    if len(links) == 1:
+        return [links]
     groups: list[tuple[set[Input], list[_Link]]] = []
     for link in links:
         roots, members = set(link.inputs), [link]
@@ -195,12 +196,12 @@ def _ends(links: list[_Link]) -> list[Value]:
     return [link.result for link in links if link.result not in behind]
 
 
-def _can_replay(links: list[_Link]) -> bool:
+def _can_replay(links: list[_Link], roots: list[Input]) -> bool:
     for link in links:
         for saved, view in link.saves:
             if not saved.is_intact() or (view.value.constants and not view.value.are_constants_intact()):
                 return False
-    return all(root.saved.tensor is None or root.saved.is_intact() for root in _inputs(links))
+    return all(root.saved.tensor is None or root.saved.is_intact() for root in roots)
 
 
 def _is_codable(root: Input) -> bool:

@@ -90,6 +90,11 @@ def mask_scheme(low: float, high: float, on: float, off: float, device: torch.de
 
 
 @cache
+def boolean_scheme(device: torch.device) -> Scheme:
+    return mask_scheme(0.0, math.nan, 1.0, 0.0, device)
+
+
+@cache
 def derivative_scheme(name: str, bits: int, dtype: torch.dtype, device: torch.device) -> Scheme:
     """Return a scheme for the input of a smooth activation, whose backward uses only the derivative.
 

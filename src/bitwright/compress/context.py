@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.packing import Scheme
-from ..kernels.strides import dense, dense_strides
+from ..kernels.strides import dense
 from ..saved_tensors import Packed, Saved, saved_by
 from .allocation import Layer, follow
 from .block import BlockState
@@ -22,6 +22,7 @@ from .codecs import (
     PoolIndices,
     PoolWindow,
     ShapeOnly,
+    boolean_scheme,
     derivative_scheme,
     mask_scheme,
 )
@@ -48,7 +49,7 @@ class SavedContext:
         self.pending: dict[str, tuple[Tensor, TensorInfo]] = {}
         for slot, each in saved.items():
             if each in pending and (x := each.tensor) is not None and each.is_intact():
-                self.pending[slot] = x, block.values.info(x)
+                self.pending[slot] = x, block.values.of(x).info(x)
 
     @staticmethod
     def without_node(block: BlockState, op: str, saved: Sequence[Saved]) -> "SavedContext":
@@ -162,15 +163,15 @@ class SavedContext:
 
         Adaptive bits may go under `min_bits`, down to `floor`. With None for that, the width is fixed.
         """
-        if not self.is_lossy or not self.can_encode(slot):
+        if not self.is_lossy or slot not in self.pending:
             return None
         (x, info), layer = self.pending[slot], self.layer()
-        if info.is_exact:  # codes would only add memory
+        if x.dtype not in FLOATS or info.is_exact:  # codes beside an exact copy would only add memory
             return None
         form, added = shared_codes(self.block, self.name, x, info, standardize, min_bits, floor, role, layer)
         if layer is not None:
             follow(self.node, layer, form.coded, form.scheme.bits)
-        self._replace(slot, form, x.stride() if info.is_dense else dense_strides(x), kind_of(form), added)
+        self._replace(slot, form, info.strides_of_codes(x), kind_of(form), added)
         return form
 
     def encode_factor(self, slot: str) -> None:
@@ -194,7 +195,7 @@ class SavedContext:
         for slot in sorted(self.pending):
             x, info = self.pending[slot]
             if x.dtype is torch.bool and info.is_dense:
-                self._encode_with(slot, mask_scheme(0.0, math.nan, 1.0, 0.0, x.device), "mask", "bits")
+                self._encode_with(slot, boolean_scheme(x.device), "mask", "bits")
                 continue
             if not info.is_exact:
                 self.block.counter.explain(
@@ -215,7 +216,7 @@ class SavedContext:
             added = form.layout.nbytes
             if role:
                 info.keep(role, form)
-        self._replace(slot, form, x.stride() if info.is_dense else dense_strides(x), kind, added)
+        self._replace(slot, form, info.strides_of_codes(x), kind, added)
 
     def _replace(self, slot: str, form: Packed, strides: tuple[int, ...] | None, kind: str, added: int) -> None:
         self._count(slot, kind, added)

@@ -1,6 +1,6 @@
-"""Give a tensor lossy codes or a place on the host, once for all its readers.
+"""Give a tensor codes or a place on the host, once for all its readers.
 
-Each function also returns the bytes that it added, which are 0 if an earlier reader's form serves.
+A form is returned with the bytes that it added, which are 0 if an earlier reader's serves.
 """
 
 import math
@@ -10,9 +10,10 @@ from torch import Tensor
 from ..kernels.bundles import UNSCALED
 from ..kernels.packing import Scheme
 from ..kernels.strides import dense
+from ..saved_tensors import Saved
 from .allocation import Layer
 from .block import BlockState
-from .codecs import Codes, Exact, flattened
+from .codecs import Codes, Exact, boolean_scheme, flattened
 from .scaling import Standardizer
 from .sharing import TensorInfo
 
@@ -40,6 +41,13 @@ def shared_codes(
         form = block.allocator.encode(op, x, scheme, scales, block.keep, bits, floor, layer)
     form.zeros, form.bits = info.form("zeros"), bits
     return info.keep(role, form), form.layout.nbytes
+
+
+def keep_dropout_mask(block: BlockState, saved: Saved) -> None:
+    """Keep one bit for each element of a GPU's dropout mask, which is dense and has no other reader."""
+    x = saved.restore()
+    saved.replace(form := Codes(x, boolean_scheme(x.device), block.keep), x.stride())
+    block.counter.add("NativeDropout", "mask", 1, x.nbytes, form.layout.nbytes)
 
 
 def kind_of(codes: Codes) -> str:

@@ -1,6 +1,7 @@
 """Compute a chain's values in one kernel. Op by op, GPT-2's GELU would read and write its tensor ten times."""
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -83,21 +84,23 @@ class _Program:
             self.numbers.append(float(argument))
             return kind, len(self.numbers) - 1
         if (found := self._known.get(argument)) is None:
-            if type(argument) is not View or not _is_in_order(argument) or (found := self.add(argument.value)) is None:
+            is_whole = type(argument) is View and _is_in_order(argument.shape, argument.strides, argument.value.numel)
+            if not is_whole or (found := self.add(argument.value)) is None:
                 found = kind, len(self.sources)
                 self.sources.append(argument)
             self._known[argument] = found
         return found
 
 
-def _is_in_order(view: View) -> bool:
-    """Return whether a view is contiguous, from the start of its value."""
+@lru_cache(maxsize=1024)
+def _is_in_order(shape: torch.Size, strides: tuple[int, ...] | None, count: int) -> bool:
+    """Return whether a view is contiguous, and has all `count` elements of its value."""
     filled = 1
-    for size, stride in zip(view.shape[::-1], (view.strides or (0,))[::-1], strict=False):
+    for size, stride in zip(shape[::-1], (strides or (0,))[::-1], strict=False):
         if size > 1 and stride != filled:
             return False
         filled *= size
-    return filled == view.value.numel
+    return filled == count
 
 
 def _formula(value: Computed) -> tuple[str, tuple[Any, ...]] | None:

@@ -33,7 +33,7 @@ def _wrap(x: Tensor) -> Saved:
         )
     if who == "checkpoint":
         _keep_segment_input(block, saved, x.requires_grad)
-    elif x.requires_grad or not block.values.info(x).is_exact:  # a position table is saved again by each layer
+    elif x.requires_grad or not block.values.is_exact(x):  # a position table is saved again by each layer
         saved.base = base
         block.pending.append(weakref.ref(saved))
     return saved

@@ -1,6 +1,5 @@
 """The ways to keep a chain's input. `op` names it in the summary."""
 
-from ..kernels.strides import dense_strides
 from ..saved_tensors import Saved
 from .block import BlockState
 from .codecs import MIN_CHAIN_BITS
@@ -15,7 +14,7 @@ def keep_coded(
 ) -> None:
     x = root.saved.restore()
     form, added = shared_codes(block, op, x, root.info, standardize, min_bits, MIN_CHAIN_BITS, role)
-    root.keep(form.bits, form, x.stride() if root.info.is_dense else dense_strides(x))
+    root.keep(form.bits, form, root.info.strides_of_codes(x))
     _count(block, root, op, kind_of(form), added)
 
 

@@ -29,13 +29,13 @@ class Linker:
 
     def run(self, call: Call) -> Any:
         x, in_place, traits = call.args[0], call.in_place, call.traits
-        if call.name == "layer_norm" and is_activation(x) and not x.is_contiguous():
+        if call.name == "layer_norm" and type(x) is Tensor and not x.is_contiguous() and is_activation(x):
             call.args = (x := x.contiguous(), *call.args[1:])  # as its kernels would, in both directions
         overwritten = overwritten_by(self.values, x) if in_place and is_activation(x) else None
         source = x.grad_fn if in_place else None
         result = call.function(*call.args, **call.kwargs)
         if traits & _MAY_DO_NOTHING and (result is x or (type(result) is Tensor and view_base(result) is not result)):
-            return self.nodes.run(call, result)
+            return result
         if traits & _REDUCING:
             return self._reduce(call, x, result)
         # With few bits, an activation's own rule takes no more memory than a chain's input.

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from .block import BlockState, Pending
 from .calls import Call
 from .codecs import MIN_CHAIN_BITS
 from .context import SavedContext
+from .encoding import keep_dropout_mask
 from .op_facts import Trait, node_traits, op_name
 from .recording import record_inner
 from .rules import FAMILIES, Rule
@@ -34,7 +34,8 @@ class NodeRules:
         if not self.block.pending:
             return result
         if call.traits & Trait.DROPOUT and op_name(result.grad_fn) == "NativeDropout":  # which saves only a mask
-            SavedContext.without_node(self.block, "NativeDropout", self.block.take_pending()).finish()
+            for saved in self.block.take_pending():
+                keep_dropout_mask(self.block, saved)
         else:
             self.apply(self.take_saved(call), [result] if isinstance(result, Tensor) else tensors_in(result), call)
         return result
@@ -105,7 +106,7 @@ def _new_nodes(tensors: list[Tensor], first: int) -> list[Any]:
             numbers[node] = number
             if number > first:  # or what it reads is older
                 stack += [each for each, _ in node.next_functions]
-    return [node for node, _ in sorted(numbers.items(), key=itemgetter(1)) if saved_slots(node.__class__)]
+    return [node for node in sorted(numbers, key=numbers.__getitem__) if saved_slots(node.__class__)]
 
 
 def _stand_in(call: Call, saved: Saved) -> tuple[Any, dict[str, Saved]] | None:

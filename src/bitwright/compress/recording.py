@@ -30,11 +30,13 @@ def value_of(values: Values, call: Call, result: Tensor, overwritten: View | Non
     if traits & Trait.POINTWISE:
         is_real = result.dtype in FLOATS or result.dtype is torch.bool
         return _pointwise(values, call, result, overwritten, saves) if is_real else None
-    if result is x or not (result.requires_grad and result.dtype in FLOATS and is_activation(x) and x.dtype in FLOATS):
+    if result is x or type(x) is not Tensor or not result.requires_grad or result.dtype not in FLOATS:
         return None
     if traits & Trait.DROPOUT:
         source = values.known(x)
         return None if source is None else _dropout(result.grad_fn, source, result)
+    if not is_activation(x) or x.dtype not in FLOATS:
+        return None
     if traits & Trait.CASTS:
         if result.device != x.device or result.shape != x.shape:
             return None

@@ -13,9 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.strides import dense_strides
 from ..saved_tensors import Packed, Saved
-from ..torch_internals import view_base
+from ..torch_internals import eager_version, view_base
 from .sharing import TensorInfo
 
 EXACT = 32  # in place of a bit width
@@ -50,7 +49,11 @@ class Value:
 
     def are_constants_intact(self) -> bool:
         """Return whether its small operands are still as they were."""
-        return all(map(Constant.is_there, self.constants))
+        for each in self.constants:
+            # FSDP frees a parameter's memory after its module's forward, and refills it only for that one's backward.
+            if (x := each.tensor) is None or eager_version(x) != each.version or not x.untyped_storage().nbytes():
+                return False
+        return True
 
     def compute(self, memo: Memo) -> Tensor:
         raise NotImplementedError
@@ -85,7 +88,7 @@ class Input(Value):
         if not self.saved.is_intact():
             return False
         if self.bits is None and (codes := self.info.form(INPUT_ROLE)) is not None:
-            self.keep(codes.bits, codes, dense_strides(self.saved.tensor))
+            self.keep(codes.bits, codes, self.info.strides_of_codes(self.saved.tensor))
         elif self.info.is_exact:
             self.keep(EXACT)
         return self.bits is not None
@@ -129,12 +132,8 @@ class Constant(Saved):
 
     __slots__ = ()
 
-    def is_there(self) -> bool:
-        # FSDP frees a parameter's memory after its module's forward, and fills it again only for that one's backward.
-        return self.tensor is not None and self.is_intact() and self.tensor.untyped_storage().nbytes() > 0
-
     def restore(self) -> Tensor:
-        if self.tensor is None or not self.is_intact():
+        if self.tensor is None or eager_version(self.tensor) != self.version:
             raise RuntimeError(
                 "A weight that compress_activations reads again in backward has been modified by an inplace operation. "
                 "Change it after backward, or run its layer in a block with bits=None."

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..kernels.strides import fills_block
+from ..kernels.strides import dense_strides, fills_block
 
 
 class TensorInfo:
@@ -25,6 +25,10 @@ class TensorInfo:
     def keep(self, role: str, form: Any) -> Any:
         self._forms[role] = weakref.ref(form)
         return form
+
+    def strides_of_codes(self, x: Tensor) -> tuple[int, ...]:
+        """Return the strides with which x, which this describes, is restored from codes."""
+        return x.stride() if self.is_dense else dense_strides(x)
 
     def share_among_casts(self, cast: "TensorInfo", dtype: Hashable) -> None:
         """Give all casts of this tensor to one dtype the same forms. Autocast makes a cast for each reader."""

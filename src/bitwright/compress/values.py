@@ -32,6 +32,10 @@ class Values:
     def info(self, x: Tensor) -> TensorInfo:
         return self.of(x).info(x)
 
+    def is_exact(self, x: Tensor) -> bool:
+        """Return whether an op keeps x as it is."""
+        return id(x.untyped_storage()) in self._table and self.of(x).info(x).is_exact
+
     def computed(self) -> set[Any]:
         """Return the chains' values that are still in memory."""
         return {memory.computed for memory in list(self._table.values())} - {None}
@@ -87,4 +91,4 @@ class Values:
 
 
 def fills_storage(x: Tensor) -> bool:
-    return x.nbytes == x.untyped_storage().nbytes() and is_dense(x)
+    return x.nbytes == x.untyped_storage().nbytes() and (x.is_contiguous() or is_dense(x))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -9,6 +10,7 @@ from ...torch_internals import current_device, current_stream
 from .launch import Heard, listener
 
 Tensors = Sequence[Tensor | None]
+_STREAM, _SEED = -2, -1  # among the sources of a launch's arguments, after the tensors' addresses
 
 
 class Recording:
@@ -16,28 +18,32 @@ class Recording:
 
     def __init__(self, launches: list[Heard], tensors: Tensors) -> None:
         spans = [range(0) if x is None else range(x.data_ptr(), x.data_ptr() + x.nbytes) for x in tensors]
-        spans.append(range(1))  # for None
-
-        def place(address: int) -> tuple[int, int]:
-            return next((index, address - span.start) for index, span in enumerate(spans) if address in span)
-
         self._device = launches[0][0].device
-        self._steps = [
-            (launch.direct, launch.programs, list(map(place, addresses)), bool(varying), varying[1:] + launch.numbers)
-            for launch, addresses, varying in launches
-        ]
+        # For each launch: its arguments, and for each that changes its position, its source and an offset.
+        self._steps: list[tuple[Callable[..., None], list[Any], list[tuple[int, int, int]]]] = []
+        for launch, addresses, varying in launches:
+            run, handles = launch.direct
+            arguments, changes = [launch.programs, 1, 1, None, *handles], [(3, _STREAM, 0)]
+            for position, address in enumerate(addresses, len(arguments)):
+                if address:
+                    source = next(index for index, span in enumerate(spans) if address in span)
+                    changes.append((position, source, address - spans[source].start))
+            arguments += addresses
+            if varying:
+                changes.append((len(arguments), _SEED, 0))
+            self._steps.append((run, [*arguments, *varying, *launch.numbers], changes))
 
     def repeat(self, tensors: Tensors, seed: int) -> bool:
         """Launch on tensors of the recorded sizes and types. Return False, with nothing done, if they need Triton."""
-        starts = [0 if x is None else x.data_ptr() for x in (*tensors, None)]
-        if math.gcd(*starts) & 15 or self._device != current_device():
+        sources = [0 if x is None else x.data_ptr() for x in tensors]
+        if math.gcd(*sources) & 15 or self._device != current_device():
             return False
-        stream = current_stream(self._device)
-        for (run, handles), programs, places, is_seeded, numbers in self._steps:
-            arguments = [starts[index] + offset for index, offset in places]
-            if is_seeded:
-                arguments.append(seed)
-            run(programs, 1, 1, stream, *handles, *arguments, *numbers)
+        sources += current_stream(self._device), seed
+        for run, recorded, changes in self._steps:
+            arguments = recorded.copy()
+            for position, source, offset in changes:
+                arguments[position] = sources[source] + offset
+            run(*arguments)
         return True
 
 
