@@ -49,7 +49,7 @@ def test_attention_with_dropout_masks_and_grouped_keys(device, backend, case):
     assert torch.equal(after[1][2], after[0][2])  # backward leaves the generator as it was
     assert "exact" not in kinds(compressor)
     if backend != "MATH":
-        assert compressor.summary().after < 1.05 * sum(x.numel() for x in inputs)
+        assert compressor.summary().after < 1.1 * sum(x.numel() for x in inputs)  # with bounds and scales
 
 
 @pytest.mark.parametrize("backend", BACKENDS[:3])
@@ -74,6 +74,60 @@ def test_the_layer_after_attention_reads_its_second_run(device, backend, adaptiv
         assert torch.equal(found[0], found[1])
         assert 1e-3 < max(map(relative_error, found, exact)) < 0.05  # the layer's own 4 bits would give 0.08
         assert {line.kept_as for line in compressor.summary().lines if line.op == "Addmm"} == {"computed again"}
+
+
+def attended(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+
+
+def test_only_the_newest_attention_serves_a_layer():
+    """Or backward would hold the second runs of all at once."""
+    inputs, layer = [heads(4, "cpu").requires_grad_() for _ in range(3)], nn.Linear(256, 8)
+    with bw.compress_activations() as compressor:
+        kept = [layer(y) for y in [attended(*(x * scale for x in inputs)) for scale in (1, 2, 3)]]
+    found = {line.kept_as: line.tensors for line in compressor.summary().lines if line.op == "Addmm"}
+    assert (len(kept), found) == (3, {"4 bits": 2, "computed again": 1})
+
+
+@pytest.mark.parametrize("case", ["written to unseen", "freed parameter", "8 bits"])
+def test_the_layer_after_attention_keeps_its_own_codes(case):
+    q, k, v = (heads(4, "cpu").requires_grad_() for _ in range(3))
+    layer, weights = nn.Linear(256, 8), torch.randn(2, 64, 8)
+    k = nn.Parameter(k.detach()) if case == "freed parameter" else k
+    with bw.compress_activations(8 if case == "8 bits" else 4):
+        y = attended(q, k, v)
+        if case == "written to unseen":
+            y.data.neg_()
+        loss = (layer(y) * weights).sum()
+    if case == "freed parameter":  # as FSDP leaves it until its own module's backward
+        k.untyped_storage().resize_(0)
+    error = relative_error(torch.autograd.grad(loss, layer.weight)[0], weights.flatten(0, 1).T @ y.flatten(0, 1))
+    assert error < (0.008 if case == "8 bits" else 0.1)
+
+
+def test_a_gate_on_attention_is_a_chain():
+    with bw.compress_activations() as compressor:
+        kept = attended(*(heads(4, "cpu").requires_grad_() * 1 for _ in range(3)))
+        kept = kept * nn.Linear(256, 256)(torch.randn(2, 64, 256)).sigmoid()
+    assert "exact" not in kinds(compressor)
+
+
+@pytest.mark.parametrize("layout", ["tokens outermost", "heads outermost"])
+def test_outlier_channels_of_keys_and_values_leave_the_others_accurate(layout):
+    q, k, v = (x if layout == "tokens outermost" else x.contiguous() for x in (heads(4, "cpu") for _ in range(3)))
+    k[..., 5] += 300  # as a bias does in Qwen2
+    v[..., 9] *= 50
+    layer = nn.Linear(256, 8)
+
+    def gradients(block):
+        with block:
+            y = layer(attended(q, k, v.requires_grad_()))
+        weight, value = torch.autograd.grad(y, [layer.weight, v], torch.ones_like(y).cumsum(1).sin())
+        return weight.view(8, 4, 64)[..., 10:], value
+
+    of_weight, of_value = map(relative_error, gradients(bw.compress_activations()), gradients(nullcontext()))
+    assert of_value < 0.05
+    assert of_weight < 0.05 or layout == "heads outermost"  # where the layer reads a copy, and has codes of its own
 
 
 def test_multihead_attention_with_dropout(device):

@@ -1,8 +1,11 @@
 import math
+import random
+from functools import partial
 
 import pytest
 import torch
 
+from bitwright.kernels import bundles
 from bitwright.kernels.backends import forced_backend
 from bitwright.kernels.bundles import UNSCALED, Scales, layout_for
 from bitwright.kernels.packing import (
@@ -65,32 +68,75 @@ def test_one_buffer_restores_what_separate_tensors_do(backend_device, kind):
             torch.testing.assert_close(out, expected[first * GROUP :], rtol=0, atol=1e-4 if seed == 5 else 0)
 
 
-def test_a_recording_gives_the_kernels_what_the_code_would(monkeypatch):
+@pytest.fixture
+def launched(monkeypatch):
+    """Runs the GPU's host code on CPU tensors, and lists each kernel's variant and arguments in place of a launch."""
     pytest.importorskip("triton")
-    from bitwright.kernels.gpu import launch, packing, recording, scales
+    from bitwright.kernels.gpu import launch, packing, scales, tape
+
+    def variant(kernel, device, programs, arguments, options):
+        return kernel, [getattr(each, "dtype", None) for each in arguments]
 
     calls = []
     monkeypatch.setattr(launch, "INTERPRETED", False)
-    monkeypatch.setattr(launch.Kernel, "launch", lambda kernel, *args: kernel)
+    monkeypatch.setattr(launch.Kernel, "launch", variant)
     monkeypatch.setattr(launch, "triton_launcher", lambda kernel, _: (lambda *args: calls.append(args), (kernel,)))
-    for module in (launch, recording):
+    for module in (launch, tape):
         monkeypatch.setattr(module, "current_device", lambda: -1)
         monkeypatch.setattr(module, "current_stream", lambda device: 7)
-    for module, name in [(packing, "_launch"), (scales, "_scale_launches"), (scales, "_row_launch")]:
+    caches = [(packing, "_launch"), (scales, "_scale_launches"), (scales, "_row_launch"), (bundles, "_layout")]
+    for module, name in caches:
         monkeypatch.setattr(module, name, launch.launch_cache(getattr(module, name).__wrapped__))
+    with forced_backend("triton"):
+        yield calls
 
-    def work(x, data, seed):
-        centres, factors, bounds = data[:280].view(torch.float32), data[288:568].view(torch.float32), data[576:656]
-        scales.row_scales_into(centres, factors, x)
-        packing.pack_into(data[656:], bounds, x, Scheme(2, seed, centres=centres, factors=factors, inner=WIDTH))
 
-    first, second = ((torch.empty(ROWS * WIDTH), torch.empty(2000, dtype=torch.uint8)) for _ in range(2))
-    recorded = recording.record(lambda: work(*first, 1), first)
-    work(*second, 2)
-    assert recorded.repeat(second, 2)
-    assert (len(calls), calls[2:]) == (4, calls[:2])
-    assert not recorded.repeat((torch.empty(ROWS * WIDTH + 1)[1:], second[1]), 2)
-    assert len(calls) == 4
+def drawn(draw):
+    """Return a tensor and the arguments of its layout, from so few kinds that those which differ in one way meet."""
+    rows, width = draw([(64, 128), (128, 64)])
+    x, scheme = (
+        torch.empty(rows, width, dtype=draw([torch.float32, torch.bfloat16])),
+        Scheme(draw([1, 4]), draw(range(99))),
+    )
+    given, widths = [torch.empty(count) for count in [draw([8, rows])] * 2], torch.ones(8, dtype=torch.int32)
+    by_sample = scheme._replace(widths=widths, starts=widths.cumsum(0), row_groups=draw([1, 4]))
+    masking = Scheme(1, levels=torch.empty(2), passes=(0.0, draw([0.0, 6.0])))
+    curved = scheme._replace(levels=torch.empty(16), curve=torch.empty(CURVE_BINS))
+    scales = draw([UNSCALED, Scales(0, width), Scales(width), Scales(width, width), Scales(width, 0, *given)])
+    cases = [(scheme, scales, None), (by_sample, scales, draw([32, 128])), (masking, UNSCALED, None)]
+    return x, *draw([*cases, (curved, UNSCALED, None)])
+
+
+def test_a_repeat_gives_the_kernels_what_the_plain_code_would(launched, monkeypatch):
+    from bitwright.kernels.gpu.tape import Tape
+
+    draw, repeat, repeats = random.Random(0).choice, Tape.repeat, []
+
+    def twice(work):
+        """Return the launches of a repeat, and of the plain code."""
+        found = []
+        for method in (lambda *args: repeats.append(repeat(*args)) or repeats[-1], lambda *args: False):
+            monkeypatch.setattr(Tape, "repeat", method)
+            launched.clear()
+            work()
+            found.append(launched.copy())
+        return found
+
+    for _ in range(600):
+        x, scheme, scales, planes = drawn(draw)
+        layout = layout_for(x, scheme, scales, planes)
+        data = layout.pack(x, scheme, scales)
+        x.new_empty = lambda *args, data=data, **kwargs: data  # so that both write to one address
+        first, mask = draw([0, 0, 3]), draw([None, torch.empty(1024, dtype=torch.uint8)])
+        out = torch.empty(x.numel() - first * GROUP, dtype=draw([x.dtype, torch.float16]))
+        layout.unpack_into(out.clone(), first, data.clone(), mask, scheme._replace(seed=100), scales)
+        for work in partial(layout.pack, x), partial(layout.unpack_into, out, first, data, mask):
+            repeated, plain = twice(partial(work, scheme, scales))
+            assert repeated == plain != []
+    assert sum(repeats) > 900
+    unaligned = torch.empty(x.numel() + 1, dtype=x.dtype)[1:]
+    twice(partial(layout.pack, unaligned, scheme, scales))
+    assert repeats[-1] is False
 
 
 def test_a_buffer_has_no_more_than_its_parts():

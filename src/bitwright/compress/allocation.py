@@ -232,7 +232,7 @@ def _by_sample(
 ) -> tuple[Scheme, int, Tensor]:
     """Return the scheme with a width for each sample, the sum of the groups' widths, and the gain from that.
 
-    This reads the tensor once more.
+    This measures the tensor's scales and bounds, which packing then does again.
     """
     samples, groups, layout = len(x), group_count(x.numel()), layout_for(x, scheme, scales, planes=0)
     row_groups = -(-groups // max(samples, 8))

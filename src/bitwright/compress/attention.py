@@ -14,10 +14,12 @@ from torch import Tensor
 
 from ..saved_tensors import Saved
 from ..torch_internals import fused_attention, require_slots, saved_value
+from .block import Pending
 from .codecs import MIN_CHAIN_BITS, MIN_SCORE_BITS, MIN_VALUE_BITS, Codes
 from .context import SavedContext
 from .inputs import keep_coded
 from .replay import Input, Value, View
+from .scaling import Standardizer, for_heads
 
 
 class _Variant(NamedTuple):
@@ -40,7 +42,8 @@ VARIANTS = {
     ),
 }
 _kernel = cache(fused_attention)
-_BITS = {"query": MIN_SCORE_BITS, "key": MIN_SCORE_BITS, "value": MIN_VALUE_BITS}
+# A key's channel can have a huge mean, which the softmax does not see. Scales for the query were found to gain little.
+_CODING = {"query": (None, MIN_SCORE_BITS), "key": (for_heads, MIN_SCORE_BITS), "value": (for_heads, MIN_VALUE_BITS)}
 
 
 def fused_attention_rule(ctx: SavedContext) -> None:
@@ -54,30 +57,41 @@ def fused_attention_rule(ctx: SavedContext) -> None:
         return
     if variant.mask and call is not None and call.mask is not None:
         ctx.additive_mask(variant.mask, call.mask)
-    inputs = [_keep(ctx, slot, bits) for slot, bits in _BITS.items()]
+    inputs = [_keep(ctx, slot, *coding) for slot, coding in _CODING.items()]
     state = call.random_state if call is not None and options["dropout_p"] else None
     rerun = _Rerun(variant, inputs, ctx.saved.get(variant.mask or ""), options, state, ctx.block.caches)
     ctx.recompute(variant.logsumexp, _Result(rerun, 1))
-    if (output := ctx.tensor("output")) is None or not ctx.can_encode("output"):
+    if _serves_next_layer(ctx, rerun) and (output := Input(*ctx.pending["output"])).info.is_dense:
+        x = output.saved.restore()
+        output.keep(MIN_VALUE_BITS, _Result(rerun, 0, x.stride()))
+        ctx.replay("output", View(output, x.shape, None))
+        ctx.block.values.offer_to_layers(output)
+    else:
         ctx.recompute("output", _Result(rerun, 0))
-    else:  # the layer that reads it next then needs no codes of its own
-        view = ctx.block.values.view(output)
-        view.value.inputs[0].keep(MIN_VALUE_BITS, _Result(rerun, 0, output.stride()))
-        ctx.replay("output", view)
     ctx.why = "an attention mask that is not boolean may hold any numbers"
 
 
-def _keep(ctx: SavedContext, slot: str, bits: int) -> Saved:
+def _serves_next_layer(ctx: SavedContext, rerun: "_Rerun") -> bool:
+    """Return whether the second run's output should stand in for the next layer's own codes.
+
+    With as many bits as the value, those are better. And FSDP may free a parameter until attention's own backward.
+    """
+    operands = rerun.inputs if rerun.mask is None else [*rerun.inputs, rerun.mask]
+    has_no_weights = all(type(each) is Pending for each in operands)
+    return has_no_weights and "output" in ctx.pending and (ctx.block.bits or 0) < MIN_VALUE_BITS
+
+
+def _keep(ctx: SavedContext, slot: str, standardize: Standardizer | None, bits: int) -> Saved:
     """Encode an input, and return what the second run reads. Keys that are repeated for groups are kept once."""
     saved = ctx.saved[slot]
     x, info = ctx.pending.get(slot) or (None, None)
     if x is None or info is None or info.is_exact:
         return saved
     if (copy := ctx.block.values.of(x).computed) is not None and copy.repeats and _is_open(root := copy.operands[0]):
-        keep_coded(ctx.block, ctx.name, root, None, bits, role="values")
+        keep_coded(ctx.block, ctx.name, root, standardize, bits, role="values")
         ctx.replay(slot, View(copy, x.shape, x.stride(), x.storage_offset()))
         copy.readers += ctx.block.caches
-    elif (codes := ctx.encode(slot, None, bits, MIN_CHAIN_BITS)) is not None and ctx.block.caches:
+    elif (codes := ctx.encode(slot, standardize, bits, MIN_CHAIN_BITS)) is not None and ctx.block.caches:
         saved.form = _ReadTwice(codes)
     return saved
 

@@ -73,11 +73,6 @@ class Codes:
         return out[skipped:] if skipped else out
 
 
-def flattened(x: Tensor) -> Tensor:
-    """View a dense tensor's memory as one axis."""
-    return x.as_strided((x.numel(),), (1,))
-
-
 @lru_cache(maxsize=256)
 def mask_scheme(low: float, high: float, on: float, off: float, device: torch.device) -> Scheme:
     """Return a 1-bit scheme that restores values between `low` and `high` as `on`, and the rest as `off`.

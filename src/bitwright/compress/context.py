@@ -184,7 +184,7 @@ class SavedContext:
 
     def replay_if_free(self, slot: str) -> bool:
         """Compute a layer's input again, if a chain has kept all that this takes. Return whether it has."""
-        view = self.block.values.known(self.pending[slot][0]) if self.can_encode(slot) else None
+        view = self.block.values.for_layer(self.pending[slot][0]) if self.can_encode(slot) else None
         if view is None or not self.block.is_free(view.value):
             return False
         self.replay(slot, view)

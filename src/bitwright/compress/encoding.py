@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ..kernels.bundles import UNSCALED
 from ..kernels.packing import Scheme
-from ..kernels.strides import dense
+from ..kernels.strides import dense, flattened
 from ..saved_tensors import Saved
 from .allocation import Layer
 from .block import BlockState
-from .codecs import Codes, Exact, boolean_scheme, flattened
+from .codecs import Codes, Exact, boolean_scheme
 from .scaling import Standardizer
 from .sharing import TensorInfo
 

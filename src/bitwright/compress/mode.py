@@ -125,7 +125,7 @@ class CompressionMode(TorchFunctionMode):
             saved.replace(CastAgain(Constant(weight)), held.stride())
             return result
         op = "Mm" if call.name == "linear" and (*call.args, call.kwargs.get("bias"))[2] is None else "Addmm"
-        if (view := self.values.known(x)) is not None and block.is_free(view.value):
+        if (view := self.values.for_layer(x)) is not None and block.is_free(view.value):
             value = cast_of(view, base) if is_cast else view.value
             block.replay(op, saved, View(value, held.shape, held.stride(), 0 if is_cast else view.offset), is_cast)
             return result

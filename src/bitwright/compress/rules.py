@@ -182,10 +182,10 @@ def _row_norm(ctx: SavedContext) -> None:
         return
 
     def standardize(x: Tensor) -> Scales:
-        run = x.numel() // centres.numel()
-        if run == x.size(-1):
+        span = x.numel() // centres.numel()
+        if span == x.size(-1):
             return by_token(x, rows=(centres, factors) if x.is_contiguous() else None)
-        return given(centres, factors, run) if x.is_contiguous() else UNSCALED
+        return given(centres, factors, span) if x.is_contiguous() else UNSCALED
 
     ctx.why = _STATISTICS
     _encode_for_norm(ctx, "input", standardize, starts_chain=True)

@@ -20,17 +20,24 @@ MIN_TOKENS = MIN_WIDTH = 64
 MIN_LINEAR_WIDTH = 2 * MIN_WIDTH
 
 
-def given(centres: Tensor, factors: Tensor, run: int, channels: int = 0) -> Scales:
-    """Use these scales, each of which holds for `run` neighbouring elements."""
-    if centres.numel() * run >= MAX_PERIOD:
+def given(centres: Tensor, factors: Tensor, span: int, channels: int = 0) -> Scales:
+    """Use these scales, each of which holds for `span` neighbouring elements."""
+    if centres.numel() * span >= MAX_PERIOD:
         return UNSCALED
-    return Scales(run, channels, centres.float().contiguous(), factors.float().contiguous())
+    return Scales(span, channels, centres.float().contiguous(), factors.float().contiguous())
 
 
 def by_channel(x: Tensor, axis: int = 1) -> Scales:
     """Give each channel a centre and factor, if the channels are innermost and have enough rows."""
     channels = x.size(axis)
     return Scales(0, channels) if x.stride(axis) == 1 and 1 < channels <= x.numel() // MIN_ROWS else UNSCALED
+
+
+def for_heads(x: Tensor) -> Scales:
+    """Scale what lies between two tokens of attention's input: the channels of all heads, or of one."""
+    channels = x.stride(-2)
+    has_rows = x.stride(-1) == 1 and x.size(-2) > 1 and x.numel() >= MIN_TOKENS * channels
+    return Scales(0, channels) if has_rows else UNSCALED
 
 
 def for_linear(x: Tensor) -> Scales:

@@ -10,7 +10,7 @@ from .codecs import MAX_CHAIN_STEPS
 from .replay import Computed, Input, View
 from .sharing import Memory, TensorInfo
 
-_ROLE = "value"
+_ROLE, _ATTENDED = "value", "attention's output"
 
 
 class Values:
@@ -19,6 +19,7 @@ class Values:
     def __init__(self) -> None:
         table: dict[int, Memory] = {}
         self._table, self._remove = table, lambda memory: table.pop(memory.key, None)
+        self._attended: TensorInfo | None = None
 
     def of(self, x: Tensor) -> Memory:
         storage, now = x.untyped_storage(), eager_version(x)
@@ -53,6 +54,21 @@ class Values:
         root = (info := memory.info(x)).form(_ROLE)
         return None if root is None else View(root, x.shape, x.stride() if info.is_dense else None)
 
+    def offer_to_layers(self, output: Input) -> None:
+        """Let a layer read attention's output from its second run, until the next attention comes.
+
+        Backward holds that run's tensors from the layer until the attention, so never those of two.
+        """
+        self._attended = output.info
+        output.info.keep(_ATTENDED, output)
+
+    def for_layer(self, x: Tensor) -> View | None:
+        """Return a layer's input as a view of a value, if a chain has it or attention offers it."""
+        if (view := self.known(x)) is not None or self._attended is None or self.info(x) is not self._attended:
+            return view
+        output = self._attended.form(_ATTENDED)
+        return None if output is None else View(output, x.shape, x.stride())
+
     def view(self, x: Tensor, source: Any = None, starts: bool = False) -> View:
         """Return x as a view of a value. If it is no op's result, or with `starts`, a chain starts here."""
         memory, strides = self.of(x), x.stride()
@@ -72,7 +88,7 @@ class Values:
     def forget(self, x: Tensor) -> None:
         """Trust nothing that was noted of x's memory, since it may be written to without a change in its version."""
         if type(x) is Tensor and has_storage(x) and (memory := self._table.get(id(x.untyped_storage()))) is not None:
-            memory.computed = memory.projection = memory.upcast_from = None
+            memory.computed = memory.projection = memory.upcast_from = self._attended = None
             for info in memory.infos.values():
                 if (root := info.form(_ROLE)) is not None and root.bits is None:
                     root.saved.version = -1

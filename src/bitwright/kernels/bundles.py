@@ -4,7 +4,7 @@ A training step is often limited by the host. One buffer takes one allocation, a
 same offsets, a GPU's launches for one tensor serve the next of its kind with other addresses.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -13,16 +13,17 @@ from torch import Tensor
 
 from .backends import backend_for
 from .packing import RUNS, Scheme, channel_scales_into, group_count, pack_into, row_scales_into, unpack_into
+from .strides import flattened
 
-_ALIGNMENT = 16
+_ALIGNMENT, _PACKING = 16, "packing"
 
 
 class Scales(NamedTuple):
-    """How a dense tensor is standardized before it is coded: first in runs, and then by channel."""
+    """How a dense tensor is standardized before it is coded: first in spans, and then by channel."""
 
-    run: int = 0  # neighbouring elements that share a centre and a factor
-    channels: int = 0  # innermost ones, whose scales are measured. With runs, each run is a row of them
-    # The runs' own, contiguous and float32, which repeat along the tensor. Without them each run is measured.
+    span: int = 0  # neighbouring elements that share a centre and a factor
+    channels: int = 0  # innermost ones, whose scales are measured. With spans, each span is a row of them
+    # The spans' own, contiguous and float32, which repeat along the tensor. Without them each span is measured.
     centres: Tensor | None = None
     factors: Tensor | None = None
 
@@ -33,14 +34,13 @@ UNSCALED = Scales()
 class Layout:
     """Where the parts lie in the buffer of one kind of tensor. The codes come first."""
 
-    def __init__(self, count: int, planes: int, is_dithered: bool, runs: int, channels: int, record: Any) -> None:
+    def __init__(self, count: int, planes: int, is_dithered: bool, spans: int, channels: int, record: Any) -> None:
         self.count, self.nbytes, self._record = count, 0, record
         self._codes = self._reserve(planes * RUNS, torch.uint8)
         self._bounds = self._reserve(2 * group_count(count) * is_dithered, torch.bfloat16)
-        self._runs = [self._reserve(runs, torch.float32) for _ in range(2)]
+        self._spans = [self._reserve(spans, torch.float32) for _ in range(2)]
         self._channels = [self._reserve(channels, torch.float32) for _ in range(2)]
-        self._packing: Any = None
-        self._unpacking: dict[tuple[torch.dtype, bool], Any] = {}
+        self._tapes: dict[Hashable, Any] = {}
 
     def _reserve(self, count: int, dtype: torch.dtype) -> Callable[[Tensor], Any]:
         """Add a part. Return what views it in a buffer, or gives None if it is empty."""
@@ -58,8 +58,9 @@ class Layout:
         """Return the buffer for a dense tensor."""
         data = x.new_empty(self.nbytes, dtype=torch.uint8)
         tensors = (x, data, scales.centres, scales.factors, scheme.widths, scheme.starts, scheme.curve)
-        if self._packing is None or not self._packing.repeat(tensors, scheme.seed):
-            self._packing = self._run(partial(self._pack, x, data, scheme, scales), tensors)
+        tape = self._tapes.get(_PACKING)
+        if tape is None or not tape.repeat(tensors, scheme.seed):
+            self._run(partial(self._pack, x, data, scheme, scales), tensors, _PACKING)
         return data
 
     def unpack_into(
@@ -67,22 +68,22 @@ class Layout:
     ) -> None:
         """Do as `packing.unpack_into` does. `mask` is the buffer of a mask."""
         tensors = (out, data, mask, scales.centres, scales.factors, scheme.widths, scheme.starts, scheme.levels)
-        kind = (out.dtype, mask is None) if out.numel() == self.count else None
-        recording = kind and self._unpacking.get(kind)
-        if not recording or not recording.repeat(tensors, scheme.seed):
-            scheme = self._with_tables(data, scheme, scales)
-            work = partial(unpack_into, _flat(out), first, self._codes(data), self.bounds(data), mask, scheme)
-            recording = self._run(work, tensors)
-            if kind:
-                self._unpacking[kind] = recording
+        job = (out.dtype, mask is None) if out.numel() == self.count else None
+        tape = self._tapes.get(job)
+        if tape is None or not tape.repeat(tensors, scheme.seed):
+            parts = self._codes(data), self.bounds(data), mask, self._with_tables(data, scheme, scales)
+            self._run(partial(unpack_into, _numbers(out), first, *parts), tensors, job)
 
-    def _run(self, work: Callable[[], None], tensors: tuple[Tensor | None, ...]) -> Any:
-        """Do the work, and return its launches if the back end can make them again."""
-        return work() if self._record is None else self._record(work, tensors)
+    def _run(self, work: Callable[[], None], tensors: tuple[Tensor | None, ...], job: Hashable) -> None:
+        """Do the work. Keep its launches for the next such `job`, if the back end can make them again."""
+        if self._record is None or job is None or self._tapes.get(job) is not None:
+            work()
+        else:
+            self._tapes[job] = self._record(work, tensors)
 
     def _pack(self, x: Tensor, data: Tensor, scheme: Scheme, scales: Scales) -> None:
-        x, scheme = _flat(x), self._with_tables(data, scheme, scales)
-        centres, factors = (part(data) for part in self._runs)
+        x, scheme = _numbers(x), self._with_tables(data, scheme, scales)
+        centres, factors = (part(data) for part in self._spans)
         if centres is not None:
             row_scales_into(centres, factors, x)
         centres, factors = (part(data) for part in self._channels)
@@ -94,10 +95,10 @@ class Layout:
         """Return the scheme with the scales in the places that the kernels read."""
         centres, factors = (
             part(data) if given is None else given.view(-1)
-            for part, given in zip(self._runs, (scales.centres, scales.factors), strict=True)
+            for part, given in zip(self._spans, (scales.centres, scales.factors), strict=True)
         )
         if not scales.channels:
-            return scheme._replace(centres=centres, factors=factors, inner=scales.run or 1)
+            return scheme._replace(centres=centres, factors=factors, inner=scales.span or 1)
         lows, spreads = (part(data) for part in self._channels)
         return scheme._replace(centres=lows, factors=spreads, row_centres=centres, row_factors=factors)
 
@@ -110,7 +111,7 @@ def layout_for(x: Tensor, scheme: Scheme, scales: Scales, planes: int | None = N
         planes,
         scheme.bits,
         scheme.levels is None,
-        scales.run,
+        scales.span,
         scales.channels,
         given,
         getattr(backend_for(x), "record", None),
@@ -129,7 +130,7 @@ def _layout(
     planes: int | None,
     bits: int,
     is_dithered: bool,
-    run: int,
+    span: int,
     channels: int,
     given: int | None,
     record: Any,
@@ -137,10 +138,9 @@ def _layout(
 ) -> Layout:
     """`variant` is all else that the launches depend on."""
     planes = group_count(count) * bits if planes is None else planes
-    return Layout(count, planes, is_dithered, count // run if run and given is None else 0, channels, record)
+    return Layout(count, planes, is_dithered, count // span if span and given is None else 0, channels, record)
 
 
-def _flat(x: Tensor) -> Tensor:
-    """View a dense tensor's memory as one axis of numbers."""
-    x = x.as_strided((x.numel(),), (1,))
-    return x.view(torch.uint8) if x.dtype == torch.bool else x
+def _numbers(x: Tensor) -> Tensor:
+    """View a dense tensor as the kernels take it."""
+    return flattened(x).view(torch.uint8) if x.dtype == torch.bool else flattened(x)

@@ -37,6 +37,11 @@ def dense(x: Tensor) -> Tensor:
     return x if is_dense(x) else x.clone(memory_format=torch.preserve_format)
 
 
+def flattened(x: Tensor) -> Tensor:
+    """View a dense tensor's memory as one axis."""
+    return x.as_strided((x.numel(),), (1,))
+
+
 def dense_strides(x: Tensor) -> tuple[int, ...]:
     """Return the strides that `dense(x)` has."""
     return (x if is_dense(x) else torch.empty_like(x, device="meta")).stride()

@@ -9,11 +9,11 @@ from .pointwise import fused_into
 from .pooling import max_pool_into, spread_gradient_into
 from .probing import probe
 from .products import gated_input_gradient, weight_gradient
-from .recording import record
 from .scales import channel_scales_into, row_scales_into
 from .softmax import logsumexp_into, softmax_gradient_into
 from .stem import stem, stem_gradient
 from .sums import sum_parts
+from .tape import record
 from .weights import round_weights_into, unfold_into
 
 __all__ = [

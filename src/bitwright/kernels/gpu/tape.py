@@ -13,8 +13,8 @@ Tensors = Sequence[Tensor | None]
 _STREAM, _SEED = -2, -1  # among the sources of a launch's arguments, after the tensors' addresses
 
 
-class Recording:
-    """Launches whose addresses all lie in a few dense tensors. A launch's first varying size must be a seed."""
+class Tape:
+    """Launches whose addresses all lie in a few dense, separate tensors. A launch's first varying size is a seed."""
 
     def __init__(self, launches: list[Heard], tensors: Tensors) -> None:
         spans = [range(0) if x is None else range(x.data_ptr(), x.data_ptr() + x.nbytes) for x in tensors]
@@ -47,7 +47,7 @@ class Recording:
         return True
 
 
-def record(work: Callable[[], None], tensors: Tensors) -> Recording | None:
+def record(work: Callable[[], None], tensors: Tensors) -> Tape | None:
     """Do the work, which must be launches alone. Return them, unless one cannot go straight to its kernel."""
     listener.launches = launches = list[Heard]()
     try:
@@ -55,4 +55,4 @@ def record(work: Callable[[], None], tensors: Tensors) -> Recording | None:
     finally:
         listener.launches = None
     is_direct = launches and all(launch.direct is not None for launch, _, _ in launches)
-    return Recording(launches, tensors) if is_direct else None
+    return Tape(launches, tensors) if is_direct else None
