@@ -14,7 +14,6 @@ from torch import Tensor
 
 from ..saved_tensors import Saved
 from ..torch_internals import fused_attention, require_slots, saved_value
-from .block import Pending
 from .codecs import MIN_CHAIN_BITS, MIN_SCORE_BITS, MIN_VALUE_BITS, Codes
 from .context import SavedContext
 from .inputs import keep_coded
@@ -74,11 +73,12 @@ def fused_attention_rule(ctx: SavedContext) -> None:
 def _serves_next_layer(ctx: SavedContext, rerun: "_Rerun") -> bool:
     """Return whether the second run's output should stand in for the next layer's own codes.
 
-    With as many bits as the value, those are better. And FSDP may free a parameter until attention's own backward.
+    With as many bits as the value, those are better. And an operand that stays exact need only be there for attention's
+    own backward: FSDP frees a parameter until then.
     """
     operands = rerun.inputs if rerun.mask is None else [*rerun.inputs, rerun.mask]
-    has_no_weights = all(type(each) is Pending for each in operands)
-    return has_no_weights and "output" in ctx.pending and (ctx.block.bits or 0) < MIN_VALUE_BITS
+    are_coded = all(each.form is not None for each in operands)
+    return are_coded and "output" in ctx.pending and (ctx.block.bits or 0) < MIN_VALUE_BITS
 
 
 def _keep(ctx: SavedContext, slot: str, standardize: Standardizer | None, bits: int) -> Saved:
