@@ -56,18 +56,14 @@ def main(argv=None):
         raise SystemExit(f"error: {args.model} is no causal language model. {str(error).splitlines()[0]}") from None
     rows = passages(AutoTokenizer.from_pretrained(args.model), args.text, args.length)
     model = get_peft_model(model, LoraConfig("CAUSAL_LM", target_modules="all-linear")).to(args.device).train()
-    if args.checkpointing:  # here and not by the Trainer, so that `check` sees it too
-        model.gradient_checkpointing_enable({"use_reentrant": False})
 
     compressor = bw.compress_activations(args.bits, checkpoint_inputs=args.checkpointing)
-    batch = rows[: args.batch].to(args.device)
-    print(compressor.check(model, lambda: model(input_ids=batch, labels=batch).loss))
-
     settings = TrainingArguments(
         args.out,
         max_steps=args.steps,
         per_device_train_batch_size=args.batch,
         learning_rate=args.rate,
+        gradient_checkpointing=args.checkpointing,
         use_cpu=args.device.type == "cpu",
         bf16=args.device.type == "cuda",
         seed=args.seed,
@@ -80,6 +76,10 @@ def main(argv=None):
     CompressingTrainer(model, settings, train_dataset=data, compressor=compressor).train()
     print(compressor.summary())
     model.save_pretrained(args.out)
+
+    # The Trainer has set up checkpointing and autocast by now, so this checks what was trained.
+    batch = rows[: args.batch].to(args.device)
+    print(compressor.check(model, lambda: model(input_ids=batch, labels=batch).loss))
 
 
 if __name__ == "__main__":

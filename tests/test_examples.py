@@ -233,6 +233,6 @@ def test_lora_learns_in_the_trainer_with_less_saved(tmp_path, capsys, options):
     text = capsys.readouterr().out
     losses, savings = (list(map(float, re.findall(each, text))) for each in (r"'loss': '?([\d.]+)", r"([\d.]+) times"))
     assert losses[-1] < losses[0] * 0.75
-    assert (savings[0] > 5, savings[1] > 2) == (True, True)
+    assert savings[0] == savings[-1] > (2 if options else 5)  # in training, and in the check
     assert ("\ncheckpoint " in text) == bool(options)
     assert (tmp_path / "out/adapter_model.safetensors").exists()

@@ -105,6 +105,15 @@ def test_the_layer_after_attention_keeps_its_own_codes(case):
     assert error < (0.008 if case == "8 bits" else 0.1)
 
 
+def test_keys_may_repeat_a_flat_tensor():
+    def attend(q, flat):
+        return attended(q, *[flat.repeat(8).view(2, 4, 64, 64)] * 2)
+
+    inputs = [heads(4, "cpu"), torch.randn(64 * 64)]
+    found, exact = (step(attend, inputs, each)[1] for each in (bw.compress_activations(), None))
+    assert max(map(relative_error, found, exact)) < 0.05
+
+
 def test_a_gate_on_attention_is_a_chain():
     with bw.compress_activations() as compressor:
         kept = attended(*(heads(4, "cpu").requires_grad_() * 1 for _ in range(3)))

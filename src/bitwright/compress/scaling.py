@@ -35,9 +35,9 @@ def by_channel(x: Tensor, axis: int = 1) -> Scales:
 
 def for_heads(x: Tensor) -> Scales:
     """Scale what lies between two tokens of attention's input: the channels of all heads, or of one."""
-    channels = x.stride(-2)
-    has_rows = x.stride(-1) == 1 and x.size(-2) > 1 and x.numel() >= MIN_TOKENS * channels
-    return Scales(0, channels) if has_rows else UNSCALED
+    if x.dim() < 2 or x.stride(-1) != 1 or x.size(-2) == 1:
+        return UNSCALED
+    return Scales(0, channels) if x.numel() >= MIN_TOKENS * (channels := x.stride(-2)) else UNSCALED
 
 
 def for_linear(x: Tensor) -> Scales:
