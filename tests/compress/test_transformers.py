@@ -105,6 +105,13 @@ def test_the_layer_after_attention_keeps_its_own_codes(case):
     assert error < (0.008 if case == "8 bits" else 0.1)
 
 
+def test_the_scales_of_keys_do_not_grow_with_the_batch():
+    """`MultiheadAttention` puts the tokens outside the batch."""
+    inputs = [torch.randn(64, 8, 4, 16).permute(1, 2, 0, 3) for _ in range(3)]
+    step(F.scaled_dot_product_attention, inputs, compressor := bw.compress_activations(8))
+    assert compressor.summary().after == 3 * (32768 + 512) + 2 * 64 * 8
+
+
 def test_keys_may_repeat_a_flat_tensor():
     def attend(q, flat):
         return attended(q, *[flat.repeat(8).view(2, 4, 64, 64)] * 2)

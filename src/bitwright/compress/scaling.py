@@ -34,10 +34,10 @@ def by_channel(x: Tensor, axis: int = 1) -> Scales:
 
 
 def for_heads(x: Tensor) -> Scales:
-    """Scale what lies between two tokens of attention's input: the channels of all heads, or of one."""
-    if x.dim() < 2 or x.stride(-1) != 1 or x.size(-2) == 1:
-        return UNSCALED
-    return Scales(0, channels) if x.numel() >= MIN_TOKENS * (channels := x.stride(-2)) else UNSCALED
+    """Scale the channels of attention's input: each head's own, if a token's heads lie side by side."""
+    width = x.size(-1)
+    channels = width * x.size(1) if x.dim() > 3 and x.stride(1) == width else width
+    return Scales(0, channels) if x.stride(-1) == 1 and x.numel() >= MIN_TOKENS * channels else UNSCALED
 
 
 def for_linear(x: Tensor) -> Scales:
