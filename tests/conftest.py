@@ -1,4 +1,5 @@
 import gc
+import itertools
 import os
 import tempfile
 from pathlib import Path
@@ -17,6 +18,7 @@ os.environ["YOLO_CONFIG_DIR"] = (_SETTINGS := tempfile.TemporaryDirectory()).nam
 
 import bitwright as bw
 from bitwright.cli import main
+from bitwright.compress import compressor
 from bitwright.kernels.backends import forced_backend
 
 ON_GPU = pytest.param("cuda", marks=pytest.mark.gpu)
@@ -44,6 +46,7 @@ def _quick_collections():
 @pytest.fixture(autouse=True)
 def _repeatable():
     torch.manual_seed(0)
+    compressor._process_block_count = itertools.count()  # or the rounding noise would depend on the tests before
     torch.backends.cudnn.allow_tf32 = False
 
 
