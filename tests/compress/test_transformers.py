@@ -146,6 +146,16 @@ def test_outlier_channels_of_keys_and_values_leave_the_others_accurate(layout):
     assert of_weight < 0.05 or layout == "heads outermost"  # where the layer reads a copy, and has codes of its own
 
 
+def test_check_shows_what_adaptive_bits_gain(device):
+    model, x = nn.ModuleList(nn.Linear(128, 128) for _ in range(2)).to(device), torch.randn(3, 256, 128, device=device)
+
+    def loss():
+        return ((model[0](x[0] * 100) + model[1](x[1] * 1)) * x[2]).sum()
+
+    fixed, adaptive = (1 - bw.compress_activations(adaptive=each).check(model, loss).cosine for each in (False, True))
+    assert adaptive < fixed / 10
+
+
 def test_multihead_attention_with_dropout(device):
     layer = nn.MultiheadAttention(64, 2, dropout=0.3, batch_first=True).to(device)
     model, x = Net(lambda m, x: m.layer(x, x, x, need_weights=False)[0], layer=layer), torch.randn(4, 64, 64).to(device)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..console import for_stdout
 from ..errors import ArgumentError
 from ..kernels.backends import as_double
+from .allocation import Allocator
 from .summary import Summary
 
 _TRUSTED = 0.97
@@ -46,15 +47,16 @@ def compare(
     loss: Callable[[], Tensor],
     compressor: AbstractContextManager[Any],
     summary: Callable[[], Summary],
-    warm_up: bool,
+    allocator: Allocator | None,
 ) -> Check:
-    """With `warm_up`, the compressor first gets a step in which to measure."""
+    """A compressor with an `allocator` first gets a step in which to measure."""
     if not isinstance(model, nn.Module) or not callable(loss) or isinstance(loss, nn.Module):
         raise ArgumentError("check takes a model and a function, as in check(model, lambda: model(**batch).loss).")
     exact = _gradients(model, loss, nullcontext())
-    for _ in range(1 + warm_up):
-        noisy = _gradients(model, loss, compressor)
-    sums = {}
+    if allocator is not None:
+        _gradients(model, loss, compressor)
+        allocator.allocate_now()  # on a GPU, the result would otherwise come a step too late
+    noisy, sums = _gradients(model, loss, compressor), {}
     for name, x in exact.items():
         a, b = as_double(x), as_double(noisy[name])
         sums[name] = torch.stack([(a * b).sum(), a.square().sum(), b.square().sum(), (a - b).square().sum()]).cpu()

@@ -142,7 +142,7 @@ class compress_activations:
         `loss` runs the model and returns a scalar. The model, its gradients and the random state are left as they were.
         """
         twin = copy.copy(self)  # so that this one's summary and measurements are left too
-        return compare(model, loss, twin, twin.summary, warm_up=twin._allocator is not None)
+        return compare(model, loss, twin, twin.summary, twin._allocator)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle only the settings. A copy learns its adaptive bits again."""
