@@ -276,8 +276,8 @@ def test_the_measured_noise_is_what_the_gradient_gets(device):
     model = Net(lambda m, x: m.norm(m.first(x)) * 5, first=first, norm=norm).to(device)
     x, compressor = torch.randn(1024, 64).to(device), bw.compress_activations(3, adaptive=True)
     exact = step(model, [x])[1][1:]
-    for _ in range(2):
-        step(model, [x], compressor)[1][0].cpu()  # lets the measurement arrive
+    for _ in range(3):
+        step(model, [x], compressor)[1][0].cpu()  # the second sends the measurement, and the third gets it
     errors = []
     for spared in ("layer_norm", "matmul"):
         got = step(model, [x], bw.compress_activations(3, exact=[spared]))[1][1:]
