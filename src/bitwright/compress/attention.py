@@ -41,7 +41,7 @@ VARIANTS = {
     ),
 }
 _kernel = cache(fused_attention)
-# A key's channel can have a huge mean, which the softmax does not see. Scales for the query were found to gain little.
+# A key's channel can have a huge mean, which the softmax does not see. Scales for the query gain little.
 _CODING = {"query": (None, MIN_SCORE_BITS), "key": (for_heads, MIN_SCORE_BITS), "value": (for_heads, MIN_VALUE_BITS)}
 
 
@@ -60,8 +60,9 @@ def fused_attention_rule(ctx: SavedContext) -> None:
     state = call.random_state if call is not None and options["dropout_p"] else None
     rerun = _Rerun(variant, inputs, ctx.saved.get(variant.mask or ""), options, state, ctx.block.caches)
     ctx.recompute(variant.logsumexp, _Result(rerun, 1))
-    if _serves_next_layer(ctx, rerun) and (output := Input(*ctx.pending["output"])).info.is_dense:
-        x = output.saved.restore()
+    if _serves_next_layer(ctx, rerun):
+        x, info = ctx.pending["output"]
+        output = Input(x, info)
         output.keep(MIN_VALUE_BITS, _Result(rerun, 0, x.stride()))
         ctx.replay("output", View(output, x.shape, None))
         ctx.block.values.offer_to_layers(output)
@@ -78,14 +79,17 @@ def _serves_next_layer(ctx: SavedContext, rerun: "_Rerun") -> bool:
     """
     operands = rerun.inputs if rerun.mask is None else [*rerun.inputs, rerun.mask]
     are_coded = all(each.form is not None for each in operands)
-    return are_coded and "output" in ctx.pending and (ctx.block.bits or 0) < MIN_VALUE_BITS
+    is_dense = "output" in ctx.pending and ctx.pending["output"][1].is_dense
+    return are_coded and is_dense and (ctx.block.bits or 0) < MIN_VALUE_BITS
 
 
 def _keep(ctx: SavedContext, slot: str, standardize: Standardizer | None, bits: int) -> Saved:
     """Encode an input, and return what the second run reads. Keys that are repeated for groups are kept once."""
     saved = ctx.saved[slot]
-    x, info = ctx.pending.get(slot) or (None, None)
-    if x is None or info is None or info.is_exact:
+    if slot not in ctx.pending:
+        return saved
+    x, info = ctx.pending[slot]
+    if info.is_exact:
         return saved
     if (copy := ctx.block.values.of(x).computed) is not None and copy.repeats and _is_open(root := copy.operands[0]):
         keep_coded(ctx.block, ctx.name, root, standardize, bits, role="values")

@@ -43,7 +43,7 @@ class Layout:
         self._tapes: dict[Hashable, Any] = {}
 
     def _reserve(self, count: int, dtype: torch.dtype) -> Callable[[Tensor], Any]:
-        """Add a part. Return what views it in a buffer, or gives None if it is empty."""
+        """Add a part. Return a function that views it in a buffer, or gives None if the part is empty."""
         start = -(-self.nbytes // _ALIGNMENT) * _ALIGNMENT
         stop = start + count * dtype.itemsize
         self.nbytes = stop if count else self.nbytes
@@ -99,8 +99,8 @@ class Layout:
         )
         if not scales.channels:
             return scheme._replace(centres=centres, factors=factors, inner=scales.span or 1)
-        lows, spreads = (part(data) for part in self._channels)
-        return scheme._replace(centres=lows, factors=spreads, row_centres=centres, row_factors=factors)
+        by_channel = [part(data) for part in self._channels]
+        return scheme._replace(centres=by_channel[0], factors=by_channel[1], row_centres=centres, row_factors=factors)
 
 
 def layout_for(x: Tensor, scheme: Scheme, scales: Scales, planes: int | None = None) -> Layout:

@@ -21,7 +21,7 @@ from ...kernels.packing import (
     unpack_into,
 )
 from ..block import active
-from ..codecs import mask_scheme
+from ..codecs import boolean_scheme
 
 OPS = torch.ops.bitwright
 INPUT = "input"  # in place of an op's name
@@ -82,13 +82,13 @@ def pack_mask(x: Tensor) -> Tensor:
     """Return one bit per element, which is off where `x <= 0`."""
     flat = x.contiguous().view(-1)
     flat = flat.view(torch.uint8) if x.dtype == torch.bool else flat
-    return pack(flat, mask_scheme(0.0, math.nan, 1.0, 0.0, x.device), group_count(len(flat)))[0]
+    return pack(flat, boolean_scheme(x.device), group_count(len(flat)))[0]
 
 
 @opaque(lambda codes, shape: codes.new_empty(shape, dtype=torch.bool))
 def unpack_mask(codes: Tensor, shape: Sequence[int]) -> Tensor:
     out = codes.new_empty(shape, dtype=torch.bool)
-    unpack_into(out.view(-1).view(torch.uint8), 0, codes, None, None, mask_scheme(0.0, math.nan, 1.0, 0.0, out.device))
+    unpack_into(out.view(-1).view(torch.uint8), 0, codes, None, None, boolean_scheme(out.device))
     return out
 
 

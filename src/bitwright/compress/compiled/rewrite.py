@@ -8,9 +8,7 @@ import torch
 from torch.fx import Node
 
 from ...errors import PlanError
-from ...kernels.packing import (
-    MAX_PERIOD,
-)
+from ...kernels.packing import MAX_PERIOD
 from ...torch_internals.aot import Partition, convert, named_arguments, size_hint
 from ..codecs import MIN_ELEMENTS, MIN_ROWS
 from ..scaling import MIN_LINEAR_WIDTH, MIN_TOKENS, MIN_WIDTH
@@ -156,9 +154,7 @@ class _Writer:
             place = self.graphs.after(x)
             narrow = x if fake_value(x).dtype == dtype else call_before(place, convert, x, dtype)
             ordered = call_before(place, aten.permute.default, narrow, order)
-            by_row = (
-                (cut.starts_chain or cut.family == "matmul") and axis == len(order) - 1 and _has_tokens(x, order, cut)
-            )
+            by_row = (cut.starts_chain or cut.family == "matmul") and _has_tokens(x, order, cut)
             packed = call_before(place, OPS.pack_values.default, ordered, cut.bits, axis, by_row)
             parts = [call_before(place, operator.getitem, packed, index) for index in range(len(fake_value(packed)))]
             self.packs[key] = [self.graphs.save(part) for part in parts]
